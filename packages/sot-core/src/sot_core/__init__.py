@@ -1,0 +1,1 @@
+"""A JIT for PaddlePaddle: the behaviour of eager mode, several times faster."""

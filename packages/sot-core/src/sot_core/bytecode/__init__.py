@@ -1,0 +1,1 @@
+"""Five Pythons in, one instruction set out."""

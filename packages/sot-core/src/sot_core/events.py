@@ -1,0 +1,128 @@
+"""What the translator does, as events that anyone can listen to, and as counters."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from sot_core.reasons import BreakGraphReasonBase, Location
+
+if TYPE_CHECKING:
+    from sot_core.sir.graph import Graph, Statement
+
+__all__ = ["Broke", "Compiled", "Demoted", "Event", "FellBack", "Missed", "Translated", "listen"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """The base of all events."""
+
+
+@dataclass(frozen=True)
+class Translated(Event):
+    """A frame or continuation was simulated from ``location``. Its graph has not run yet."""
+
+    location: Location
+    graph: Graph | None
+    example_inputs: Sequence[Any]
+    """The graph's real inputs in this call. Whoever keeps them keeps the user's tensors alive."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Broke(Event):
+    reason: BreakGraphReasonBase
+
+
+@dataclass(frozen=True)
+class FellBack(Event):
+    location: Location
+    message: str
+
+
+@dataclass(frozen=True)
+class Missed(Event):
+    """No cached translation fitted. ``guards`` says, for each, which guard failed and on what."""
+
+    location: Location
+    guards: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compiled(Event):
+    """A backend's code for a graph is ready."""
+
+    graph: Graph
+    backend: str
+    source: str = ""
+    """The generated code, if the backend has any to show."""
+    replayed: Mapping[Statement, str] = field(default_factory=dict)
+    """The statements that were left to replay, each with the reason."""
+
+
+@dataclass(frozen=True)
+class Demoted(Event):
+    """Compiled code failed to build, or disagreed with replay, and was dropped."""
+
+    graph: Graph
+    backend: str
+    message: str
+
+
+@dataclass
+class Stats:
+    """Counters since ``reset()``."""
+
+    translations: int = 0
+    graphs: int = 0
+    ops: int = 0
+    native_ops: int = 0
+    breaks: int = 0
+    fallbacks: int = 0
+    demotions: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
+
+
+counters = Stats()
+_lock = threading.RLock()
+_listeners: list[Callable[[Event], None]] = []
+
+
+def stats() -> Stats:
+    """A snapshot of the counters."""
+    return dataclasses.replace(counters)
+
+
+def count(**increments: int) -> None:
+    with _lock:
+        for name, increment in increments.items():
+            setattr(counters, name, getattr(counters, name) + increment)
+
+
+def reset_counters() -> None:
+    with _lock:
+        for name, zero in vars(Stats()).items():
+            setattr(counters, name, zero)
+
+
+def listen(listener: Callable[[Event], None]) -> contextlib.ExitStack:
+    """Sends every event, from any thread, to ``listener``.
+
+    Listening ends when the result is closed, or when its ``with`` block ends.
+    """
+    if not callable(listener):
+        raise TypeError(f"a listener must be callable, not {type(listener).__name__}")
+    _listeners.append(listener)
+    subscription = contextlib.ExitStack()
+    subscription.callback(_listeners.remove, listener)
+    return subscription
+
+
+def emit(event: Event) -> None:
+    for listener in tuple(_listeners):
+        listener(event)

@@ -1,0 +1,1 @@
+"""SIR: the graph of tensor work that the tracer captures and the backends run."""

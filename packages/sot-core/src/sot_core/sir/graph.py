@@ -1,0 +1,189 @@
+"""The graph: a straight line of calls to Paddle, in the order in which eager mode makes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sot_core.sir.symbols import Expr, Size, Symbol, symbols_in
+
+
+class Meta(NamedTuple):
+    """All that is known of a tensor. Strides are not: any tensor may be a strided view."""
+
+    shape: tuple[Size, ...]
+    dtype: str
+    """As NumPy and Paddle spell it, such as "float32", "bfloat16" or "bool"."""
+    stop_gradient: bool = True
+    place: str = "cpu"
+    """As ``paddle.set_device`` spells it, or "numpy" for an input that is a NumPy array."""
+
+    def __str__(self) -> str:
+        grad = "" if self.stop_gradient else ", grad"
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]{grad}"
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor in a graph."""
+
+    meta: Meta
+    name: str = ""
+    """An identifier, unique in the graph."""
+    base: Value | None = None
+    """The value that owns the storage, if this one may be a view of it, or be that very tensor."""
+    origin: str = ""
+    """For an input, where it came from in the user's names, such as ``self.fc.weight``."""
+    is_weight: bool = False
+    """For an input, whether it is a layer's parameter or buffer."""
+
+    @property
+    def storage(self) -> Value:
+        """The owner of the storage. Distinct inputs may still overlap when the graph runs."""
+        return self.base or self
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False)
+class Statement:
+    """``result = function(*args, **kwargs)``.
+
+    Arguments and the result are constants, values and symbolic numbers, nested in lists, tuples,
+    dicts and slices.
+    """
+
+    name: str
+    """The public dotted name, such as "paddle.sin" or "paddle.Tensor.__add__"."""
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+    grad_enabled: bool = True
+    mutates: tuple[Value, ...] = ()
+    """Arguments whose contents, shape or gradient flag the call changes."""
+    updates: tuple[tuple[Value, Value], ...] = ()
+    """``(old, new)``: one tensor object, known as ``new`` from here on as its meta changed."""
+    is_random: bool = False
+    """It draws from Paddle's generator, so it keeps its turn even if its result is unused."""
+    is_fallible: bool = False
+    """It may raise, depending on the contents of its arguments."""
+    is_opaque: bool = False
+    """It may do anything, such as print. It runs exactly once per call, in its turn."""
+    filename: str = ""
+    lineno: int = 0
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Value)]
+
+    @property
+    def outputs(self) -> list[Value]:
+        returned = [leaf for leaf in leaves(self.result) if isinstance(leaf, Value)]
+        return returned + [new for _, new in self.updates]
+
+    @property
+    def shapes(self) -> list[tuple[Size, ...]]:
+        return [value.meta.shape for value in self.outputs]
+
+    def __str__(self) -> str:
+        arguments = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kwargs.items())]
+        targets = ", ".join(f"{value}: {value.meta}" for value in self.outputs)
+        return f"{targets}{' = ' * bool(targets)}{self.name}({', '.join(arguments)})"
+
+
+@dataclass(eq=False)
+class Graph:
+    """A function from ``inputs`` to ``outputs``.
+
+    A symbol is an input of its own only if it is not a size of some input tensor.
+    """
+
+    inputs: tuple[Value | Symbol, ...]
+    statements: tuple[Statement, ...]
+    outputs: tuple[Value, ...]
+    name: str = "graph"
+    grad_enabled: bool = True
+    """The gradient mode that the graph is called in, and leaves behind."""
+    autocast: bool = False
+    """Whether it is called inside ``paddle.amp.auto_cast``."""
+    assumptions: tuple[Expr, ...] = field(default=(), repr=False)
+    """Conditions on the symbols that hold whenever the graph is called."""
+
+    @functools.cached_property
+    def replay(self) -> Callable[..., tuple[Any, ...]]:
+        """``replay(*inputs)`` runs the statements eagerly and returns the outputs."""
+        from sot_core.sir.replay import compile_replay
+
+        return compile_replay(self)
+
+    def size_symbols(self) -> dict[str, tuple[int, int]]:
+        """For each symbol that is an input's size, by name: that input's index, and the axis."""
+        found: dict[str, tuple[int, int]] = {}
+        for index, value in enumerate(self.inputs):
+            for axis, size in enumerate(value.meta.shape if isinstance(value, Value) else ()):
+                if isinstance(size, Symbol):
+                    found.setdefault(size.name, (index, axis))
+        return found
+
+    def check(self) -> None:
+        """Raises ``ValueError`` unless every name is defined once, and before it is used."""
+        defined = set(self.size_symbols())
+
+        def define(value: Value | Symbol) -> None:
+            if value.name in defined or not value.name.isidentifier():
+                raise ValueError(f"{value.name!r} is defined twice, or is no identifier")
+            defined.add(value.name)
+
+        def use(structure: Any, user: object) -> None:
+            for leaf in leaves(structure):
+                for part in [leaf] if isinstance(leaf, Value) else symbols_in(leaf):
+                    if part.name not in defined:  # type: ignore[attr-defined]
+                        raise ValueError(f"{part} is not defined before {user}")
+
+        for value in self.inputs:
+            define(value)
+        for statement in self.statements:
+            use((statement.args, statement.kwargs, statement.shapes), statement)
+            for value in statement.outputs:
+                define(value)
+        use(self.outputs, "the return")
+
+    def __str__(self) -> str:
+        lines = [f"graph {self.name}("]
+        for value in self.inputs:
+            if isinstance(value, Value):
+                lines.append(f"    {value}: {value.meta},{'  # ' * bool(value.origin)}{value.origin}")
+            else:
+                lines.append(f"    {value}: {type(value.hint).__name__},")
+        lines.append("):")
+        lines += [f"    {each}  # {each.filename}:{each.lineno}" for each in self.statements]
+        return "\n".join([*lines, f"    return {', '.join(map(repr, self.outputs))}".rstrip()])
+
+
+def leaves(structure: Any) -> Iterator[Any]:
+    """Everything inside nested lists, tuples, dicts and slices."""
+    if isinstance(structure, (list, tuple)):
+        for item in structure:
+            yield from leaves(item)
+    elif isinstance(structure, dict):
+        yield from leaves(list(structure.values()))
+    elif isinstance(structure, slice):
+        yield from leaves((structure.start, structure.stop, structure.step))
+    else:
+        yield structure
+
+
+def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
+    """The same structure, with ``function(leaf)`` in place of each leaf."""
+    if isinstance(structure, (list, tuple)):
+        items = [map_leaves(function, item) for item in structure]
+        return getattr(structure, "_make", type(structure))(items)
+    if isinstance(structure, dict):
+        return {key: map_leaves(function, item) for key, item in structure.items()}
+    if isinstance(structure, slice):
+        return slice(*map_leaves(function, (structure.start, structure.stop, structure.step)))
+    return function(structure)

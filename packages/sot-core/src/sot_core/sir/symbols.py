@@ -1,0 +1,297 @@
+"""Numbers that are known only when the graph runs: sizes, ints, floats and conditions on them.
+
+An ``Expr`` follows Python's arithmetic and carries its value in the traced call, the hint.
+Asking for a definite answer (``bool``, ``int``) gives the hint's, and records the assumption,
+which whoever is ``recording`` must check before reusing what they built.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Union
+
+Number = Union[int, float, "Expr"]
+Size = Union[int, "Expr"]
+_Monomial = tuple["Expr", ...]
+
+MIN_SIZE = 2
+"""Sizes 0 and 1 broadcast and squeeze differently, so they never become symbols."""
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
+    "lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}  # fmt: skip
+_PREFIX = {"neg": "-", "pos": "+", "invert": "~", "not_": "not "}
+_MATH = """acos asin atan atan2 ceil copysign cos cosh erf exp expm1 fabs floor fmod gcd hypot
+    isfinite isinf isnan isqrt log log10 log1p log2 pow sin sinh sqrt tan tanh trunc"""
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in (*_INFIX, *_PREFIX)},
+    **{function.__name__: function for function in (abs, min, max, round, int, float, bool)},
+    **{f"math.{name}": getattr(math, name) for name in _MATH.split()},
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_NEVER_FAIL = (*_COMPARISONS, *_PREFIX, "abs", "bool", "and_", "or_", "xor")
+
+_assumptions: contextvars.ContextVar[dict[str, Expr]] = contextvars.ContextVar("assumptions")
+
+
+class Expr:
+    """``op`` is "symbol", "polynomial" (pairs of factors and coefficient) or in ``FUNCTIONS``."""
+
+    __slots__ = ("args", "hint", "op", "text")
+
+    def __init__(self, op: str, args: tuple[Any, ...], hint: Any) -> None:
+        self.op, self.args, self.hint = op, args, hint
+        self.text = _render(op, args)
+        """Python source, which needs ``math`` and the symbols. Equal texts mean equal values."""
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __bool__(self) -> bool:
+        truth = self if type(self.hint) is bool else apply("ne", self, 0)
+        if isinstance(truth, Expr):
+            assume(truth if truth.hint else apply("not_", truth))
+        return bool(self.hint)
+
+    def __index__(self) -> int:
+        return operator.index(specialize(self))
+
+    def __int__(self) -> int:
+        return int(specialize(self))
+
+    def __float__(self) -> float:
+        return float(specialize(self))
+
+    def _binary(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:  # type: ignore[misc]
+        def method(self: Expr, other: Any) -> Any:
+            if not isinstance(other, (int, float, Expr)):
+                return NotImplemented
+            return apply(op, other, self) if reflected else apply(op, self, other)
+
+        return method
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("truediv"), _binary("truediv", True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+
+    def __neg__(self) -> Any:
+        return apply("neg", self)
+
+    def __abs__(self) -> Any:
+        return apply("abs", self)
+
+
+class Symbol(Expr):
+    """A free variable. ``minimum`` is a bound that its creator guarantees."""
+
+    __slots__ = ("minimum",)
+
+    def __init__(self, name: str, hint: float, minimum: float = -math.inf) -> None:
+        super().__init__("symbol", (name,), hint)
+        self.minimum = minimum
+
+    @property
+    def name(self) -> str:
+        return self.text
+
+
+def hint(number: Any) -> Any:
+    """The value in the traced call. It assumes nothing, so it suits heuristics only."""
+    return number.hint if isinstance(number, Expr) else number
+
+
+def same(left: Any, right: Any) -> bool:
+    """Whether two sizes are equal whatever the symbols are. It assumes nothing."""
+    return (left == right) is True
+
+
+def specialize(number: Any) -> Any:
+    """The hint, on the assumption that the number keeps that value."""
+    if not isinstance(number, Expr):
+        return number
+    if type(number.hint) is float:
+        # Compared as text: NaN must match itself, and -0.0 must not match 0.0.
+        assume(Expr("eq", (Expr("repr", (number,), repr(number.hint)), repr(number.hint)), True))
+    else:
+        assume(apply("eq", number, number.hint))
+    return number.hint
+
+
+def assume(condition: Any) -> None:
+    if isinstance(condition, Expr):
+        _assumptions.get().setdefault(condition.text, condition)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[str, Expr]]:
+    """Collects the assumptions made inside it, in order, by their text."""
+    token = _assumptions.set(assumed := {})  # type: ignore[var-annotated]
+    try:
+        yield assumed
+    finally:
+        _assumptions.reset(token)
+
+
+def symbols_in(number: Any) -> Iterator[Symbol]:
+    if isinstance(number, Symbol):
+        yield number
+    elif isinstance(number, (Expr, tuple)):
+        for part in number.args if isinstance(number, Expr) else number:
+            yield from symbols_in(part)
+
+
+def evaluate(number: Any, values: Mapping[str, Any]) -> Any:
+    """Computes the number from its symbols' values, given by name."""
+    return eval(number.text, {"math": math}, values) if isinstance(number, Expr) else number
+
+
+def apply(op: str, *args: Any) -> Any:
+    """``FUNCTIONS[op](*args)``, simplified: a plain number if no symbol matters."""
+    value = FUNCTIONS[op](*map(hint, args))
+    if not any(isinstance(arg, Expr) for arg in args):
+        return value
+    if all(type(hint(arg)) is int for arg in args):
+        simple = _simplify(op, args)
+        if simple is not None:
+            return simple
+        if op in ("min", "max") or (op in ("floordiv", "mod") and bounds(args[1])[0] > 0):
+            return Expr(op, args, value)
+    result = Expr(op, args, value)
+    if op not in _NEVER_FAIL:
+        # It may raise, or give another type, for other values: 2 ** n is not always an int.
+        assume(Expr("isinstance", (result, type(value)), True))
+    return result
+
+
+def bounds(number: Any) -> tuple[float, float]:
+    """A range that an integer is sure to lie in."""
+    if not isinstance(number, Expr):
+        return number, number
+    if isinstance(number, Symbol):
+        return number.minimum, math.inf
+    if number.op == "polynomial":
+        ranges = [_term_bounds(*term) for term in number.args]
+        return sum(low for low, _ in ranges), sum(high for _, high in ranges)
+    if number.op in ("min", "max"):
+        lows, highs = zip(*map(bounds, number.args))
+        return FUNCTIONS[number.op](lows), FUNCTIONS[number.op](highs)
+    if number.op in ("floordiv", "mod") and bounds(number.args[1])[0] > 0:
+        low, divisor = bounds(number.args[0])[0], bounds(number.args[1])[1]
+        if number.op == "mod":
+            return 0, divisor - 1
+        if low >= 0:
+            return int(low // divisor), math.inf
+    return -math.inf, math.inf
+
+
+def _term_bounds(factors: _Monomial, coefficient: int) -> tuple[float, float]:
+    lows, highs = [bounds(f)[0] for f in factors], [bounds(f)[1] for f in factors]
+    if any(low < 0 for low in lows):
+        return -math.inf, math.inf
+    ends = coefficient * math.prod(lows), coefficient * (0 if 0 in highs else math.prod(highs))
+    return min(ends), max(ends)
+
+
+def _simplify(op: str, args: tuple[Any, ...]) -> Any:
+    """Integer arithmetic in a normal form, so that equal sizes look equal; else ``None``."""
+    if len(args) == 1:
+        if op in ("int", "pos", "round", "math.ceil", "math.floor", "math.trunc"):
+            return args[0]
+        return _simplify("mul", (args[0], -1)) if op == "neg" else None
+    if len(args) != 2:
+        return None
+    left, right = map(_terms, args)
+    if op in ("add", "sub"):
+        return _polynomial([*left, *((f, c if op == "add" else -c) for f, c in right)])
+    if op == "mul":
+        return _polynomial([(f + g, c * d) for f, c in left for g, d in right])
+    if op in ("floordiv", "mod"):
+        quotient = _exact_quotient(*args)
+        return quotient if quotient is None or op == "floordiv" else 0
+    low, high = bounds(_simplify("sub", args))
+    if op in ("min", "max") and (high <= 0 or low >= 0):
+        return args[(high <= 0) == (op == "max")]
+    if op in _COMPARISONS:
+        answers = {FUNCTIONS[op](end, 0) for end in (low, high, min(max(low, 0), high))}
+        return answers.pop() if len(answers) == 1 else None
+    return None
+
+
+def _exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    if bounds(divisor)[0] <= 0:
+        return None
+    (factors, scale), *rest = _terms(divisor)
+    quotient = []
+    for term, coefficient in _terms(dividend):
+        remaining = [factor.text for factor in term]
+        with contextlib.suppress(ValueError):
+            for factor in factors:
+                remaining.remove(factor.text)
+            by_text = {factor.text: factor for factor in term}
+            quotient.append((tuple(by_text[text] for text in remaining), coefficient // scale))
+            if not rest:
+                continue
+            # The leading terms suggest the only quotient worth trying for a sum.
+            break
+    candidate = _polynomial(quotient)
+    return candidate if repr(candidate * divisor) == repr(dividend) else None
+
+
+def _terms(number: Size) -> tuple[tuple[_Monomial, int], ...]:
+    if not isinstance(number, Expr):
+        return (((), number),)
+    return number.args if number.op == "polynomial" else (((number,), 1),)
+
+
+def _polynomial(terms: list[tuple[_Monomial, int]]) -> Size:
+    merged: dict[tuple[str, ...], tuple[_Monomial, int]] = {}
+    for factors, coefficient in terms:
+        factors = tuple(sorted(factors, key=repr))
+        key = tuple(map(repr, factors))
+        merged[key] = factors, coefficient + merged.get(key, ((), 0))[1]
+    order = sorted(merged, key=lambda key: (-len(key), key))
+    kept = tuple(merged[key] for key in order if merged[key][1])
+    value: int = sum(c * math.prod(factor.hint for factor in f) for f, c in kept)
+    if not any(factors for factors, _ in kept):
+        return value
+    if len(kept) == len(kept[0][0]) == kept[0][1] == 1:
+        return kept[0][0][0]
+    return Expr("polynomial", kept, value)
+
+
+def _render(op: str, args: tuple[Any, ...]) -> str:
+    if op == "symbol":
+        return str(args[0])
+    if op == "polynomial":
+        products = (
+            " * ".join([repr(scale)] * (scale != 1 or not factors) + [f.text for f in factors])
+            for factors, scale in args
+        )
+        return f"({' + '.join(products).replace('+ -', '- ')})"
+    texts = [_literal(arg) for arg in args]
+    if op in _INFIX:
+        return f"({texts[0]} {_INFIX[op]} {texts[1]})"
+    return f"({_PREFIX[op]}{texts[0]})" if op in _PREFIX else f"{op}({', '.join(texts)})"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return f"({value!r})" if repr(value).startswith("-") else repr(value)
