@@ -67,6 +67,8 @@ class Statement:
     """Arguments whose contents, shape or gradient flag the call changes."""
     updates: tuple[tuple[Value, Value], ...] = ()
     """``(old, new)``: one tensor object, known as ``new`` from here on as its meta changed."""
+    returns_argument: dict[Value, Value] = field(default_factory=dict)
+    """For each result that is the very tensor object of an argument, that argument."""
     is_random: bool = False
     """It draws from Paddle's generator, so it keeps its turn even if its result is unused."""
     is_fallible: bool = False

@@ -1,0 +1,206 @@
+"""Makes a call on synthetic tensors, to see what eager Paddle returns and changes."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import re
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.base import core, framework
+
+from sot_core.errors import BreakGraphError
+from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
+from sot_core.sir.graph import Meta, Statement, Value, leaves, map_leaves
+from sot_core.sir.symbols import hint
+from sot_core.primitives.dtypes import dtype_name, is_floating
+
+_DIVIDES = re.compile(r"div|mod(?!e)|remainder|gcd|lcm|pow|reciprocal")
+_CONSTANTS = (type(None), bool, int, float, str, core.DataType, core.VarDesc.VarType)
+_random_state_lock = threading.RLock()
+
+
+class Returned:
+    """A tensor that the call returned. ``shares`` and ``is_argument`` index its tensor arguments."""
+
+    def __init__(self, meta: Meta, shares: int | None, is_argument: bool) -> None:
+        self.meta, self.shares, self.is_argument = meta, shares, is_argument
+
+
+class Observation(NamedTuple):
+    """It holds no tensor. Tensor arguments are numbered as in ``distinct_inputs``."""
+
+    result: Any
+    mutated: dict[int, Meta]
+    """For each argument that was changed, its meta afterwards."""
+    is_random: bool
+    warns: bool
+
+
+def distinct_inputs(call: Statement) -> list[Value]:
+    return list(dict.fromkeys(call.inputs))
+
+
+def probe(call: Statement, known: Mapping[Value, Any], *, is_pure: bool) -> Observation:
+    """``is_pure`` promises no random draw and no unmarked write, which saves looking for them."""
+    # Zero is the one index that is always in range, but dividing by it can kill the process.
+    fillings = (1,) if _DIVIDES.search(call.name) else (0, 1)
+    errors = []
+    for filling in fillings:
+        try:
+            with _grad_mode(True):
+                tensors = [_synthetic(call, each, known, filling) for each in distinct_inputs(call)]
+            return _observe(call, tensors, is_pure)
+        except BreakGraphError:
+            raise
+        except Exception as error:
+            errors.append(summary(error))
+    raise BreakGraphError(InferMetaBreak(f"{call.name} rejects its arguments: {errors[0]}"))
+
+
+def summary(error: Exception) -> str:
+    lines = str(error).rpartition("Error Message Summary:\n" + "-" * 22)[2].strip().splitlines()
+    return f"{type(error).__name__}: {lines[0] if lines else ''}"
+
+
+def _observe(call: Statement, tensors: list[Any], is_pure: bool) -> Observation:
+    by_value = dict(zip(distinct_inputs(call), tensors))
+    args, kwargs = map_leaves(
+        lambda leaf: by_value[leaf] if isinstance(leaf, Value) else hint(leaf),
+        (call.args, call.kwargs),
+    )
+    watched = {i: each for i, each in enumerate(tensors) if isinstance(each, paddle.Tensor)}
+    before = {i: _fingerprint(each, is_pure) for i, each in watched.items()}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_grad_mode(call.grad_enabled))
+        warned = stack.enter_context(silenced_warnings())
+        drew = [] if is_pure else stack.enter_context(restored_random_state())
+        result = call.function(*args, **kwargs)
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, _CONSTANTS):
+            return leaf
+        if not (isinstance(leaf, paddle.Tensor) and leaf.is_dense()):
+            message = f"{call.name} returns a {type(leaf).__name__} that a graph cannot hold"
+            raise BreakGraphError(UnsupportedPaddleAPIBreak(message))
+        same = [i for i, each in watched.items() if each is leaf]
+        shared = same or [i for i, each in watched.items() if _share_storage(each, leaf)]
+        return Returned(_meta_of(leaf), shared[0] if shared else None, bool(same))
+
+    written = [call.kwargs.get("out"), call.args[:1] if _writes_first_argument(call) else None]
+    marked = [by_value[leaf] for leaf in leaves(written) if isinstance(leaf, Value)]
+    mutated = {
+        i: _meta_of(each)
+        for i, each in watched.items()
+        if any(each is other for other in marked) or _fingerprint(each, is_pure) != before[i]
+    }
+    return Observation(map_leaves(describe, result), mutated, bool(drew), bool(warned))
+
+
+def _writes_first_argument(call: Statement) -> bool:
+    return call.name.endswith(("_", "__setitem__")) and not re.search(r"(?<!setitem)__$", call.name)
+
+
+def _share_storage(left: Any, right: Any) -> bool:
+    return bool(left._is_initialized() and right._is_initialized()) and bool(
+        left._is_shared_buffer_with(right)
+    )
+
+
+def _fingerprint(tensor: Any, is_pure: bool) -> tuple[Any, ...]:
+    # Kernels such as batch norm's write to an argument and leave its version as it was.
+    contents = None if is_pure else tensor.numpy().tobytes()
+    return tensor.inplace_version, _meta_of(tensor), contents
+
+
+def _meta_of(tensor: Any) -> Meta:
+    place = re.sub(r"Place\((.*)\)", r"\1", str(tensor.place))
+    return Meta(tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stop_gradient, place)
+
+
+def _synthetic(call: Statement, value: Value, known: Mapping[Value, Any], filling: int) -> Any:
+    """With a ``filling`` of 1, matrices are invertible."""
+    meta = value.meta
+    shape = [hint(size) for size in meta.shape]
+    storage = "float32" if meta.dtype == "bfloat16" else meta.dtype
+    if value in known:
+        array = np.array(map_leaves(hint, known[value].tolist()), storage).reshape(shape)
+    elif not is_floating(meta.dtype):
+        array = np.full(shape, filling, storage)
+        if "roi_" in call.name and array.ndim == 1:
+            # The counts of boxes must add up to their number.
+            array[:1] = hint(call.inputs[1].meta.shape[0])
+    elif filling and len(shape) >= 2:
+        array = np.full(shape, 0.5, storage) + np.eye(*shape[-2:], dtype=storage)
+    else:
+        array = np.full(shape, 0.5, storage)
+    if meta.place == "numpy":
+        return array
+    place = framework._get_paddle_place(meta.place)
+    tensor = paddle.Tensor(array, place=place, zero_copy=False)
+    if storage != meta.dtype:
+        tensor = paddle.cast(tensor, meta.dtype)
+    tensor.stop_gradient = meta.stop_gradient
+    may_be_written = value is call.inputs[0] and (
+        _writes_first_argument(call) or call.kwargs.get("inplace") or call.args[-1:] == (True,)
+    )
+    # A leaf that needs a gradient cannot be written.
+    return tensor.clone() if may_be_written and not meta.stop_gradient else tensor
+
+
+@contextlib.contextmanager
+def _grad_mode(enabled: bool) -> Iterator[None]:
+    previous = core._has_grad()
+    core._set_has_grad(enabled)
+    try:
+        yield
+    finally:
+        core._set_has_grad(previous)
+
+
+@contextlib.contextmanager
+def restored_random_state() -> Iterator[list[bool]]:
+    """Afterwards, the list is non-empty if anything was drawn."""
+    drew: list[bool] = []
+    with _random_state_lock:
+        states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+        try:
+            yield drew
+        finally:
+            for device, state in states.items():
+                if pickle.dumps(paddle.get_rng_state(device)) != pickle.dumps(state):
+                    paddle.set_rng_state(state, device)
+                    drew.append(True)
+
+
+class _ThisThread(list):  # type: ignore[type-arg]
+    """Stands for the pattern of a warning filter, and collects what this thread warns of."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def match(self, text: str) -> bool:
+        if threading.get_ident() == self.thread:
+            self.append(text)
+        return threading.get_ident() == self.thread
+
+
+@contextlib.contextmanager
+def silenced_warnings() -> Iterator[list[str]]:
+    """Unlike ``catch_warnings``, it leaves other threads and the record of past warnings alone."""
+    texts = _ThisThread()
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", texts, Warning, None, 0))
+    try:
+        yield texts
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(entry)

@@ -1,0 +1,26 @@
+"""Paddle's dtypes by name, and its rules for mixing them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from paddle.base import core
+
+_SPELLINGS = {
+    "fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16",
+    "fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2",
+}  # fmt: skip
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype in any of the forms that Paddle accepts."""
+    if isinstance(dtype, (core.DataType, core.VarDesc.VarType)):
+        name: str = dtype.name.lower()
+        return _SPELLINGS.get(name, name)
+    name = dtype if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype).name
+    return "bfloat16" if name == "uint16" else name
+
+
+def is_floating(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
