@@ -1,0 +1,116 @@
+"""Sources: how to get at a value again, starting from the arguments of a call."""
+
+from __future__ import annotations
+
+import keyword
+import reprlib
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+_LITERALS = (str, bytes, int, bool, type(None))
+_HEAP_TYPE = 1 << 9
+
+
+class Source:
+    """One Python expression: a format string, with an operand for each of its fields.
+
+    An operand is another source or any object. Objects never become part of the code, so a
+    user's text stays text. Sources with the same expression are equal.
+    """
+
+    __slots__ = ("_hash", "_key", "label", "operands", "template")
+
+    def __init__(self, template: str, *operands: Any, label: str = "") -> None:
+        self.template, self.operands, self.label = template, operands, label
+        self._key = (template, *map(_identity, operands))
+        self._hash = hash(self._key)
+
+    def attribute(self, name: str) -> Source:
+        """``self.name``. Guard the type first, so that no property can run."""
+        if name.isidentifier() and not keyword.iskeyword(name):
+            return Source(f"{{}}.{name}", self)
+        return Source("getattr({}, {})", self, name)
+
+    def item(self, key: Any, label: str = "") -> Source:
+        """``self[key]``. Guard the type first, so that no ``__getitem__`` can run."""
+        return Source("{}[{}]", self, key, label=label)
+
+    def apply(self, function: Callable[..., Any], *more: Any, label: str = "") -> Source:
+        """``function(self, *more)``, for a function without side effects."""
+        return Source("{}({}" + ", {}" * len(more) + ")", function, self, *more, label=label)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Source) and self._hash == other._hash and self._key == other._key
+
+    def __str__(self) -> str:
+        """The expression in the user's names."""
+        return self.label or self.template.format(*map(describe, self.operands))
+
+    def __repr__(self) -> str:
+        return f"Source({str(self)!r})"
+
+
+def argument(index: int, name: str) -> Source:
+    """The item at ``index`` of the sequence that a check is given."""
+    return Source(f"arguments[{index:d}]", label=name)
+
+
+def pinned(value: Any) -> Source:
+    """This very object, held weakly where Python allows. After its death, guards on it fail."""
+    if not _is_permanent(value):
+        try:
+            return Source("{}()", weakref.ref(value), label=describe(value))
+        except TypeError:
+            pass
+    return Source("{}", value)
+
+
+def is_literal(value: Any) -> bool:
+    kind = type(value)
+    return kind in _LITERALS and (kind is not int or value.bit_length() < 64)
+
+
+def describe(value: Any) -> str:
+    """A short text for a value, made without running any of the user's code."""
+    kind = type(value)
+    if kind is Source:
+        return str(value)
+    if issubclass(kind, type):
+        return str(type.__dict__["__qualname__"].__get__(value))
+    if kind in (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType):
+        return str(value.__qualname__)
+    if kind is types.ModuleType:
+        return str(value.__name__)
+    if kind in (tuple, list):
+        items = [*map(describe, value[:8]), *["..."] * (len(value) > 8)]
+        text = ", ".join(items)
+        return f"[{text}]" if kind is list else f"({text}{',' * (len(value) == 1)})"
+    if kind is types.CodeType:
+        return f"<code of {value.co_name}, line {value.co_firstlineno}>"
+    if kind in (*_LITERALS, float, complex, range) or kind.__module__.split(".")[0] == "numpy":
+        return " ".join(_short.repr(value).split())
+    return f"<{kind.__name__}>"
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+def _identity(operand: Any) -> Any:
+    kind = type(operand)
+    if kind is Source or kind is str:
+        return operand
+    return (kind, operand) if kind in _LITERALS else id(operand)
+
+
+def _is_permanent(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, type):
+        return not type.__dict__["__flags__"].__get__(value) & _HEAP_TYPE
+    # A built-in method is made anew at each look-up, so a weak reference would die at once.
+    return kind is types.BuiltinFunctionType
