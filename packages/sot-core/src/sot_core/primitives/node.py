@@ -8,7 +8,7 @@ Sizes and constants may be symbolic, so call these inside ``symbols.recording()`
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, Union
 
 from sot_core.sir.symbols import Number, Size, same
@@ -46,8 +46,6 @@ class Node:
     def __init__(
         self, op: str, inputs: Iterable[Node], shape: Iterable[Size], dtype: str, /, **attrs: Any
     ) -> None:
-        if dtype not in DTYPES:
-            raise Unsupported(f"{dtype} is not compiled")
         self.op, self.inputs, self.attrs = op, tuple(inputs), attrs
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
@@ -94,15 +92,15 @@ class Node:
         return matmul(self, other)
 
 
-def topological(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they depend on, each after its inputs."""
+def topological(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they depend on, each after its inputs, short of the known nodes."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in roots][::-1]
     while stack:
         node, is_ready = stack.pop()
         if is_ready:
             done[node] = None
-        elif node not in done:
+        elif node not in done and node not in known:
             stack.append((node, True))
             stack += [(part, False) for part in reversed(node.inputs) if part not in done]
     return list(done)
