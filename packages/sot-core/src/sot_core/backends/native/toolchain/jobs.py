@@ -1,0 +1,85 @@
+"""Background work that never delays the exit, and that a forked child can take up again."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_unfinished: set[Job[Any]] = set()
+# Jobs whose threads stayed behind in the parent. They restart only when the child asks for a
+# result, because most children, such as a data loader's, never do.
+_orphans: list[Job[Any]] = []
+
+
+class Job(Future[T]):
+    """The result of ``work``, which runs on a thread of its own."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        self._work = work
+        self._over = threading.Event()
+        _unfinished.add(self)
+        self._start()
+
+    def cancel(self) -> bool:
+        return False
+
+    def done(self) -> bool:
+        _adopt_orphans()
+        return super().done()
+
+    def result(self, timeout: float | None = None) -> T:
+        _adopt_orphans()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        _adopt_orphans()
+        return super().exception(timeout)
+
+    def _start(self) -> None:
+        try:
+            threading.Thread(target=self._run, name="sot-build", daemon=True).start()
+        except RuntimeError:  # The process may have no more threads.
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            if not super().done():
+                self.set_result(self._work())
+        except Exception as error:
+            self.set_exception(error)
+        finally:
+            _unfinished.discard(self)
+            self._over.set()
+
+
+def wait_all() -> None:
+    """Returns when every job has ended and its callbacks have run."""
+    _adopt_orphans()
+    while jobs := _unfinished.copy():
+        for job in jobs:
+            job._over.wait()
+
+
+def _adopt_orphans() -> None:
+    while _orphans:
+        try:
+            job = _orphans.pop()
+        except IndexError:  # Another thread took the last one.
+            return
+        job._start()
+
+
+def _orphan_jobs() -> None:
+    _orphans[:] = _unfinished
+    for job in _orphans:
+        # A thread that no longer exists may have held their locks.
+        job._condition, job._over = threading.Condition(), threading.Event()
+
+
+os.register_at_fork(after_in_child=_orphan_jobs)

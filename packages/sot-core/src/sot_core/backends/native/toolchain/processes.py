@@ -1,0 +1,139 @@
+"""Runs the compiler's processes, one for each core, and leaves none of them behind."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from sot_core.errors import SotError
+
+TIMEOUT_SECONDS = 300.0
+_MESSAGE_LIMIT = 2000
+
+
+class BuildError(SotError):
+    """C source could not be compiled or loaded."""
+
+
+def _core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class _Running:
+    """What this process, and not its parent, has to clean up."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.cores = threading.Semaphore(_core_count())
+        self.groups: set[int] = set()
+        self.folders: set[str] = set()
+        self.exiting = False
+
+
+_running = _Running()
+
+
+def run(command: Sequence[str], files: Mapping[str, str], output: str) -> bytes:
+    """Runs the command in a new folder that holds ``files``, and returns its ``output`` file."""
+    running = _running
+    with running.cores:
+        folder = ""
+        try:
+            with running.lock:
+                _refuse_at_exit(running)
+                folder = tempfile.mkdtemp(prefix="sot-build-")
+                running.folders.add(folder)
+            for name, text in files.items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            _run_in(folder, command, running)
+            return Path(folder, output).read_bytes()
+        except OSError as error:
+            raise BuildError(f"{_describe(command)} could not build: {error}") from None
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            running.folders.discard(folder)
+
+
+def _run_in(folder: str, command: Sequence[str], running: _Running) -> None:
+    log = Path(folder, "log")
+    # A sanitizer that is preloaded into Python has no business in the compiler.
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    with running.lock, log.open("wb") as messages:
+        _refuse_at_exit(running)
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**environment, "TMPDIR": folder},
+            stdin=subprocess.DEVNULL,
+            stdout=messages,
+            stderr=messages,
+            start_new_session=True,  # So that one signal reaches the compiler's own children.
+        )
+        running.groups.add(process.pid)
+    timed_out = threading.Event()
+
+    def give_up() -> None:
+        timed_out.set()
+        _kill(process.pid)
+
+    # wait(timeout) polls, and would notice the end up to 50 ms late.
+    timer = threading.Timer(TIMEOUT_SECONDS, give_up)
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # The process may have no more threads.
+        timer.start()
+    status = process.wait()
+    timer.cancel()
+    running.groups.discard(process.pid)
+    if timed_out.is_set():
+        raise BuildError(f"{_describe(command)} did not finish in {TIMEOUT_SECONDS:g} seconds")
+    if status:
+        text = log.read_text(encoding="utf-8", errors="replace").strip()[:_MESSAGE_LIMIT]
+        raise BuildError(f"{_describe(command)} ended with status {status}: {text}")
+
+
+def _describe(command: Sequence[str]) -> str:
+    return f"the C compiler {shlex.quote(command[0])}"
+
+
+def _refuse_at_exit(running: _Running) -> None:
+    if running.exiting:
+        raise BuildError("Python is exiting")
+
+
+def _kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+
+
+@atexit.register
+def _stop_all() -> None:
+    with _running.lock:
+        _running.exiting = True
+    for group in _running.groups.copy():
+        _kill(group)
+    for folder in _running.folders.copy():
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start_afresh() -> None:
+    global _running
+    _running = _Running()
+
+
+# A child forked in the middle of Popen would inherit the pipe whose closing Popen waits for.
+os.register_at_fork(
+    before=lambda: _running.lock.acquire(),
+    after_in_parent=lambda: _running.lock.release(),
+    after_in_child=_start_afresh,
+)
