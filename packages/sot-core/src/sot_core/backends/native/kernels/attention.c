@@ -1,0 +1,307 @@
+/* Attention in blocks, with an online softmax: the matrix of scores never exists as a whole, and the
+ * backward pass computes it again.
+ *
+ * The softmax is Paddle's. It raises each score that lies more than 64 below the largest to that
+ * floor, and does the same to NaN, except in the keys that are left after the last group of eight. So
+ * a row that is masked with -inf throughout gets equal weights if the keys are a multiple of eight.
+ */
+#include "real.h"
+#include "vmath.h"
+
+#ifdef SOT_BACKWARD
+enum { QUERY_BLOCK = 36 };
+#else
+enum { QUERY_BLOCK = 24 };
+#endif
+enum { KEY_BLOCK = 256, PADDLE_GROUP = 8 };
+#define FLOOR (-64.0f)
+
+SOT_INLINE float *row_of(const sot_heads *x, int64_t batch, int64_t head, int64_t row) {
+    return x->data + batch * x->batch + head * x->head + row * x->row;
+}
+
+SOT_INLINE sot_matrix rows_of(const float *data, int64_t row) {
+    return (sot_matrix){(float *)data, row, 1, NULL, NULL};
+}
+
+/* c = a @ b, or c += a @ b. */
+NOINLINE void multiply(sot_matrix c, sot_matrix a, sot_matrix b, int64_t b_panel, int64_t m, int64_t n,
+                       int64_t k, int accumulates) {
+    sot_product p = {m, n, k, a, b, c, 1, {.addend = accumulates ? c.data : NULL}, b_panel};
+    sot_tile_float32(&p);
+}
+
+/* Lays the rows out as the columns of b, in panels, and returns the end of what it wrote. */
+NOINLINE float *pack_transposed(float *packed, const float *from, int64_t row, int64_t rows, int64_t depth) {
+    for (int64_t i = 0; i < rows; i += PANEL)
+        transpose_matrix(packed + i * depth, PANEL, from + i * row, row, min(PANEL, rows - i), depth);
+    return packed + round_up(rows, PANEL) * depth;
+}
+
+/* Rows that lie far apart, as those of one head do, would crowd a few sets of the cache. */
+NOINLINE sot_matrix pack_rows(float *packed, const float *from, int64_t row, int64_t rows, int64_t depth) {
+    const int64_t padded = round_up(depth, VF);
+    for (int64_t i = 0; i < rows; i++) copy_run(packed + i * padded, from + i * row, depth);
+    return rows_of(packed, padded);
+}
+
+/* The largest magnitude; NaN if there is one. */
+NOINLINE float magnitude(const float *x, int64_t row, int64_t rows, int64_t depth) {
+    vi largest = {0};
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < depth; j += VF) {
+            vi bits = (vi)vf_abs(load_upto(x + i * row + j, depth - j));
+            largest = vi_select(bits > largest, bits, largest);
+        }
+    return vi_any(largest > 0x7f800000) ? __builtin_nanf("") : vf_max_lane((vf)largest);
+}
+
+/* One head of keys and values, and the block of queries that is at work on it. */
+typedef struct {
+    const sot_attention *a;
+    int64_t batch, key_head, head, first_query, queries;
+    float *transposed_keys, *scores;
+    int64_t scores_row;
+    float key_bound; /* Negative until it is needed; not finite if the keys or values are not. */
+} block;
+
+SOT_INLINE vf load_mask(const block *b, const float *mask, int64_t key) {
+    const int64_t column = b->a->mask.column, lanes = b->a->keys - key;
+    if (column == 1) return load_upto(mask + key, lanes);
+    float values[VF] = {0};
+    for (int64_t i = 0; i < min(lanes, VF); i++) values[i] = mask[(key + i) * column];
+    return load(values);
+}
+
+/* The keys from this one on have weights at the floor, which no sum can tell from zero. */
+static int64_t count_visible_keys(block *b) {
+    const sot_attention *a = b->a;
+    if (a->keys <= 2 * VF) return a->keys;
+    const int64_t last_query = b->first_query + b->queries - 1;
+    const float *masks = a->mask.data ? row_of(&a->mask, b->batch, b->head, b->first_query) : NULL;
+    const int hides_last_key = masks && masks[(b->queries - 1) * a->mask.row + (a->keys - 1) * a->mask.column] < 16 * FLOOR;
+    if (!(a->causal ? last_query + 1 < a->keys : hides_last_key)) return a->keys;
+    if (b->key_bound < 0)
+        b->key_bound = magnitude(row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth) +
+                       0 * magnitude(row_of(&a->v, b->batch, b->key_head, 0), a->v.row, a->keys, a->value_depth);
+    const float *q = row_of(&a->q, b->batch, b->head, b->first_query);
+    const float score_bound = magnitude(q, a->q.row, b->queries, a->depth) * b->key_bound * a->depth * __builtin_fabsf(a->scale);
+    if (!(score_bound < 1e30f)) return a->keys;
+    int64_t visible = a->causal ? last_query + 1 : 1;
+    for (int64_t i = 0; masks && i < (a->mask.row || a->causal ? b->queries : 1); i++) {
+        const float *mask = masks + i * a->mask.row;
+        const int64_t own_key = min(b->first_query + i, a->keys - 1);
+        /* Any one key's score is a lower bound of the largest. */
+        const float reference = __builtin_fmaxf(mask[0], mask[own_key * a->mask.column]);
+        if (!(__builtin_fabsf(reference) < -16 * FLOOR)) return a->keys;
+        const float hidden = reference - 2 * score_bound + 2 * FLOOR;
+        for (int64_t key = (a->keys - 1) / VF * VF; !a->causal && key + VF > visible && key >= 0; key -= VF)
+            if (vi_any(~(load_mask(b, mask, key) < hidden) & (vi_iota() < (int32_t)min(a->keys - key, VF))))
+                visible = key + VF;
+    }
+    return min(round_up(visible, VF), a->keys);
+}
+
+static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int64_t keys) {
+    const int64_t depth = b->a->depth;
+    multiply(rows_of(b->scores, b->scores_row), q, rows_of(b->transposed_keys + first_key * depth, PANEL),
+             PANEL * depth, b->queries, keys, depth, 0);
+}
+
+/* Scales and masks one query's scores in place, and returns the largest. */
+SOT_INLINE float mask_scores(const block *b, int64_t i, int64_t first_key, int64_t keys) {
+    const sot_attention *a = b->a;
+    const int64_t query = b->first_query + i;
+    const float *mask = a->mask.data ? row_of(&a->mask, b->batch, b->head, query) : NULL;
+    const int64_t seen = a->causal ? min(keys, query + 1 - first_key) : keys;
+    float *scores = b->scores + i * b->scores_row;
+    vf largest = splat(-SOT_INFINITY);
+    for (int64_t j = 0; j < keys; j += VF) {
+        vf score = load_upto(scores + j, keys - j) * a->scale;
+        if (mask) score += load_mask(b, mask, first_key + j);
+        if (j + VF > seen) score = vf_select(vi_iota() < (int32_t)(seen - j), score, splat(-SOT_INFINITY));
+        store(scores + j, score);
+        largest = vf_max(score, largest);
+    }
+    return vf_max_lane(largest);
+}
+
+SOT_INLINE vf weight_of(vf score, float largest) {
+    vu n;
+    vf r = vf_reduce_by_ln2(vf_max(score - largest, splat(FLOOR)), &n), scale = vf_power_of_two(n);
+    return vf_fma(vf_expm1_near_zero(r), scale, scale);
+}
+
+typedef struct {
+    const sot_attention *attention;
+    int64_t parts; /* Into which each head's queries are cut. */
+    int failed;
+} job;
+
+#ifndef SOT_BACKWARD
+
+static void scale_row(float *row, int64_t count, float factor) {
+    for (int64_t j = 0; j < count; j += VF) store_upto(row + j, load_upto(row + j, count - j) * factor, count - j);
+}
+
+/* Turns one query's scores into weights, and returns their sum. */
+SOT_INLINE float weigh(const block *b, float *scores, int64_t first_key, int64_t keys, float largest) {
+    for (int64_t j = max(b->a->keys / PADDLE_GROUP * PADDLE_GROUP - first_key, 0); j < keys; j++)
+        if (__builtin_isnan(scores[j] - largest)) return __builtin_nanf("");
+    vf sum = splat(0);
+    for (int64_t j = 0; j < keys; j += VF) {
+        vf weight = weight_of(load(scores + j), largest);
+        if (j + VF > keys) weight = (vf)((vi)weight & (vi_iota() < (int32_t)(keys - j)));
+        store(scores + j, weight);
+        sum += weight;
+    }
+    return vf_sum(sum);
+}
+
+static void attend(block *b, sot_matrix values) {
+    const sot_attention *a = b->a;
+    const sot_matrix q = rows_of(row_of(&a->q, b->batch, b->head, b->first_query), a->q.row);
+    float *out = row_of(&a->out, b->batch, b->head, b->first_query);
+    float largest[QUERY_BLOCK], rises_to[QUERY_BLOCK], sums[QUERY_BLOCK];
+    const int64_t visible = count_visible_keys(b);
+    for (int64_t first = 0; first < visible; first += KEY_BLOCK) {
+        const int64_t keys = min(KEY_BLOCK, visible - first);
+        multiply_scores(b, q, first, keys);
+        for (int64_t i = 0; i < b->queries; i++) rises_to[i] = mask_scores(b, i, first, keys);
+        for (int64_t i = 0; i < b->queries; i++) {
+            if (!first) {
+                largest[i] = rises_to[i], sums[i] = 0;
+            } else if (rises_to[i] > largest[i]) {
+                float shrink = weight_of(splat(largest[i]), rises_to[i])[0];
+                largest[i] = rises_to[i], sums[i] *= shrink;
+                scale_row(out + i * a->out.row, a->value_depth, shrink);
+            }
+            sums[i] += weigh(b, b->scores + i * b->scores_row, first, keys, largest[i]);
+        }
+        multiply(rows_of(out, a->out.row), rows_of(b->scores, b->scores_row),
+                 rows_of((float *)values.data + first * values.row, values.row), 0, b->queries,
+                 a->value_depth, keys, first > 0);
+    }
+    for (int64_t i = 0; i < b->queries; i++) {
+        if (!visible) {
+            clear_run(out + i * a->out.row, a->value_depth);
+            continue;
+        }
+        scale_row(out + i * a->out.row, a->value_depth, 1 / sums[i]);
+        if (!a->stats) continue;
+        float *stats = a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query + i);
+        stats[0] = largest[i], stats[1] = 1 / sums[i];
+    }
+}
+
+static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
+    const sot_attention *a = b->a;
+    const int64_t group = a->heads / a->key_heads, blocks = ceil_div(a->queries, QUERY_BLOCK);
+    sot_matrix values = rows_of(row_of(&a->v, b->batch, b->key_head, 0), a->v.row);
+    if (group * a->queries > 2 * TILE_ROWS) values = pack_rows(workspace, values.data, values.row, a->keys, a->value_depth);
+    /* Parts take turns, because under a causal mask the later queries cost more. */
+    for (int64_t index = part; index < group * blocks; index += parts) {
+        b->head = b->key_head * group + index / blocks;
+        b->first_query = index % blocks * QUERY_BLOCK;
+        b->queries = min(QUERY_BLOCK, a->queries - b->first_query);
+        attend(b, values);
+    }
+}
+
+#else
+
+typedef struct {
+    float *transposed_values, *score_grads, *queries, *out_grads;
+    sot_matrix keys;
+} packed_operands;
+
+static void attend(block *b, const packed_operands *packed) {
+    const sot_attention *a = b->a;
+    const int64_t depth = a->depth, value_depth = a->value_depth, row = b->scores_row;
+#define QUERY_ROWS(x) row_of(&a->x, b->batch, b->head, b->first_query)
+#define KEY_ROWS(x) rows_of(row_of(&a->x, b->batch, b->key_head, first), a->x.row)
+    const sot_matrix q = pack_rows(packed->queries, QUERY_ROWS(q), a->q.row, b->queries, depth);
+    const sot_matrix dout = pack_rows(packed->out_grads, QUERY_ROWS(dout), a->dout.row, b->queries, value_depth);
+    const float *stats = a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query);
+    float mean_grads[QUERY_BLOCK]; /* The weighted mean of the weights' gradients is dout . out. */
+    for (int64_t i = 0; i < b->queries; i++) {
+        const float *x = QUERY_ROWS(out) + i * a->out.row, *y = packed->out_grads + i * dout.row;
+        vf sum = splat(0);
+        for (int64_t j = 0; j < value_depth; j += VF)
+            sum = vf_fma(load_upto(x + j, value_depth - j), load_upto(y + j, value_depth - j), sum);
+        mean_grads[i] = vf_sum(sum);
+    }
+    const int64_t visible = count_visible_keys(b);
+    for (int64_t first = 0; first < max(visible, 1); first += KEY_BLOCK) {
+        const int64_t keys = min(KEY_BLOCK, visible - first);
+        multiply_scores(b, q, first, keys);
+        multiply(rows_of(packed->score_grads, row), dout, rows_of(packed->transposed_values + first * value_depth, PANEL),
+                 PANEL * value_depth, b->queries, keys, value_depth, 0);
+        for (int64_t i = 0; i < b->queries; i++) {
+            float *weights = b->scores + i * row, *grads = packed->score_grads + i * row;
+            mask_scores(b, i, first, keys);
+            for (int64_t j = 0; j < keys; j += VF) {
+                vf weight = weight_of(load(weights + j), stats[2 * i]) * stats[2 * i + 1];
+                /* Products with a weight at the floor would be subnormal, which some processors do slowly. */
+                weight = (vf)((vi)weight & ~(weight < 1e-27f));
+                store(weights + j, weight);
+                store(grads + j, weight * a->scale * (load_upto(grads + j, keys - j) - mean_grads[i]));
+            }
+        }
+        multiply(KEY_ROWS(dv), (sot_matrix){b->scores, 1, row, NULL, NULL}, dout, 0, keys, value_depth, b->queries, 1);
+        multiply(KEY_ROWS(dk), (sot_matrix){packed->score_grads, 1, row, NULL, NULL}, q, 0, keys, depth, b->queries, 1);
+        multiply(rows_of(QUERY_ROWS(dq), a->dq.row), rows_of(packed->score_grads, row),
+                 rows_of((float *)packed->keys.data + first * packed->keys.row, packed->keys.row), 0, b->queries,
+                 depth, keys, first > 0);
+    }
+}
+
+static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
+    const sot_attention *a = b->a;
+    const int64_t group = a->heads / a->key_heads, blocks = ceil_div(a->queries, QUERY_BLOCK);
+    packed_operands packed = {.transposed_values = workspace};
+    packed.score_grads = pack_transposed(workspace, row_of(&a->v, b->batch, b->key_head, 0), a->v.row, a->keys, a->value_depth);
+    packed.queries = packed.score_grads + QUERY_BLOCK * b->scores_row;
+    packed.out_grads = packed.queries + QUERY_BLOCK * round_up(a->depth, VF);
+    packed.keys = pack_rows(packed.out_grads + QUERY_BLOCK * round_up(a->value_depth, VF),
+                            row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth);
+    for (int64_t key = 0; key < a->keys; key++) {
+        clear_run(row_of(&a->dk, b->batch, b->key_head, key), a->depth);
+        clear_run(row_of(&a->dv, b->batch, b->key_head, key), a->value_depth);
+    }
+    for (int64_t index = part; index < group * blocks; index += parts) {
+        b->head = b->key_head * group + index / blocks;
+        b->first_query = index % blocks * QUERY_BLOCK;
+        b->queries = min(QUERY_BLOCK, a->queries - b->first_query);
+        attend(b, &packed);
+    }
+}
+
+#endif
+
+static void run_tasks(void *context, int64_t begin, int64_t end) {
+    job *j = context;
+    const sot_attention *a = j->attention;
+    const int64_t scores_row = round_up(min(a->keys, KEY_BLOCK), LINE) + LINE;
+    const int64_t depths = round_up(a->depth, VF) + round_up(a->value_depth, VF);
+    float *workspace = scratch(SOT_WORKSPACE, 2 * (QUERY_BLOCK * scores_row + (round_up(a->keys, PANEL) + QUERY_BLOCK) * depths));
+    if (!workspace) return set_failed(&j->failed);
+    for (int64_t task = begin; task < end; task++) {
+        block b = {a, task / j->parts / a->key_heads, task / j->parts % a->key_heads, .scores = workspace,
+                   .scores_row = scores_row, .transposed_keys = workspace + QUERY_BLOCK * scores_row, .key_bound = -1};
+        float *rest = pack_transposed(b.transposed_keys, row_of(&a->k, b.batch, b.key_head, 0), a->k.row, a->keys, a->depth);
+        run_task(&b, rest, task % j->parts, j->parts);
+    }
+}
+
+SOT_EXPORT int sot_entry(const sot_attention *a) {
+    const int64_t heads = a->batch * a->key_heads;
+    const int64_t cost = fma_cycles(a->batch * a->heads * max(a->queries, 8) * a->keys * (a->depth + a->value_depth + 32));
+    job j = {a, 1, 0};
+#ifndef SOT_BACKWARD /* There, all the queries of a head add to the same gradients. */
+    const int64_t threads = cost < SOT_PARALLEL_CYCLES ? 1 : sot_threads();
+    if (heads % threads && heads < 4 * threads) j.parts = min(threads, ceil_div(a->queries, QUERY_BLOCK));
+#endif
+    sot_parallel(heads * j.parts, cost, run_tasks, &j);
+    return j.failed;
+}

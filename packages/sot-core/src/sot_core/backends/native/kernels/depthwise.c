@@ -1,0 +1,219 @@
+/* Convolutions with one filter for each channel, on channels-last images: a lane for each channel.
+ *
+ * Along a row, neighbouring pixels are reached by the same taps, except near the edges. Each run of
+ * such pixels is computed from a list of its taps, which serves every size, stride and direction.
+ */
+#include "real.h"
+
+/* Along one axis of the image that is written: where `tap` reads for `pixel`, or -1 if nowhere. */
+SOT_INLINE int64_t source_of(const sot_window *w, int64_t pixel, int64_t tap) {
+#ifdef SOT_INPUT_GRAD
+    int64_t place = pixel + w->padding - tap * w->dilation;
+    return place < 0 || place % w->stride || place / w->stride >= w->out ? -1 : place / w->stride;
+#else
+    int64_t place = pixel * w->stride - w->padding + tap * w->dilation;
+    return place < 0 || place >= w->in ? -1 : place;
+#endif
+}
+
+typedef struct {
+    int64_t source, weight; /* Offsets. */
+} tap;
+
+typedef struct {
+    int64_t first, pixels, tap_count;
+    const tap *taps;
+} run;
+
+typedef struct {
+    const sot_conv *conv;
+    int64_t channels, height, width; /* Of the image that is walked. */
+    int64_t step;                    /* The pixels between two of a run. */
+    const real *source;
+    int64_t source_image, source_row, source_column, source_step;
+    real *image, *filters; /* The filters are [tap][channel]. */
+    run *runs;
+    int64_t run_count, parts;
+    int failed;
+} plan;
+
+static int64_t list_taps(tap *list, const sot_window *w, int64_t pixel, int64_t source_stride,
+                         int64_t weight_stride) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < w->size; i++) {
+        int64_t source = source_of(w, pixel, i);
+        if (source >= 0) list[count++] = (tap){source * source_stride, i * weight_stride};
+    }
+    return count;
+}
+
+static int make_plan(plan *p, const sot_conv *c) {
+    const int64_t channels = c->in_channels;
+#ifdef SOT_INPUT_GRAD
+    *p = (plan){c, channels, c->h.in, c->w.in, c->w.stride, c->y, c->h.out * c->w.out * channels,
+                c->w.out * channels, channels, channels, .image = c->x};
+#else
+    *p = (plan){c, channels, c->h.out, c->w.out, 1, c->x, c->x_stride.image, c->x_stride.row,
+                c->x_stride.column, c->w.stride * c->x_stride.column, .image = c->y};
+#endif
+    p->runs = sot_runtime->scratch(SOT_OFFSETS, p->width * (sizeof(run) + c->w.size * sizeof(tap)));
+    if (!p->runs) return 1;
+    tap *unused = (tap *)(p->runs + p->width);
+    for (int64_t phase = 0; phase < p->step; phase++) {
+        run *last = NULL;
+        for (int64_t pixel = phase; pixel < p->width; pixel += p->step) {
+            int64_t count = list_taps(unused, &c->w, pixel, p->source_column, channels);
+            /* The taps that reach a pixel are consecutive, so the first and the count name them. */
+            if (last && count == last->tap_count && (!count || unused->weight == last->taps->weight)) {
+                last->pixels++;
+                continue;
+            }
+            *(last = &p->runs[p->run_count++]) = (run){pixel, 1, count, unused};
+            unused += count;
+        }
+    }
+    return 0;
+}
+
+/* The taps of a run in two dimensions. */
+SOT_INLINE int64_t combine_taps(tap *list, const tap *down, int64_t down_count, const run *r) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < down_count; i++)
+        for (int64_t j = 0; j < r->tap_count; j++)
+            list[count++] = (tap){down[i].source + r->taps[j].source, down[i].weight + r->taps[j].weight};
+    return count;
+}
+
+#define EACH_PIXEL SOT_UNROLL for (int i = 0; i < pixels; i++)
+#define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
+/* A tile of one vector is the last of its pixel, and may be short of lanes. */
+#define LOAD(from) (vectors == 1 ? VEC(load_n)(from, lanes) : load(from))
+
+#ifndef SOT_WEIGHT_GRAD
+
+SOT_INLINE void convolve_tile(const plan *p, const tap *taps, int64_t count, const real *source,
+                              int64_t offset, int64_t channel, const int pixels, const int vectors) {
+    const int64_t lanes = min(p->channels - channel, LANES), step = p->step * p->channels;
+    const real *filters = p->filters + channel;
+    source += channel, offset += channel;
+    vec sums[4][4];
+    EACH_PIXEL EACH_VECTOR sums[i][j] = splat(0);
+    for (const tap *t = taps; t != taps + count; t++) {
+        const real *from = source + t->source, *weights = filters + t->weight;
+        EACH_VECTOR {
+            vec weight = LOAD(weights + j * LANES);
+            EACH_PIXEL sums[i][j] = fmadd(LOAD(from + i * p->source_step + j * LANES), weight, sums[i][j]);
+        }
+    }
+    const sot_epilogue *e = &p->conv->epilogue;
+    const real *scale = e->scale, *bias = e->bias, *addend = e->addend;
+    if (scale || bias) EACH_VECTOR {
+        vec factor = scale ? LOAD(scale + channel + j * LANES) : splat(1);
+        vec term = bias ? LOAD(bias + channel + j * LANES) : splat(0);
+        EACH_PIXEL sums[i][j] = fmadd(sums[i][j], factor, term);
+    }
+    if (addend) EACH_PIXEL EACH_VECTOR sums[i][j] += LOAD(addend + offset + i * step + j * LANES);
+    if (e->clamps) EACH_PIXEL EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
+    real *to = p->image + offset;
+    EACH_PIXEL EACH_VECTOR store_upto(to + i * step + j * LANES, sums[i][j], vectors == 1 ? lanes : LANES);
+}
+
+SOT_INLINE void convolve_pixels(const plan *p, const tap *taps, int64_t count, const real *source,
+                                int64_t offset, const int pixels, const int vectors) {
+    int64_t channel = 0;
+    for (; channel + vectors * LANES <= p->channels; channel += vectors * LANES)
+        convolve_tile(p, taps, count, source, offset, channel, pixels, vectors);
+    for (; channel < p->channels; channel += LANES)
+        convolve_tile(p, taps, count, source, offset, channel, pixels, 1);
+}
+
+static void convolve_rows(void *context, int64_t begin, int64_t end) {
+    plan *p = context;
+    const sot_conv *c = p->conv;
+    tap *down = sot_runtime->scratch(SOT_WORKSPACE, c->h.size * (1 + c->w.size) * sizeof(tap));
+    if (!down) return set_failed(&p->failed);
+    tap *taps = down + c->h.size;
+    for (int64_t row = begin; row < end; row++) {
+        int64_t down_count = list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
+        for (const run *r = p->runs; r != p->runs + p->run_count; r++) {
+            const int64_t count = combine_taps(taps, down, down_count, r);
+            const real *source = p->source + row / p->height * p->source_image;
+            for (int64_t i = 0, pixels; i < r->pixels; i += pixels) {
+                int64_t offset = (row * p->width + r->first + i * p->step) * p->channels;
+                if ((pixels = r->pixels - i < 4 ? 1 : 4) == 4)
+                    convolve_pixels(p, taps, count, source + i * p->source_step, offset, 4, 2);
+                else
+                    convolve_pixels(p, taps, count, source + i * p->source_step, offset, 1, 4);
+            }
+        }
+        if (c->epilogue.finish)
+            c->epilogue.finish(c->epilogue.context, row * p->width, (row + 1) * p->width, 0, p->channels);
+    }
+}
+
+SOT_EXPORT int sot_entry(const sot_conv *c) {
+    const int64_t taps = c->h.size * c->w.size;
+    plan p;
+    if (make_plan(&p, c) || !(p.filters = scratch(SOT_FILTERS, taps * p.channels))) return 1;
+    transpose_matrix(p.filters, p.channels, c->weight, taps, p.channels, taps);
+    const int64_t rows = p.width ? c->batch * p.height : 0;
+    sot_parallel(rows, rows * p.width * p.channels * taps / LANES, convolve_rows, &p);
+    return p.failed;
+}
+
+#else
+
+/* Adds one run's share to the gradient of one tap. */
+SOT_INLINE void correlate_tile(const plan *p, real *sum, const real *source, const real *gradient,
+                               int64_t count, int64_t lanes, const int vectors) {
+    vec sums[4];
+    EACH_VECTOR sums[j] = LOAD(sum + j * LANES);
+    for (int64_t i = 0; i < count; i++, source += p->source_step, gradient += p->channels)
+        EACH_VECTOR sums[j] = fmadd(LOAD(source + j * LANES), LOAD(gradient + j * LANES), sums[j]);
+    EACH_VECTOR store_upto(sum + j * LANES, sums[j], vectors == 1 ? lanes : LANES);
+}
+
+/* Each part of the rows has a sum of its own, so that the result does not depend on timing. */
+static void correlate_parts(void *context, int64_t begin, int64_t end) {
+    plan *p = context;
+    const sot_conv *c = p->conv;
+    const int64_t rows = c->batch * p->height, size = c->h.size * c->w.size * p->channels;
+    tap *down = sot_runtime->scratch(SOT_WORKSPACE, c->h.size * (1 + c->w.size) * sizeof(tap));
+    if (!down) return set_failed(&p->failed);
+    tap *taps = down + c->h.size;
+    for (int64_t part = begin; part < end; part++) {
+        real *sums = p->filters + part * size;
+        clear_run(sums, size);
+        for (int64_t row = rows * part / p->parts; row < rows * (part + 1) / p->parts; row++) {
+            int64_t down_count = list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
+            const real *source = p->source + row / p->height * p->source_image;
+            for (const run *r = p->runs; r != p->runs + p->run_count; r++) {
+                const tap *last = taps + combine_taps(taps, down, down_count, r);
+                const real *gradient = p->image + (row * p->width + r->first) * p->channels;
+                int64_t k = 0;
+                for (; k + 4 * LANES <= p->channels; k += 4 * LANES)
+                    for (const tap *t = taps; t != last; t++)
+                        correlate_tile(p, sums + t->weight + k, source + t->source + k, gradient + k, r->pixels, LANES, 4);
+                for (; k < p->channels; k += LANES)
+                    for (const tap *t = taps; t != last; t++)
+                        correlate_tile(p, sums + t->weight + k, source + t->source + k, gradient + k, r->pixels,
+                                       min(p->channels - k, LANES), 1);
+            }
+        }
+    }
+}
+
+SOT_EXPORT int sot_entry(const sot_conv *c) {
+    const int64_t taps = c->h.size * c->w.size, size = taps * c->in_channels;
+    const int64_t cost = c->batch * c->h.out * c->w.out * size / LANES;
+    plan p;
+    if (make_plan(&p, c)) return 1;
+    p.parts = cost < SOT_PARALLEL_CYCLES ? 1 : sot_threads();
+    if (!(p.filters = scratch(SOT_FILTERS, p.parts * size))) return 1;
+    sot_parallel(p.parts, cost, correlate_parts, &p);
+    for (int64_t part = 1; part < p.parts; part++) add_run(p.filters, p.filters + part * size, size);
+    transpose_matrix(c->weight, taps, p.filters, p.channels, taps, p.channels);
+    return p.failed;
+}
+
+#endif

@@ -1,0 +1,226 @@
+/* Matrix products of any size: cuts them among threads, and into blocks that fit the caches.
+ *
+ * A block of b is packed into panels and stays in the level 2 cache, while a few rows of a at a time,
+ * read in place, pass along it. Packing is skipped where too few rows of a would repay it.
+ */
+#include "real.h"
+
+enum {
+    MAX_DEPTH = 512,     /* TILE_ROWS rows of a of this length stay in the level 1 cache. */
+    BAND_ROWS = 48,      /* The rows of a that are packed, and of c that are finished, at a time. */
+    FEW_ROWS = 24,       /* Up to here, packing b would cost more than it saves. */
+    STREAMED_DEPTH = 16, /* The rows of an unpacked b that the hardware can fetch side by side. */
+    SMALL_BYTES = 32 << 10,
+};
+
+SOT_INLINE int64_t offset_of(const sot_matrix *x, int64_t row, int64_t column) {
+    return (x->rows ? 0 : row * x->row) + (x->columns ? 0 : column * x->column);
+}
+
+SOT_INLINE sot_matrix matrix_from(sot_matrix x, int64_t row, int64_t column) {
+    x.data = (real *)x.data + offset_of(&x, row, column);
+    if (x.rows) x.rows += row;
+    if (x.columns) x.columns += column;
+    return x;
+}
+
+/* The part of the product that gives m rows from `row`, and n columns from `column`. */
+NOINLINE void narrow(sot_product *p, int64_t row, int64_t m, int64_t column, int64_t n) {
+    p->m = m, p->n = n;
+    p->epilogue = epilogue_from(p->epilogue, column, offset_of(&p->c, row, column));
+    p->a = matrix_from(p->a, row, 0);
+    p->b = matrix_from(p->b, 0, column);
+    p->c = matrix_from(p->c, row, column);
+}
+
+/* The part that sums `depth` terms from `first`. Later parts add to what earlier ones left in c. */
+NOINLINE void narrow_depth(sot_product *p, int64_t first, int64_t depth) {
+    if (first + depth < p->k) p->epilogue.clamps = 0, p->epilogue.finish = NULL;
+    if (first) p->epilogue.bias = NULL, p->epilogue.addend = p->c.data;
+    p->k = depth;
+    p->a = matrix_from(p->a, 0, first);
+    p->b = matrix_from(p->b, first, 0);
+}
+
+static void pack_b(sot_product *p, real *packed) {
+    const sot_matrix b = p->b;
+    const int64_t k = p->k, n = p->n;
+    if (b.row == 1 && !b.rows && b.column != 1) {
+        for (int64_t j = 0; j < n; j += PANEL)
+            transpose_matrix(packed + j * k, PANEL, (real *)b.data + j * b.column, b.column,
+                             min(PANEL, n - j), k);
+    } else {
+        for (int64_t i = 0; i < k; i++) {
+            const real *from = (real *)b.data + (b.rows ? b.rows[i] : i * b.row);
+            real *to = packed + i * PANEL;
+            int64_t j = 0;
+            if (b.column == 1) {
+                for (; j + PANEL <= n; j += PANEL)
+                    SOT_UNROLL for (int v = 0; v < PANEL; v += LANES) store(to + j * k + v, load(from + j + v));
+                copy_run(to + j * k, from + j, n - j);
+                continue;
+            }
+            for (; j + LANES <= n; j += LANES)
+                store(to + j / PANEL * PANEL * k + j % PANEL, VEC(gather)(from + j * b.column, b.column));
+            for (; j < n; j++) to[j / PANEL * PANEL * k + j % PANEL] = from[j * b.column];
+        }
+    }
+    p->b = (sot_matrix){packed, PANEL, 1, NULL, NULL};
+    p->b_panel = PANEL * k;
+}
+
+/* Read in place, a transposed a with long columns would crowd a few sets of the cache. */
+static void pack_transposed_a(sot_product *p, real *packed) {
+    const real *from = p->a.data;
+    const int64_t m = p->m, step = p->a.column;
+    for (int64_t i = 0, k = p->k; i < k; i++) copy_run(packed + i * BAND_ROWS, from + i * step, m);
+    p->a = (sot_matrix){packed, 1, BAND_ROWS, NULL, NULL};
+}
+
+typedef struct {
+    int packs_a, packs_b;
+    int64_t depth, width, band;
+} blocking;
+
+static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
+    if (g->in_place) return (blocking){0, 0, max(p->k, 1), p->n, p->m};
+    const int64_t budget = sot_runtime->level2_bytes / 2 / (int64_t)sizeof(real);
+    const int64_t small = SMALL_BYTES / sizeof(real);
+    int transposed_a = p->a.row == 1 && p->a.column > 1;
+    blocking plan = {.packs_a = transposed_a && !p->a.columns && p->a.column > 2 * BAND_ROWS && p->n > PANEL &&
+                                p->k * p->a.column > small,
+                     .band = BAND_ROWS};
+    plan.depth = even_piece(p->k, transposed_a ? MAX_DEPTH / 4 : MAX_DEPTH, LANES);
+    plan.width = even_piece(p->n, budget / plan.depth, PANEL);
+    if ((p->b.column != 1 && p->n > 1) || p->b.rows)
+        plan.packs_b = 1;
+    else if (min(plan.depth, p->k) * p->b.row <= small || p->b.row <= PANEL)
+        plan.packs_b = 0;
+    else if (p->m > FEW_ROWS)
+        plan.packs_b = 1;
+    else
+        plan.depth = STREAMED_DEPTH, plan.width = even_piece(p->n, 1024, PANEL), plan.packs_a = 0;
+    if (!plan.packs_a && !p->epilogue.finish) plan.band = p->m;
+    return plan;
+}
+
+/* On one thread. c starts at `row0` and `column0` of what `finish` takes for the whole. */
+static int multiply_blocks(const sot_gemm *g, const sot_product *p, int64_t row0, int64_t column0) {
+    const blocking plan = choose_blocking(g, p);
+    real *packed_a = plan.packs_a ? scratch(SOT_PACKED_A, BAND_ROWS * plan.depth) : NULL;
+    real *packed_b = plan.packs_b ? scratch(SOT_PACKED_B, plan.width * plan.depth) : NULL;
+    if ((plan.packs_a && !packed_a) || (plan.packs_b && !packed_b)) return 1;
+    for (int64_t left = 0; left < p->n; left += plan.width)
+        for (int64_t first = 0; first < max(p->k, 1); first += plan.depth) {
+            sot_product block = *p;
+            narrow(&block, 0, p->m, left, min(plan.width, p->n - left));
+            narrow_depth(&block, first, min(plan.depth, p->k - first));
+            if (plan.packs_b) pack_b(&block, packed_b);
+            for (int64_t top = 0; top < p->m; top += plan.band) {
+                sot_product band = block;
+                narrow(&band, top, min(plan.band, p->m - top), 0, block.n);
+                if (plan.packs_a) pack_transposed_a(&band, packed_a);
+                g->multiply(&band);
+                if (band.epilogue.finish)
+                    band.epilogue.finish(band.epilogue.context, row0 + top, row0 + top + band.m,
+                                         column0 + left, column0 + left + band.n);
+            }
+        }
+    return 0;
+}
+
+/* Each product of the batch is cut into a grid of tasks. */
+typedef struct {
+    const sot_gemm *gemm;
+    int64_t task_rows, task_columns, down, across;
+    int failed;
+} grid;
+
+static void run_tasks(void *context, int64_t begin, int64_t end) {
+    grid *tasks = context;
+    const sot_gemm *g = tasks->gemm;
+    for (int64_t task = begin; task < end; task++) {
+        sot_product p = g->product;
+        int64_t left = task % tasks->across * tasks->task_columns;
+        int64_t top = task / tasks->across % tasks->down * tasks->task_rows;
+        int64_t item = task / tasks->across / tasks->down, row0 = item * p.m + top;
+        for (int axis = g->batch_rank - 1; axis >= 0; item /= g->batch[axis--].size) {
+            int64_t index = item % g->batch[axis].size;
+            p.a.data = (real *)p.a.data + index * g->batch[axis].a;
+            p.b.data = (real *)p.b.data + index * g->batch[axis].b;
+            p.c.data = (real *)p.c.data + index * g->batch[axis].c;
+            p.epilogue = epilogue_from(p.epilogue, 0, index * g->batch[axis].c);
+        }
+        narrow(&p, top, min(tasks->task_rows, p.m - top), left, min(tasks->task_columns, p.n - left));
+        if (multiply_blocks(g, &p, row0, left)) set_failed(&tasks->failed);
+    }
+}
+
+/* Takes the grid whose largest task is cheapest, counting what each has to fetch and pack. */
+static void cut_into(grid *tasks, int64_t count) {
+    const sot_product *p = &tasks->gemm->product;
+    int64_t best = INT64_MAX;
+    for (int64_t down = 1; down <= count; down++) {
+        int64_t rows = min(round_up(ceil_div(p->m, down), TILE_ROWS), p->m);
+        int64_t columns = min(round_up(ceil_div(p->n, count / down), PANEL), p->n);
+        int64_t cost = (rows + 2 * LANES) * (columns + LANES);
+        if (cost < best) best = cost, tasks->task_rows = rows, tasks->task_columns = columns;
+    }
+    tasks->down = ceil_div(p->m, tasks->task_rows);
+    tasks->across = ceil_div(p->n, tasks->task_columns);
+}
+
+/* A small c with a long sum, as a weight's gradient is, divides better along the sum. */
+typedef struct {
+    const sot_gemm *gemm;
+    int64_t depth;
+    real *partial_sums;
+    int failed;
+} slices;
+
+static void run_slices(void *context, int64_t begin, int64_t end) {
+    slices *s = context;
+    for (int64_t slice = begin; slice < end; slice++) {
+        sot_product p = s->gemm->product;
+        narrow_depth(&p, slice * s->depth, min(s->depth, p.k - slice * s->depth));
+        p.c = (sot_matrix){s->partial_sums + slice * p.m * p.n, p.n, 1, NULL, NULL};
+        p.epilogue = (sot_epilogue){0};
+        if (multiply_blocks(s->gemm, &p, 0, 0)) set_failed(&s->failed);
+    }
+}
+
+static int multiply_in_slices(const sot_gemm *g, int64_t threads, int64_t cost) {
+    const sot_product *p = &g->product;
+    slices s = {g, ceil_div(p->k, threads), scratch(SOT_PARTIAL_SUMS, threads * p->m * p->n), 0};
+    if (!s.partial_sums) return 1;
+    const int64_t count = ceil_div(p->k, s.depth);
+    sot_parallel(count, cost, run_slices, &s);
+    for (int64_t i = 0; i < p->m; i++)
+        for (int64_t j = 0; j < p->n; j += LANES) {
+            vec sum = splat(0);
+            for (int64_t slice = 0; slice < count; slice++)
+                sum += load_upto(s.partial_sums + (slice * p->m + i) * p->n + j, p->n - j);
+            int64_t offset = i * p->c.row + j;
+            sum = apply_epilogue(&p->epilogue, sum, j, offset, p->n - j);
+            store_upto((real *)p->c.data + offset, sum, p->n - j);
+        }
+    finish_whole(&p->epilogue, p->m, p->n);
+    return s.failed;
+}
+
+SOT_EXPORT int sot_entry(const sot_gemm *g) {
+    const sot_product *p = &g->product;
+    int64_t items = 1;
+    for (int axis = 0; axis < g->batch_rank; axis++) items *= g->batch[axis].size;
+    if (!items || !p->m || !p->n) return 0;
+    /* With few rows or columns, the time goes in fetching the other operand. */
+    const int64_t cost = fma_cycles(items * max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
+    const int64_t threads = cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
+    if (items == 1 && threads == 1) return multiply_blocks(g, p, 0, 0);
+    if (items == 1 && !p->c.rows && p->k >= 4 * threads * max(p->m, p->n))
+        return multiply_in_slices(g, threads, cost);
+    grid tasks = {.gemm = g};
+    cut_into(&tasks, items % threads && items < 4 * threads ? threads : 1);
+    sot_parallel(items * tasks.down * tasks.across, cost, run_tasks, &tasks);
+    return tasks.failed;
+}

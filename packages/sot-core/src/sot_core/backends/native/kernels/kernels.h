@@ -1,0 +1,146 @@
+/* What generated code and the hand-written kernels know of each other.
+ *
+ * Each kernel is a library of its own with one entry, `int sot_entry(const arguments *)`, which
+ * returns 1 if it ran out of memory. Callers reach it through a pointer that the toolchain declares
+ * with SOT_IMPORT and fills after loading, so that nothing waits for anything else to be built.
+ * Sizes and strides count elements.
+ */
+#ifndef SOT_KERNELS_H
+#define SOT_KERNELS_H
+
+#include "vector.h"
+
+#define SOT_IMPORT(name) SOT_EXPORT int (*name)(const void *arguments)
+
+/* ---- Threads and scratch memory (threads.c) ---- */
+
+typedef void sot_body(void *context, int64_t begin, int64_t end);
+
+/* A kernel may call another while it holds scratch memory, so each use has a slot. */
+enum sot_slot {
+    SOT_PACKED_A,
+    SOT_PACKED_B,
+    SOT_PARTIAL_SUMS,
+    SOT_IMAGE,
+    SOT_FILTERS,
+    SOT_OFFSETS,
+    SOT_WORKSPACE,
+    SOT_SLOTS
+};
+
+typedef struct {
+    int (*threads)(void);
+    void (*parallel)(int64_t count, sot_body *body, void *context);
+    /* The calling thread's buffer for the slot, valid until it asks again; NULL without memory. */
+    void *(*scratch)(enum sot_slot slot, int64_t bytes);
+    int64_t level2_bytes;
+} sot_services;
+
+SOT_EXPORT const sot_services *sot_runtime;
+
+/* Handing work to another core and fetching its results back costs a few microseconds. */
+#define SOT_PARALLEL_CYCLES 30000
+
+SOT_INLINE int sot_threads(void) { return sot_runtime->threads(); }
+
+/* Runs body over [0, count) in pieces. `cost` is roughly the cycles that the whole takes. */
+SOT_INLINE void sot_parallel(int64_t count, int64_t cost, sot_body *body, void *context) {
+    if (cost >= SOT_PARALLEL_CYCLES && count > 1)
+        sot_runtime->parallel(count, body, context);
+    else if (count > 0)
+        body(context, 0, count);
+}
+
+/* ---- Arguments of the kernels ---- */
+
+/* out = clamp(value * scale[column] + bias[column] + addend[row, column]), each part optional. */
+typedef struct {
+    const void *scale, *bias;
+    const void *addend; /* Laid out as out, and may be out. */
+    int clamps;
+    double low, high;
+    /* Called once on each finished block of out. */
+    void (*finish)(void *context, int64_t row0, int64_t row1, int64_t column0, int64_t column1);
+    void *context;
+} sot_epilogue;
+
+/* Element (i, j) is data[i * row + j * column]. Tables of offsets may stand in for the products. */
+typedef struct {
+    void *data;
+    int64_t row, column;
+    const int64_t *rows, *columns;
+} sot_matrix;
+
+/* c[m, n] = epilogue(alpha * a[m, k] @ b[k, n]), for tile.c, dot.c and gemm.c. */
+typedef struct {
+    int64_t m, n, k;
+    sot_matrix a, b, c;
+    double alpha;
+    sot_epilogue epilogue;
+    int64_t b_panel; /* For tile.c: if not 0, b is packed in panels that lie this far apart. */
+} sot_product;
+
+#define SOT_BATCH_RANK 3
+
+typedef struct {
+    sot_product product;
+    int (*multiply)(const void *product); /* The kernel for one block: tile.c or dot.c. */
+    int in_place;                         /* It takes the operands as they are, as dot.c does. */
+    int batch_rank;
+    struct {
+        int64_t size, a, b, c;
+    } batch[SOT_BATCH_RANK];
+} sot_gemm;
+
+#define SOT_COPY_RANK 6
+
+typedef struct {
+    void *out;
+    const void *in;
+    int rank;
+    struct {
+        int64_t size, out, in;
+    } axes[SOT_COPY_RANK];
+} sot_copy;
+
+/* One spatial axis of a convolution or a pooling, in the forward direction. */
+typedef struct {
+    int64_t in, out, size, stride, padding, dilation;
+} sot_window;
+
+/* y = conv(x, weight). The kernel's variant says which of the three it writes. */
+typedef struct {
+    void *x, *weight, *y;
+    int64_t batch, in_channels, out_channels, groups;
+    sot_window h, w;
+    struct {
+        int64_t image, channel, row, column;
+    } x_stride; /* y is dense and channels-last, and so is x when it is written. */
+    sot_epilogue epilogue;
+} sot_conv;
+
+enum sot_pool_kind { SOT_POOL_MAX, SOT_POOL_SUM, SOT_POOL_AVG, SOT_POOL_AVG_PADDED };
+
+/* y = pool(x); or, if dx is given, y holds the gradient. A window of size 0 is adaptive. */
+typedef struct {
+    enum sot_pool_kind kind;
+    void *x, *y, *dx;
+    int64_t batch, channels;
+    sot_window h, w;
+} sot_pooling;
+
+typedef struct {
+    float *data;
+    int64_t batch, head, row, column;
+} sot_heads;
+
+/* out = softmax(q @ k^T * scale + mask) @ v; or, if dout is given, the three gradients. */
+typedef struct {
+    int64_t batch, heads, key_heads, queries, keys, depth, value_depth;
+    sot_heads q, k, v, mask, out, dout, dq, dk, dv;
+    float *stats; /* Each query's largest score, and the inverse of its sum of weights. */
+    float scale;
+    int causal;
+} sot_attention;
+
+#endif

@@ -1,0 +1,116 @@
+/* Pooling and its gradient, on channels-last images.
+ *
+ * The maximum is Paddle's: it starts from the lowest finite float32 and takes each value that it does
+ * not exceed, so a NaN survives only at the end of its window. The gradient goes to the first value
+ * that equals the maximum, and so to none if that is NaN.
+ */
+#include "real.h"
+
+typedef struct {
+    int64_t begin, end; /* Inside the image. */
+    int64_t padded_size;
+} span;
+
+static span span_of(const sot_window *w, int64_t pixel) {
+    if (!w->size) {
+        int64_t begin = pixel * w->in / w->out, end = ceil_div((pixel + 1) * w->in, w->out);
+        return (span){begin, end, end - begin};
+    }
+    int64_t begin = pixel * w->stride - w->padding, end = min(begin + w->size, w->in + w->padding);
+    return (span){max(begin, 0), max(min(end, w->in), max(begin, 0)), end - begin};
+}
+
+/* One output pixel's part of the image. */
+typedef struct {
+    int64_t offset, height, width, row, column;
+    real divisor;
+} patch;
+
+SOT_INLINE patch patch_of(const sot_pooling *p, int64_t image, span h, span w) {
+    patch at = {((image * p->h.in + h.begin) * p->w.in + w.begin) * p->channels, h.end - h.begin,
+                w.end - w.begin, p->w.in * p->channels, p->channels, 1};
+    if (p->kind == SOT_POOL_AVG) at.divisor = (real)(at.height * at.width);
+    if (p->kind == SOT_POOL_AVG_PADDED) at.divisor = (real)(h.padded_size * w.padded_size);
+    return at;
+}
+
+#define EACH_PLACE(at)                                                          \
+    for (int64_t i = 0; i < at.height; i++)                                     \
+        for (int64_t j = 0, place = at.offset + i * at.row; j < at.width; j++, place += at.column)
+#define EACH_VECTOR SOT_UNROLL for (int v = 0; v < vectors; v++)
+
+/* Several vectors at once hide the latency of each. A lone one may be short of lanes. */
+SOT_INLINE void pool_channels(const sot_pooling *p, patch at, real *y, int64_t channel,
+                              const int backward, const int vectors) {
+    const int64_t lanes = vectors == 1 ? p->channels - channel : LANES;
+    const real *x = p->x;
+    real *dx = p->dx;
+    vec result[4], gradient[4];
+    at.offset += channel, y += channel;
+    if (p->kind == SOT_POOL_MAX) {
+        EACH_VECTOR result[v] = splat(-__FLT_MAX__);
+        EACH_PLACE(at) EACH_VECTOR result[v] = VEC(max)(result[v], load_upto(x + place + v * LANES, lanes));
+    } else if (!backward) {
+        EACH_VECTOR result[v] = splat(0);
+        EACH_PLACE(at) EACH_VECTOR result[v] += load_upto(x + place + v * LANES, lanes);
+        if (p->kind != SOT_POOL_SUM) EACH_VECTOR result[v] /= at.divisor;
+    }
+    if (!backward) {
+        EACH_VECTOR store_upto(y + v * LANES, result[v], lanes);
+        return;
+    }
+    EACH_VECTOR gradient[v] = load_upto(y + v * LANES, lanes);
+    if (p->kind != SOT_POOL_MAX) EACH_VECTOR gradient[v] /= at.divisor;
+    EACH_PLACE(at) EACH_VECTOR {
+        vec share = gradient[v];
+        if (p->kind == SOT_POOL_MAX) {
+            mask is_maximum = (mask)(load_upto(x + place + v * LANES, lanes) == result[v]);
+            share = (vec)((mask)share & is_maximum);
+            gradient[v] = (vec)((mask)gradient[v] & ~is_maximum);
+        }
+        store_upto(dx + place + v * LANES, load_upto(dx + place + v * LANES, lanes) + share, lanes);
+    }
+}
+
+SOT_INLINE void pool_row(const sot_pooling *p, int64_t row, const int backward) {
+    const span h = span_of(&p->h, row % p->h.out);
+    for (int64_t column = 0, image = row / p->h.out; column < p->w.out; column++) {
+        const patch at = patch_of(p, image, h, span_of(&p->w, column));
+        real *y = (real *)p->y + (row * p->w.out + column) * p->channels;
+        int64_t channel = 0;
+        for (; channel + 4 * LANES <= p->channels; channel += 4 * LANES)
+            pool_channels(p, at, y, channel, backward, 4);
+        for (; channel < p->channels; channel += LANES) pool_channels(p, at, y, channel, backward, 1);
+    }
+}
+
+static void pool_rows(void *context, int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; row++) pool_row(context, row, 0);
+}
+
+/* Windows overlap, so one thread takes a whole image. Rows are cleared just before their first use. */
+static void spread_images(void *context, int64_t begin, int64_t end) {
+    const sot_pooling *p = context;
+    const int64_t row_size = p->w.in * p->channels;
+    for (int64_t image = begin; image < end; image++) {
+        real *dx = (real *)p->dx + image * p->h.in * row_size;
+        int64_t cleared = 0;
+        for (int64_t row = 0; row < p->h.out; row++) {
+            int64_t needed = min(span_of(&p->h, row).end, p->h.in);
+            clear_run(dx + cleared * row_size, (needed - cleared) * row_size);
+            cleared = needed;
+            pool_row(p, image * p->h.out + row, 1);
+        }
+        clear_run(dx + cleared * row_size, (p->h.in - cleared) * row_size);
+    }
+}
+
+SOT_EXPORT int sot_entry(const sot_pooling *p) {
+    const int64_t cost = p->batch * p->channels * p->h.in * p->w.in / 2;
+    if (!p->channels) return 0;
+    if (p->dx)
+        sot_parallel(p->batch, cost, spread_images, (void *)p);
+    else
+        sot_parallel(p->batch * p->h.out, cost, pool_rows, (void *)p);
+    return 0;
+}

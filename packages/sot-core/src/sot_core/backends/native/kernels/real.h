@@ -1,0 +1,149 @@
+/* What the hand-written kernels share. Each is written once, for `real`, and built for each dtype. */
+#ifndef SOT_REAL_H
+#define SOT_REAL_H
+
+#include "kernels.h"
+
+#ifdef SOT_FLOAT64
+typedef double real;
+typedef vd vec;
+typedef vl mask;
+#define LANES VD
+#define VEC(name) vd_##name
+#define KERNEL(name) sot_##name##_float64
+#else
+typedef float real;
+typedef vf vec;
+typedef vi mask;
+#define LANES VF
+#define VEC(name) vf_##name
+#define KERNEL(name) sot_##name##_float32
+#endif
+
+#define load VEC(load)
+#define store VEC(store)
+#define splat VEC(splat)
+#define fmadd VEC(fma)
+#define transpose VEC(transpose)
+
+/* The tile of a product that stays in registers: TILE_ROWS by PANEL. */
+enum {
+    TILE_ROWS = 6,
+    TILE_VECTORS = SOT_REGISTERS / 8,
+    PANEL = TILE_VECTORS * LANES,
+    LINE = 64 / sizeof(real),
+};
+
+#define NOINLINE static __attribute__((noinline, unused))
+
+SOT_INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+SOT_INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+SOT_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+SOT_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/* The size, a multiple of `unit`, that cuts `total` evenly into pieces of about `limit` at most. */
+SOT_INLINE int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
+    if (total <= limit) return round_up(max(total, 1), unit);
+    return round_up(ceil_div(total, ceil_div(total, max(limit / unit, 1) * unit)), unit);
+}
+
+/* Roughly the cycles that so many multiply-adds take. */
+SOT_INLINE int64_t fma_cycles(int64_t count) { return count / (2 * LANES); }
+
+SOT_INLINE real *scratch(enum sot_slot slot, int64_t count) {
+    return sot_runtime->scratch(slot, count * (int64_t)sizeof(real));
+}
+
+/* A whole vector, or only the n > 0 lanes that are left. */
+SOT_INLINE vec load_upto(const real *p, int64_t n) {
+    return n >= LANES ? load(p) : VEC(load_n)(p, n);
+}
+
+SOT_INLINE void store_upto(real *p, vec v, int64_t n) {
+    if (n >= LANES)
+        store(p, v);
+    else
+        VEC(store_n)(p, v, n);
+}
+
+/* out[j * out_row + i] = in[i * in_row + j], for one square of LANES. */
+SOT_INLINE void transpose_square(real *out, int64_t out_row, const real *in, int64_t in_row) {
+    vec rows[LANES];
+    SOT_UNROLL for (int i = 0; i < LANES; i++) rows[i] = load(in + i * in_row);
+    transpose(rows);
+    SOT_UNROLL for (int j = 0; j < LANES; j++) store(out + j * out_row, rows[j]);
+}
+
+/* The same for any number of rows and columns of `in`. */
+NOINLINE void transpose_matrix(real *out, int64_t out_row, const real *in, int64_t in_row,
+                               int64_t rows, int64_t columns) {
+    if (rows < LANES || columns < LANES) {
+        for (int64_t j = 0; j < columns; j++) {
+            int64_t i = 0;
+            for (; i + LANES <= rows; i += LANES)
+                store(out + j * out_row + i, VEC(gather)(in + i * in_row + j, in_row));
+            for (; i < rows; i++) out[j * out_row + i] = in[i * in_row + j];
+        }
+        return;
+    }
+    /* The last square of each side overlaps the one before it. */
+    for (int64_t top = 0; top < rows; top += LANES)
+        for (int64_t left = 0; left < columns; left += LANES) {
+            int64_t i = min(top, rows - LANES), j = min(left, columns - LANES);
+            transpose_square(out + j * out_row + i, out_row, in + i * in_row + j, in_row);
+        }
+}
+
+SOT_INLINE void copy_run(real *out, const real *in, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) store_upto(out + i, load_upto(in + i, count - i), count - i);
+}
+
+SOT_INLINE void add_run(real *out, const real *in, int64_t count) {
+    for (int64_t i = 0, left = count; left > 0; i += LANES, left -= LANES)
+        store_upto(out + i, load_upto(out + i, left) + load_upto(in + i, left), left);
+}
+
+SOT_INLINE void clear_run(real *out, int64_t count) {
+    __builtin_memset(out, 0, (size_t)count * sizeof(real));
+}
+
+SOT_INLINE vec clamp(vec value, real low, real high) {
+    return VEC(min)(splat(high), VEC(max)(splat(low), value));
+}
+
+/* The epilogue of n lanes that start at `column`, and at `offset` in out. */
+SOT_INLINE vec apply_epilogue(const sot_epilogue *e, vec value, int64_t column, int64_t offset,
+                              int64_t n) {
+    if (e->scale) value *= load_upto((const real *)e->scale + column, n);
+    if (e->bias) value += load_upto((const real *)e->bias + column, n);
+    if (e->addend) value += load_upto((const real *)e->addend + offset, n);
+    return e->clamps ? clamp(value, (real)e->low, (real)e->high) : value;
+}
+
+/* The epilogue of the part of out that starts at `column`, and at `offset`. */
+SOT_INLINE sot_epilogue epilogue_from(sot_epilogue e, int64_t column, int64_t offset) {
+    if (e.scale) e.scale = (const real *)e.scale + column;
+    if (e.bias) e.bias = (const real *)e.bias + column;
+    if (e.addend) e.addend = (const real *)e.addend + offset;
+    return e;
+}
+
+typedef struct {
+    const sot_epilogue *epilogue;
+    int64_t columns;
+} finishing;
+
+NOINLINE void finish_rows(void *context, int64_t begin, int64_t end) {
+    const finishing *f = context;
+    f->epilogue->finish(f->epilogue->context, begin, end, 0, f->columns);
+}
+
+/* For kernels that do not finish out block by block. */
+SOT_INLINE void finish_whole(const sot_epilogue *e, int64_t rows, int64_t columns) {
+    if (e->finish) sot_parallel(rows, rows * columns, finish_rows, &(finishing){e, columns});
+}
+
+/* How the pieces of a parallel loop report that they ran out of memory. */
+SOT_INLINE void set_failed(int *failed) { __atomic_store_n(failed, 1, __ATOMIC_RELAXED); }
+
+#endif

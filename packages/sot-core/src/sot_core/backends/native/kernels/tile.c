@@ -1,0 +1,92 @@
+/* The inner kernel of every matrix product: one block, whose operands are expected to be in cache.
+ *
+ * Elements of a are broadcast, so a may have any strides; rows of b are loaded as vectors. Built
+ * with SOT_INDEXED, it finds the columns of a through a table, which makes it a convolution.
+ */
+#include "real.h"
+
+/* The rows of a and c that one tile covers. Rows that the tile has to spare repeat the last one. */
+typedef struct {
+    const real *a[TILE_ROWS];
+    int64_t c[TILE_ROWS];
+} strip;
+
+/* Only a tile that is `ragged` may end within its last vector, after `tail` lanes. */
+SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *b, int64_t column,
+                              const int rows, const int vectors, const int ragged, int64_t tail) {
+#define LOAD(from, j) (ragged && j == vectors - 1 ? VEC(load_n)(from, tail) : load(from))
+#define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
+#define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    const real *a[TILE_ROWS];
+    EACH_ROW a[i] = s->a[i];
+    EACH_ROW EACH_VECTOR sums[i][j] = splat(0);
+    const int64_t b_row = p->b.row;
+#ifdef SOT_INDEXED
+    for (const int64_t *next = p->a.columns, *end = next + p->k; next != end; next++, b += b_row) {
+        int64_t at = *next;
+#else
+    for (int64_t left = p->k, at = 0, step = p->a.column; left; left--, at += step, b += b_row) {
+#endif
+        vec row[TILE_VECTORS];
+        EACH_VECTOR row[j] = LOAD(b + j * LANES, j);
+        EACH_ROW {
+            vec element = splat(a[i][at]);
+            EACH_VECTOR sums[i][j] = fmadd(element, row[j], sums[i][j]);
+        }
+    }
+
+    const sot_epilogue *e = &p->epilogue;
+    const real *scale = e->scale, *bias = e->bias, *addend = e->addend;
+    if (scale || bias || p->alpha != 1) EACH_VECTOR {
+        vec factor = splat((real)p->alpha), term = splat(-0.0f);
+        if (scale) factor *= LOAD(scale + column + j * LANES, j);
+        if (bias) term = LOAD(bias + column + j * LANES, j);
+        EACH_ROW sums[i][j] = fmadd(sums[i][j], factor, term);
+    }
+    if (addend) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(addend + column + s->c[i] + j * LANES, j);
+    if (e->clamps) EACH_ROW EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
+    real *c = (real *)p->c.data + column;
+    EACH_ROW {
+        real *to = c + s->c[i];
+        EACH_VECTOR {
+            if (ragged && j == vectors - 1)
+                store_upto(to + j * LANES, sums[i][j], tail);
+            else
+                store(to + j * LANES, sums[i][j]);
+        }
+    }
+}
+
+SOT_INLINE void multiply_strip(const sot_product *p, const strip *s, const int rows) {
+    const real *b = p->b.data;
+    int64_t column = 0, n = p->n;
+    for (; column + PANEL <= n; column += PANEL, b += p->b_panel ? p->b_panel : PANEL)
+        multiply_tile(p, s, b, column, rows, TILE_VECTORS, 0, 0);
+    if (TILE_VECTORS > 2 && rows > 1 && column + 2 * LANES <= n) {
+        multiply_tile(p, s, b, column, rows, 2, 0, 0);
+        column += 2 * LANES, b += 2 * LANES;
+    }
+    for (; column < n; column += LANES, b += LANES)
+        multiply_tile(p, s, b, column, rows, 1, 1, min(n - column, LANES));
+}
+
+NOINLINE void multiply_6_rows(const sot_product *p, const strip *s) { multiply_strip(p, s, 6); }
+NOINLINE void multiply_4_rows(const sot_product *p, const strip *s) { multiply_strip(p, s, 4); }
+NOINLINE void multiply_1_row(const sot_product *p, const strip *s) { multiply_strip(p, s, 1); }
+
+SOT_EXPORT int sot_entry(const sot_product *p) {
+    for (int64_t top = 0, rows; top < p->m; top += rows) {
+        int64_t left = p->m - top;
+        /* Fewer than four rows cannot keep the multipliers busy, so 8 is cut as 4 + 4. */
+        rows = left == 7 || left == 8 ? 4 : min(left, TILE_ROWS);
+        strip s;
+        for (int i = 0; i < TILE_ROWS; i++) {
+            int64_t row = top + min(i, rows - 1);
+            s.a[i] = (const real *)p->a.data + (p->a.rows ? p->a.rows[row] : row * p->a.row);
+            s.c[i] = p->c.rows ? p->c.rows[row] : row * p->c.row;
+        }
+        (rows > 4 ? multiply_6_rows : rows > 1 ? multiply_4_rows : multiply_1_row)(p, &s);
+    }
+    return 0;
+}
