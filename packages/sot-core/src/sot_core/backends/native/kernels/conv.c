@@ -6,12 +6,6 @@
  */
 #include "real.h"
 
-#ifdef SOT_FLOAT64
-#define INDEXED_TILE sot_tile_indexed_float64
-#else
-#define INDEXED_TILE sot_tile_indexed_float32
-#endif
-
 typedef struct {
     real *data;
     int64_t batch, channels, height, width;
@@ -86,7 +80,7 @@ typedef struct {
 static void multiply_group_range(void *context, int64_t begin, int64_t end) {
     grouped *g = context;
     for (int64_t group = begin; group < end; group++) {
-        sot_gemm gemm = {.product = g->product, .multiply = INDEXED_TILE};
+        sot_gemm gemm = {.product = g->product, .multiply = KERNEL(tile_indexed)};
         sot_product *p = &gemm.product;
         p->a.data = (real *)p->a.data + group * g->a;
         p->b.data = (real *)p->b.data + group * g->b;

@@ -25,6 +25,7 @@ enum sot_slot {
     SOT_FILTERS,
     SOT_OFFSETS,
     SOT_WORKSPACE,
+    SOT_ADDEND,
     SOT_SLOTS
 };
 

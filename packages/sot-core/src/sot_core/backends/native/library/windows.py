@@ -98,6 +98,10 @@ def _algorithm(
         return typed("depthwise", dtype, variants=variants)
     indexed_tile = typed("tile", dtype, variants=("indexed",))
     direct = typed("conv", dtype, typed("gemm", dtype), indexed_tile, variants=variants)
+    is_plain = (*weight.shape[2:], *window.stride, *window.dilation) == (3, 3, 1, 1, 1, 1)
+    is_wide = all(isinstance(size, int) and size >= _WINOGRAD_CHANNELS for size in weight.shape[:2])
+    if groups == 1 and is_plain and is_wide and has_contiguous_channels:
+        return typed("winograd", dtype, typed("tile", dtype), direct, variants=variants)
     return direct
 
 

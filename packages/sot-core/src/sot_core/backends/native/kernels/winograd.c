@@ -1,0 +1,399 @@
+/* 3x3 convolutions of stride 1, and both gradients, by Winograd's F(4x4, 3x3).
+ *
+ * A tile of 4x4 outputs takes 36 multiplications for each pair of channels instead of 144. Images and
+ * filters are transformed to 36 planes, each plane is a matrix product over channels, and the result
+ * is transformed back. Weights change without notice, so they are transformed on every call, a block
+ * at a time, and never leave the cache in their fourfold size.
+ *
+ * The transforms would smear NaN and infinity over a whole tile, so a result that holds one is
+ * computed again by conv.c, which also takes the shapes that would not gain.
+ */
+#include "real.h"
+
+/* The polynomials are evaluated at 0, +-P, +-Q and infinity. These lose fewer bits than 1 and 2. */
+#define P ((real)0.625)
+#define Q ((real)1.5)
+/* Lagrange's denominators. They are applied to the outputs, because those are fewer than weights. */
+#define AT_0 (1 / (P * P * Q * Q))
+#define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
+#define AT_Q (1 / (2 * Q * Q * (Q * Q - P * P)))
+
+enum { TILE = 4, SIDE = 6, PLANES = SIDE * SIDE, TAPS = 9 };
+enum { CHUNK = TILE_VECTORS == 2 ? 64 : 32 }; /* The channels whose filters are held at a time. */
+
+/* ---- The transforms along one axis, from in[i * from] to out[i * to] ---- */
+
+SOT_INLINE void spread_image(vec *out, int to, const vec *in, int from) {
+    vec even_p = in[4 * from] - Q * Q * in[2 * from], odd_p = in[3 * from] - Q * Q * in[from];
+    vec even_q = in[4 * from] - P * P * in[2 * from], odd_q = in[3 * from] - P * P * in[from];
+    out[0] = even_p - P * P * (in[2 * from] - Q * Q * in[0]);
+    out[to] = even_p + P * odd_p, out[2 * to] = even_p - P * odd_p;
+    out[3 * to] = even_q + Q * odd_q, out[4 * to] = even_q - Q * odd_q;
+    out[5 * to] = (in[5 * from] - Q * Q * in[3 * from]) - P * P * odd_p;
+}
+
+SOT_INLINE void spread_filter(vec *out, int to, const vec *in, int from) {
+    vec even_p = in[0] + P * P * in[2 * from], even_q = in[0] + Q * Q * in[2 * from];
+    out[0] = in[0], out[5 * to] = in[2 * from];
+    out[to] = even_p + P * in[from], out[2 * to] = even_p - P * in[from];
+    out[3 * to] = even_q + Q * in[from], out[4 * to] = even_q - Q * in[from];
+}
+
+SOT_INLINE void collect_image(vec *out, int to, const vec *in, int from) {
+    vec even_p = in[from] + in[2 * from], odd_p = in[from] - in[2 * from];
+    vec even_q = in[3 * from] + in[4 * from], odd_q = in[3 * from] - in[4 * from];
+    out[0] = AT_0 * in[0] + AT_P * even_p + AT_Q * even_q;
+    out[to] = AT_P * P * odd_p + AT_Q * Q * odd_q;
+    out[2 * to] = AT_P * P * P * even_p + AT_Q * Q * Q * even_q;
+    out[3 * to] = in[5 * from] + AT_P * P * P * P * odd_p + AT_Q * Q * Q * Q * odd_q;
+}
+
+/* The transpose of collect_image. */
+SOT_INLINE void spread_gradient(vec *out, int to, const vec *in, int from) {
+    vec even_p = AT_P * in[0] + AT_P * P * P * in[2 * from], odd_p = in[from] + P * P * in[3 * from];
+    vec even_q = AT_Q * in[0] + AT_Q * Q * Q * in[2 * from], odd_q = in[from] + Q * Q * in[3 * from];
+    out[0] = AT_0 * in[0], out[5 * to] = in[3 * from];
+    out[to] = even_p + AT_P * P * odd_p, out[2 * to] = even_p - AT_P * P * odd_p;
+    out[3 * to] = even_q + AT_Q * Q * odd_q, out[4 * to] = even_q - AT_Q * Q * odd_q;
+}
+
+/* The transpose of spread_filter. */
+SOT_INLINE void collect_filter(vec *out, int to, const vec *in, int from) {
+    vec even_p = in[from] + in[2 * from], even_q = in[3 * from] + in[4 * from];
+    out[0] = in[0] + even_p + even_q;
+    out[to] = P * (in[from] - in[2 * from]) + Q * (in[3 * from] - in[4 * from]);
+    out[2 * to] = in[5 * from] + P * P * even_p + Q * Q * even_q;
+}
+
+#define EACH(i, count) SOT_UNROLL for (int i = 0; i < (count); i++)
+
+/* Transforms a square of `size`, whose (i, j) is `element`, and stores it in the planes. */
+#define SPREAD(transform, size, element, planes, plane)           \
+    do {                                                          \
+        vec line[SIDE], half[SIDE][size];                         \
+        EACH(j, size) {                                           \
+            EACH(i, size) line[i] = (element);                    \
+            transform(&half[0][j], size, line, 1);                \
+        }                                                         \
+        real *next = (planes);                                    \
+        EACH(i, SIDE) {                                           \
+            transform(line, 1, half[i], 1);                       \
+            EACH(j, SIDE) store(next, line[j]), next += (plane);  \
+        }                                                         \
+    } while (0)
+
+/* Loads from the planes, and transforms them to the square out[size][size]. */
+#define COLLECT(transform, size, out, planes, plane)              \
+    do {                                                          \
+        vec line[SIDE], half[SIDE][size];                         \
+        const real *next = (planes);                              \
+        EACH(i, SIDE) {                                           \
+            EACH(j, SIDE) line[j] = load(next), next += (plane);  \
+            transform(half[i], 1, line, 1);                       \
+        }                                                         \
+        EACH(j, size) transform(&out[0][j], size, &half[0][j], size); \
+    } while (0)
+
+/* ---- Tiles of images ---- */
+
+typedef struct {
+    real *data;
+    int64_t channels, height, width, image, row, column;
+    int64_t top, left; /* The padding. */
+} view;
+
+/* Planes of [tile][channel], kept apart by groups of `width` channels so that each is read in order. */
+typedef struct {
+    real *data;
+    int64_t width, plane;
+} planes;
+
+typedef struct {
+    const sot_conv *conv;
+    view in, out;
+    int64_t down, across, tiles; /* Of the whole batch. */
+    sot_epilogue epilogue;
+    int64_t block_size;
+    int failed, not_finite;
+} job;
+
+typedef struct {
+    job *job;
+    int64_t first, tiles;
+    planes in, out;
+} block;
+
+/* An odd number of cache lines, or all the planes could fall in one set of the cache. */
+SOT_INLINE int64_t plane_size(int64_t count) { return (ceil_div(count, LINE) | 1) * LINE; }
+
+SOT_INLINE real *channel_in(planes p, int64_t tile, int64_t channel, const int64_t width) {
+    return p.data + channel / width * PLANES * p.plane + tile * width + channel % width;
+}
+
+static planes allocate_planes(enum sot_slot slot, int64_t tiles, int64_t channels, int64_t width) {
+    const int64_t plane = plane_size(tiles * width);
+    return (planes){scratch(slot, ceil_div(channels, width) * PLANES * plane), width, plane};
+}
+
+/* The offset of each pixel of a tile's square, or -1 where it lies outside the image. */
+NOINLINE void locate(int64_t *offsets, const job *j, const view *x, int64_t tile, int size) {
+    const int64_t image = tile / (j->across * j->down) * x->image;
+    const int64_t top = tile / j->across % j->down * TILE - x->top, left = tile % j->across * TILE - x->left;
+    for (int64_t row = top; row < top + size; row++)
+        for (int64_t column = left; column < left + size; column++) {
+            int inside = (uint64_t)row < (uint64_t)x->height && (uint64_t)column < (uint64_t)x->width;
+            *offsets++ = inside ? image + row * x->row + column * x->column : -1;
+        }
+}
+
+static const real zeros[CHUNK > PANEL ? CHUNK : PANEL];
+
+SOT_INLINE void point_at(const real **pixels, const int64_t *offsets, int count, const real *data) {
+    for (int i = 0; i < count; i++) pixels[i] = offsets[i] < 0 ? zeros : data + offsets[i];
+}
+
+static void spread_inputs(void *context, int64_t begin, int64_t end) {
+    const block *b = context;
+    const view x = b->job->in;
+    const int64_t plane = b->in.plane;
+    for (int64_t tile = begin; tile < end; tile++) {
+        int64_t offsets[PLANES];
+        locate(offsets, b->job, &x, b->first + tile, SIDE);
+        for (int64_t first = 0; first < x.channels; first += CHUNK) {
+            const real *pixels[PLANES];
+            point_at(pixels, offsets, PLANES, x.data + first);
+            real *to = channel_in(b->in, tile, first, CHUNK);
+            for (int64_t c = 0, count = min(CHUNK, x.channels - first); c < count; c += LANES)
+                SPREAD(spread_image, SIDE, load(pixels[i * SIDE + j] + c), to + c, plane);
+        }
+    }
+}
+
+/* `probe` is a sum of values times zero. */
+SOT_INLINE void note_if_not_finite(job *j, vec probe) {
+    if (vi_any((vi)(probe != probe))) set_failed(&j->not_finite);
+}
+
+#ifndef SOT_WEIGHT_GRAD
+
+#ifdef SOT_FORWARD
+
+/* The filters from `count` channels at `in` to `width` channels at `out`, as planes of [in][PANEL]. */
+static void spread_filters(const job *job, planes to, int64_t in, int64_t count, int64_t out, int64_t width) {
+    const int64_t stride = job->in.channels * TAPS;
+    for (int64_t o = 0; o < width; o += LANES)
+        for (int64_t c = 0; c < count; c += LANES) {
+            const real *from = (const real *)job->conv->weight + (out + o) * stride + (in + c) * TAPS;
+            vec taps[LANES * TAPS];
+            for (int t = 0; t < TAPS; t++) transpose_square((real *)&taps[t * LANES], LANES, from + t * LANES, stride);
+            for (int lane = 0; lane < LANES; lane++)
+                SPREAD(spread_filter, 3, taps[lane * TAPS + i * 3 + j], to.data + (c + lane) * PANEL + o, to.plane);
+        }
+}
+
+#else
+
+/* The same for the input's gradient: the channels swap roles, and each filter is turned round. */
+static void spread_filters(const job *job, planes to, int64_t in, int64_t count, int64_t out, int64_t width) {
+    for (int64_t c = 0; c < count; c++)
+        for (int64_t o = 0; o < width; o += LANES) {
+            const real *from = (const real *)job->conv->weight + ((in + c) * job->out.channels + out + o) * TAPS;
+            vec taps[TAPS + LANES];
+            SOT_UNROLL for (int t = 0; t < TAPS - 1; t += LANES) {
+                EACH(lane, LANES) taps[t + lane] = load_upto(from + lane * TAPS + t, TAPS - t);
+                transpose(taps + t);
+            }
+            if (LANES < TAPS) taps[TAPS - 1] = VEC(gather)(from + TAPS - 1, TAPS);
+            SPREAD(spread_filter, 3, taps[TAPS - 1 - i * 3 - j], to.data + c * PANEL + o, to.plane);
+        }
+}
+
+#endif
+
+static void collect_outputs(const block *b, planes sums, int64_t first, int64_t width) {
+    const view y = b->job->out;
+    const sot_epilogue e = b->job->epilogue;
+    const real *scale = e.scale, *bias = e.bias, *addend = e.addend;
+    const vec low = splat(e.clamps ? (real)e.low : -__builtin_inff()), high = splat(e.clamps ? (real)e.high : __builtin_inff());
+    vec probe = splat(0);
+    for (int64_t tile = 0; tile < b->tiles; tile++) {
+        int64_t offsets[TILE * TILE];
+        locate(offsets, b->job, &y, b->first + tile, TILE);
+        for (int64_t c = first; c < first + width; c += LANES) {
+            vec square[TILE][TILE], total = splat(0);
+            COLLECT(collect_image, TILE, square, sums.data + tile * PANEL + (c - first), sums.plane);
+            const vec factor = scale ? load(scale + c) : splat(1), term = bias ? load(bias + c) : splat(0);
+            for (int i = 0; i < TILE * TILE; i++) {
+                if (offsets[i] < 0) continue;
+                vec value = square[i / TILE][i % TILE];
+                total += value;
+                value = fmadd(value, factor, term);
+                if (addend) value += load(addend + offsets[i] + c);
+                store(y.data + offsets[i] + c, VEC(min)(high, VEC(max)(low, value)));
+            }
+            probe = fmadd(total, splat(0), probe);
+        }
+    }
+    note_if_not_finite(b->job, probe);
+}
+
+static void compute_panels(void *context, int64_t begin, int64_t end) {
+    const block *b = context;
+    job *j = b->job;
+    const planes filters = allocate_planes(SOT_FILTERS, CHUNK, PANEL, PANEL);
+    const planes sums = allocate_planes(SOT_WORKSPACE, b->tiles, PANEL, PANEL);
+    if (!filters.data || !sums.data) return set_failed(&j->failed);
+    for (int64_t out = begin * PANEL; out < end * PANEL; out += PANEL) {
+        sot_product p = {b->tiles, min(PANEL, j->out.channels - out), .alpha = 1, .a = {.row = CHUNK, .column = 1},
+                         .b = {.row = PANEL, .column = 1}, .c = {.row = PANEL, .column = 1}};
+        for (int64_t in = 0; in < j->in.channels; in += CHUNK) {
+            p.k = min(CHUNK, j->in.channels - in);
+            spread_filters(j, filters, in, p.k, out, p.n);
+            for (int plane = 0; plane < PLANES; plane++) {
+                p.a.data = channel_in(b->in, 0, in, CHUNK) + plane * b->in.plane;
+                p.b.data = filters.data + plane * filters.plane;
+                p.c.data = sums.data + plane * sums.plane;
+                p.epilogue.addend = in ? p.c.data : NULL;
+                KERNEL(tile)(&p);
+            }
+        }
+        collect_outputs(b, sums, out, p.n);
+    }
+}
+
+/* The loops inside run in parallel only if this one does not. */
+static void compute_blocks(void *context, int64_t begin, int64_t end) {
+    job *j = context;
+    for (int64_t first = begin * j->block_size; first < end * j->block_size; first += j->block_size) {
+        block b = {j, first, min(j->block_size, j->tiles - first)};
+        if (!(b.in = allocate_planes(SOT_IMAGE, b.tiles, j->in.channels, CHUNK)).data) return set_failed(&j->failed);
+        const int64_t size = PLANES * b.tiles * j->in.channels;
+        sot_parallel(b.tiles, size / 2, spread_inputs, &b);
+        sot_parallel(ceil_div(j->out.channels, PANEL), fma_cycles(size * j->out.channels), compute_panels, &b);
+    }
+}
+
+static void compute(job *j) {
+    const int64_t size = j->conv->batch * j->out.image, threads = sot_threads();
+    if (j->epilogue.addend == j->out.data) { /* It would be gone if conv.c had to start again. */
+        real *addend = scratch(SOT_ADDEND, size);
+        if (!addend) return set_failed(&j->failed);
+        copy_run(addend, j->out.data, size);
+        j->epilogue.addend = addend;
+    }
+    /* Each block transforms the filters anew, which costs about as much as four more tiles. */
+    const int64_t largest = j->in.channels <= 64 ? 36 : 72;
+    int64_t blocks = ceil_div(j->tiles, largest);
+    if (blocks > 1) blocks = round_up(blocks, threads);
+    j->block_size = round_up(ceil_div(j->tiles, blocks), 2);
+    sot_parallel(ceil_div(j->tiles, j->block_size), SOT_PARALLEL_CYCLES, compute_blocks, j);
+    if (!j->failed && !j->not_finite) finish_whole(&j->epilogue, size / j->out.channels, j->out.channels);
+}
+
+#else
+
+static void spread_gradients(void *context, int64_t begin, int64_t end) {
+    const block *b = context;
+    const view y = b->job->out;
+    const int64_t plane = b->out.plane;
+    for (int64_t tile = begin; tile < end; tile++) {
+        int64_t offsets[TILE * TILE];
+        locate(offsets, b->job, &y, b->first + tile, TILE);
+        for (int64_t first = 0; first < y.channels; first += PANEL) {
+            const real *pixels[TILE * TILE];
+            point_at(pixels, offsets, TILE * TILE, y.data + first);
+            real *to = channel_in(b->out, tile, first, PANEL);
+            for (int64_t c = 0, count = min(PANEL, y.channels - first); c < count; c += LANES)
+                SPREAD(spread_gradient, TILE, load(pixels[i * TILE + j] + c), to + c, plane);
+        }
+    }
+}
+
+/* From planes of [in][PANEL] to the weight's gradient, to which later blocks add. */
+static void collect_filters(const block *b, planes sums, int64_t in, int64_t count, int64_t out, int64_t width) {
+    const int64_t stride = b->job->in.channels * TAPS;
+    vec probe = splat(0);
+    for (int64_t o = 0; o < width; o += LANES)
+        for (int64_t c = 0; c < count; c += LANES) {
+            real *to = (real *)b->job->conv->weight + (out + o) * stride + (in + c) * TAPS;
+            vec taps[LANES][3][3];
+            for (int lane = 0; lane < LANES; lane++) {
+                COLLECT(collect_filter, 3, taps[lane], sums.data + (c + lane) * PANEL + o, sums.plane);
+                /* Between them, the corners take in all the planes. */
+                probe = fmadd(taps[lane][0][0] + taps[lane][0][2] + taps[lane][2][0] + taps[lane][2][2], splat(0), probe);
+            }
+            for (int t = 0; t < TAPS; t++, to += LANES) {
+                vec rows[LANES];
+                EACH(i, LANES) rows[i] = ((vec *)taps)[t * LANES + i];
+                transpose(rows);
+                if (b->first) EACH(i, LANES) rows[i] += load(to + i * stride);
+                EACH(i, LANES) store(to + i * stride, rows[i]);
+            }
+        }
+    note_if_not_finite(b->job, probe);
+}
+
+static void compute_filter_blocks(void *context, int64_t begin, int64_t end) {
+    const block *b = context;
+    job *j = b->job;
+    const planes sums = allocate_planes(SOT_FILTERS, CHUNK, PANEL, PANEL);
+    if (!sums.data) return set_failed(&j->failed);
+    for (int64_t task = begin, chunks = ceil_div(j->in.channels, CHUNK); task < end; task++) {
+        const int64_t in = task % chunks * CHUNK, out = task / chunks * PANEL;
+        sot_product p = {min(CHUNK, j->in.channels - in), min(PANEL, j->out.channels - out), b->tiles, .alpha = 1,
+                         .a = {.row = 1, .column = CHUNK}, .b = {.row = PANEL, .column = 1}, .c = {.row = PANEL, .column = 1}};
+        for (int plane = 0; plane < PLANES; plane++) {
+            p.a.data = channel_in(b->in, 0, in, CHUNK) + plane * b->in.plane;
+            p.b.data = channel_in(b->out, 0, out, PANEL) + plane * b->out.plane;
+            p.c.data = sums.data + plane * sums.plane;
+            KERNEL(tile)(&p);
+        }
+        collect_filters(b, sums, in, p.m, out, p.n);
+    }
+}
+
+static void compute(job *j) {
+    const int64_t in = j->in.channels, out = j->out.channels, block_size = even_piece(j->tiles, 72, 1);
+    for (int64_t first = 0; first < j->tiles && !j->failed; first += block_size) {
+        block b = {j, first, min(block_size, j->tiles - first)};
+        b.in = allocate_planes(SOT_IMAGE, b.tiles, in, CHUNK);
+        b.out = allocate_planes(SOT_WORKSPACE, b.tiles, out, PANEL);
+        if (!b.in.data || !b.out.data) return set_failed(&j->failed);
+        sot_parallel(b.tiles, PLANES * b.tiles * in / 2, spread_inputs, &b);
+        sot_parallel(b.tiles, PLANES * b.tiles * out / 2, spread_gradients, &b);
+        sot_parallel(ceil_div(in, CHUNK) * ceil_div(out, PANEL), fma_cycles(PLANES * b.tiles * in * out), compute_filter_blocks, &b);
+    }
+}
+
+#endif
+
+#if defined(SOT_FORWARD)
+#define DIRECT KERNEL(conv_forward)
+#elif defined(SOT_INPUT_GRAD)
+#define DIRECT KERNEL(conv_input_grad)
+#else
+#define DIRECT KERNEL(conv_weight_grad)
+#endif
+
+SOT_EXPORT int sot_entry(const sot_conv *c) {
+    const int64_t y_row = c->w.out * c->out_channels;
+    view x = {c->x, c->in_channels, c->h.in, c->w.in, c->x_stride.image, c->x_stride.row, c->x_stride.column, 0, 0};
+    view y = {c->y, c->out_channels, c->h.out, c->w.out, c->h.out * y_row, y_row, c->out_channels, 0, 0};
+#ifdef SOT_INPUT_GRAD
+    x.column = x.channels, x.row = x.width * x.column, x.image = x.height * x.row;
+    y.top = 2 - c->h.padding, y.left = 2 - c->w.padding;
+    job j = {c, y, x, .epilogue = c->epilogue};
+#else
+    x.top = c->h.padding, x.left = c->w.padding;
+    job j = {c, x, y, .epilogue = c->epilogue};
+#endif
+    j.down = ceil_div(j.out.height, TILE), j.across = ceil_div(j.out.width, TILE);
+    j.tiles = c->batch * j.down * j.across;
+    const int64_t direct_cost = TAPS * (c->batch * j.out.height * j.out.width + 4);
+    if (x.channels % LANES || y.channels % LANES || PLANES * (j.tiles + 5) >= direct_cost) return DIRECT(c);
+    compute(&j);
+    if (j.failed || !j.not_finite) return j.failed;
+    sot_conv again = *c;
+    again.epilogue = j.epilogue;
+    return DIRECT(&again);
+}
