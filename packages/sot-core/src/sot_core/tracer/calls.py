@@ -1,0 +1,234 @@
+"""Calls: find what a callable means, or bind its arguments and inline it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from sot_guards import holds, is_object
+
+from sot_core.errors import BreakGraphError
+from sot_core.inference import operator_name
+from sot_core.reasons import (
+    BuiltinFunctionBreak,
+    SideEffectBreak,
+    UnsupportedPaddleAPIBreak,
+)
+from sot_core.runtime._hook import type_lookup
+from sot_core.tracer import folding
+from sot_core.tracer.containers import items_of, new_dict, table_of
+from sot_core.tracer.fields import get_field
+from sot_core.tracer.frames import Author, Frame, author_of, program_of
+from sot_core.tracer.registry import Meaning, Outcome, meaning_of
+from sot_core.tracer.values import (
+    DESCRIPTORS,
+    NONE,
+    NOTHING,
+    Constant,
+    Generator,
+    Object,
+    Value,
+    new_tuple,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+Arguments = Sequence[Value]
+Keywords = dict[str, Value]
+
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+_BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
+_INPUT_AND_OUTPUT = ("print", "open", "input", "write", "warn", "flush")
+# These parts of Paddle manage state that only the real calls can keep right.
+_EAGER_PADDLE = tuple(
+    f"paddle.{name}"
+    for name in ("amp", "autograd", "distributed", "framework.io", "hapi", "io", "jit", "optimizer")
+)
+
+
+def call(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outcome:
+    function = t.look(function)
+    if isinstance(function, Constant):
+        return _call_constant(t, function, args, kwargs)
+    if not isinstance(function, Object):
+        raise unsupported("calling a number")
+    if function.source and (meaning := _meaning_of_object(function.real)):
+        t.guards.append(is_object(function.source, function.real))
+        return _run_meaning(t, meaning, function.real, args, kwargs)
+    if function.cls is types.FunctionType:
+        return inline(t, function, args, kwargs)
+    if function.cls is types.MethodType or function.cls in _BOUND_BUILTINS:
+        unbound, receiver = _split_method(t, function)
+        return call(t, unbound, [receiver, *args], kwargs)
+    return call_special(t, function, "__call__", args, kwargs)
+
+
+def call_special(t: Tracer, owner: Value, name: str, args: Arguments, kwargs: Keywords) -> Outcome:
+    """Calls a special method, which is looked up on the type alone."""
+    cls = t.type_of(owner)
+    method = t.lookup(cls, name)
+    if method is None:
+        raise unsupported(f"{cls.__name__}.{name}")
+    return call_method(t, method, owner, args, kwargs)
+
+
+def call_method(t: Tracer, method: Value, owner: Value, args: Arguments, kwargs: Keywords) -> Outcome:
+    if is_plain_method(t.type_of(method)):
+        return call(t, method, [owner, *args], kwargs)
+    from sot_core.tracer.polyfills.protocol import call_descriptor
+
+    return t.inline(call_descriptor, method, owner, new_tuple(*args), new_dict(t, kwargs.items()))
+
+
+def is_plain_method(cls: type) -> bool:
+    """Whether binding an instance of this class only supplies the first argument."""
+    plain = (types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)
+    return cls in plain or cls.__name__ == "instancemethod"
+
+
+def _meaning_of_object(real: Any) -> Meaning | None:
+    if meaning := meaning_of(real):
+        return meaning
+    if type(real) in (types.FunctionType, types.BuiltinFunctionType, *DESCRIPTORS) and (
+        name := operator_name(real)
+    ):
+        return lambda t, /, *args, **kwargs: t.recorder.record(name, real, args, kwargs)
+    return None
+
+
+def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywords) -> Outcome:
+    real = function.value
+    if type(real) in DESCRIPTORS and type(real) is not types.ClassMethodDescriptorType:
+        if not args or not issubclass(t.type_of(args[0]), real.__objclass__):
+            raise unsupported(f"{real.__qualname__} on another type")
+    if meaning := _meaning_of_object(real):
+        return _run_meaning(t, meaning, real, args, kwargs)
+    if type(real) is types.FunctionType:
+        return inline(t, function, args, kwargs)
+    if folding.is_pure(real):
+        return folding.fold(t, real, args, kwargs)
+    if isinstance(real, type) or type(type_lookup(type(real), "__call__", 0)) is types.FunctionType:
+        return call_special(t, function, "__call__", args, kwargs)
+    raise _cannot_look_inside(real)
+
+
+def _cannot_look_inside(real: Any) -> BreakGraphError:
+    name = getattr(real, "__qualname__", None) or getattr(real, "__name__", type(real).__name__)
+    module = getattr(getattr(real, "__objclass__", real), "__module__", None) or ""
+    if module.startswith("paddle"):
+        return BreakGraphError(UnsupportedPaddleAPIBreak(f"{name} runs only eagerly"))
+    if name.rpartition(".")[2] in _INPUT_AND_OUTPUT:
+        return BreakGraphError(SideEffectBreak(f"{name} acts on the world outside the program"))
+    return BreakGraphError(BuiltinFunctionBreak(f"{name} is compiled code"))
+
+
+def _run_meaning(t: Tracer, meaning: Meaning, real: Any, args: Arguments, kwargs: Keywords) -> Outcome:
+    try:
+        return meaning(t, *args, **kwargs)
+    except TypeError:
+        trace = sys.exc_info()[2]
+        if trace and trace.tb_next:
+            raise
+    raise unsupported(f"{getattr(real, '__name__', 'a call')} with these arguments")
+
+
+def _split_method(t: Tracer, method: Object) -> tuple[Value, Value]:
+    receiver = get_field(t, method, "__self__") or NONE
+    if method.cls is types.MethodType or not method.source:
+        return get_field(t, method, "__func__") or NONE, receiver
+    # A built-in method tells only its name; equality then proves which function it runs.
+    real = method.real
+    owner = t.type_of(receiver)
+    if issubclass(owner, type) and (unbound := type_lookup(real.__self__, real.__name__, None)):
+        if type(unbound) is types.ClassMethodDescriptorType:
+            t.guards.append(holds("{}.__name__ == {}", method.source, real.__name__))
+            return Constant(unbound), receiver
+    for cls in owner.__mro__:
+        unbound = vars(cls).get(real.__name__)
+        if type(unbound) in DESCRIPTORS and unbound.__get__(real.__self__, owner) == real:
+            template = "{0} == {1}.__get__({0}.__self__, type({0}.__self__))"
+            t.guards.append(holds(template, method.source, unbound))
+            return Constant(unbound), receiver
+    raise _cannot_look_inside(real)
+
+
+def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outcome:
+    code_value = t.look(get_field(t, function, "__code__") or NONE)
+    assert isinstance(code_value, Constant)
+    code = code_value.value
+    if meaning := meaning_of(code):
+        return meaning(t, function, args, kwargs)
+    namespace = t.look(get_field(t, function, "__globals__") or NONE)
+    real_namespace = namespace.value if isinstance(namespace, Constant) else namespace.real  # type: ignore[attr-defined]
+    if real_namespace is None or code.co_flags & _ASYNC:
+        raise unsupported(f"a call of {code.co_name}")
+    author = author_of(code, real_namespace)
+    if author is Author.TRANSLATOR:
+        namespace = Constant(real_namespace)
+    elif author is Author.LIBRARY and real_namespace.get("__name__", "").startswith(_EAGER_PADDLE):
+        what = f"{real_namespace['__name__']}.{code.co_name}"
+        raise BreakGraphError(UnsupportedPaddleAPIBreak(f"{what} runs only eagerly"))
+    frame = enter(t, function, code, _bind(t, function, code, args, kwargs), namespace, author)
+    if not code.co_flags & inspect.CO_GENERATOR:
+        return frame
+    frame.generator = Generator(frame, born=t.step - 1)
+    t.generators.append(frame.generator)
+    return frame.generator
+
+
+def enter(
+    t: Tracer,
+    function: Value,
+    code: types.CodeType,
+    parameters: Arguments,
+    namespace: Value,
+    author: Author,
+) -> Frame:
+    program = program_of(code)
+    cells = items_of(t, get_field(t, function, "__closure__") or NONE) if code.co_freevars else []
+    unbound = [NOTHING] * (len(program.slots) - len(parameters) - len(cells))
+    return Frame(program, namespace, [*parameters, *unbound, *cells], author)
+
+
+def _bind(t: Tracer, function: Value, code: types.CodeType, args: Arguments, kwargs: Keywords) -> Arguments:
+    """The parameters' values. A wrong call is made for real, to get CPython's own error."""
+    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    takes_more, takes_others = (code.co_flags & f for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
+    if len(args) == positional == named and not (kwargs or takes_more or takes_others):
+        return args
+    names = code.co_varnames[:named]
+    bound = dict(zip(names[:positional], args))
+    others = {}
+    wrong_call = unsupported(f"a call of {code.co_name} with the wrong arguments")
+    for name, value in kwargs.items():
+        if name not in names[code.co_posonlyargcount :]:
+            others[name] = value
+        elif name in bound:
+            raise wrong_call
+        else:
+            bound[name] = value
+    if (others and not takes_others) or (len(args) > positional and not takes_more):
+        raise wrong_call
+    for index, name in enumerate(names):
+        if name not in bound:
+            default = _default(t, function, name, index - positional)
+            if default is None:
+                raise wrong_call
+            bound[name] = default
+    rest = [new_tuple(*args[positional:])] if takes_more else []
+    return [*map(bound.__getitem__, names), *rest, *([new_dict(t, others.items())] if takes_others else [])]
+
+
+def _default(t: Tracer, function: Value, name: str, from_end: int) -> Value | None:
+    defaults = get_field(t, function, "__defaults__" if from_end < 0 else "__kwdefaults__") or NONE
+    if t.is_singleton(defaults, None):
+        return None
+    if from_end >= 0:
+        return table_of(t, defaults).get(name)
+    items = items_of(t, defaults)
+    return items[from_end] if -from_end <= len(items) else None

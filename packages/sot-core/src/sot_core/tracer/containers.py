@@ -1,0 +1,294 @@
+"""The contents of lists, tuples, deques, dicts and sets, loaded and guarded only as needed."""
+
+from __future__ import annotations
+
+import collections
+import re
+import types
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from sot_guards import Source, equals, exists, holds, is_comparable
+
+from sot_core.runtime._hook import type_lookup
+from sot_core.tracer import budgets
+from sot_core.tracer.values import (
+    SCALARS,
+    Constant,
+    Object,
+    Symbolic,
+    Tensor,
+    Value,
+    new_tuple,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+SEQUENCES = (list, tuple, collections.deque)
+MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
+SETS = (set, frozenset)
+_BASES = (*SEQUENCES, *MAPPINGS, *SETS, int, float, str)
+_LAYER_TABLE = re.compile(r"(?<=\.)_(parameters|sub_layers|buffers)$")
+
+
+def base_of(cls: type) -> Any:
+    """The built-in type that holds an instance's contents, or ``None``."""
+    return cls if cls in _BASES else next((base for base in _BASES if issubclass(cls, base)), None)
+
+
+class Appended(list[Value]):
+    """What was appended to an existing list whose other items have not been needed yet."""
+
+
+def items_of(t: Tracer, sequence: Value) -> Any:
+    """The list or deque of values inside a sequence."""
+    sequence = t.look(sequence)
+    if isinstance(sequence, Constant):
+        return [Constant(item) for item in sequence.value]
+    assert isinstance(sequence, Object)
+    if sequence.contents is None or type(sequence.contents) is Appended:
+        base, real = base_of(sequence.cls), sequence.real
+        assert sequence.source
+        length = base.__len__(real)
+        if length > budgets.ITEMS:
+            raise unsupported(f"a {base.__name__} of {length} items")
+        t.guards.append(equals(length_source(sequence), length))
+        items = [load_item(t, sequence, index) for index in range(length)]
+        items += sequence.contents or ()
+        if base is collections.deque:
+            t.guards.append(equals(sequence.source.attribute("maxlen"), real.maxlen))
+            items = collections.deque(items, real.maxlen)  # type: ignore[assignment]
+        sequence.contents = items
+    return sequence.contents
+
+
+def length_source(container: Object) -> Source:
+    assert container.source
+    base = base_of(container.cls)
+    if container.cls is base:
+        return Source("len({})", container.source)
+    return container.source.apply(base.__len__, label=f"len({container.source})")
+
+
+def load_item(t: Tracer, sequence: Object, index: int) -> Value:
+    assert sequence.source
+    base = base_of(sequence.cls)
+    source = sequence.source.item(index)
+    if sequence.cls is not base:
+        source = sequence.source.apply(base.__getitem__, index, label=str(source))
+    return t.read(base.__getitem__(sequence.real, index), source)
+
+
+def scalar_of(t: Tracer, value: Value) -> Value:
+    """The plain int, float or str inside an instance of a subclass; else the value itself."""
+    value = t.look(value)
+    if type(value) is not Object or (base := base_of(value.cls)) not in (int, float, str):
+        return value
+    if value.contents is None:
+        assert value.source
+        strip = vars(base)[f"__{base.__name__}__"]
+        value.contents = t.read(strip(value.real), value.source.apply(strip))
+    return t.look(value.contents)
+
+
+def key_of(t: Tracer, value: Value) -> Hashable:
+    """What stands for a value in a table: constants themselves, and objects by identity."""
+    value = t.concrete(value)
+    if isinstance(value, Constant):
+        if type(value.value) is slice or value.value != value.value:
+            raise unsupported("a slice or NaN as a key")
+        return value.value  # type: ignore[no-any-return]
+    assert isinstance(value, Object)
+    if value.cls is tuple:
+        return tuple(key_of(t, item) for item in items_of(t, value))
+    t.lookup(value.cls, "__eq__"), t.lookup(value.cls, "__hash__")
+    is_plain = all(type_lookup(value.cls, n, None) is vars(object)[n] for n in ("__eq__", "__hash__"))
+    if not (is_plain or isinstance(value, Tensor)) or value.cls is types.MethodType:
+        raise unsupported(f"a {value.cls.__name__} as a key")
+    t.identify(value)
+    return value
+
+
+def value_of_key(key: Hashable) -> Value:
+    if type(key) is tuple:
+        return new_tuple(*map(value_of_key, key))
+    return key if isinstance(key, Value) else Constant(key)
+
+
+def _load_keys(t: Tracer, keys: tuple[Any, ...], source: Source, listing: Source) -> list[Hashable]:
+    if len(keys) > budgets.ITEMS:
+        raise unsupported(f"a collection of {len(keys)} keys")
+    if is_comparable(keys):
+        t.guards.append(equals(listing, keys))
+        return list(keys)
+    t.guards.append(equals(Source("len({})", listing, label=f"len({source})"), len(keys)))
+    return [key_of(t, t.read(key, listing.item(index))) for index, key in enumerate(keys)]
+
+
+def members_of(t: Tracer, collection: Value) -> Any:
+    """The keys inside a set or frozenset."""
+    collection = t.look(collection)
+    if isinstance(collection, Constant):
+        return collection.value
+    assert isinstance(collection, Object)
+    if collection.contents is None:
+        assert collection.source
+        base = base_of(collection.cls)
+        listing = Source("tuple({}({}))", base.__iter__, collection.source)
+        keys = tuple(base.__iter__(collection.real))
+        collection.contents = base(_load_keys(t, keys, collection.source, listing))
+    return collection.contents
+
+
+class Table:
+    """A dict's entries. Guards speak of the dict as it was; ``entries`` is as it is now."""
+
+    def __init__(self, t: Tracer, owner: Object, prefix: str | None = None) -> None:
+        self._t, self._owner, self._prefix = t, owner, prefix
+        self._entries: dict[Hashable, Value | None] = {}
+        """``None`` for a value that has not been loaded."""
+        self._known: set[Hashable] | None = None
+        """The keys whose presence is settled, unless that is all of them."""
+        self._real_keys: dict[Hashable, Any] = {}
+        self.version = 0
+        """Changes whenever the keys do."""
+        if owner.source:
+            self._base = base_of(owner.cls)
+            keys = tuple(self._base.__iter__(owner.real))
+            self._known = set()
+            if SCALARS.issuperset(map(type, keys)):
+                self._entries = dict.fromkeys(keys)
+            else:
+                self._settle_keys()
+            if prefix is None and (found := _LAYER_TABLE.search(str(owner.source))):
+                self._prefix = found.string[: found.start()]
+
+    def get(self, key: Hashable) -> Value | None:
+        present = key in self._entries
+        if present and self._entries[key] is None:
+            self._entries[key] = self._load(key)
+        elif not present and self._known is not None and key not in self._known:
+            self._guard_presence(key, False)
+        return self._entries.get(key)
+
+    def set(self, key: Hashable, value: Value) -> None:
+        self.version += key not in self._entries
+        self._entries[key] = value
+        self._log("__setitem__", key, value)
+
+    def delete(self, key: Hashable) -> None:
+        del self._entries[key]
+        self.version += 1
+        self._log("__delitem__", key)
+
+    def keys(self) -> list[Hashable]:
+        if self._known is not None:
+            self._settle_keys()
+        return list(self._entries)
+
+    def length(self) -> Value:
+        if self._known is None or self._owner in self._t.written:
+            return Constant(len(self.keys()))
+        return self._t.read(len(self._entries), length_source(self._owner))
+
+    def items(self) -> list[tuple[Value, Value]]:
+        return [(value_of_key(key), self.get(key)) for key in self.keys()]  # type: ignore[misc]
+
+    def _log(self, method: str, key: Hashable, *values: Value) -> None:
+        if self._known is not None:
+            self._known.add(key)
+        if self._owner.source:
+            self._t.write(self._owner, getattr(self._base, method), value_of_key(key), *values)
+
+    def _settle_keys(self) -> None:
+        source, real = self._owner.source, self._owner.real
+        assert source
+        listing = Source("tuple({}({}))", self._base.__iter__, source, label=f"tuple({source})")
+        if self._owner.cls is self._base:
+            listing = Source("tuple({})", source)
+        real_keys = tuple(self._base.__iter__(real))
+        keys = _load_keys(self._t, real_keys, source, listing)
+        if not is_comparable(real_keys):
+            self._real_keys = {key: (real_keys[i], listing.item(i)) for i, key in enumerate(keys)}
+        if self._owner not in self._t.written:
+            self._entries = {key: self._entries.get(key) for key in keys}
+        self._known = None
+
+    def _load(self, key: Hashable) -> Value:
+        owner = self._owner
+        assert owner.source
+        real_key, operand = self._real_keys.get(key, (key, key))
+        label = f"{self._prefix}{key}" if self._prefix is not None and type(key) is str else ""
+        source = owner.source.item(operand, label)
+        if owner.cls not in (dict, collections.OrderedDict):
+            # A subclass could answer with __getitem__ or __missing__ of its own.
+            source = owner.source.apply(dict.get, operand, label=str(source))
+            if self._known is not None:
+                self._guard_presence(key, True)
+        elif self._known is not None:
+            self._t.guards.append(exists(source))
+        value = self._t.read(dict.__getitem__(owner.real, real_key), source)
+        if str(owner.source).endswith("._buffers"):
+            self._t.recorder.buffers.add(source)
+        return value
+
+    def _guard_presence(self, key: Any, present: bool) -> None:
+        source = self._owner.source
+        assert source and self._known is not None
+        if type(key) not in SCALARS:
+            self._settle_keys()
+            return
+        self._known.add(key)
+        template = "{1} in {0}" if self._owner.cls is self._base else "dict.__contains__({0}, {1})"
+        label = f"{key!r} {'in' if present else 'not in'} {source}"
+        template = template if present else f"not {template}"
+        self._t.guards.append(holds(template, source, key, label=label))
+
+
+def table_of(t: Tracer, mapping: Value, prefix: str | None = None) -> Table:
+    """``prefix`` makes entries read as names in messages: ``self.x`` for ``self.__dict__['x']``."""
+    mapping = t.look(mapping)
+    if isinstance(mapping, Constant):
+        return table_of(t, new_dict(t, ((k, Constant(v)) for k, v in mapping.value.items())))
+    assert isinstance(mapping, Object)
+    if mapping.contents is None:
+        mapping.contents = Table(t, mapping, prefix)
+    table: Table = mapping.contents
+    return table
+
+
+def new_dict(t: Tracer, entries: Iterable[tuple[Hashable, Value]] = (), cls: type = dict) -> Object:
+    mapping = Object(cls)
+    table = table_of(t, mapping)
+    for key, value in entries:
+        table.set(key, value)
+    return mapping
+
+
+def index_of(t: Tracer, value: Value) -> Any:
+    """A subscript of a sequence, as a real int or slice."""
+    value = t.concrete(scalar_of(t, value))
+    if isinstance(value, Constant) and (type(value.value) is slice or hasattr(value.value, "__index__")):
+        return value.value
+    if isinstance(value, Object) and value.cls is slice:
+        parts = slice_parts(t, value)
+        return slice(*(None if t.is_singleton(part, None) else index_of(t, part) for part in parts))
+    if isinstance(value, Tensor):
+        return int(t.recorder.contents(value, "using a tensor as an index"))
+    raise unsupported(f"a {t.type_of(value).__name__} as an index")
+
+
+def slice_parts(t: Tracer, value: Object) -> list[Value]:
+    if value.source:
+        names = ("start", "stop", "step")
+        return [t.read(getattr(value.real, name), value.source.attribute(name)) for name in names]
+    return list(value.fields.values())
+
+
+def number_of(value: Value) -> Any:
+    """The int, float, bool or expression in a value that was looked at; else ``None``."""
+    if type(value) is Symbolic:
+        return value.expr
+    return value.value if type(value) is Constant and type(value.value) in (int, float, bool) else None

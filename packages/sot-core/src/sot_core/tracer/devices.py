@@ -1,0 +1,60 @@
+"""Guards on a tensor's kind, and on the modes of Paddle that decide what an operator does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+from paddle.base.layer_helper_base import LayerHelperBase
+from sot_guards import Guard, Source, holds
+
+_HAS_DEVICES = bool(
+    core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type()
+)
+# In legacy mode each dtype is a fresh object, and only the slower == can compare two.
+_SAME_DTYPE = "is" if (_sample := paddle.Tensor()).dtype is _sample.dtype else "=="
+
+
+def place_name(place: Any) -> str:
+    return str(place)[len("Place(") : -1]
+
+
+def tensor_guards(source: Source, real: Any) -> list[Guard]:
+    dtype = source.attribute("dtype")
+    guards = [
+        holds("{}.is_dense()", source),
+        holds(f"{{}} {_SAME_DTYPE} {{}}", dtype, real.dtype, label=f"{dtype} == {real.dtype}"),
+        holds("{} is {}", source.attribute("stop_gradient"), real.stop_gradient),
+    ]
+    if _HAS_DEVICES:
+        guards.append(holds("{} == {}", Source("str({}.place)", source), str(real.place)))
+    return guards
+
+
+def is_autocast_on() -> bool:
+    return bool(core._get_amp_attrs()._amp_level != core.AmpLevel.O0)
+
+
+def mode_guards() -> list[Guard]:
+    grad = Source("{}()", core._has_grad, label="paddle.is_grad_enabled()")
+    dtype = Source("{}.get_default_dtype()", LayerHelperBase, label="paddle.get_default_dtype()")
+    autocast = Source("{}()", _autocast_state, label="the state of paddle.amp.auto_cast")
+    guards = [
+        holds("{} is {}", grad, core._has_grad()),
+        holds("{} == {}", dtype, LayerHelperBase.get_default_dtype()),
+        holds("{} == {}", autocast, _autocast_state()),
+    ]
+    if _HAS_DEVICES:
+        device = Source("str({}())", framework._current_expected_place_, label="paddle.get_device()")
+        guards.append(holds("{} == {}", device, str(framework._current_expected_place_())))
+    return guards
+
+
+def _autocast_state() -> Any:
+    state = core._get_amp_attrs()
+    # Paddle sets the dtype to float32 whenever it switches autocast off, and it is quick to read.
+    dtype = state._amp_dtype
+    if dtype == "float32":
+        return None
+    return dtype, int(state._amp_level), state._use_promote, core._get_amp_op_list()

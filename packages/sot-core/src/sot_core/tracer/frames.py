@@ -1,0 +1,122 @@
+"""Frames are data: a call pushes one, and a graph break keeps them all."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from sot_core.bytecode.instructions import Instruction, Program
+from sot_core.bytecode.liveness import live_slots
+from sot_core.bytecode.lowering import lower
+from sot_core.reasons import Location
+from sot_core.tracer.values import NONE, Generator, Value
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSPECTS_FRAME = frozenset(
+    {"locals", "vars", "dir", "eval", "exec", "super", "breakpoint", "set_trace", "f_locals"}
+)
+
+
+class Author(enum.Enum):
+    USER = "code whose tensor work is worth a graph"
+    LIBRARY = "code that runs as one call if it cannot be simulated"
+    TRANSLATOR = "our own stand-ins, which need no guards and appear in no traceback"
+
+
+class Place(NamedTuple):
+    """A frame without its values: the part that a continuation is keyed on."""
+
+    program: Program
+    position: int
+    depth: int
+    author: Author
+    is_handling: bool
+
+    @property
+    def location(self) -> Location:
+        code = self.program.code
+        line = self.program.instructions[max(self.position - 1, 0)].line
+        return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
+
+
+class Frame:
+    __slots__ = (
+        "author", "called_at", "generator", "handled", "index", "instructions", "namespace",
+        "program", "rounds", "slots", "stack", "work_before",
+    )  # fmt: skip
+
+    def __init__(self, program: Program, namespace: Value, slots: list[Value], author: Author):
+        self.program, self.namespace, self.slots, self.author = program, namespace, slots, author
+        self.instructions: Sequence[Instruction] = program.instructions
+        self.index = 0
+        self.stack: list[Value] = []
+        self.handled: Value = NONE
+        self.generator: Generator | None = None
+        self.rounds = 0
+        self.called_at: int | None = None
+        """The step that pushed it, unless the segment began with it."""
+        self.work_before = 0
+
+    @property
+    def place(self) -> Place:
+        is_handling = self.handled is not NONE
+        return Place(self.program, self.index, len(self.stack), self.author, is_handling)
+
+    def live_slots(self) -> Sequence[int] | frozenset[int]:
+        """The slots that may still be read, also if the last instruction raises."""
+        if not _INSPECTS_FRAME.isdisjoint(self.program.code.co_names):
+            return self._inspectable_slots()
+        return self._read_slots()
+
+    def _read_slots(self) -> frozenset[int]:
+        live = _liveness(self.program)
+        return live[self.index] | live[max(self.index - 1, 0)]
+
+    def _inspectable_slots(self) -> Sequence[int] | frozenset[int]:
+        names = self.program.slots
+        if _INSPECTS_FRAME.intersection(self.program.code.co_names) != {"super"}:
+            return range(len(names))
+        return self._read_slots() | {i for i, name in enumerate(names) if not i or name == "__class__"}
+
+
+_programs: dict[int, Program] = {}
+_liveness = functools.lru_cache(maxsize=None)(live_slots)
+
+
+def program_of(code: CodeType) -> Program:
+    # Keyed on identity: code objects from different files can compare equal.
+    return _programs.get(id(code)) or _programs.setdefault(id(code), lower(code))
+
+
+def forget_programs() -> None:
+    _programs.clear()
+    _liveness.cache_clear()
+
+
+def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
+    module = dict.get(namespace, "__name__")
+    module = module if type(module) is str else ""
+    if module.startswith(("sot_core.tracer.polyfills", "sot_core.bytecode")):
+        return Author.TRANSLATOR
+    package, path = module.partition(".")[0], code.co_filename
+    if package == "paddle":
+        # Paddle's layers are models like any other.
+        return Author.USER if code.co_name == "forward" else Author.LIBRARY
+    if "site-packages" in path or "dist-packages" in path:
+        return Author.USER if _uses_paddle(package) else Author.LIBRARY
+    is_standard = path.startswith((_STANDARD_LIBRARY, "<frozen ")) and package != "test"
+    return Author.LIBRARY if is_standard or package in ("sot_core", "sot_guards") else Author.USER
+
+
+@functools.lru_cache(maxsize=None)
+def _uses_paddle(package: str) -> bool:
+    if package in ("sot_core", "sot_guards", ""):
+        return not package
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(package)]
+    return any({"paddle", "nn"} & object.__getattribute__(m, "__dict__").keys() for m in modules if m)

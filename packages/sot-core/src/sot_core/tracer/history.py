@@ -1,0 +1,37 @@
+"""What earlier translations of a continuation saw: whatever changes stops being a constant."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from sot_guards import Source
+
+# NumPy values cannot become symbols, so a changing one ends the graph. A few entries are cheaper.
+_NUMPY_VERSIONS = 3
+
+
+class History:
+    def __init__(self) -> None:
+        self._seen: dict[str, set[Hashable]] = {}
+        self.dynamic: bool | None = None
+        """The ``dynamic`` option for the translation under way."""
+        self.fixed: set[str] = set()
+        """Sizes that the translation under way needs as constants anyway."""
+        self.fresh_results: frozenset[Source] = frozenset()
+        """What a graph break has just computed, and is not expected to be the same again."""
+
+    def is_changing(self, source: Source, value: float, *, is_size: bool = False) -> bool:
+        versions = self._note(source, repr(value))
+        if self.dynamic is False or str(source) in self.fixed:
+            return False
+        # A number inside an object is a setting, until it has been seen to change.
+        return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))
+
+    def is_steady(self, source: Source, contents: bytes) -> bool:
+        versions = self._note(source, hash(contents))
+        return versions <= _NUMPY_VERSIONS and source not in self.fresh_results
+
+    def _note(self, source: Source, version: Hashable) -> int:
+        versions = self._seen.setdefault(str(source), set())
+        versions.add(version)
+        return len(versions)

@@ -1,0 +1,270 @@
+"""Simulates lowered bytecode on an explicit stack of frames."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from sot_core.bytecode.instructions import UNBOUND, Op
+from sot_core.errors import FallbackError
+from sot_core.reasons import Location
+from sot_core.tracer import budgets, calls, exceptions
+from sot_core.tracer.containers import items_of, table_of
+from sot_core.tracer.fields import get_field, set_field
+from sot_core.tracer.frames import Author, Frame, program_of
+from sot_core.tracer.history import History
+from sot_core.tracer.polyfills import protocol
+from sot_core.tracer.recorder import Recorder
+from sot_core.tracer.registry import Outcome
+from sot_core.tracer.values import (
+    FINISHED,
+    NONE,
+    NOTHING,
+    Constant,
+    Generator,
+    Object,
+    Raised,
+    Unread,
+    Value,
+    error,
+)
+from sot_core.tracer.world import World
+
+
+class Tracer(World):
+    """One attempt at one segment. It changes nothing outside itself, so it can be thrown away."""
+
+    def __init__(self, history: History, log: Callable[[str], None] | None = None) -> None:
+        self.recorder = Recorder(self)
+        super().__init__(history, self.recorder.open_tensor)
+        self.frames: list[Frame] = []
+        self.generators: list[Generator] = []
+        self.step = 0
+        """How many instructions have begun. A second attempt takes the same steps."""
+        self.work = 0
+        """Grows with each statement and user's frame: what a coarser break would lose."""
+        self.advanced: list[Object] = []
+        self.result: Value | None = None
+        self.exception: Value | None = None
+        self.callers_exception = self.observe(_current_exception)
+        self._log = log
+
+    def run(self, stop: int | None = None) -> None:
+        """Runs until the outermost frame is left, or until ``stop`` steps are done."""
+        frames = self.frames
+        while frames and self.step != stop:
+            frame = frames[-1]
+            instruction = frame.instructions[frame.index]
+            frame.index += 1
+            self.step += 1
+            if self._log and frame.author is Author.USER:
+                self._log(f"{frame.place.location}: {instruction.op.name} {instruction.argument}")
+            try:
+                _HANDLERS[instruction.op](self, frame, instruction.argument)
+            except Raised as raised:
+                self.throw(raised.exception, chain=instruction.op is not Op.RERAISE)
+
+    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+        return calls.call(self, function, args, kwargs)
+
+    def inline(self, polyfill: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Outcome:
+        return calls.inline(self, Constant(polyfill), args, kwargs)
+
+    def throw(self, exception: Value, *, chain: bool) -> None:
+        """Unwinds to the nearest handler."""
+        if chain:
+            exceptions.set_context(self, exception)
+        top = self.frames[-1]
+        while self.frames:
+            frame = self.frames[-1]
+            last = frame.instructions[frame.index - 1] if frame.index else None
+            if not (frame is top and last and last.op is Op.RERAISE):
+                exceptions.extend_traceback(self, exception, frame)
+            if last and last.handler:
+                frame.stack[last.handler.depth :] = [exception]
+                frame.index = last.handler.target
+                return
+            self._leave()
+            if frame.generator and issubclass(self.type_of(exception), StopIteration):
+                exception = exceptions.generator_leak(self, exception)
+        self.exception = exception
+
+    def resume(self, generator: Generator, sent: Value | None, *, wants_marker: bool) -> None:
+        """Pushes a generator's frames; ``sent`` is ``None`` if an exception is to be thrown in."""
+        if generator.running:
+            raise error(ValueError, "generator already executing")
+        top = generator.frames[-1]
+        if top.index and sent:
+            top.stack.append(sent)
+        generator.running, generator.wants_marker = True, wants_marker
+        self._push(*generator.frames)
+
+    @property
+    def location(self) -> Location:
+        """The innermost line that a user would recognise as their own."""
+        visible = [frame for frame in self.frames if frame.author is not Author.TRANSLATOR]
+        own = [frame for frame in visible if not frame.is_paddles]
+        return (own or visible or self.frames)[-1].place.location
+
+    def _push(self, *frames: Frame) -> None:
+        for frame in frames:
+            frame.called_at, frame.work_before = self.step - 1, self.work
+            self.work += frame.author is Author.USER
+        self.frames += frames
+        budgets.check_call(self)
+
+    def _leave(self) -> None:
+        if generator := self.frames.pop().generator:
+            generator.frames, generator.running = [], False
+
+    def _deliver(self, outcome: Outcome) -> None:
+        if type(outcome) is Frame:
+            self._push(outcome)
+        elif not self.frames:
+            self.result = outcome  # type: ignore[assignment]
+        elif outcome is not None:
+            self.frames[-1].stack.append(outcome)  # type: ignore[arg-type]
+
+    def _const(self, frame: Frame, value: Any) -> None:
+        frame.stack.append(Constant(value))
+
+    def _globals(self, frame: Frame, _: None) -> None:
+        frame.stack.append(frame.namespace)
+
+    def _load_local(self, frame: Frame, slot: int) -> None:
+        value = frame.slots[slot]
+        if self.is_unbound(value):
+            raise Raised(exceptions.unbound(frame, slot))
+        frame.stack.append(value)
+
+    def is_unbound(self, value: Value) -> bool:
+        if type(value) is Unread:
+            # Only a slot that was carried over from another segment can turn out to be empty.
+            return not value.source.operands and self.is_singleton(value, UNBOUND)
+        return type(value) is Constant and value.value is UNBOUND
+
+    def _load_slot(self, frame: Frame, slot: int) -> None:
+        frame.stack.append(frame.slots[slot])
+
+    def _store_local(self, frame: Frame, slot: int) -> None:
+        frame.slots[slot] = frame.stack.pop()
+
+    def _make_cell(self, frame: Frame, slot: int) -> None:
+        contents = NOTHING if self.is_unbound(frame.slots[slot]) else frame.slots[slot]
+        frame.slots[slot] = Object(types.CellType, fields={"cell_contents": contents})
+
+    def _load_cell(self, frame: Frame, slot: int) -> None:
+        cell = self.look(frame.slots[slot])
+        value = get_field(self, cell, "cell_contents", label=frame.program.slots[slot])
+        if value is None:
+            raise Raised(exceptions.unbound(frame, slot))
+        frame.stack.append(value)
+
+    def _store_cell(self, frame: Frame, slot: int) -> None:
+        set_field(self, self.look(frame.slots[slot]), "cell_contents", frame.stack.pop())
+
+    def _load_global(self, frame: Frame, name: str) -> None:
+        if frame.author is Author.TRANSLATOR:
+            namespace = frame.namespace.value  # type: ignore[attr-defined]
+            frame.stack.append(Constant((namespace if name in namespace else vars(builtins))[name]))
+            return
+        scope = self.look(frame.namespace)
+        if not isinstance(scope, Object) or scope.cls is not dict or not scope.source:
+            raise FallbackError("the function's globals are no ordinary dict")
+        value = table_of(self, scope, prefix="").get(name)
+        if value is None:
+            if scope.real.get("__builtins__", builtins) not in (builtins, vars(builtins)):
+                raise FallbackError("the function has builtins of its own")
+            value = table_of(self, self.pin(vars(builtins)), prefix="").get(name)
+        if value is None:
+            raise Raised(exceptions.undefined(name))
+        frame.stack.append(value)
+
+    def _shuffle(self, frame: Frame, argument: tuple[int, tuple[int, ...]]) -> None:
+        popped = _pop(frame, argument[0])
+        frame.stack += [popped[pick] for pick in argument[1]]
+
+    def _spread(self, frame: Frame, _: int) -> None:
+        frame.stack += reversed(items_of(self, frame.stack.pop()))
+
+    def _apply(self, frame: Frame, argument: Any) -> None:
+        self._deliver(calls.call(self, *pop_call(frame, Op.APPLY, argument)))
+
+    def _call(self, frame: Frame, argument: Any) -> None:
+        self._deliver(calls.call(self, *pop_call(frame, Op.CALL, argument)))
+
+    def _jump(self, frame: Frame, target: int) -> None:
+        if target < frame.index:
+            frame.rounds += 1
+            budgets.check_loop(self, frame)
+        frame.index = target
+
+    def _branch(self, frame: Frame, argument: tuple[Any, bool, int]) -> None:
+        if self.is_singleton(frame.stack.pop(), argument[0]) == argument[1]:
+            self._jump(frame, argument[2])
+
+    def _return(self, frame: Frame, _: None) -> None:
+        result = frame.stack.pop()
+        self._leave()
+        if frame.generator:
+            if not frame.generator.wants_marker:
+                raise error(StopIteration, *([] if self.is_singleton(result, None) else [result]))
+            result = FINISHED
+        self._deliver(result)
+
+    def _yield(self, frame: Frame, _: None) -> None:
+        base = len(self.frames) - 1
+        while not (generator := self.frames[base].generator):
+            base -= 1
+        generator.frames, generator.running = self.frames[base:], False
+        del self.frames[base:]
+        self._deliver(frame.stack.pop())
+
+    def _delegate(self, frame: Frame, _: None) -> None:
+        # Pushed as a plain frame, so that its yields suspend the generator that it serves.
+        program = program_of(protocol.delegate.__code__)
+        slots = [frame.stack.pop(), *[NOTHING] * (len(program.slots) - 1)]
+        self._push(Frame(program, Constant(vars(protocol)), slots, Author.TRANSLATOR))
+
+    def _raise(self, frame: Frame, _: None) -> None:
+        raise Raised(frame.stack.pop())
+
+    def _load_handled(self, frame: Frame, _: None) -> None:
+        frame.stack.append(frame.handled)
+
+    def _store_handled(self, frame: Frame, _: None) -> None:
+        value = frame.stack.pop()
+        frame.handled = NONE if self.is_singleton(value, None) else value
+
+    def _unsupported(self, frame: Frame, name: str) -> None:
+        raise FallbackError(f"the opcode {name} is not simulated")
+
+
+_HANDLERS: dict[Op, Callable[[Tracer, Frame, Any], None]] = {
+    op: getattr(Tracer, "_raise" if op is Op.RERAISE else f"_{op.name.lower()}") for op in Op
+}
+
+
+def pop_call(frame: Frame, op: Op, argument: Any) -> tuple[Value, list[Value], dict[str, Value]]:
+    """Takes the function and the arguments of an ``APPLY`` or ``CALL`` off the stack."""
+    if op is Op.APPLY:
+        function, count, constants = argument
+        return Constant(function), [*_pop(frame, count), *map(Constant, constants)], {}
+    count, keywords = argument
+    kwargs = dict(zip(keywords, _pop(frame, len(keywords)))) if keywords else {}
+    args = _pop(frame, count - len(kwargs))
+    return frame.stack.pop(), args, kwargs
+
+
+def _pop(frame: Frame, count: int) -> list[Value]:
+    start = len(frame.stack) - count
+    popped = frame.stack[start:]
+    del frame.stack[start:]
+    return popped
+
+
+def _current_exception() -> BaseException | None:
+    return sys.exc_info()[1]

@@ -1,0 +1,13 @@
+"""What built-in functions and Paddle's own mean to the tracer. Importing this registers them."""
+
+from sot_core.tracer.meanings import (  # noqa: F401
+    iterators,
+    mappings,
+    numbers,
+    objects,
+    operators,
+    process,
+    sequences,
+    tensors,
+)
+from sot_core.tracer.polyfills import builtins, containers, itertools, paddle  # noqa: F401

@@ -1,0 +1,212 @@
+"""Dicts and sets. What needs a loop is a polyfill instead."""
+
+from __future__ import annotations
+
+import collections
+from typing import TYPE_CHECKING, Any
+
+from sot_core.bytecode import composites
+from sot_core.tracer.calls import call_method
+from sot_core.tracer.containers import (
+    MAPPINGS,
+    SETS,
+    base_of,
+    items_of,
+    key_of,
+    members_of,
+    new_dict,
+    table_of,
+    value_of_key,
+)
+from sot_core.tracer.fields import set_field
+from sot_core.tracer.meanings.sequences import unpack
+from sot_core.tracer.polyfills import containers as polyfills
+from sot_core.tracer.registry import Outcome, means, methods
+from sot_core.tracer.values import (
+    NONE,
+    NOT_IMPLEMENTED,
+    Constant,
+    Object,
+    Value,
+    error,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+VIEWS = {
+    type(getattr(base(), part)()): (base, part)
+    for base in (dict, collections.OrderedDict)
+    for part in ("keys", "values", "items")
+}
+
+
+@means(dict)
+def _dict(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    if not args:
+        return new_dict(t, kwargs.items())
+    return t.call(Constant(vars(type)["__call__"]), Constant(dict), *args, **kwargs)
+
+
+@means(composites.zip_dict)
+def _zip_dict(t: Tracer, keys: Value, values: Value) -> Outcome:
+    return new_dict(t, zip([key_of(t, key) for key in items_of(t, keys)], items_of(t, values)))
+
+
+@means(dict.__getitem__)
+def _getitem(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+    if found := table_of(t, mapping).get(key_of(t, key)):
+        return found
+    if missing := t.lookup(t.type_of(mapping), "__missing__"):
+        return call_method(t, missing, mapping, [key], {})
+    raise error(KeyError, key)
+
+
+@means(dict.get)
+def _get(t: Tracer, mapping: Value, key: Value, default: Value = NONE, /) -> Outcome:
+    return table_of(t, mapping).get(key_of(t, key)) or default
+
+
+@means(dict.__contains__)
+def _contains(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+    return Constant(table_of(t, mapping).get(key_of(t, key)) is not None)
+
+
+@means(*methods(MAPPINGS, "__setitem__"))
+def _setitem(t: Tracer, mapping: Value, key: Value, value: Value, /) -> Outcome:
+    table_of(t, mapping).set(key_of(t, key), value)
+    return NONE
+
+
+@means(*methods(MAPPINGS, "__delitem__"))
+def _delitem(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+    _pop(t, mapping, key)
+    return NONE
+
+
+@means(dict.pop)
+def _pop(t: Tracer, mapping: Value, key: Value, default: Value | None = None, /) -> Outcome:
+    table = table_of(t, mapping)
+    if found := table.get(key_of(t, key)):
+        table.delete(key_of(t, key))
+    elif default is None:
+        raise error(KeyError, key)
+    return found or default
+
+
+@means(dict.__len__)
+def _length(t: Tracer, mapping: Value, /) -> Outcome:
+    return table_of(t, mapping).length()
+
+
+@means(dict.copy)
+def _copy(t: Tracer, mapping: Value, /) -> Outcome:
+    table = table_of(t, mapping)
+    return new_dict(t, [(key, table.get(key)) for key in table.keys()])  # type: ignore[misc]  # noqa: SIM118
+
+
+@means(collections.defaultdict.__init__)
+def _init_default(t: Tracer, mapping: Value, factory: Value = NONE, /, *args: Value, **kwargs: Value) -> Outcome:
+    if not (t.is_singleton(factory, None) or t.lookup(t.type_of(factory), "__call__")):
+        raise unsupported("a factory that cannot be called")
+    set_field(t, t.look(mapping), "default_factory", factory)
+    return t.call(Constant(dict.update), mapping, *args, **kwargs)
+
+
+def _register_view(view: type, base: type, part: str) -> None:
+    method = getattr(base, part)
+
+    @means(method)
+    def make(t: Tracer, mapping: Value, /) -> Outcome:
+        return Object(view, t.look(mapping), recipe=(method, mapping))
+
+    @means(*methods((view,), "__len__"))
+    def length(t: Tracer, instance: Value, /) -> Outcome:
+        return table_of(t, viewed(t, instance)).length()
+
+    if part == "keys":
+
+        @means(*methods((view,), "__contains__"))
+        def contains(t: Tracer, instance: Value, key: Value, /) -> Outcome:
+            return _contains(t, viewed(t, instance), key)
+
+
+for _view, (_base, _part) in VIEWS.items():
+    _register_view(_view, _base, _part)
+
+
+def viewed(t: Tracer, view: Value) -> Value:
+    view = t.look(view)
+    if not isinstance(view, Object) or view.source:
+        raise unsupported("a view of a dict that was made elsewhere")
+    mapping: Value = view.contents
+    return mapping
+
+
+@means(*methods(SETS, "__len__"))
+def _set_length(t: Tracer, members: Value, /) -> Outcome:
+    return Constant(len(members_of(t, members)))
+
+
+@means(*methods(SETS, "__contains__"))
+def _set_contains(t: Tracer, members: Value, item: Value, /) -> Outcome:
+    return Constant(key_of(t, item) in members_of(t, members))
+
+
+@means(frozenset)
+def _frozenset(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:  # noqa: B008
+    keys = _keys_in(t, iterable)
+    if keys is None:
+        return t.inline(polyfills.with_listed, Constant(frozenset), iterable)
+    return Object(frozenset, frozenset(keys))
+
+
+def _keys_in(t: Tracer, iterable: Value) -> Any:
+    if base_of(t.type_of(iterable)) in SETS:
+        return members_of(t, iterable)
+    items = unpack(t, iterable)
+    return None if items is None else [key_of(t, item) for item in items]
+
+
+def _register_set_method(method: Any) -> None:
+    """A method of sets, which runs on the set of keys itself."""
+    name = method.__name__
+    takes_item = name in ("add", "discard", "remove")
+    is_operator = name.startswith("__") and name != "__init__"
+    changes = takes_item or name in ("clear", "__init__") or name.endswith("update") or name.startswith("__i")
+
+    @means(method)
+    def apply(t: Tracer, target: Any, /, *args: Value) -> Outcome:
+        target = t.look(target)
+        if is_operator and not all(base_of(t.type_of(arg)) in SETS for arg in args):
+            return NOT_IMPLEMENTED
+        operands = [key_of(t, arg) if takes_item else _keys_in(t, arg) for arg in args]
+        if not takes_item and None in operands:
+            return t.inline(polyfills.with_listed, Constant(method), target, *args)
+        members = members_of(t, target)
+        if name == "remove" and operands and operands[0] not in members:
+            raise error(KeyError, *args)
+        try:
+            result = method(members, *operands)
+        except TypeError:
+            raise unsupported(f"{name} with these arguments") from None
+        if changes:
+            logged = args if takes_item else [Object(list, list(map(value_of_key, keys))) for keys in operands]
+            t.write(target, getattr(set, _IN_PLACE.get(name, name)), *logged)
+        if result is members:
+            return target  # type: ignore[no-any-return]
+        return Object(type(result), result) if type(result) in SETS else Constant(result)
+
+
+_IN_PLACE = {
+    "__ior__": "update",
+    "__iand__": "intersection_update",
+    "__isub__": "difference_update",
+    "__ixor__": "symmetric_difference_update",
+}
+_SET_METHODS = """add discard remove clear copy union intersection difference symmetric_difference
+    issubset issuperset isdisjoint __init__ __and__ __or__ __sub__ __xor__ __rand__ __ror__
+    __rsub__ __rxor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
+for _method in methods(SETS, *_SET_METHODS.split(), *_IN_PLACE, *_IN_PLACE.values()):
+    _register_set_method(_method)

@@ -1,0 +1,124 @@
+"""Functions that look at the process or at the running frames."""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import importlib.util
+import inspect
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from sot_core.bytecode import operations
+from sot_core.errors import FallbackError
+from sot_core.tracer import exceptions
+from sot_core.tracer.budgets import HandOver
+from sot_core.tracer.containers import new_dict, table_of
+from sot_core.tracer.fields import get_field
+from sot_core.tracer.folding import to_real
+from sot_core.tracer.frames import Author, Frame
+from sot_core.tracer.polyfills import protocol
+from sot_core.tracer.registry import Outcome, means
+from sot_core.tracer.values import NONE, Constant, Object, Value, unsupported
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+
+def observer(*functions: Any) -> None:
+    """Registers functions that only read some state, so that a guard can call them again."""
+    for function in functions:
+        means(function)(lambda t, /, *args, _f=function: t.observe(_f, *(to_real(t, a) for a in args)))
+
+
+observer(threading.get_ident, sys.getrecursionlimit)
+
+
+def _visible_frames(t: Tracer) -> list[Frame]:
+    return [frame for frame in t.frames if frame.author is not Author.TRANSLATOR]
+
+
+@means(operations.current_exception, *filter(None, [getattr(sys, "exception", None)]))
+def _current_exception(t: Tracer) -> Outcome:
+    return exceptions.being_handled(t)
+
+
+@means(sys.exc_info)
+def _exc_info(t: Tracer) -> Outcome:
+    return t.inline(protocol.exception_info, exceptions.being_handled(t))
+
+
+@means(globals)
+def _globals(t: Tracer) -> Outcome:
+    return _visible_frames(t)[-1].namespace
+
+
+@means(locals)
+def _locals(t: Tracer) -> Outcome:
+    frame = _visible_frames(t)[-1]
+    code, entries = frame.program.code, []
+    for name, value in zip(frame.program.slots, frame.slots):
+        if not t.is_unbound(value):
+            is_cell = name in code.co_cellvars or name in code.co_freevars
+            if is_cell and t.type_of(value).__name__ != "cell":
+                raise FallbackError("locals() inside a comprehension needs the real frame")
+            if found := get_field(t, t.look(value), "cell_contents") if is_cell else value:
+                entries.append((name, found))
+    return new_dict(t, entries)
+
+
+@means(eval, exec, breakpoint, inspect.currentframe, inspect.stack)
+def _needs_the_frame(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    if len(args) > 1 and t.type_of(args[1]) is dict:
+        raise unsupported("eval or exec")
+    raise FallbackError("it looks at the real frame", recursive=True)
+
+
+@means(dir)
+def _dir(t: Tracer, /, *args: Value) -> Outcome:
+    raise unsupported("dir") if args else FallbackError("dir() looks at the real frame")
+
+
+@means(sys._getframe)
+def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:  # noqa: B008
+    if t.frames[-1].author is not Author.USER:
+        # Libraries ask for their caller's module or line, which a break provides.
+        raise unsupported("sys._getframe")
+    frames = _visible_frames(t)
+    level = min(to_real(t, depth), len(frames) - 1)
+    if level <= 0:
+        raise FallbackError("sys._getframe looks at the real frame", recursive=True)
+    raise HandOver("a callee looks at the real frame", frames[-level], whole_caller=True, recursive=True)
+
+
+@means(builtins.__import__)
+def _import(
+    t: Tracer, name: Value, scope: Value = NONE, _: Value = NONE, names: Value = NONE, level: Value = Constant(0), /  # noqa: B008
+) -> Outcome:
+    """An import of what is already loaded only reads ``sys.modules``."""
+    path, wanted, dots = to_real(t, name), to_real(t, names), to_real(t, level)
+    if dots:
+        package = to_real(t, table_of(t, scope).get("__package__") or NONE)
+        if not package or dots > package.count(".") + 1:
+            raise unsupported("this relative import")
+        path = importlib.util.resolve_name("." * dots + path, package)
+    module = sys.modules.get(path)
+    is_loading = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    if module is None or is_loading or not all(each in vars(module) for each in wanted or ()):
+        raise unsupported(f"importing {path}")
+    modules = table_of(t, t.pin(sys.modules))
+    return modules.get(path) and modules.get(path if wanted or dots else path.partition(".")[0])
+
+
+@means(contextvars.ContextVar.get)
+def _context_variable(t: Tracer, variable: Value, default: Value | None = None, /) -> Outcome:
+    variable = t.look(variable)
+    assert isinstance(variable, Object) and variable.source
+    try:
+        if default is None:
+            return t.read(variable.real.get(), variable.source.apply(contextvars.ContextVar.get))
+    except LookupError:
+        raise unsupported("a context variable without a value") from None
+    found = t.read(variable.real.get(...), variable.source.apply(contextvars.ContextVar.get, ...))
+    return default if t.is_singleton(found, ...) else found

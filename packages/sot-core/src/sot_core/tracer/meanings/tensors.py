@@ -1,0 +1,237 @@
+"""What tensors and Paddle answer without an operator: shapes, flags, modes and known contents."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from paddle.base import core, framework
+
+from sot_core.errors import BreakGraphError
+from sot_core.reasons import DataDependencyControlFlowBreak
+from sot_core.sir import graph
+from sot_core.sir.graph import Statement
+from sot_core.tracer import devices
+from sot_core.tracer.attributes import GETTERS, SETTERS
+from sot_core.tracer.containers import new_dict, number_of
+from sot_core.tracer.folding import SIZE, to_real, to_value
+from sot_core.tracer.meanings.process import observer
+from sot_core.tracer.polyfills import paddle as polyfills
+from sot_core.tracer.registry import Outcome, means, methods
+from sot_core.tracer.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    Constant,
+    Object,
+    Tensor,
+    Value,
+    new_list,
+    number,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+_MEMBERS = vars(paddle.Tensor)
+_SAMPLE = paddle.to_tensor([0], place=paddle.CPUPlace())
+
+
+def _tensor(t: Tracer, value: Value) -> Tensor:
+    value = t.look(value)
+    if not isinstance(value, Tensor):
+        raise unsupported("a sparse, distributed or uninitialised tensor")
+    return value
+
+
+def _getter(name: str) -> Any:
+    def register(get: Any) -> Any:
+        GETTERS[_MEMBERS[name]] = lambda t, owner: get(t, _tensor(t, owner))
+        return get
+
+    return register
+
+
+@_getter("shape")
+def _shape(t: Tracer, tensor: Tensor) -> Object:
+    return Object(SIZE, [number(size) for size in tensor.node.meta.shape])
+
+
+@_getter("ndim")
+def _ndim(t: Tracer, tensor: Tensor) -> Value:
+    return Constant(len(tensor.node.meta.shape))
+
+
+@_getter("size")
+def _size(t: Tracer, tensor: Tensor) -> Value:
+    count, cls = number(math.prod(tensor.node.meta.shape)), type(_SAMPLE.size)
+    if cls is int:
+        return count
+    size = Object(cls, count, {"__dict__": new_dict(t, [("as_shape", _shape(t, tensor))])})
+    size.maker = int
+    return size
+
+
+@_getter("dtype")
+def _dtype(t: Tracer, tensor: Tensor) -> Value:
+    name = tensor.node.meta.dtype
+    return Constant(getattr(paddle, name))
+
+
+@_getter("stop_gradient")
+def _stop_gradient(t: Tracer, tensor: Tensor) -> Value:
+    return Constant(tensor.node.meta.stop_gradient)
+
+
+@_getter("place")
+def _place(t: Tracer, tensor: Tensor) -> Value:
+    return Constant(devices.place_called(tensor.node.meta.place))
+
+
+@_getter("type")
+def _type(t: Tracer, tensor: Tensor) -> Value:
+    return Constant(_SAMPLE.type)
+
+
+@_getter("name")
+def _name(t: Tracer, tensor: Tensor) -> Value:
+    if tensor.source:
+        return t.read(tensor.real.name, tensor.source.attribute("name"))
+    # Paddle makes a name up when first asked. All that is known is that there is one.
+    return Object(_PendingName, fields={"__bool__": TRUE}, recipe=(getattr, tensor, Constant("name")))
+
+
+class _PendingName:
+    """Stands in for a string that exists only once the graph has run."""
+
+
+def _set_stop_gradient(t: Tracer, owner: Value, flag: Value) -> Outcome:
+    tensor, value = _tensor(t, owner), to_real(t, flag)
+    if type(value) is not bool:
+        raise unsupported("a stop_gradient that is no bool")
+    old = tensor.node
+    if value != old.meta.stop_gradient:
+        new = graph.Value(old.meta._replace(stop_gradient=value), base=old.storage)
+        statement = Statement(
+            "paddle.Tensor.__setattr__",
+            paddle.Tensor.__setattr__,
+            (old, "stop_gradient", value),
+            {},
+            grad_enabled=t.recorder.grad_enabled,
+            mutates=(old,),
+            updates=((old, new),),
+        )
+        t.recorder.append(statement, {old: tensor})
+    return NONE
+
+
+SETTERS[_MEMBERS["stop_gradient"]] = _set_stop_gradient
+
+
+@means(*methods((paddle.Tensor,), "__bool__", "__nonzero__"))
+def _truth(t: Tracer, tensor: Value, /) -> Outcome:
+    if not t.recorder.is_known(_tensor(t, tensor)):
+        raise BreakGraphError(DataDependencyControlFlowBreak("a branch needs a tensor's value"))
+    return _READERS["__bool__"](t, tensor)  # type: ignore[no-any-return]
+
+
+def _reader(name: str) -> Any:
+    method = _MEMBERS[name]
+
+    def read(t: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+        known = t.recorder.contents(_tensor(t, tensor), f"a tensor's {name.strip('_')}")
+        if args or kwargs or (name not in ("numpy", "tolist") and known.size != 1):
+            raise unsupported(f"{name} of this tensor")
+        result = method(known)
+        return to_value(t, result.copy() if isinstance(result, np.ndarray) else result)
+
+    return read
+
+
+_NAMES = "__bool__ __int__ __index__ __float__ __complex__ item tolist numpy __array__ __format__"
+_READERS = {name: _reader(name) for name in (*_NAMES.split(), "__str__", "__repr__") if name in _MEMBERS}
+for _name_of_reader, _read in _READERS.items():
+    if _name_of_reader != "__bool__":
+        means(_MEMBERS[_name_of_reader])(_read)
+
+
+@means(_MEMBERS["__len__"])
+def _length(t: Tracer, tensor: Value, /) -> Outcome:
+    shape = _tensor(t, tensor).node.meta.shape
+    if not shape:
+        raise unsupported("the length of a tensor without dimensions")
+    return number(shape[0])
+
+
+def _constant_answer(answer: Value, *names: str) -> None:
+    means(*methods((paddle.Tensor,), *names))(lambda t, tensor: _tensor(t, tensor) and answer)
+
+
+_constant_answer(TRUE, "is_dense")
+_constant_answer(FALSE, "is_dist", "is_sparse", "is_sparse_coo", "is_sparse_csr", "is_selected_rows")
+
+
+@means(_MEMBERS["_is_initialized"])
+def _is_initialized(t: Tracer, tensor: Value, /) -> Outcome:
+    if not all(_tensor(t, tensor).node.meta.shape):
+        raise unsupported("whether an empty tensor is initialised")
+    return TRUE
+
+
+@means(_MEMBERS["element_size"])
+def _element_size(t: Tracer, tensor: Value, /) -> Outcome:
+    return Constant(core.size_of_dtype(getattr(paddle, _tensor(t, tensor).node.meta.dtype)))
+
+
+if SIZE is not list:
+
+    @means(SIZE)
+    def _new_size(t: Tracer, items: Value = Constant(()), /) -> Outcome:  # noqa: B008
+        from sot_core.tracer.meanings.sequences import unpack
+
+        sizes = unpack(t, items)
+        if sizes is None or not all(t.type_of(size) is int for size in sizes):
+            raise unsupported("a paddle.Size of anything but ints")
+        return Object(SIZE, sizes)
+
+
+@means(core._has_grad)
+def _has_grad(t: Tracer) -> Outcome:
+    t.recorder.reads_modes = True
+    return Constant(t.recorder.grad_enabled)
+
+
+@means(core._set_has_grad)
+def _set_has_grad(t: Tracer, mode: Value, /) -> Outcome:
+    if t.type_of(mode) is not bool:
+        raise unsupported("a gradient mode that is no bool")
+    t.recorder.reads_modes = True
+    t.recorder.grad_enabled = t.is_singleton(mode, True)
+    return NONE
+
+
+# A translated function is entered only in dynamic mode, so these need no guard.
+means(framework.in_dygraph_mode, framework.in_dynamic_or_pir_mode)(lambda t: TRUE)
+means(framework.in_pir_mode, paddle.base.dygraph.base.in_to_static_mode)(lambda t: FALSE)
+means(framework.name_struct)(lambda t, *args: t.inline(polyfills.no_context))
+
+
+@means(paddle.amp.auto_cast, paddle.amp.amp_guard)
+def _auto_cast(t: Tracer, /, enable: Value = TRUE, *args: Value, **kwargs: Value) -> Outcome:
+    t.recorder.reads_modes = True
+    if devices.is_autocast_on() or not t.is_singleton(enable, False):
+        raise unsupported("a change of paddle.amp.auto_cast")
+    return t.inline(polyfills.no_context)
+
+
+observer(
+    *(each for name, each in vars(core).items() if name.startswith("is_compiled_with_")),
+    core.get_all_custom_device_type,
+    framework._current_expected_place_,
+    paddle.get_flags,
+    paddle.device.get_all_custom_device_type,
+    paddle.device.get_all_device_type,
+)

@@ -1,0 +1,263 @@
+"""Methods of the built-in containers that compare items or walk an iterable."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict, defaultdict, deque
+from typing import Any
+
+from sot_core.bytecode.instructions import EXHAUSTED
+from sot_core.tracer.polyfills import give_up
+from sot_core.tracer.registry import methods, stands_for
+
+_SEQUENCES = (list, tuple, deque)
+
+
+def _base(sequence: Any) -> Any:
+    return list if isinstance(sequence, list) else tuple if isinstance(sequence, tuple) else deque
+
+
+def to_list(iterable: Any) -> list[Any]:
+    items = []
+    for item in iterable:
+        items.append(item)
+    return items
+
+
+def to_tuple(iterable: Any) -> tuple[Any, ...]:
+    return tuple(to_list(iterable))
+
+
+def with_listed(function: Any, *args: Any) -> Any:
+    listed = []
+    for arg in args:
+        listed.append(arg if isinstance(arg, (set, frozenset)) else to_list(arg))
+    return function(*listed)
+
+
+def extend(items: list[Any], iterable: Any) -> None:
+    for item in list.copy(items) if iterable is items else iterable:
+        list.append(items, item)
+
+
+def assign_slice(items: list[Any], where: slice, iterable: Any) -> None:
+    list.__setitem__(items, where, to_list(iterable))
+
+
+@stands_for(list.__init__)
+def _init_list(items: list[Any], iterable: Any = (), /) -> None:
+    list.clear(items)
+    list.extend(items, iterable)
+
+
+@stands_for(list.__iadd__, deque.__iadd__)
+def _extend_in_place(items: Any, iterable: Any, /) -> Any:
+    _base(items).extend(items, iterable)
+    return items
+
+
+@stands_for(deque.extend)
+def _extend_deque(queue: Any, iterable: Any, /) -> None:
+    for item in list(queue) if iterable is queue else iterable:
+        deque.append(queue, item)
+
+
+def _position(sequence: Any, item: Any, start: int = 0) -> int:
+    base, index = _base(sequence), start
+    while index < base.__len__(sequence):
+        each = base.__getitem__(sequence, index)
+        if _matches(each, item):
+            return index
+        index += 1
+    return -1
+
+
+def _matches(left: Any, right: Any) -> bool:
+    # For these, identity adds nothing to equality, and asking would only cost a guard.
+    if type(left) in (int, str, tuple) or type(right) in (int, str, tuple):
+        return bool(left == right)
+    if type(left) is float and type(right) is float and left == left:
+        return bool(left == right)
+    return left is right or bool(left == right)
+
+
+@stands_for(*methods(_SEQUENCES, "__contains__"))
+def _contains(sequence: Any, item: Any, /) -> bool:
+    return _position(sequence, item) >= 0
+
+
+@stands_for(*methods(_SEQUENCES, "index"))
+def _index(sequence: Any, item: Any, /) -> int:
+    index = _position(sequence, item)
+    if index < 0:
+        if _base(sequence) is tuple:
+            raise ValueError("tuple.index(x): x not in tuple")
+        raise ValueError(f"{item!r} is not in {_base(sequence).__name__}")
+    return index
+
+
+@stands_for(*methods(_SEQUENCES, "count"))
+def _count(sequence: Any, item: Any, /) -> int:
+    count, index = 0, _position(sequence, item)
+    while index >= 0:
+        count, index = count + 1, _position(sequence, item, index + 1)
+    return count
+
+
+@stands_for(list.remove)
+def _remove(items: list[Any], item: Any, /) -> None:
+    index = _position(items, item)
+    if index < 0:
+        raise ValueError("list.remove(x): x not in list")
+    list.__delitem__(items, slice(index, index + 1))
+
+
+def compare(comparison: Any, left: Any, right: Any) -> Any:
+    base = _base(left)
+    if not isinstance(right, base):
+        return NotImplemented
+    is_equality = comparison is operator.eq or comparison is operator.ne
+    if is_equality and base is not tuple and base.__len__(left) != base.__len__(right):
+        return comparison is operator.ne
+    index = 0
+    while index < base.__len__(left) and index < base.__len__(right):
+        one, other = base.__getitem__(left, index), base.__getitem__(right, index)
+        if not _matches(one, other):
+            return comparison is operator.ne if is_equality else comparison(one, other)
+        index += 1
+    return comparison(base.__len__(left), base.__len__(right))
+
+
+def _register_comparison(name: str) -> None:
+    comparison = getattr(operator, name)
+    stands_for(*methods(_SEQUENCES, f"__{name}__"))(
+        lambda left, right, /: compare(comparison, left, right)
+    )
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _register_comparison(_name)
+
+
+def _fill(store: Any, mapping: Any, source: Any, keywords: dict[str, Any]) -> None:
+    if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
+        source = list(dict.items(source))
+    elif hasattr(source, "keys"):
+        for key in list(source.keys()):
+            store(mapping, key, source[key])
+        source = ()
+    for pair in source:
+        if type(pair) not in (tuple, list) or len(pair) != 2:
+            pair = dict_entry(pair)
+        store(mapping, pair[0], pair[1])
+    for key in keywords:
+        store(mapping, key, keywords[key])
+
+
+def dict_entry(pair: Any) -> Any:
+    """Not simulated: a real dict takes the pair apart, or raises."""
+    return dict([pair]).popitem()
+
+
+@stands_for(dict.update, dict.__init__)
+def _update(mapping: Any, source: Any = (), /, **keywords: Any) -> None:
+    _fill(dict.__setitem__, mapping, source, keywords)
+
+
+@stands_for(OrderedDict.update, OrderedDict.__init__)
+def _update_ordered(mapping: Any, source: Any = (), /, **keywords: Any) -> None:
+    _fill(operator.setitem, mapping, source, keywords)
+
+
+@stands_for(dict.__ior__)
+def _update_in_place(mapping: Any, source: Any, /) -> Any:
+    dict.update(mapping, source)
+    return mapping
+
+
+@stands_for(dict.__or__)
+def _union(left: Any, right: Any, /) -> Any:
+    if not isinstance(right, dict):
+        return NotImplemented
+    return _update_in_place(dict.copy(left), right)
+
+
+@stands_for(dict.setdefault)
+def _setdefault(mapping: Any, key: Any, default: Any = None, /) -> Any:
+    if not dict.__contains__(mapping, key):
+        dict.__setitem__(mapping, key, default)
+    return dict.get(mapping, key)
+
+
+@stands_for(OrderedDict.setdefault)
+def _setdefault_ordered(mapping: Any, /, key: Any, default: Any = None) -> Any:
+    if key in mapping:
+        return mapping[key]
+    mapping[key] = default
+    return default
+
+
+@stands_for(OrderedDict.pop)
+def _pop_ordered(mapping: Any, /, key: Any, default: Any = EXHAUSTED) -> Any:
+    if not dict.__contains__(mapping, key):
+        if default is EXHAUSTED:
+            raise KeyError(key)
+        return default
+    value = dict.get(mapping, key)
+    OrderedDict.__delitem__(mapping, key)
+    return value
+
+
+@stands_for(dict.popitem, OrderedDict.popitem)
+def _popitem(mapping: Any, /) -> Any:
+    if not dict.__len__(mapping):
+        give_up(KeyError, "popitem(): dictionary is empty")
+    key = list(dict.keys(mapping))[-1]
+    return key, dict.pop(mapping, key)
+
+
+@stands_for(dict.clear, OrderedDict.clear)
+def _clear(mapping: Any, /) -> None:
+    for key in list(dict.keys(mapping)):
+        dict.pop(mapping, key)
+
+
+@stands_for(OrderedDict.copy)
+def _copy_ordered(mapping: Any, /) -> Any:
+    copy = type(mapping)()
+    for key in OrderedDict.keys(mapping):
+        copy[key] = mapping[key]
+    return copy
+
+
+@stands_for(*methods((dict, OrderedDict), "fromkeys"))
+def _fromkeys(cls: Any, keys: Any, value: Any = None, /) -> Any:
+    mapping = cls()
+    for key in keys:
+        mapping[key] = value
+    return mapping
+
+
+@stands_for(dict.__eq__)
+def _equal_dicts(left: Any, right: Any, /) -> Any:
+    if not isinstance(right, dict):
+        return NotImplemented
+    if dict.__len__(left) != dict.__len__(right):
+        return False
+    for key, value in dict.items(left):
+        if not dict.__contains__(right, key) or not _matches(value, dict.get(right, key)):
+            return False
+    return True
+
+
+@stands_for(dict.__ne__)
+def _unequal_dicts(left: Any, right: Any, /) -> Any:
+    return not dict.__eq__(left, right) if isinstance(right, dict) else NotImplemented
+
+
+@stands_for(defaultdict.__missing__)
+def _missing(mapping: Any, key: Any, /) -> Any:
+    if mapping.default_factory is None:
+        raise KeyError(key)
+    value = mapping[key] = mapping.default_factory()
+    return value

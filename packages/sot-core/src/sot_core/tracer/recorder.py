@@ -1,0 +1,261 @@
+"""Records tensor work as a graph, and guards the tensors that go in."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+from sot_guards import Source, equals, holds
+
+from sot_core.errors import BreakGraphError
+from sot_core.inference import infer
+from sot_core.primitives.dtypes import dtype_name
+from sot_core.reasons import (
+    DataDependencyOperationBreak,
+    DygraphInconsistentWithStaticBreak,
+)
+from sot_core.sir import graph
+from sot_core.sir.graph import Graph, Meta, Statement, leaves, map_leaves
+from sot_core.sir.symbols import MIN_SIZE, Expr, Size, Symbol, specialize, symbols_in
+from sot_core.tracer import devices
+from sot_core.tracer.containers import base_of, items_of, new_dict, scalar_of, slice_parts, table_of
+from sot_core.tracer.folding import to_real, to_value
+from sot_core.tracer.values import Constant, Object, Symbolic, Tensor, Value, number
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+_LARGEST_KNOWN = 64
+
+
+class Cut(Exception):
+    """The segment has to end before this instruction, and the next one can simply do it."""
+
+
+class Recorder:
+    def __init__(self, t: Tracer) -> None:
+        self._t = t
+        self.statements: list[Statement] = []
+        self.inputs: dict[graph.Value, Object] = {}
+        self.buffers: set[Source] = set()
+        self.grad_enabled: bool = core._has_grad()
+        self.reads_modes = False
+        """Whether the trace depends on the gradient mode, the default dtype and so on."""
+        self._grad_on_entry = self.grad_enabled
+        self._producers: dict[graph.Value, Statement] = {}
+        self._mutated: set[graph.Value] = set()
+        self._arrays: dict[Object, graph.Value] = {}
+        self._sizes: dict[int, Symbol] = {}
+        self._is_restartable = True
+
+    def open_tensor(self, real: Any, source: Source) -> Object:
+        """A tensor that existed before the segment, or a plain object if it is of a rare kind."""
+        t = self._t
+        if not (real.is_dense() and real._is_initialized()) and 0 not in real.shape:
+            return Object(type(real))
+        is_weight = source in self.buffers or isinstance(real, paddle.base.framework.EagerParamBase)
+        shape = self._open_shape(real.shape, source, is_weight)
+        place = devices.place_name(real.place)
+        t.guards += devices.tensor_guards(source, real)
+        meta = Meta(shape, dtype_name(real.dtype), real.stop_gradient, place)
+        tensor = Tensor(graph.Value(meta, origin=str(source), is_weight=is_weight), type(real))
+        self.inputs[tensor.node] = tensor
+        return tensor
+
+    def _open_shape(self, shape: Sequence[int], owner: Source, is_fixed: bool) -> tuple[Size, ...]:
+        t, source = self._t, owner.attribute("shape")
+        sources = [source.item(axis) for axis in range(0 if is_fixed else len(shape))]
+        changing = [
+            t.history.is_changing(part, size, is_size=True) and size >= MIN_SIZE
+            for part, size in zip(sources, shape)
+        ]
+        if not any(changing):
+            expected = tuple(shape) if type(shape) is tuple else list(shape)
+            t.guards.append(holds("{} == {}", source, expected))
+            return tuple(shape)
+        t.guards.append(holds("len({}) == {}", source, len(shape)))
+        return tuple(map(self._open_size, shape, sources, changing))
+
+    def _open_size(self, size: int, source: Source, is_changing: bool) -> Size:
+        t = self._t
+        if not is_changing:
+            t.guards.append(holds("{} == {}", source, size))
+            return size
+        # Sizes that are equal now most likely belong together, and one symbol fuses better.
+        if size in self._sizes:
+            t.guards.append(holds("{} == {}", source, t.source_of(self._sizes[size])))
+        else:
+            t.guards.append(holds("{} >= {}", source, MIN_SIZE))
+            self._sizes[size] = t.new_symbol(size, source, MIN_SIZE)
+        return self._sizes[size]
+
+    def record(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: Sequence[Value],
+        kwargs: dict[str, Value],
+    ) -> Value:
+        """Infers and appends a call of an operator, and returns its result."""
+        tensors: dict[graph.Value, Tensor] = {}
+        call = self.to_arguments(args, kwargs, tensors)
+        self.reads_modes = True
+        try:
+            statement = infer(name, function, *call, grad_enabled=self.grad_enabled)
+        except BreakGraphError:
+            known = {node: found for node in tensors if (found := self._known(node)) is not None}
+            if not known:
+                raise
+            statement = infer(name, function, *call, grad_enabled=self.grad_enabled, known=known)
+        return self.append(statement, tensors)
+
+    def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
+        # A failed graph is redone by CPython, which must not repeat what cannot be undone.
+        if statement.is_fallible and not self._is_restartable:
+            raise Cut
+        written = {value.storage for value in statement.mutates}
+        self._is_restartable &= not statement.is_opaque and written.isdisjoint(self.inputs)
+        self._mutated |= written
+        statement.filename, statement.lineno, _ = self._t.location
+        self.statements.append(statement)
+        self._producers.update(dict.fromkeys(statement.outputs, statement))
+        self._t.work += 1
+        for old, new in statement.updates:
+            tensors[old].node = new
+            if tensors[old].source:
+                self._t.written.add(tensors[old])
+        same = {result: tensors[given] for result, given in statement.returns_argument.items() if given in tensors}
+        return self._to_value(statement.result, same)
+
+    def to_arguments(
+        self, args: Sequence[Value], kwargs: dict[str, Value], tensors: dict[graph.Value, Tensor]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments as a statement holds them. ``tensors`` receives those among them."""
+        positional = tuple(self._to_argument(arg, tensors) for arg in args)
+        return positional, {key: self._to_argument(arg, tensors) for key, arg in kwargs.items()}
+
+    def _to_argument(self, value: Value, tensors: dict[graph.Value, Tensor]) -> Any:
+        t = self._t
+        value = scalar_of(t, value)
+        if isinstance(value, Tensor):
+            tensors[value.node] = value
+            return value.node
+        if isinstance(value, Symbolic):
+            return specialize(value.expr) if type(value.expr.hint) is bool else value.expr
+        if isinstance(value, Object):
+            base = base_of(value.cls)
+            if base in (list, tuple):
+                return base(self._to_argument(item, tensors) for item in items_of(t, value))
+            if value.cls is dict:
+                entries = table_of(t, value).items()
+                return {to_real(t, key): self._to_argument(item, tensors) for key, item in entries}
+            if value.cls is slice:
+                return slice(*(self._to_argument(part, tensors) for part in slice_parts(t, value)))
+            if value.cls is np.ndarray and value.source and value.real.dtype.kind in "biufc":
+                return self._array_input(value)
+            if issubclass(value.cls, paddle.Tensor):
+                reason = "sparse, distributed and uninitialised tensors are not captured"
+                raise BreakGraphError(DygraphInconsistentWithStaticBreak(reason))
+        return to_real(t, value)
+
+    def _array_input(self, array: Object) -> graph.Value:
+        if array not in self._arrays:
+            assert array.source
+            self._t.guards.append(holds("{}.dtype == {}", array.source, array.real.dtype))
+            shape = self._open_shape(array.real.shape, array.source, is_fixed=False)
+            meta = Meta(shape, array.real.dtype.name, place="numpy")
+            node = self._arrays[array] = graph.Value(meta, origin=str(array.source))
+            self.inputs[node] = array
+        return self._arrays[array]
+
+    def _to_value(self, result: Any, same: dict[graph.Value, Tensor]) -> Value:
+        if isinstance(result, graph.Value):
+            return same.get(result) or same.setdefault(result, Tensor(result))
+        if isinstance(result, (list, tuple)):
+            return Object(type(result), [self._to_value(item, same) for item in result])
+        return number(result) if isinstance(result, Expr) else to_value(self._t, result)
+
+    def contents(self, tensor: Tensor, purpose: str) -> Any:
+        """A real tensor with the same contents, if those follow from shapes and constants."""
+        known = self._known(tensor.node)
+        if known is None:
+            raise BreakGraphError(DataDependencyOperationBreak(f"{purpose} needs its value"))
+        return paddle.to_tensor(_definite(known, tensor.node))
+
+    def is_known(self, tensor: Tensor) -> bool:
+        return self._known(tensor.node) is not None
+
+    def _known(self, node: graph.Value, depth: int = 0) -> Any:
+        """The contents of a small tensor of sizes or flags, as an array that may hold symbols."""
+        statement, shape = self._producers.get(node), node.meta.shape
+        if statement is None or statement.is_random or statement.is_opaque or depth > 16:
+            return None
+        if node.storage in self._mutated or statement.result is not node:
+            return self._known_part(node, statement, depth)
+        if statement.name in ("paddle.shape", "paddle.Tensor.shape"):
+            sizes = statement.inputs[0].meta.shape
+            return np.array(sizes, object if any(symbols_in(sizes)) else node.meta.dtype)
+        return self._known_part(node, statement, depth)
+
+    def _known_part(self, node: graph.Value, statement: Statement, depth: int) -> Any:
+        shape = node.meta.shape
+        if node.storage in self._mutated or statement.mutates or "empty" in statement.name:
+            return None
+        if node.meta.dtype not in ("int32", "int64", "bool") or list(symbols_in(shape)):
+            return None
+        if math.prod(shape) > _LARGEST_KNOWN:
+            return None
+        inputs = {given: self._known(given, depth + 1) for given in statement.inputs}
+        if any(found is None for found in inputs.values()):
+            return None
+        if statement.name.endswith("__getitem__") and len(inputs) == 1:
+            # Picking from a shape keeps its symbols.
+            index = map_leaves(specialize, statement.args[1])
+            return np.array(inputs[statement.args[0]][index], inputs[statement.args[0]].dtype)
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, graph.Value):
+                return paddle.to_tensor(_definite(inputs[leaf], leaf))
+            return specialize(leaf)
+
+        try:
+            args, kwargs = map_leaves(real, (statement.args, statement.kwargs))
+            results = zip(leaves(statement.result), leaves(statement.function(*args, **kwargs)))
+            return next(found for result, found in results if result is node).numpy()
+        except Exception:
+            return None
+
+    def finish(self, outputs: Sequence[graph.Value], name: str) -> tuple[Graph, list[Value]]:
+        """The graph, and the tracer's value for each of its inputs."""
+        t = self._t
+        used = dict.fromkeys(value for each in self.statements for value in each.inputs)
+        tensors = [value for value in used if value in self.inputs]
+        sizes = {size.name for value in tensors for size in value.meta.shape if isinstance(size, Symbol)}
+        mentioned = [(each.args, each.kwargs, each.shapes) for each in self.statements]
+        symbols = {s.name: s for leaf in leaves(mentioned) for s in symbols_in(leaf) if s.name not in sizes}
+        for index, value in enumerate(tensors):
+            value.name = f"x{index}"
+        for index, value in enumerate(self._producers):
+            value.name = f"t{index}"
+        captured = Graph(
+            (*tensors, *symbols.values()),
+            tuple(self.statements),
+            tuple(outputs),
+            name,
+            grad_enabled=self._grad_on_entry,
+            autocast=devices.is_autocast_on(),
+        )
+        captured.check()
+        # By source, since a tensor's node may have moved on from the input that it began as.
+        given = [self.inputs[value] for value in tensors]
+        return captured, [*given, *(Symbolic(symbol) for symbol in symbols.values())]
+
+
+def _definite(known: Any, node: graph.Value) -> Any:
+    sizes = [specialize(size) for size in known.ravel().tolist()]
+    return np.array(sizes, node.meta.dtype).reshape(known.shape)

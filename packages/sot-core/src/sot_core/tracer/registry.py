@@ -1,0 +1,59 @@
+"""What a call means at translation time, for the functions that are not simply inlined."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, Union
+
+from sot_core.tracer.frames import Frame
+from sot_core.tracer.values import Value
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+Outcome = Union[Value, Frame, None]
+"""A result; a frame that will compute it; or ``None`` if frames were already pushed for that."""
+Meaning = Callable[..., Outcome]
+M = TypeVar("M", bound=Meaning)
+
+_MEANINGS: dict[int, tuple[Any, Meaning]] = {}
+
+
+def means(*functions: Any) -> Callable[[M], M]:
+    """Registers ``meaning(tracer, *args, **kwargs)``, whose arguments are the tracer's values."""
+
+    def register(meaning: M) -> M:
+        for function in functions:
+            key = id(function)
+            try:
+                holder = weakref.ref(function, lambda _, key=key: _MEANINGS.pop(key, None))  # type: ignore[misc]
+            except TypeError:
+                holder = function
+            _MEANINGS[key] = holder, meaning
+        return meaning
+
+    return register
+
+
+def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Registers a polyfill: plain Python that is traced in place of the functions."""
+
+    def register(polyfill: Callable[..., Any]) -> Any:
+        @means(*functions)
+        def inline(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+            return t.inline(polyfill, *args, **kwargs)
+
+        return polyfill
+
+    return register
+
+
+def meaning_of(function: Any) -> Meaning | None:
+    entry = _MEANINGS.get(id(function))
+    return entry[1] if entry else None
+
+
+def methods(classes: tuple[type, ...], *names: str) -> list[Any]:
+    """The methods of these names that the classes define themselves."""
+    return [vars(cls)[name] for cls in classes for name in names if vars(cls).get(name)]

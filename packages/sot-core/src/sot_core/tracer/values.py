@@ -1,0 +1,170 @@
+"""The few kinds of value that the tracer computes with."""
+
+from __future__ import annotations
+
+import enum
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+from sot_guards import Source
+
+from sot_core.bytecode.instructions import EXHAUSTED, UNBOUND, Marker
+from sot_core.errors import BreakGraphError
+from sot_core.reasons import BuiltinFunctionBreak
+from sot_core.sir import graph
+from sot_core.sir.symbols import Expr
+
+if TYPE_CHECKING:
+    from sot_core.tracer.frames import Frame
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+SCALARS |= {type(NotImplemented)}
+DTYPES = (core.VarDesc.VarType, core.DataType)
+PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace, core.CustomPlace)
+DESCRIPTORS = (
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+)
+KNOWN_BY_IDENTITY = (type, enum.Enum, types.CodeType, re.Pattern, np.dtype, np.ufunc, *DESCRIPTORS)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Value:
+    """Stands for a Python object. With a ``source``, that object existed before the segment."""
+
+    __slots__ = ("source",)
+    source: Source | None
+
+
+class Constant(Value):
+    """An object that is the same, or cannot be told apart, in every call."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any, source: Source | None = None) -> None:
+        self.value, self.source = value, source
+
+
+class Symbolic(Value):
+    """An int, float or bool that may differ between calls."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: Expr, source: Source | None = None) -> None:
+        self.expr, self.source = expr, source
+
+
+class Unread(Value):
+    """An object that nothing has depended on yet, so that no guard mentions it."""
+
+    __slots__ = ("real", "seen")
+    source: Source
+
+    def __init__(self, real: Any, source: Source) -> None:
+        self.real, self.source = real, source
+        self.seen: Value | None = None
+
+
+class Object(Value):
+    """An instance of any class. The real object is never changed while tracing."""
+
+    __slots__ = ("cls", "contents", "fields", "real", "recipe")
+
+    def __init__(
+        self,
+        cls: type,
+        contents: Any = None,
+        fields: dict[str, Value] | None = None,
+        recipe: tuple[Any, ...] | None = None,
+    ) -> None:
+        self.cls, self.source = cls, None
+        self.real: Any = None
+        self.contents = contents
+        """What its built-in base holds: a list or deque of values, a table, a set, a number."""
+        self.fields = fields or {}
+        """Its slots, the members of its built-in base, and its ``__dict__``."""
+        self.recipe = recipe
+        """``(function, *values)`` that makes it, if ``__new__`` and its fields do not."""
+
+
+class Tensor(Object):
+    __slots__ = ("node",)
+
+    def __init__(self, node: graph.Value, cls: type = paddle.Tensor) -> None:
+        super().__init__(cls)
+        self.node = node
+
+
+class Generator(Object):
+    """Suspended frames. They cannot be made real, so it must not outlive the segment."""
+
+    __slots__ = ("born", "frames", "running", "wants_marker")
+
+    def __init__(self, frame: Frame, born: int) -> None:
+        super().__init__(types.GeneratorType)
+        self.frames = [frame]
+        self.born = born
+        """The step that made it. A break there makes a real generator instead."""
+        self.running = False
+        self.wants_marker = False
+        """Whether its end is reported as ``EXHAUSTED``, instead of by ``StopIteration``."""
+
+
+class Raised(Exception):
+    """The simulated program raises this exception."""
+
+    def __init__(self, exception: Value) -> None:
+        self.exception = exception
+
+
+NONE, TRUE, FALSE = Constant(None), Constant(True), Constant(False)
+NOTHING, FINISHED = Constant(UNBOUND), Constant(EXHAUSTED)
+NOT_IMPLEMENTED = Constant(NotImplemented)
+
+
+def number(value: Any) -> Value:
+    return Symbolic(value) if isinstance(value, Expr) else Constant(value)
+
+
+def new_tuple(*items: Value) -> Object:
+    return Object(tuple, list(items))
+
+
+def new_list(*items: Value) -> Object:
+    return Object(list, list(items))
+
+
+def error(cls: type[BaseException], *args: Any) -> Raised:
+    items = (arg if isinstance(arg, Value) else Constant(arg) for arg in args)
+    return Raised(Object(cls, fields={"args": new_tuple(*items)}))
+
+
+def unsupported(what: str) -> BreakGraphError:
+    """Ends the graph, so that the real operation decides what happens, errors included."""
+    return BreakGraphError(BuiltinFunctionBreak(f"{what} cannot be simulated"))
+
+
+def is_mutable_class(cls: type) -> bool:
+    flags = type.__dict__["__flags__"].__get__(cls)
+    return bool(flags & _HEAP_TYPE) and not flags & _IMMUTABLE_TYPE
+
+
+def is_constant(real: Any) -> bool:
+    """Whether a real object can stand for itself."""
+    kind = type(real)
+    if kind in SCALARS or kind is Marker:
+        return True
+    if kind in (tuple, frozenset):
+        return all(map(is_constant, real))
+    if kind is slice:
+        return is_constant((real.start, real.stop, real.step))
+    if issubclass(kind, np.generic):
+        return kind.__module__ == "numpy" and kind is not np.void
+    return issubclass(kind, (*KNOWN_BY_IDENTITY, *DTYPES, *PLACES))
