@@ -7,9 +7,11 @@ one result, so a graph break is always "call this for real, then go on at the ne
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
+
+from sot_core.bytecode.layout import Site
 
 
 class Marker(enum.Enum):
@@ -78,3 +80,7 @@ class Program:
     code: CodeType
     slots: tuple[str, ...]
     instructions: tuple[Instruction, ...]
+    sites: tuple[Site, ...] = field(repr=False)
+    """For each instruction, CPython's frame before the opcode that it came from."""
+    entries: frozenset[int] = field(repr=False)
+    """The indices at which CPython can take over at once."""

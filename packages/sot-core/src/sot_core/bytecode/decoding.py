@@ -1,0 +1,88 @@
+"""Reads ``co_code`` into opcodes that stand alone: no prefixes, caches or relative jumps."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+VERSION = sys.version_info[:2]
+JUMP_UNIT = 1 if VERSION < (3, 10) else 2
+"""How many bytes one step of a jump's argument is."""
+
+JUMPS = frozenset(dis.opname[number] for number in (*dis.hasjrel, *dis.hasjabs))
+ABSOLUTE_JUMPS = frozenset(dis.opname[number] for number in dis.hasjabs)
+
+
+class Opcode(NamedTuple):
+    name: str
+    argument: int
+    start: int
+    """Where its first prefix lies, which is where jumps to it land."""
+    offset: int
+    end: int
+    line: int
+    keywords: tuple[str, ...] = ()
+
+    @property
+    def target(self) -> int:
+        distance = self.argument * JUMP_UNIT
+        if self.name in ABSOLUTE_JUMPS:
+            return distance
+        return self.end - distance if "BACKWARD" in self.name else self.end + distance
+
+
+class Protection(NamedTuple):
+    """A row of the exception table, in bytes."""
+
+    start: int
+    end: int
+    target: int
+    depth: int
+    lasti: bool
+
+
+def read_opcodes(code: CodeType) -> Iterator[Opcode]:
+    """Each opcode, with its ``EXTENDED_ARG`` prefixes and inline caches folded in."""
+    raw = code.co_code
+    lines = dict(dis.findlinestarts(code))
+    line = code.co_firstlineno
+    start = argument = 0
+    for offset in range(0, len(raw), 2):
+        line = lines.get(offset) or line
+        name = dis.opname[raw[offset]]
+        if name == "CACHE":
+            continue
+        argument = argument << 8 | raw[offset + 1]
+        if name != "EXTENDED_ARG":
+            end = offset + 2
+            while end < len(raw) and dis.opname[raw[end]] == "CACHE":
+                end += 2
+            yield Opcode(name, argument, start, offset, end, line)
+            start, argument = end, 0
+
+
+def decode(code: CodeType) -> dict[int, Opcode]:
+    """The opcodes by their start. Those that only make sense together become one."""
+    opcodes: list[Opcode] = []
+    for opcode in read_opcodes(code):
+        if opcode.name == "SET_FUNCTION_ATTRIBUTE":
+            making = opcodes.pop()
+            opcode = making._replace(argument=making.argument | opcode.argument, end=opcode.end)
+        elif opcode.name == "MAKE_FUNCTION" and VERSION >= (3, 13):
+            opcode = opcode._replace(argument=0)
+        elif opcode.name in ("CALL", "CALL_KW", "CALL_FUNCTION_KW"):
+            if opcodes[-1].name == "PRECALL":
+                opcode = opcode._replace(start=opcodes.pop().start)
+            if opcodes[-1].name == "KW_NAMES" or opcode.name.endswith("_KW"):
+                names = opcodes.pop()
+                opcode = opcode._replace(start=names.start, keywords=code.co_consts[names.argument])
+        opcodes.append(opcode)
+    return {opcode.start: opcode for opcode in opcodes}
+
+
+def read_exception_table(code: CodeType) -> list[Protection]:
+    """Empty before 3.11, where blocks are opened and closed by opcodes."""
+    return [Protection(*row) for row in getattr(dis.Bytecode(code), "exception_entries", ())]
