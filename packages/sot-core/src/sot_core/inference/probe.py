@@ -168,14 +168,13 @@ def restored_random_state() -> Iterator[list[bool]]:
     """Afterwards, the list is non-empty if anything was drawn."""
     drew: list[bool] = []
     with _random_state_lock:
-        states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+        state = paddle.get_rng_state()
         try:
             yield drew
         finally:
-            for device, state in states.items():
-                if pickle.dumps(paddle.get_rng_state(device)) != pickle.dumps(state):
-                    paddle.set_rng_state(state, device)
-                    drew.append(True)
+            if pickle.dumps(paddle.get_rng_state()) != pickle.dumps(state):
+                paddle.set_rng_state(state)
+                drew.append(True)
 
 
 class _ThisThread(list):  # type: ignore[type-arg]

@@ -1,0 +1,119 @@
+"""The primitives that hand-written kernels compute, and the layouts that those kernels want."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from sot_core.backends.native import library
+from sot_core.backends.native.calls import Call
+from sot_core.backends.native.indexing import CHANNELS_LAST, View
+from sot_core.primitives.node import Node
+from sot_core.sir.symbols import Expr, same
+
+_HEADS_INSIDE = (0, 2, 1, 3)
+"""Heads are nearly always split off a row before attention, and joined again after it."""
+
+
+class Layouts(Protocol):
+    def in_memory(self, node: Node) -> View: ...
+    def in_order(self, node: Node, order: Sequence[int] | None = None) -> View: ...
+    def destination(self, node: Node, order: Sequence[int] | None = None) -> View: ...
+
+
+Results = tuple[library.Call, Sequence[View]]
+
+
+def _epilogue(node: Node, call: Call, layouts: Layouts, order: Sequence[int] | None) -> Any:
+    """The operands that ``patterns.fold_epilogues`` put after the first two."""
+    pointers = {
+        name: call.address(layouts.in_order(operand, order if name == "addend" else None))
+        for name, operand in zip(node.attrs.get("epilogue", ()), node.inputs[2:])
+    }
+    return library.Epilogue(**pointers, low=node.attrs.get("low"), high=node.attrs.get("high"))
+
+
+def _window(node: Node) -> library.Window:
+    window = node.attrs["window"]
+    return library.Window(*(tuple(map(int, pair)) for pair in window[1:]))  # type: ignore[arg-type]
+
+
+def _matmul(node: Node, call: Call, layouts: Layouts) -> Results:
+    left, right = (call.operand(layouts.in_memory(each)) for each in node.inputs[:2])
+    epilogue, out = _epilogue(node, call, layouts, None), layouts.destination(node)
+    return library.matmul(node.dtype, call.operand(out, write=True), left, right, epilogue), [out]
+
+
+def _image(node: Node, groups: int, layouts: Layouts) -> View:
+    """Reading across planes is slow, unless they are as few as a picture's."""
+    if groups == 1 and isinstance(node.shape[1], int) and node.shape[1] <= 4:
+        return layouts.in_memory(node)
+    return layouts.in_order(node, CHANNELS_LAST)
+
+
+def _conv(node: Node, call: Call, layouts: Layouts) -> Results:
+    groups = int(node.attrs["groups"])
+    if node.op == "conv":
+        function, image = library.conv, _image(node.inputs[0], groups, layouts)
+    else:
+        function, image = library.conv_input_grad, layouts.in_order(node.inputs[0], CHANNELS_LAST)  # type: ignore[assignment]
+    out = layouts.destination(node, CHANNELS_LAST)
+    operands = [call.operand(view) for view in (image, layouts.in_order(node.inputs[1]))]
+    epilogue = _epilogue(node, call, layouts, CHANNELS_LAST)
+    result = call.operand(out, write=True)
+    return function(node.dtype, result, operands[0], operands[1], _window(node), groups, epilogue), [out]
+
+
+def _conv_weight_grad(node: Node, call: Call, layouts: Layouts) -> Results:
+    groups, out = int(node.attrs["groups"]), layouts.destination(node)
+    grad = call.operand(layouts.in_order(node.inputs[0], CHANNELS_LAST))
+    x, result = call.operand(_image(node.inputs[1], groups, layouts)), call.operand(out, write=True)
+    return library.conv_weight_grad(node.dtype, result, x, grad, _window(node), groups), [out]
+
+
+def _pool(node: Node, call: Call, layouts: Layouts) -> Results:
+    first, *rest = (call.operand(layouts.in_order(each, CHANNELS_LAST)) for each in node.inputs)
+    out = layouts.destination(node, CHANNELS_LAST)
+    head = node.dtype, node.attrs["kind"], call.operand(out, write=True), first
+    height, width = map(int, node.attrs["window"].size)
+    if node.op == "pool":
+        return library.pool(*head, (height, width), _window(node)), [out]
+    return library.pool_grad(*head, next(iter(rest), None), (height, width), _window(node)), [out]
+
+
+def _attention(node: Node, call: Call, layouts: Layouts) -> Results:
+    def rows(operand: Node) -> library.Operand:
+        view = layouts.in_memory(operand)
+        is_fit = same(view.strides[3], 1) or same(view.shape[3], 1)
+        return call.operand(view if is_fit else layouts.in_order(operand))
+
+    is_forward = node.op == "attention"
+    query, key, value, *masks = node.inputs[0 if is_forward else 3 :]
+    mask = call.operand(layouts.in_memory(masks[0])) if masks else None
+    scale = node.attrs["scale"]
+    if isinstance(scale, Expr):
+        scale = f"n[{call.number(scale, is_real=True)}].real"
+    tail = rows(query), rows(key), rows(value), mask, scale, node.attrs["causal"]
+    if is_forward:
+        out = View.allocate((*query.shape[:3], value.shape[3]), node.dtype, _HEADS_INSIDE)
+        # The kernel keeps two numbers for each row, which only its gradient reads.
+        stats = View.allocate((*query.shape[:3], 2), node.dtype)
+        head = call.operand(out, write=True), call.address(stats, write=True)
+        return library.attention(*head, *tail), [out, stats]
+    grads = [View.allocate(each.shape, node.dtype, _HEADS_INSIDE) for each in (query, key, value)]
+    dq, dk, dv = (call.operand(grad, write=True) for grad in grads)
+    saved = rows(node.inputs[0]), rows(node.inputs[1]), call.address(layouts.in_memory(node.inputs[2]))
+    return library.attention_grad(dq, dk, dv, *saved, *tail), grads
+
+
+HEAVY: dict[str, Callable[[Node, Call, Layouts], Results]] = {
+    "matmul": _matmul,
+    "conv": _conv,
+    "conv_input_grad": _conv,
+    "conv_weight_grad": _conv_weight_grad,
+    "pool": _pool,
+    "pool_grad": _pool,
+    "attention": _attention,
+    "attention_grad": _attention,
+}
+IMAGE_OPS = frozenset({"conv", "conv_input_grad", "conv_weight_grad", "pool", "pool_grad"})

@@ -1,0 +1,79 @@
+/* What generated loops are written in: a vector of VF lanes for every dtype.
+ * In vectors a bool is a mask of 32 bits; elsewhere it is one byte. */
+#include "kernels.h"
+#include "vmath.h"
+
+#pragma GCC diagnostic ignored "-Wpsabi"
+
+typedef union {
+    int64_t integer;
+    double real;
+} number;
+
+/* The same as in _call.c. */
+typedef struct {
+    void *const *pointers;
+    const number *numbers;
+    int failed;
+} arguments;
+
+/* Defines a step, whose body returns non-zero if it failed. */
+#define STEP(name)                                                                              \
+    SOT_INLINE int name##_body(void *const *p, const number *n, int64_t begin, int64_t end);    \
+    SOT_EXPORT void name(void *context, int64_t begin, int64_t end) {                           \
+        arguments *given = context;                                                             \
+        if (name##_body(given->pointers, given->numbers, begin, end))                           \
+            __atomic_store_n(&given->failed, 1, __ATOMIC_RELAXED);                              \
+    }                                                                                           \
+    SOT_INLINE int name##_body(void *const *p, const number *n, int64_t begin, int64_t end)
+
+SOT_EXPORT void run_in_parallel(int64_t count, int64_t cycles, sot_body *step, void *context) {
+    sot_parallel(count, cycles, step, context);
+}
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define LANES(count) _Pragma("GCC unroll 1") for (int l = 0; l < (count); l++)
+#define CONVERT(v, T) __builtin_convertvector(v, v_##T)
+
+typedef float s_float32;
+typedef double s_float64;
+typedef uint8_t s_bool, s_uint8;
+typedef int8_t s_int8;
+typedef int16_t s_int16;
+typedef int32_t s_int32;
+typedef int64_t s_int64;
+
+#define DEFINE_VECTOR(T) typedef s_##T v_##T __attribute__((vector_size(VF * sizeof(s_##T))))
+typedef vf v_float32;
+typedef vi v_int32, v_bool;
+DEFINE_VECTOR(float64);
+DEFINE_VECTOR(int64);
+DEFINE_VECTOR(int16);
+DEFINE_VECTOR(int8);
+DEFINE_VECTOR(uint8);
+
+#define SPLAT(T, x) ((v_##T){VF_LANES(SOT_LANE_SAME, x)})
+
+/* `count` elements, `step` apart, where the vector's lanes are as wide as the elements. */
+#define LOAD(T, p, step, count)                                                  \
+    ({                                                                           \
+        v_##T loaded = {0};                                                      \
+        if ((step) == 1 && (count) == VF) __builtin_memcpy(&loaded, p, sizeof loaded); \
+        else LANES(count) loaded[l] = (p)[l * (step)];                           \
+        loaded;                                                                  \
+    })
+#define STORE(T, p, step, count, v)                                              \
+    ({                                                                           \
+        v_##T stored = v;                                                        \
+        if ((step) == 1 && (count) == VF) __builtin_memcpy(p, &stored, sizeof stored); \
+        else LANES(count) (p)[l * (step)] = stored[l];                           \
+    })
+
+#define LANE_OF(i, v) (v)[i]
+SOT_INLINE vi widened(v_uint8 bytes) { return (vi){VF_LANES(LANE_OF, bytes)}; }
+
+/* Both pass NaN on: a mask of all ones is one. */
+SOT_INLINE vf vf_maximum(vf a, vf b) { return (vf)((vi)vf_max(a, b) | (a != a)); }
+SOT_INLINE vf vf_minimum(vf a, vf b) { return (vf)((vi)vf_min(a, b) | (a != a)); }
+SOT_INLINE float vf_maximum_lane(vf v) { SOT_FOLD(v, VF, vf_maximum); return v[0]; }
+SOT_INLINE float vf_minimum_lane(vf v) { SOT_FOLD(v, VF, vf_minimum); return v[0]; }

@@ -1,0 +1,73 @@
+"""Chooses what the forward pass keeps for the backward pass, which recomputes the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from sot_core.backends.native.heavy import HEAVY
+from sot_core.backends.native.indexing import ITEM_BYTES, estimate
+from sot_core.backends.native.loops import cost
+from sot_core.backends.native.schedule import ALWAYS_IN_MEMORY, beneath_views
+from sot_core.primitives.node import ELEMENTWISE, Node, topological
+
+_MOST_CYCLES = 96
+
+
+def choose_saved(
+    outputs: Sequence[Node], gradients: Sequence[Node], stable: Container[Node]
+) -> tuple[list[Node], list[Node]]:
+    """The nodes to save, and the inputs that the backward pass reads where they are.
+
+    Only ``stable`` inputs, and those that eager's backward pass reads too, can be relied on to
+    keep their contents until then.
+    """
+    forward = dict.fromkeys(topological(outputs))
+    needed: set[Node] = set()
+    operands: set[Node] = set()
+    for node in topological(gradients, forward):
+        for each in map(beneath_views, node.inputs):
+            (operands if node.op in HEAVY else needed).add(each)
+    needed.update(map(beneath_views, gradients))
+    # An attention's statistics are used by nothing else, yet only the forward pass can give them.
+    late = [n for n in topological(gradients, forward) if n.op == "result" and n.inputs[0] in forward]
+    wanted = [node for node in (*forward, *late) if node in needed or node in operands]
+    direct = {node for node in wanted if node.op == "input"}
+
+    saved = {
+        node: None
+        for node in wanted
+        if node not in direct and (node.op in ALWAYS_IN_MEMORY or (node in operands and node.inputs))
+    }
+    for node in wanted:
+        if node in saved or node in direct:
+            continue
+        sources, cycles = _sources(node, saved)
+        new = [each for each in sources if each not in saved and each not in direct]
+        stored = [each for each in new if each not in stable]
+        if cycles <= _MOST_CYCLES and sum(map(_bytes, stored)) <= 1.25 * _bytes(node):
+            saved.update(dict.fromkeys(stored))
+            direct.update(each for each in new if each in stable)
+        else:
+            saved[node] = None
+    return list(saved), [node for node in forward if node in direct]
+
+
+def _sources(node: Node, saved: Container[Node]) -> tuple[list[Node], int]:
+    """What a node can be recomputed from, and at what cost for each of its elements."""
+    sources: list[Node] = []
+    seen, pending, cycles = {node}, [node], 0
+    while pending and cycles <= _MOST_CYCLES:
+        each = pending.pop()
+        is_work = each.op in ELEMENTWISE or each.op in ("concat", "pad", "gather")
+        is_small = is_work and 16 * estimate(each.shape) <= estimate(node.shape)
+        if each in saved or each.op in ALWAYS_IN_MEMORY or each.op == "input" or is_small:
+            sources.append(each)
+            continue
+        cycles += cost(each.op) if is_work else 0
+        pending += [part for part in dict.fromkeys(each.inputs) if part not in seen]
+        seen.update(each.inputs)
+    return sources, cycles
+
+
+def _bytes(node: Node) -> int:
+    return estimate(node.shape) * ITEM_BYTES[node.dtype]

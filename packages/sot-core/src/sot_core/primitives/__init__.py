@@ -1,0 +1,1 @@
+"""Statements as a few pure primitives, and their gradients."""
