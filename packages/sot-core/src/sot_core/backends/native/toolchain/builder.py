@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -37,24 +37,28 @@ _THREADS = Kernel("threads")
 
 
 class _Builder:
-    """Builds with one compiler and one cache, and builds each kernel once."""
+    """Builds with one compiler and one cache, and builds each kernel and each source once."""
 
     def __init__(self, compiler: str, folder: str) -> None:
         self.compiler = Job(lambda: find_compiler(compiler))
         self._cache = DiskCache(folder)
-        self._kernels: dict[Kernel, Job[ctypes.CDLL]] = {}
+        self._jobs: dict[object, Job[ctypes.CDLL]] = {}
 
     def kernel(self, kernel: Kernel) -> Job[ctypes.CDLL]:
-        job = self._kernels.get(kernel)
-        # What failed once, say on a full disk, gets another chance with the next graph.
-        if job is None or (job.done() and job.exception()):
-            imports = {} if kernel == _THREADS else self._imports(kernel.needs)
-            job = self._kernels[kernel] = Job(lambda: self._build_kernel(kernel, imports))
-        return job
+        imports = {} if kernel == _THREADS else self._imports(kernel.needs)
+        return self._once(kernel, lambda: self._build_kernel(kernel, imports))
 
     def library(self, source: str, kernels: Iterable[Kernel]) -> Job[ctypes.CDLL]:
         imports = self._imports(kernels)
-        return Job(lambda: self._build(source, (), imports))
+        key = hashlib.sha256(source.encode()).digest(), frozenset(imports)
+        return self._once(key, lambda: self._build(source, (), imports))
+
+    def _once(self, key: object, work: Callable[[], ctypes.CDLL]) -> Job[ctypes.CDLL]:
+        job = self._jobs.get(key)
+        # What failed once, say on a full disk, gets another chance with the next graph.
+        if job is None or (job.done() and job.exception()):
+            job = self._jobs[key] = Job(work)
+        return job
 
     def _imports(self, kernels: Iterable[Kernel]) -> dict[str, Job[ctypes.CDLL]]:
         imports = {kernel.name: self.kernel(kernel) for kernel in kernels}
@@ -95,7 +99,7 @@ def _builder() -> _Builder:
 
 
 def submit(source: str, kernels: Iterable[Kernel] = ()) -> Future[ctypes.CDLL]:
-    """Starts to build source that calls ``kernels``. A failure is a ``BuildError`` in the future."""
+    """Starts to build source that calls ``kernels``. If it fails, the result is a BuildError."""
     return _builder().library(source, kernels)
 
 

@@ -16,6 +16,9 @@ from sot_core.backends.native.toolchain.processes import BuildError
 
 KERNELS_FOLDER = Path(__file__).parent.parent / "kernels"
 
+COMPILE_SECONDS = 300.0
+PROBE_SECONDS = 30.0
+
 _USUAL_NAMES = ("cc", "gcc", "clang")
 # Nothing here changes a result: in particular, a * b + c is rounded twice, as in eager.
 _FLAGS = (
@@ -42,7 +45,8 @@ class Compiler:
     def compile(self, source: str, flags: Sequence[str] = ()) -> bytes:
         """Returns the contents of a shared library."""
         arguments = [*flags, f"-I{KERNELS_FOLDER}", "-shared", "unit.c", "-o", "unit.so", "-lm"]
-        return processes.run([*self.command, *arguments], {"unit.c": source}, "unit.so")
+        files = {"unit.c": source}
+        return processes.run([*self.command, *arguments], files, "unit.so", COMPILE_SECONDS)
 
 
 def find_compiler(setting: str) -> Compiler:
@@ -59,7 +63,7 @@ def find_compiler(setting: str) -> Compiler:
         except BuildError as error:
             failures.append(error)
             if not any(flag.partition("=")[0][1:] in str(error) for flag in processor):
-                break
+                break  # The flag was not the cause.
     raise failures[-1]
 
 
@@ -79,7 +83,8 @@ def _probe(command: tuple[str, ...]) -> Compiler:
     # The predefined macros name the compiler's version and every feature of the processor.
     arguments = [f"-I{KERNELS_FOLDER}", "-dM", "-E", "probe.c", "-o", "macros"]
     files = {"probe.c": '#include "vector.h"\n'}
-    text = processes.run([*command, *arguments], files, "macros").decode(errors="replace")
+    output = processes.run([*command, *arguments], files, "macros", PROBE_SECONDS)
+    text = output.decode(errors="replace")
     macros = dict(re.findall(r"^#define (\w+) ?(.*)$", text, re.MULTILINE))
     if "__GNUC__" not in macros or "SOT_VECTOR_BYTES" not in macros:
         raise BuildError(f"{shlex.quote(command[0])} is neither gcc nor clang")

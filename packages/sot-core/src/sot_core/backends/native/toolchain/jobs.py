@@ -55,6 +55,7 @@ class Job(Future[T]):
             self.set_exception(error)
         finally:
             _unfinished.discard(self)
+            del self._work  # A job is kept for its result; the source need not be.
             self._over.set()
 
 

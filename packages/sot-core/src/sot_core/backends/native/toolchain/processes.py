@@ -16,8 +16,18 @@ from pathlib import Path
 
 from sot_core.errors import SotError
 
-TIMEOUT_SECONDS = 300.0
 _MESSAGE_LIMIT = 2000
+# Runs its arguments beside a watcher, which ends them if standard input closes. That covers the
+# exits that run no Python: a fatal signal, and the os._exit of a multiprocessing worker.
+_WATCHED = """
+exec 3<&0 </dev/null
+(trap '' TERM; read -r _ <&3; kill -TERM 0; rm -rf -- "$TMPDIR"; kill -KILL 0) &
+"$@" 3<&-
+status=$?
+kill -KILL $!
+wait $! 2>/dev/null
+exit $status
+"""
 
 
 class BuildError(SotError):
@@ -36,7 +46,7 @@ class _Running:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.cores = threading.Semaphore(_core_count())
-        self.groups: set[int] = set()
+        self.processes: set[subprocess.Popen[bytes]] = set()
         self.folders: set[str] = set()
         self.exiting = False
 
@@ -44,7 +54,7 @@ class _Running:
 _running = _Running()
 
 
-def run(command: Sequence[str], files: Mapping[str, str], output: str) -> bytes:
+def run(command: Sequence[str], files: Mapping[str, str], output: str, seconds: float) -> bytes:
     """Runs the command in a new folder that holds ``files``, and returns its ``output`` file."""
     running = _running
     with running.cores:
@@ -56,7 +66,7 @@ def run(command: Sequence[str], files: Mapping[str, str], output: str) -> bytes:
                 running.folders.add(folder)
             for name, text in files.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
-            _run_in(folder, command, running)
+            _run_in(folder, command, seconds, running)
             return Path(folder, output).read_bytes()
         except OSError as error:
             raise BuildError(f"{_describe(command)} could not build: {error}") from None
@@ -65,22 +75,23 @@ def run(command: Sequence[str], files: Mapping[str, str], output: str) -> bytes:
             running.folders.discard(folder)
 
 
-def _run_in(folder: str, command: Sequence[str], running: _Running) -> None:
+def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Running) -> None:
     log = Path(folder, "log")
     # A sanitizer that is preloaded into Python has no business in the compiler.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     with running.lock, log.open("wb") as messages:
         _refuse_at_exit(running)
         process = subprocess.Popen(
-            command,
+            ["/bin/sh", "-c", _WATCHED, "sh", *command],
             cwd=folder,
             env={**environment, "TMPDIR": folder},
-            stdin=subprocess.DEVNULL,
+            bufsize=0,
+            stdin=subprocess.PIPE,
             stdout=messages,
             stderr=messages,
             start_new_session=True,  # So that one signal reaches the compiler's own children.
         )
-        running.groups.add(process.pid)
+        running.processes.add(process)
     timed_out = threading.Event()
 
     def give_up() -> None:
@@ -88,15 +99,17 @@ def _run_in(folder: str, command: Sequence[str], running: _Running) -> None:
         _kill(process.pid)
 
     # wait(timeout) polls, and would notice the end up to 50 ms late.
-    timer = threading.Timer(TIMEOUT_SECONDS, give_up)
+    timer = threading.Timer(seconds, give_up)
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # The process may have no more threads.
         timer.start()
     status = process.wait()
     timer.cancel()
-    running.groups.discard(process.pid)
+    with running.lock:
+        running.processes.discard(process)
+        _release_watcher(process)
     if timed_out.is_set():
-        raise BuildError(f"{_describe(command)} did not finish in {TIMEOUT_SECONDS:g} seconds")
+        raise BuildError(f"{_describe(command)} did not finish in {seconds:g} seconds")
     if status:
         text = log.read_text(encoding="utf-8", errors="replace").strip()[:_MESSAGE_LIMIT]
         raise BuildError(f"{_describe(command)} ended with status {status}: {text}")
@@ -111,6 +124,11 @@ def _refuse_at_exit(running: _Running) -> None:
         raise BuildError("Python is exiting")
 
 
+def _release_watcher(process: subprocess.Popen[bytes]) -> None:
+    if process.stdin:
+        process.stdin.close()
+
+
 def _kill(group: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
@@ -120,14 +138,16 @@ def _kill(group: int) -> None:
 def _stop_all() -> None:
     with _running.lock:
         _running.exiting = True
-    for group in _running.groups.copy():
-        _kill(group)
+    for process in _running.processes.copy():
+        _kill(process.pid)
     for folder in _running.folders.copy():
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def _start_afresh() -> None:
     global _running
+    for process in _running.processes:
+        _release_watcher(process)  # Or it would wait for this child as well.
     _running = _Running()
 
 
