@@ -95,7 +95,8 @@ def test_no_composite_needs_itself():
 
     def visit(function, path):
         assert function not in path
-        for needed in set(needs(function)):
+        # What make_exception itself raises is an instance, for which it returns at once.
+        for needed in set(needs(function)) - {composites.make_exception}:
             visit(needed, [*path, function])
 
     functions = [

@@ -1,0 +1,37 @@
+"""The PEP 523 hook, and the few other things that only C can do."""
+
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+def call_hooked(
+    callback: Callable[[FunctionType, tuple[Any, ...]], Callable[[], Any] | None] | None,
+    function: Callable[..., _T],
+    /,
+    *args: Any,
+) -> _T:
+    """Calls ``function`` with this thread's callback set; ``None`` turns the hook off.
+
+    The callback gets the function and the bound parameters, in the order of ``co_varnames``, of
+    each frame that is about to start. It returns ``None`` to let the frame run, or a callable
+    whose result replaces the frame's. The hook is off during both. Generators, coroutines, class
+    bodies, modules, skipped code and whatever a trace function calls are not offered.
+
+    Before 3.11 the function is a new one each time, with no defaults or attributes.
+    """
+
+def call_handling(
+    exception: BaseException | None, function: Callable[..., _T], /, *args: Any
+) -> _T:
+    """Calls ``function`` as if in an ``except`` of this exception; ``None`` keeps the caller's."""
+
+def skip_code(code: CodeType, /) -> None:
+    """Its frames are never offered. Those of its callees still are."""
+
+def type_lookup(cls: type, name: str, default: Any, /) -> Any:
+    """Finds a name along the MRO, without binding it or running any Python code."""
+
+def is_installed() -> bool:
+    """Whether the interpreter's eval-frame function is ours, which only slows it while needed."""
