@@ -12,8 +12,8 @@ __all__ = ["live_slots"]
 _READS_SLOT = (Op.LOAD_LOCAL, Op.LOAD_SLOT, Op.MAKE_CELL, Op.LOAD_CELL, Op.STORE_CELL)
 # In code that names one of these, any call may read every local.
 _FRAME_READERS = frozenset(
-    ("locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace")
-    + ("_getframe", "currentframe", "f_locals")
+    {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace"}
+    | {"_getframe", "currentframe", "f_locals"}
 )
 
 

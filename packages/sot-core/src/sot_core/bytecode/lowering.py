@@ -19,8 +19,8 @@ from sot_core.bytecode.layout import Block, Kind, Layout, Site, count_visible
 __all__ = ["lower"]
 
 _CAN_RAISE = frozenset(
-    (Op.LOAD_LOCAL, Op.LOAD_CELL, Op.LOAD_GLOBAL, Op.APPLY, Op.CALL)
-    + (Op.YIELD, Op.DELEGATE, Op.RAISE, Op.RERAISE, Op.UNSUPPORTED)
+    {Op.LOAD_LOCAL, Op.LOAD_CELL, Op.LOAD_GLOBAL, Op.APPLY, Op.CALL}
+    | {Op.YIELD, Op.DELEGATE, Op.RAISE, Op.RERAISE, Op.UNSUPPORTED}
 )
 # Before these, CPython's frame is in a passing state that a prologue cannot rebuild.
 _NO_ENTRY = frozenset({"MAKE_CELL", "POP_EXCEPT", "RERAISE"})

@@ -23,6 +23,8 @@ from sot_core.runtime._hook import skip_code
 __all__ = ["rebuild_frame"]
 
 _CELLS_ARE_LOCALS = VERSION >= (3, 11)
+_THIS_OFFSET = object()
+"""Stands for an offset that is known only once the code is generated."""
 _EXTRA_STACK = 6
 """What reopening a handler's block pushes."""
 
@@ -56,21 +58,18 @@ def rebuild_frame(
     local_values, cells = _split_slots(program, slots)
     entries = _real_stack(site.layout, stack)
     shape = _Shape(index, _which_are_bound(local_values), _which_are_bound(entries))
+    passed = [CellType(value) for value in (*local_values, *entries) if value is not UNBOUND]
+    if handlers := sum(block.target is None for block in site.blocks):
+        passed += [*map(CellType, _exception_triple(handled) * handlers), CellType()]
     known = _cache.setdefault(program, {})
     if shape not in known:
-        known[shape] = _generate(code, site, shape)
-    resumption = known[shape]
+        known[shape] = _generate(code, site, shape, len(passed))
+    generated, target = known[shape]
 
-    for position, kind in enumerate(site.layout):
-        if kind is Kind.LASTI:
-            entries[position] = resumption.target // 2
-    passed = [value for value in (*local_values, *entries) if value is not UNBOUND]
-    for block in site.blocks:
-        if block.target is None:
-            passed += _exception_triple(handled)
-    function = FunctionType(
-        resumption.code, namespace, None, None, (*cells, *map(CellType, passed))
-    )
+    for cell in passed if Kind.LASTI in site.layout else ():
+        if cell.cell_contents is _THIS_OFFSET:
+            cell.cell_contents = target // 2
+    function = FunctionType(generated, namespace, None, None, (*cells, *passed))
     # The signature stays, for debuggers and super(). The prologue overwrites these arguments.
     keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
     return functools.partial(function, *[None] * code.co_argcount, **dict.fromkeys(keywords))
@@ -110,6 +109,8 @@ def _real_stack(layout: Layout, stack: Sequence[Any]) -> list[Any]:
         above = layout[position + 1 : position + 2]
         if kind is Kind.NULL:
             entries[position] = UNBOUND
+        elif kind is Kind.LASTI:
+            entries[position] = _THIS_OFFSET
         elif kind is Kind.TYPE and layout[position - 1] is Kind.TYPE:
             entries[position] = entries[position - 1]
         elif kind is Kind.TYPE or (kind is Kind.SAVED_PART and above != (Kind.SAVED,)):
@@ -126,9 +127,7 @@ def _exception_triple(exception: Any) -> tuple[Any, Any, Any]:
     return exception.__traceback__, exception, type(exception)
 
 
-def _generate(code: CodeType, site: Site, shape: _Shape) -> _Resumption:
-    handlers = sum(block.target is None for block in site.blocks)
-    count = sum(shape.bound_locals) + sum(shape.bound_entries) + 3 * handlers
+def _generate(code: CodeType, site: Site, shape: _Shape, count: int) -> _Resumption:
     free = code.co_freevars if _CELLS_ARE_LOCALS else code.co_cellvars + code.co_freevars
     first = len(free) + (len(shape.bound_locals) if _CELLS_ARE_LOCALS else 0)
     takes = (
@@ -141,7 +140,7 @@ def _generate(code: CodeType, site: Site, shape: _Shape) -> _Resumption:
         copy = encode("COPY_FREE_VARS", len(free) + count)
         prologue = [copy, stores, *pushes, encode("RESUME")]
     else:
-        prologue = [stores, *_reopen_blocks(site.blocks, pushes, takes, spare=first)]
+        prologue = [stores, *_reopen_blocks(site.blocks, pushes, takes, spare=first + count - 1)]
         changes = {
             "co_cellvars": (),
             "co_names": (*code.co_names, "__class__"),

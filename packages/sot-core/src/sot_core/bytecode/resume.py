@@ -155,11 +155,12 @@ class _Frame:
             self.error = error.with_traceback(_without_own_frames(error.__traceback__))
 
 
-# Each is on one line, which `_disguise` moves to the user's.
-def _call(function: Any, args: Any, kwargs: Any) -> Any: return function(*args, **kwargs)  # fmt: skip
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
-def _raise(error: BaseException) -> None: raise error  # fmt: skip
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 def _reraise() -> None:
@@ -168,7 +169,9 @@ def _reraise() -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _disguise(action: Callable[..., Any], filename: str, name: str, line: int) -> CodeType:
-    code = action.__code__.replace(co_filename=filename, co_name=name, co_firstlineno=line)
+    """The action's body is the one line after its ``def``."""
+    first = max(line - 1, 0)
+    code = action.__code__.replace(co_filename=filename, co_name=name, co_firstlineno=first)
     skip_code(code)
     return code
 
