@@ -39,7 +39,8 @@ class Buffer:
     dtype: str
     size: Size
     home: str = "scratch"
-    """"scratch" within a call, "saved" from forward to backward, or else a "tensor" of its own."""
+    """Either "scratch", "pending" (scratch that waits to be written to an input), "saved" from
+    forward to backward, or a "tensor" of its own."""
     plane: Size = 0
     """The stride of a short axis whose elements were written one by one, if there is one."""
 

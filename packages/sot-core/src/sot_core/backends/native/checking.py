@@ -1,0 +1,131 @@
+"""Compares a compiled run with its replay, on real inputs, and leaves no trace of doing so."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from sot_core.backends.native.partition import Run
+from sot_core.backends.native.tensors import from_array
+from sot_core.inference.probe import restored_random_state
+from sot_core.sir.graph import Graph, map_leaves
+
+# Gradients get more room: one rounding can flip a ReLU, or a maximum, upstream of many elements.
+_RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 5e-2
+_NOISE = 1e-4
+"""Below this share of the largest gradient, one that should be 0 is all rounding."""
+_FLIPS = 0.005
+"""The share of comparisons, indices and the like that rounding may change."""
+_WORSE_THAN_EAGER = 8
+
+
+class _Observed(NamedTuple):
+    results: dict[str, Any]
+    gradients: dict[str, Any]
+
+
+class CannotReplay(Exception):
+    """Eager raises on these inputs, so they prove nothing."""
+
+
+def disagreement(
+    run: Run, graph: Graph, compiled: Callable[..., Any], arguments: Sequence[Any]
+) -> str | None:
+    """What is wrong with the compiled run, if anything."""
+    try:
+        eager = _observe(run, graph.replay, arguments)
+    except Exception as error:
+        raise CannotReplay from error
+    native = _observe(run, compiled, arguments)
+    suspects = list(_differences(native, eager))
+    if not suspects:
+        return None
+    try:
+        exact = _observe(run, _in_float64(graph).replay, arguments, widen=True)
+    except Exception:
+        return f"{suspects[0]} differs from replay's"
+    ours, eagers = _differences(native, exact), _differences(eager, exact)
+    for name in suspects:
+        if ours.get(name, 0) > _WORSE_THAN_EAGER * min(eagers.get(name, 0), 1):
+            return f"{name} differs from replay's"
+    return None
+
+
+def _observe(
+    run: Run, function: Callable[..., Any], arguments: Sequence[Any], *, widen: bool = False
+) -> _Observed:
+    inputs = {}
+    for value, given in zip(run.inputs, arguments):
+        tensor = given.detach().clone() if value in run.writes else given.detach()
+        inputs[value] = tensor = _widened(tensor) if widen else tensor
+        tensor.stop_gradient = value.meta.stop_gradient
+    with restored_random_state():
+        outputs = dict(zip(run.outputs, function(*inputs.values(), *arguments[len(inputs) :])))
+    written = {value: inputs[value] for value in run.writes}
+    results = {f"the result {value}": t.numpy() for value, t in (outputs | written).items()}
+    roots = [outputs[value] for value in run.differentiable if outputs[value].is_floating_point()]
+    random = np.random.default_rng(0)
+    seeds = [from_array(random.random(root.shape, "float32") - np.float32(0.3)) for root in roots]
+    if roots:
+        paddle.autograd.backward(roots, [seed.astype(r.dtype) for seed, r in zip(seeds, roots)])
+    gradients = {
+        f"the gradient of {value.origin or value}": grad.numpy()
+        for value, tensor in inputs.items()
+        if tensor.is_floating_point() and (grad := tensor._grad_ivar()) is not None
+    }
+    return _Observed(results, gradients)
+
+
+def _differences(found: _Observed, wanted: _Observed) -> dict[str, float]:
+    """The relative error of all that is out of tolerance."""
+
+    def errors() -> Iterator[tuple[str, float, float]]:
+        for name, array in wanted.results.items():
+            yield name, _error(found.results[name], array, 1e-6), _RESULT_TOLERANCE
+        floor = _NOISE * max(map(_size, wanted.gradients.values()), default=0)
+        for name in {**wanted.gradients, **found.gradients}:
+            pair = found.gradients.get(name), wanted.gradients.get(name)
+            is_missing = any(each is None for each in pair)
+            yield name, np.inf if is_missing else _error(*pair, floor), _GRADIENT_TOLERANCE
+
+    with np.errstate(all="ignore"):
+        return {name: error for name, error, limit in errors() if not error <= limit}
+
+
+def _error(found: Any, wanted: Any, floor: float) -> float:
+    if found.shape != wanted.shape:
+        return np.inf
+    if wanted.dtype.kind != "f":
+        flips = float(np.mean(found != wanted))
+        return flips if flips > _FLIPS else 0
+    wanted = wanted.astype(found.dtype, copy=False)
+    difference = found - wanted
+    if not np.isfinite(difference).all():
+        is_odd = ~(np.isfinite(found) & np.isfinite(wanted))
+        if not np.array_equal(found[is_odd], wanted[is_odd], equal_nan=True):
+            return np.inf
+    return _size(difference) / max(_size(wanted), floor, 1e-30)
+
+
+def _size(array: Any) -> float:
+    """The root mean square of the finite elements."""
+    finite = array if np.isfinite(array).all() else array[np.isfinite(array)]
+    largest = float(np.abs(finite).max(initial=0))
+    return largest and largest * float(np.sqrt(np.mean(np.square(finite / largest))))
+
+
+def _widened(leaf: Any) -> Any:
+    is_narrow = isinstance(leaf, paddle.Tensor) and leaf.dtype == paddle.float32
+    return leaf.astype("float64") if is_narrow else leaf
+
+
+def _in_float64(graph: Graph) -> Graph:
+    def widening(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: map_leaves(_widened, function(*args, **kwargs))
+
+    statements = (dataclasses.replace(s, function=widening(s.function)) for s in graph.statements)
+    return dataclasses.replace(graph, statements=tuple(statements))

@@ -1,0 +1,211 @@
+"""Computes nodes with Paddle's own operators, so that autograd can differentiate a gradient.
+
+``create_graph`` cannot use ``paddle.grad`` on the replay: a nested call corrupts the outer one.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+from sot_core.primitives.node import COMPARISONS, ELEMENTWISE, FLOATS, Node, Window, topological
+from sot_core.sir import symbols
+from sot_core.sir.graph import map_leaves
+
+
+def evaluate(
+    roots: Sequence[Node], given: Mapping[Node, Any], values: Mapping[str, Any]
+) -> list[Any]:
+    """The roots as tensors, from tensors for the inputs and values for the symbols."""
+    known = dict(given)
+    for node in topological(roots, given):
+        shape, attrs = map_leaves(lambda n: symbols.evaluate(n, values), (node.shape, node.attrs))
+        inputs = [known[each] for each in node.inputs]
+        if node.op in _RULES:
+            known[node] = _RULES[node.op](*inputs, shape=list(shape), dtype=node.dtype, **attrs)
+        elif node.op in ELEMENTWISE:
+            known[node] = _elementwise(node.op, node.inputs[0].dtype)(*inputs)
+        else:
+            known[node] = _reduce(node.op, inputs[0], attrs["axes"])
+    return [known[root] for root in roots]
+
+
+def _elementwise(op: str, dtype: str) -> Callable[..., Any]:
+    if dtype == "bool":
+        op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}.get(op, op)
+    if op in ("not", "and", "or", "xor"):
+        return getattr(paddle, f"bitwise_{op}")  # type: ignore[no-any-return]
+    if op == "div" and dtype not in FLOATS:
+        return lambda x, y: x.abs() // y.abs() * x.sign() * y.sign()
+    if op in (*COMPARISONS, "add", "sub", "mul"):
+        return getattr(operator, op)  # type: ignore[no-any-return]
+    return _SPELT_OTHERWISE.get(op) or getattr(paddle, op)  # type: ignore[no-any-return]
+
+
+_SPELT_OTHERWISE: dict[str, Callable[..., Any]] = {
+    "div": paddle.divide,
+    "rem": lambda x, y: x.abs() % y.abs() * x.sign(),
+    "round": lambda x: paddle.copysign(paddle.floor(x.abs() + 0.5), x),
+    "rint": lambda x: paddle.to_tensor(x.numpy().round()),
+    "sigmoid": F.sigmoid,
+    "shl": paddle.bitwise_left_shift,
+    "shr": paddle.bitwise_right_shift,
+    "checked": lambda x, is_valid: x,
+}
+
+
+def _reduce(op: str, x: Any, axes: Sequence[int]) -> Any:
+    if x.dtype == paddle.bool:
+        op = {"max": "any", "sum": "any"}.get(op, "all")
+    if op.startswith("arg"):
+        return getattr(paddle, op)(x, axes[0], keepdim=True)
+    return getattr(paddle, op)(x, list(axes), keepdim=True).astype(x.dtype)
+
+
+def _positions(shape: Sequence[int], starts: Any, sizes: Any, steps: Any) -> Any:
+    """Where a slice's elements are in the flattened whole."""
+    positions = paddle.zeros([], "int64")
+    for whole, start, size, step in zip(shape, starts, sizes, steps):
+        positions = positions.unsqueeze(-1) * whole + (paddle.arange(size) * step + start)
+    return positions.flatten()
+
+
+def _slice(x: Any, *, shape: Any, starts: Any, steps: Any, **_: Any) -> Any:
+    return paddle.gather(x.flatten(), _positions(x.shape, starts, shape, steps)).reshape(shape)
+
+
+def _pad(x: Any, *, shape: Any, starts: Any, steps: Any, value: Any = 0, **_: Any) -> Any:
+    filling = paddle.full([math.prod(shape)], value, x.dtype)
+    positions = _positions(shape, starts, x.shape, steps)
+    return paddle.scatter(filling, positions, x.flatten()).reshape(shape)
+
+
+def _rows(x: Any, indices: Sequence[Any]) -> tuple[Any, Any]:
+    """The tensor with its indexed axes as one, and the indices into that axis."""
+    position = paddle.zeros_like(indices[0])
+    for size, index in zip(x.shape, indices):
+        position = position * size + index
+    return x.reshape([math.prod(x.shape[: len(indices)]), -1]), position.flatten()
+
+
+def _gather(x: Any, *indices: Any, shape: Any, **_: Any) -> Any:
+    return paddle.gather(*_rows(x, indices)).reshape(shape)
+
+
+def _scatter(x: Any, updates: Any, *indices: Any, shape: Any, add: bool, **_: Any) -> Any:
+    rows, position = _rows(x, indices)
+    updates = updates.reshape([position.shape[0], -1])
+    if add:
+        return paddle.scatter_nd_add(rows, position.unsqueeze(1), updates).reshape(shape)
+    return paddle.scatter(rows, position, updates).reshape(shape)
+
+
+def _taps(image: Sequence[int], window: Window, output: Sequence[int]) -> tuple[Any, Any]:
+    """The arguments that pad an image for a window, and that slice out each of its taps."""
+    reach = zip(image[2:], output[2:], *window)
+    padded = [max(n + p, (m - 1) * s + (k - 1) * d + 1) for n, m, k, s, p, d in reach]
+    padding = {"shape": [*image[:2], *padded], "starts": (0, 0, *window.padding), "steps": [1] * 4}
+    offsets = (range(0, k * d, d) for k, d in zip(window.size, window.dilation))
+    common = {"shape": [*image[:2], *output[2:]], "steps": (1, 1, *window.stride)}
+    return padding, [{**common, "starts": (0, 0, *at)} for at in itertools.product(*offsets)]
+
+
+def _unfold(x: Any, window: Window, output: Sequence[int], filling: float = 0) -> Any:
+    """[batch, channel, tap, height, width]."""
+    padding, taps = _taps(x.shape, window, output)
+    padded = _pad(x, **padding, value=filling)
+    return paddle.stack([_slice(padded, **tap) for tap in taps], 2)
+
+
+def _fold(parts: Any, window: Window, shape: Sequence[int]) -> Any:
+    """The transpose of ``_unfold``."""
+    padding, taps = _taps(shape, window, parts.shape[1:])
+    spread = (_pad(x, **tap | {"shape": padding["shape"]}) for x, tap in zip(parts.unbind(2), taps))
+    return _slice(sum(spread), **padding | {"shape": shape})
+
+
+def _grouped(image: Any, groups: int) -> Any:
+    return image.reshape([image.shape[0], groups, -1, image.shape[-2] * image.shape[-1]])
+
+
+def _conv(x: Any, weight: Any, *, shape: Any, window: Window, groups: int, **_: Any) -> Any:
+    filters = weight.reshape([groups, shape[1] // groups, -1])
+    return (filters @ _grouped(_unfold(x, window, shape), groups)).reshape(shape)
+
+
+def _conv_input_grad(
+    grad: Any, weight: Any, *, shape: Any, window: Window, groups: int, **_: Any
+) -> Any:
+    filters = weight.reshape([groups, grad.shape[1] // groups, -1])
+    parts = paddle.matmul(filters, _grouped(grad, groups), transpose_x=True)
+    return _fold(parts.reshape([*shape[:2], -1, *grad.shape[2:]]), window, shape)
+
+
+def _conv_weight_grad(grad: Any, x: Any, *, shape: Any, window: Window, groups: int, **_: Any) -> Any:
+    parts = _grouped(_unfold(x, window, grad.shape), groups)
+    return paddle.matmul(_grouped(grad, groups), parts, transpose_y=True).sum(0).reshape(shape)
+
+
+def _pool(x: Any, *, shape: Any, kind: str, window: Window, **_: Any) -> Any:
+    if kind == "max":
+        return _unfold(x, window, shape, -math.inf).max(2)
+    return _unfold(x, window, shape).sum(2)
+
+
+def _pool_grad(grad: Any, x: Any = None, *, shape: Any, window: Window, **_: Any) -> Any:
+    taps = paddle.arange(math.prod(window.size)).reshape([-1, 1, 1])
+    chosen = taps if x is None else _unfold(x, window, grad.shape, -math.inf).argmax(2, keepdim=True)
+    return _fold(grad.unsqueeze(2) * (chosen == taps).astype(grad.dtype), window, shape)
+
+
+def _weights(query: Any, key: Any, mask: Any, scale: float, causal: bool) -> Any:
+    scores = paddle.matmul(query, key, transpose_y=True) * scale
+    if causal:
+        scores = scores + paddle.triu(paddle.full(scores.shape[2:], -math.inf, scores.dtype), 1)
+    return F.softmax(scores if mask is None else scores + mask)
+
+
+def _attention(q: Any, k: Any, v: Any, mask: Any = None, *, scale: float, causal: bool, **_: Any) -> Any:
+    return _weights(q, k, mask, scale, causal) @ v, None
+
+
+def _attention_grad(*inputs: Any, scale: float, causal: bool, **_: Any) -> Any:
+    grad, output, _statistics, query, key, value, mask = (*inputs, None)[:7]
+    weights = _weights(query, key, mask, scale, causal)
+    centred = paddle.matmul(grad, value, transpose_y=True) - (grad * output).sum(-1, keepdim=True)
+    scores = weights * centred * scale
+    transposed = (paddle.matmul(a, b, transpose_x=True) for a, b in ((scores, query), (weights, grad)))
+    return scores @ key, *transposed
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "constant": lambda *, dtype, value, **_: paddle.to_tensor(value, dtype),
+    "iota": lambda *, shape, **_: paddle.arange(shape[0]),
+    "cast": lambda x, *, dtype, **_: x.astype(dtype),
+    "reshape": lambda x, *, shape, **_: x.reshape(shape),
+    "permute": lambda x, *, axes, **_: x.transpose(list(axes)),
+    "broadcast": lambda x, *, shape, **_: x.expand(shape),
+    "concat": lambda *parts, axis, **_: paddle.concat(parts, axis),
+    "cumsum": lambda x, *, axis, **_: x.cumsum(axis),
+    "detach": lambda x, **_: x.detach(),
+    "with_gradient": lambda value, *sources, **_: value,
+    "matmul": lambda left, right, **_: left @ right,
+    "result": lambda results, *, index, **_: results[index],
+    "slice": _slice,
+    "pad": _pad,
+    "gather": _gather,
+    "scatter": _scatter,
+    "conv": _conv,
+    "conv_input_grad": _conv_input_grad,
+    "conv_weight_grad": _conv_weight_grad,
+    "pool": _pool,
+    "pool_grad": _pool_grad,
+    "attention": _attention,
+    "attention_grad": _attention_grad,
+}

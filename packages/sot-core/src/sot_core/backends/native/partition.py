@@ -1,0 +1,225 @@
+"""Cuts a graph into runs, which are pure and compiled, and the statements replayed between them.
+
+A run returns fresh tensors, and has one autograd node. So it ends wherever the program could
+tell: before a write that another tensor would see, and where gradients can part ways.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from sot_core.primitives import Draw, Lowered, Unlowerable, lower
+from sot_core.primitives import node as prim
+from sot_core.primitives.node import Node
+from sot_core.sir.graph import Graph, Statement, Value, leaves
+from sot_core.sir.symbols import same
+
+
+@dataclass(eq=False)
+class Run:
+    statements: list[Statement] = field(default_factory=list)
+    inputs: dict[Value, Node] = field(default_factory=dict)
+    draws: list[Draw] = field(default_factory=list)
+    outputs: dict[Value, Node] = field(default_factory=dict)
+    aliases: list[tuple[Value, Value]] = field(default_factory=list)
+    """An output, and another name of the same tensor object."""
+    writes: dict[Value, Node] = field(default_factory=dict)
+    """New contents for inputs, such as a batch norm's statistics."""
+    fallible: list[Node] = field(default_factory=list)
+    """Work that may raise, and so is done even if nothing uses it."""
+    differentiable: list[Value] = field(default_factory=list)
+    """The outputs to which a gradient can come."""
+
+
+def partition(
+    graph: Graph, *, with_gradients: bool = True
+) -> tuple[list[Run | Statement], Mapping[Statement, str]]:
+    """The pieces in their order, and the reason for each statement that is replayed."""
+    cutter = _Cutter(graph, with_gradients)
+    for place, statement in enumerate(graph.statements):
+        cutter.take(statement, place)
+    cutter.close(len(graph.statements))
+    return cutter.pieces, cutter.reasons
+
+
+class _Uses:
+    """What the whole graph does with each value."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._first_names: dict[Value, Value] = {}
+        self.last: dict[Value, int] = collections.defaultdict(lambda: -1)
+        for place, statement in enumerate(graph.statements):
+            self.last.update(dict.fromkeys(statement.inputs, place))
+            renamed = [(new, old) for old, new in statement.updates]
+            for new, old in (*renamed, *statement.returns_argument.items()):
+                self._first_names[new] = self.tensor(old)
+        self.last.update(dict.fromkeys(graph.outputs, len(graph.statements)))
+
+        seen = [*graph.outputs, *(v for each in graph.statements if each.is_opaque for v in each.inputs)]
+        mutated = [value for each in graph.statements for value in each.mutates]
+        self.exposed = {value.storage for value in (*seen, *mutated)}
+        """Storage of which the program can tell who shares it."""
+
+        self._sinks: dict[Value, int] = collections.defaultdict(int)
+        for bit, value in enumerate([*seen, *(v for v in mutated if v.storage in graph.inputs)]):
+            self._sinks[self.tensor(value)] |= (not value.meta.stop_gradient) << bit
+        self.sinks: dict[Statement, int] = {}
+        """For each statement, the tensors from which a backward pass can reach it, as bits."""
+        for statement in reversed(graph.statements):
+            changed = [*statement.outputs, *(v.storage for v in statement.mutates), *statement.mutates]
+            bits = self.sinks[statement] = self.sinks_of(changed) * statement.grad_enabled
+            for value in statement.inputs:
+                self._sinks[self.tensor(value)] |= bits * (not value.meta.stop_gradient)
+
+    def tensor(self, value: Value) -> Value:
+        """The first name of the tensor object."""
+        return self._first_names.get(value, value)
+
+    def sinks_of(self, values: Iterable[Value]) -> int:
+        bits = 0
+        for value in values:
+            bits |= self._sinks[self.tensor(value)] * (not value.meta.stop_gradient)
+        return bits
+
+
+class _Cutter:
+    def __init__(self, graph: Graph, with_gradients: bool) -> None:
+        self.uses, self.with_gradients = _Uses(graph), with_gradients
+        self.pieces: list[Run | Statement] = []
+        self.reasons: dict[Statement, str] = {}
+        self._open()
+
+    def _open(self) -> None:
+        self.run = Run()
+        self.sinks = 0
+        self.nodes: dict[Value, Node] = {}
+        """The contents of each tensor object that the run has met."""
+        self.defined: dict[Value, Statement] = {}
+        self.sharers: dict[Value, list[Value]] = collections.defaultdict(list)
+        self.views: set[Value] = set()
+
+    def take(self, statement: Statement, place: int) -> None:
+        sinks = self.uses.sinks[statement]
+        if sinks and self.sinks not in (0, sinks):
+            self.close(place)
+        nodes = {value: self._node(value) for value in statement.inputs}
+        try:
+            self._require_plain(statement)
+            lowered = lower(statement, nodes)
+            self._require_unseen_changes(statement, lowered, place)
+        except Unlowerable as reason:
+            self.reasons[statement] = str(reason)
+            if not self._may_overtake(statement):
+                self.close(place)
+            self.pieces.append(statement)
+        else:
+            self.sinks = sinks or self.sinks
+            self._add(statement, nodes, lowered)
+
+    def _node(self, value: Value) -> Node:
+        node = self.nodes.get(self.uses.tensor(value))
+        return prim.placeholder(value.meta.shape, value.meta.dtype) if node is None else node
+
+    def _require_plain(self, statement: Statement) -> None:
+        inputs, outputs = statement.inputs, statement.outputs
+        if any(same(size, 0) for value in (*inputs, *outputs) for size in value.meta.shape):
+            raise Unlowerable("it has an empty tensor")
+        if not all(value.meta.stop_gradient for value in outputs):
+            if all(value.meta.stop_gradient for value in inputs):
+                raise Unlowerable("it makes a leaf that needs a gradient")
+            if not self.with_gradients:
+                raise Unlowerable("compiled code cannot join this Paddle's autograd")
+
+    def _require_unseen_changes(self, statement: Statement, lowered: Lowered, place: int) -> None:
+        uses = self.uses
+        for target in {*lowered.writes, *(old for old, _ in statement.updates)}:
+            others = [v for v in self.sharers[target.storage] if uses.tensor(v) is not uses.tensor(target)]
+            if target.storage in self.defined:
+                if any(uses.last[other] >= place for other in others):
+                    raise Unlowerable("it changes a tensor that shares its storage with another")
+                continue
+            # Only a write that eager, too, makes without a new version can be done at the end.
+            is_named = target in leaves((statement.args[:1], statement.kwargs.get("out")))
+            is_plain = target.meta.stop_gradient and not statement.updates and target not in self.defined
+            if others or is_named or not is_plain:
+                raise Unlowerable("it changes a tensor that compiled code did not make")
+
+    def _may_overtake(self, statement: Statement) -> bool:
+        """Whether a replayed statement can go before the open run, and so leave it whole."""
+        if statement.mutates or statement.is_opaque or statement.is_random or self.run.writes:
+            return False
+        return not any(value in self.defined for value in statement.inputs)
+
+    def _add(self, statement: Statement, nodes: Mapping[Value, Node], lowered: Lowered) -> None:
+        run, tensor = self.run, self.uses.tensor
+        for value, node in nodes.items():
+            if value not in self.defined and value not in run.inputs:
+                # Under a second name, one tensor is two inputs, of which just one is read.
+                is_new = self.nodes.setdefault(tensor(value), node) is node and node not in run.inputs.values()
+                run.inputs[value] = node if is_new else prim.placeholder(node.shape, node.dtype)
+                self.sharers[value.storage].append(value)
+        run.statements.append(statement)
+        run.draws += lowered.draws
+        if statement.is_fallible:
+            run.fallible += [*lowered.results.values(), *lowered.writes.values()]
+        for value, node in (*lowered.writes.items(), *lowered.results.items()):
+            self.nodes[tensor(value)] = node
+        for value in statement.outputs:
+            self.defined[value] = statement
+            self.sharers[value.storage].append(value)
+            if value.base is not None and tensor(value) is value:
+                self.views.add(value)
+        for target in (*lowered.writes, *(old for old, _ in statement.updates)):
+            if target.storage in self.defined:
+                self.views.discard(tensor(target))  # What it was a view of is dead.
+            else:
+                run.writes[target] = lowered.writes[target]
+
+    def close(self, place: int) -> None:
+        """Ends the run before that statement."""
+        run, uses = self.run, self.uses
+        needed = {value for value in self.defined if uses.last[value] >= place}
+        shared = self._shared_storage(needed)
+        remade: list[Statement] = []
+        for statement in reversed(run.statements):
+            wanted = needed.intersection(statement.outputs)
+            if any(self._needs_replay(value, shared) for value in wanted):
+                remade.insert(0, statement)
+                needed = needed.difference(statement.outputs) | (self.defined.keys() & statement.inputs)
+        first_names: dict[Value, Value] = {}
+        for value in reversed([value for value in self.defined if value in needed]):
+            first = first_names.setdefault(uses.tensor(value), value)
+            if first is value:
+                run.outputs[value] = self.nodes[uses.tensor(value)]
+            else:
+                run.aliases.append((first, value))
+        run.differentiable = [value for value in run.outputs if uses.sinks_of([value])]
+        if run.outputs or run.writes or run.fallible or run.draws:
+            self.pieces.append(run)
+        self.pieces += remade
+        self.reasons.update(dict.fromkeys(remade, "its result shares storage with its argument"))
+        self._open()
+
+    def _needs_replay(self, value: Value, shared: set[Value]) -> bool:
+        """Whether a value that outlives the run has to be made from its source by eager's call."""
+        return value.storage not in self.defined or (value in self.views and value.storage in shared)
+
+    def _shared_storage(self, needed: set[Value]) -> set[Value]:
+        """The run's own storage, for whose views a dense copy cannot stand in."""
+        tensors: dict[Value, set[Value]] = collections.defaultdict(set)
+        for value in needed:
+            tensors[value.storage].add(self.uses.tensor(value))
+        return {
+            storage
+            for storage, (first, *others) in tensors.items()
+            if storage in self.defined and storage in self.uses.exposed
+            if others or _flat(self.nodes[first]) is not _flat(self.nodes[storage])
+        }
+
+
+def _flat(node: Node) -> Node:
+    while node.op in ("reshape", "detach"):
+        node = node.inputs[0]
+    return node

@@ -1,0 +1,141 @@
+"""Takes a run from primitives to the calls of its forward pass and of its backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sot_core.backends.native import patterns
+from sot_core.backends.native.calls import Call
+from sot_core.backends.native.codegen import generate
+from sot_core.backends.native.fusion import fuse
+from sot_core.backends.native.indexing import View
+from sot_core.backends.native.partition import Run
+from sot_core.backends.native.saving import choose_saved
+from sot_core.backends.native.schedule import Schedule
+from sot_core.backends.native.simplify import simplify
+from sot_core.primitives import gradients
+from sot_core.primitives import node as prim
+from sot_core.primitives.node import FLOATS, Node, topological
+
+
+@dataclass
+class Pass:
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    calls: Sequence[Call]
+
+
+@dataclass
+class Derivative:
+    """The gradients of a run. Its inputs are numbered with the draws after them."""
+
+    outputs: list[int]
+    inputs: list[int]
+    """Those that get a gradient."""
+    seeds: list[Node]
+    gradients: list[Node]
+    read: list[int] = field(default_factory=list)
+    """The inputs that the backward pass reads, after the saved block and before the seeds."""
+
+
+@dataclass
+class Plan:
+    sources: list[Node]
+    forward: Pass
+    backward: Pass | None = None
+    derivative: Derivative | None = None
+
+
+def plan(run: Run) -> Plan:
+    sources = [*run.inputs.values(), *(draw.node for draw in run.draws)]
+    roots = [*run.outputs.values(), *run.writes.values(), *run.fallible]
+    trained = [
+        node
+        for value, node in run.inputs.items()
+        if run.differentiable and not value.meta.stop_gradient and node.dtype in FLOATS
+    ]
+    patterns.recognise_attention(roots, _dependents(roots, trained).__contains__)
+    derivative = _differentiate(run, sources, trained)
+
+    nodes = simplify([*roots, *(derivative.gradients if derivative else ())])
+    count = len(run.outputs) + len(run.writes)
+    results, grads = nodes[:count], nodes[len(roots) :]
+    checks = [node for node in topological(nodes[: len(roots)]) if node.op == "checked"]
+    patterns.merge_sums([*results, *checks, *grads])
+    if derivative is None:
+        return Plan(sources, _forward(run, sources, results, checks, [])[0])
+
+    weights = {node for value, node in run.inputs.items() if value.is_weight and value not in run.writes}
+    saved, direct = choose_saved([*results, *checks], grads, weights | {*sources[len(run.inputs) :]})
+    # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
+    stand_ins = [prim.placeholder(node.shape, node.dtype) for node in saved]
+    grads = simplify(grads, dict(zip(saved, stand_ins)).get)
+    forward, views = _forward(run, sources, results, checks, saved)
+
+    places = {node: place for place, node in enumerate(sources)}
+    derivative.read = [places[node] for node in direct]
+    given = {node: _tensor(node) for node in (*direct, *derivative.seeds)}
+    outputs = [_tensor(node) for node in grads]
+    patterns.fold_epilogues(grads)
+    schedule = Schedule(given | dict(zip(stand_ins, views)), list(zip(grads, outputs)))
+    return Plan(sources, forward, Pass([*given.values()], outputs, _calls(schedule)), derivative)
+
+
+def _dependents(roots: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
+    """The nodes through which a gradient can flow to the sources."""
+    found = set(sources)
+    for node in topological(roots):
+        if node.op != "detach" and node.dtype in FLOATS and not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def _differentiate(run: Run, sources: Sequence[Node], trained: Sequence[Node]) -> Derivative | None:
+    live = _dependents([*run.outputs.values()], trained)
+    outputs = {
+        place: node
+        for place, (value, node) in enumerate(run.outputs.items())
+        if value in run.differentiable and node in live
+    }
+    seeds = [prim.placeholder(node.shape, node.dtype) for node in outputs.values()]
+    found = dict(zip(trained, gradients([*outputs.values()], seeds, trained)))
+    grads = {p: grad for p, node in enumerate(sources) if (grad := found.get(node)) is not None}
+    return Derivative([*outputs], [*grads], seeds, [*grads.values()]) if grads else None
+
+
+def _forward(
+    run: Run,
+    sources: Sequence[Node],
+    results: Sequence[Node],
+    checks: Sequence[Node],
+    saved: Sequence[Node],
+) -> tuple[Pass, list[View]]:
+    """The pass, and where it leaves each saved node."""
+    given = {node: _tensor(node) for node in sources}
+    outputs = [_tensor(node) for node in results[: len(run.outputs)]]
+    updates = [View.allocate(node.shape, node.dtype) for node in results[len(run.outputs) :]]
+    copies = {node: View.allocate(node.shape, node.dtype) for node in saved if node in given}
+    patterns.fold_epilogues([*results, *checks, *saved])
+    schedule = Schedule(
+        given,
+        [*zip(results, (*outputs, *updates)), *copies.items()],
+        [*checks, *(node for node in saved if node not in copies)],
+    )
+    views = [copies.get(node) or schedule.in_memory(node) for node in saved]
+    for view in views:
+        view.buffer.home = "saved"
+    # Inputs change last of all, when nothing reads them any more and nothing can fail.
+    write_back = Schedule({}, [])
+    for value, view in zip(run.writes, updates):
+        view.buffer.home = "pending"
+        write_back.copy(view, given[run.inputs[value]])
+    return Pass([*given.values()], outputs, [*_calls(schedule), *_calls(write_back)]), views
+
+
+def _tensor(node: Node) -> View:
+    return View.allocate(node.shape, node.dtype, home="tensor")
+
+
+def _calls(schedule: Schedule) -> list[Call]:
+    return [step if isinstance(step, Call) else generate(step) for step in fuse(schedule.steps)]

@@ -1,0 +1,125 @@
+"""Writes a pass as the table that the C extension runs (see extension/programs.c).
+
+The C code is the same for all values of the symbols. Only the table is filled in anew.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sot_core.backends.native import _call, arena, tensors
+from sot_core.backends.native.calls import Call
+from sot_core.backends.native.indexing import ITEM_BYTES, Buffer
+from sot_core.backends.native.passes import Pass
+from sot_core.backends.native.units import Build
+from sot_core.sir.symbols import Expr, Number, hint
+
+
+class _InSlot(NamedTuple):
+    """A word to which the offset of a slot is added."""
+
+    slot: arena.Slot
+    offset: Number
+
+
+class Template:
+    """``saved`` is the block that a forward pass returns last, and a backward pass takes first."""
+
+    def __init__(
+        self, code: Pass, build: Build, saved: Mapping[Buffer, arena.Slot] | None, *, is_backward: bool
+    ) -> None:
+        scratch = arena.shared(code.calls, ("scratch", "pending"))
+        self._homes = {**(saved or {}), **scratch}
+        scratch_end, saved_end = arena.Slot(), arena.Slot()
+        self._blocks = [
+            [*dict.fromkeys(slots.values()), end]
+            for slots, end in ((scratch, scratch_end), (saved or {}, saved_end))
+        ]
+        written = {buffer for call in code.calls for buffer in call.writes}
+        operands: dict[Buffer | None, list[Any]] = {}
+        if is_backward:
+            operands[None] = tensors.block_description(_InSlot(saved_end, 0))
+        for view in (*code.inputs, *code.outputs):
+            buffer = view.buffer
+            operands[buffer] = tensors.description(view.shape, buffer.dtype, is_written=buffer in written)
+        if saved is not None and not is_backward:
+            operands[None] = tensors.block_description(_InSlot(saved_end, 0))
+        self._bases = {buffer: place for place, buffer in enumerate(operands, 1)}
+
+        inputs = len(code.inputs) + is_backward
+        most_pointers = max((len(call.pointers) for call in code.calls), default=0)
+        parallel = build.address(code.calls[0], "run_in_parallel") if code.calls else 0
+        words = [inputs, len(operands) - inputs, len(code.calls), _InSlot(scratch_end, 0)]
+        words += [most_pointers, parallel, *(word for each in operands.values() for word in each)]
+        addresses: dict[str, int] = {}
+        for call in code.calls:
+            if call.code not in addresses:
+                addresses[call.code] = build.address(call)
+            words += [addresses[call.code], *self._step(call)]
+        self._prepare(words, [buffer.size for buffer in (*self._bases, *self._homes) if buffer])
+
+    def _step(self, call: Call) -> list[Any]:
+        words: list[Any] = [call.count, call.cycles, len(call.pointers), len(call.numbers)]
+        for buffer, offset in call.pointers:
+            offset = offset * ITEM_BYTES[buffer.dtype]
+            if buffer.home == "tensor":
+                words += [self._bases[buffer], offset]
+            else:
+                base = self._bases[None] if buffer.home == "saved" else 0
+                words += [base, _InSlot(self._homes[buffer], offset)]
+        for value, is_real in call.numbers:
+            if isinstance(value, Expr):
+                words.append(Expr("real" if is_real else "integer", (value,), hint(value)))
+            else:
+                words.append(_real(value) if is_real else _integer(value))
+        return words
+
+    def _prepare(self, words: Sequence[Any], sizes: Sequence[Number]) -> None:
+        """Makes each word the sum of a number, an expression and a slot's offset."""
+        self._slots = {slot: n for n, slot in enumerate((s for b in self._blocks for s in b), 1)}
+        slots = [self._slots[word.slot] if isinstance(word, _InSlot) else 0 for word in words]
+        words = [word.offset if isinstance(word, _InSlot) else word for word in words]
+        texts = {"0": 0}
+        terms = [texts.setdefault(w.text, len(texts)) if isinstance(w, Expr) else 0 for w in words]
+        fixed = [0 if isinstance(word, Expr) else word for word in words]
+        self._words = np.array([fixed, terms, slots], np.int64)
+        slot_sizes = [f"max(0, 0, {', '.join(slot.sizes)})" for slot in self._slots]
+        least = f"min(1, 1, {', '.join(dict.fromkeys(map(repr, sizes)))})"
+        source = f"{least}, [{', '.join(texts)}], [{', '.join(slot_sizes)}]"
+        self._formulas = compile(source, "<sot sizes>", "eval")
+
+    def program(
+        self, symbols: Mapping[str, Any], fallback: Callable[..., Any] | None
+    ) -> _call.Program | None:
+        """``None`` if some tensor would be empty."""
+        least, terms, sizes = eval(self._formulas, _NAMESPACE, symbols)
+        if least < 1:
+            return None
+        offsets, remaining = [0], iter(sizes)
+        for block in self._blocks:
+            end = 0
+            for _ in block:
+                offsets.append(end)
+                end += arena.aligned(next(remaining))
+        fixed, term, slot = self._words
+        table = fixed + np.array(terms, np.int64)[term] + np.array(offsets, np.int64)[slot]
+        return _call.Program(table.tobytes(), fallback)
+
+
+def _real(number: float) -> int:
+    """The word with the bits of a double."""
+    word: int = struct.unpack("q", struct.pack("d", number))[0]
+    return word
+
+
+def _integer(number: float) -> int:
+    """As C converts it, which wraps an integer, and makes the least one of NaN or infinity."""
+    return (int(number) + 2**63) % 2**64 - 2**63 if math.isfinite(number) else -(2**63)
+
+
+_NAMESPACE = {"math": math, "real": _real, "integer": _integer}

@@ -1,0 +1,150 @@
+"""A compiled run as a function: its inputs, then its symbols' values, give its outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sot_core.backends.native import _call, arena, autograd, interpreter
+from sot_core.backends.native.calls import Call
+from sot_core.backends.native.partition import Run
+from sot_core.backends.native.passes import Derivative, Plan
+from sot_core.backends.native.programs import Template
+from sot_core.backends.native.units import Build
+from sot_core.sir.graph import Graph, Statement, leaves
+from sot_core.sir.symbols import Expr, Symbol, evaluate, symbols_in
+
+_MOST_BINDINGS = 128
+
+
+def subgraph(run: Run, whole: Graph) -> Graph:
+    """The run's statements as a graph, whose replay does what the compiled run does."""
+    mentioned = [(each.args, each.kwargs, each.shapes) for each in run.statements]
+    mentioned_sizes = [value.meta.shape for value in run.inputs]
+    symbols = {s.name: s for leaf in leaves((mentioned, mentioned_sizes)) for s in symbols_in(leaf)}
+    needs_gradient = not all(value.meta.stop_gradient for value in run.outputs)
+    return dataclasses.replace(
+        whole,
+        inputs=(*run.inputs, *symbols.values()),
+        statements=tuple(run.statements),
+        outputs=tuple(run.outputs),
+        grad_enabled=whole.grad_enabled or needs_gradient,
+    )
+
+
+def statement_for(run: Run, graph: Graph, function: Callable[..., Any]) -> Statement:
+    """What stands for the run among the replayed statements."""
+    return Statement(
+        "native",
+        function,
+        graph.inputs,
+        {},
+        graph.outputs,
+        graph.grad_enabled,
+        updates=tuple(run.aliases),
+    )
+
+
+def calls_of(plan: Plan) -> list[Call]:
+    return [*plan.forward.calls, *(plan.backward.calls if plan.backward else ())]
+
+
+class _Binding(NamedTuple):
+    """The programs for some values of the symbols."""
+
+    symbols: dict[str, Any]
+    forward: _call.Program | None
+    backward: _call.Program | None
+
+
+class CompiledRun:
+    def __init__(
+        self, run: Run, graph: Graph, plan: Plan, assumptions: Sequence[Expr], build: Build
+    ) -> None:
+        self.sources, self.derivative = plan.sources, plan.derivative
+        self._replay, self._draws, self._assumptions = graph.replay, run.draws, assumptions
+        self._count = len(run.inputs)
+        symbols = [each for each in graph.inputs if isinstance(each, Symbol)]
+        self._names = [symbol.name for symbol in symbols]
+        self._has_floats = any(type(symbol.hint) is float for symbol in symbols)
+        joined = plan.derivative.outputs if plan.derivative else ()
+        self._flagged = [
+            place
+            for place, value in enumerate(run.outputs)
+            if not value.meta.stop_gradient and place not in joined
+        ]
+        self._is_plain = not (plan.derivative or run.draws or self._flagged)
+        buffers = (buffer for call in calls_of(plan) for buffer, _ in call.pointers)
+        saved = arena.side_by_side(b for b in buffers if b.home == "saved") if plan.backward else None
+        self._forward = Template(plan.forward, build, saved, is_backward=False)
+        self._backward = plan.backward and Template(plan.backward, build, saved, is_backward=True)
+        self._bindings: dict[object, _Binding] = {}
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        """The quickest way to call the run."""
+        if self._is_plain and not self._names:
+            return self._bind(()).forward or self._replay
+        return self.__call__
+
+    def __call__(self, *arguments: Any) -> Any:
+        numbers = arguments[self._count :]
+        # As text, because 0.0 == -0.0.
+        key = repr(numbers) if self._has_floats else numbers
+        binding = self._bindings.get(key)
+        if binding is None:
+            if len(self._bindings) >= _MOST_BINDINGS:
+                self._bindings.clear()
+            binding = self._bindings[key] = self._bind(numbers)
+        if binding.forward is None:
+            return self._replay(*arguments)
+        if self._is_plain:
+            return binding.forward(*arguments)
+        inputs = arguments[: self._count]
+        if self._draws:
+            inputs += tuple(draw.make(binding.symbols) for draw in self._draws)
+        outputs = binding.forward(*inputs)
+        if outputs is None:
+            return self._replay(*arguments)
+        for place in self._flagged:
+            outputs[place].stop_gradient = False
+        if (derivative := self.derivative) is None:
+            return outputs
+        tape = _Tape(self.sources, derivative, binding, inputs, outputs[-1])
+        trained = [inputs[place] for place in derivative.inputs]
+        autograd.join(tape, trained, tuple([outputs[place] for place in derivative.outputs]))
+        return outputs[:-1]
+
+    def _bind(self, numbers: Sequence[Any]) -> _Binding:
+        symbols = dict(zip(self._names, numbers))
+        if all(evaluate(condition, symbols) for condition in self._assumptions):
+            forward = self._forward.program(symbols, self._replay if self._is_plain else None)
+            backward = self._backward.program(symbols, None) if self._backward else None
+            if backward or not self._backward:
+                return _Binding(symbols, forward, backward)
+        return _Binding(symbols, None, None)
+
+
+class _Tape(autograd.Tape):
+    __slots__ = ("binding", "derivative", "inputs", "read", "saved", "sources", "versions")
+
+    def __init__(
+        self, sources: Any, derivative: Derivative, binding: _Binding, inputs: Any, saved: Any
+    ) -> None:
+        self.sources, self.derivative, self.binding = sources, derivative, binding
+        self.inputs, self.saved = inputs, saved
+        self.read = [inputs[place] for place in derivative.read]
+        self.versions = [tensor.inplace_version for tensor in self.read]
+
+    def gradients(self, seeds: Sequence[Any], *, create_graph: bool) -> Sequence[Any]:
+        if [tensor.inplace_version for tensor in self.read] != self.versions:
+            raise RuntimeError(
+                "A tensor used in gradient computation has been modified by an inplace operation."
+            )
+        program, derivative = self.binding.backward, self.derivative
+        if program and not create_graph and (found := program(self.saved, *self.read, *seeds)):
+            return found  # type: ignore[no-any-return]
+        given = dict(zip((*self.sources, *derivative.seeds), (*self.inputs, *seeds)))
+        return tuple(interpreter.evaluate(derivative.gradients, given, self.binding.symbols))
