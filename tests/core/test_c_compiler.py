@@ -53,7 +53,7 @@ def test_a_bad_cc_is_named(shop, command, message):
 def test_a_machine_without_a_compiler_is_told_to_install_one(shop, monkeypatch):
     shop.command = ""
     monkeypatch.setenv("PATH", str(shop.temporary))
-    with pytest.raises(BuildError, match="no C compiler was found. Install gcc or clang"):
+    with pytest.raises(BuildError, match=r"no C compiler was found\. Install gcc or clang"):
         shop.answer()
 
 
@@ -140,10 +140,10 @@ def test_parent_and_child_both_go_on_after_a_fork_during_a_compilation(shop, in_
     program = f"""
         job = toolchain.submit(SOURCE)
         wait_for("busy")
-        if not os.fork():
+        if not (child := os.fork()):
             open("forked", "w").close()
             {in_child}
             sys.exit()
-        print(os.wait()[1], job.result().answer())
+        print(os.waitpid(child, 0)[1], job.result().answer())
     """
     assert finish(shop.start(program))[:2] == (0, "42\n0 42")

@@ -105,7 +105,7 @@ def test_a_cache_that_is_a_file_warns(shop):
 
 
 def mounted(options, *folders):
-    """A command prefix that mounts a new file system, seen by that command alone, on each folder."""
+    """A command prefix that mounts on each folder a file system which only the command sees."""
     script = f'for f in "$1" "$2"; do mount -t tmpfs -o mode=700,{options} none "$f" || exit; done'
     script += '; shift 2; exec "$@"'
     launcher = ["unshare", "-rm", "sh", "-c", script, "sh", folders[0], folders[-1]]

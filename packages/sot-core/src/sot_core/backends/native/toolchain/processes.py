@@ -76,10 +76,9 @@ def run(command: Sequence[str], files: Mapping[str, str], output: str, seconds: 
 
 
 def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Running) -> None:
-    log = Path(folder, "log")
     # A sanitizer that is preloaded into Python has no business in the compiler.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    with running.lock, log.open("wb") as messages:
+    with running.lock:
         _refuse_at_exit(running)
         process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", *command],
@@ -87,8 +86,8 @@ def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Runni
             env={**environment, "TMPDIR": folder},
             bufsize=0,
             stdin=subprocess.PIPE,
-            stdout=messages,
-            stderr=messages,
+            stdout=subprocess.PIPE,  # A file would lose the message that the disk is full.
+            stderr=subprocess.STDOUT,
             start_new_session=True,  # So that one signal reaches the compiler's own children.
         )
         running.processes.add(process)
@@ -98,11 +97,14 @@ def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Runni
         timed_out.set()
         _kill(process.pid)
 
-    # wait(timeout) polls, and would notice the end up to 50 ms late.
+    # communicate(timeout) would close standard input, and so set off the watcher.
     timer = threading.Timer(seconds, give_up)
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # The process may have no more threads.
         timer.start()
+    assert process.stdout
+    with process.stdout:
+        messages = process.stdout.read()
     status = process.wait()
     timer.cancel()
     with running.lock:
@@ -111,7 +113,7 @@ def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Runni
     if timed_out.is_set():
         raise BuildError(f"{_describe(command)} did not finish in {seconds:g} seconds")
     if status:
-        text = log.read_text(encoding="utf-8", errors="replace").strip()[:_MESSAGE_LIMIT]
+        text = messages.decode(errors="replace").strip()[:_MESSAGE_LIMIT]
         raise BuildError(f"{_describe(command)} ended with status {status}: {text}")
 
 

@@ -1,0 +1,170 @@
+"""Times the hand-written kernels alone, as a share of the FMA peak.
+
+    python benchmarks/kernels.py [PATTERN] [--threads 2]
+
+Each call meets a different copy of its weights, as the layers of a network do, so they are not in
+the core's own caches. Operations are counted as the textbook algorithm does them, which lets
+Winograd's convolution and causal attention pass 100%.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from peak import peak_flops
+from sot_core.backends.native import library, toolchain
+
+WEIGHT_BYTES = 6 << 20
+CHANNELS_LAST, HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
+
+
+class Memory:
+    """The arrays of one case."""
+
+    def __init__(self, weight_bytes: int) -> None:
+        self.weight_bytes = weight_bytes
+        self.arrays: list[np.ndarray] = []
+
+    def __call__(
+        self, *shape: int, order: Sequence[int] | None = None, is_weight: bool = False
+    ) -> library.Operand:
+        """``order`` lists the axes from the outermost in memory."""
+        size = -(-math.prod(shape) // 16) * 16
+        copies = min(max(self.weight_bytes // (4 * size), 1), 64) if is_weight else 1
+        array = np.random.default_rng(0).standard_normal(copies * size + 16, "float32")
+        self.arrays.append(array[-array.ctypes.data % 64 // 4 :])
+        strides, stride = [0] * len(shape), 1
+        for axis in reversed(order or range(len(shape))):
+            strides[axis], stride = stride, stride * shape[axis]
+        pointer = f"p[{len(self.arrays) - 1}] + turn % {copies} * {size}"
+        return library.Operand(pointer, shape, tuple(strides))
+
+
+Work = tuple[library.Call, int]
+"""A call, and its multiply-adds."""
+
+
+def matmul(layout: str, m: int, n: int, k: int, new: Memory) -> Work:
+    """``layout`` has T for each operand that is transposed."""
+    left, right = ((1, 0) if letter == "T" else None for letter in layout)
+    a, b = new(m, k, order=left), new(k, n, order=right, is_weight=not left)
+    return library.matmul("float32", new(m, n, is_weight=bool(left)), a, b), m * n * k
+
+
+def conv(direction: str, sizes: Sequence[int], new: Memory) -> Work:
+    batch, inputs, outputs, side, size, stride, groups = sizes
+    out_side = (side - 1) // stride + 1
+    x = new(batch, inputs, side, side, order=CHANNELS_LAST if inputs > 4 else None)
+    y = new(batch, outputs, out_side, out_side, order=CHANNELS_LAST)
+    weight = new(outputs, inputs // groups, size, size, is_weight=True)
+    function, *operands = {
+        "y": (library.conv, y, x, weight),
+        "dx": (library.conv_input_grad, x, y, weight),
+        "dw": (library.conv_weight_grad, weight, x, y),
+    }[direction]
+    window = library.Window((stride, stride), (size // 2, size // 2))
+    count = batch * out_side**2 * math.prod(weight.shape)
+    return function("float32", *operands, window, groups), count
+
+
+def attention(direction: str, causal: bool, sizes: Sequence[int], new: Memory) -> Work:
+    batch, heads, queries, keys, depth = sizes
+
+    def rows(*counts: int) -> list[library.Operand]:
+        return [new(batch, heads, count, depth, order=HEADS_INSIDE) for count in counts]
+
+    out, q, k, v = rows(queries, queries, keys, keys)
+    stats = new(batch, heads, queries, 2).pointer
+    arguments = (out, stats, q, k, v, None, depth**-0.5, causal)
+    call, count = library.attention(*arguments), 2 * math.prod(sizes)
+    if direction == "y":
+        return call, count
+    grad = library.attention_grad(*rows(queries, keys, keys, queries), *arguments)
+    code = f"if (!turn) {{ {call.code} }} {grad.code}"
+    return library.Call(code, call.kernels | grad.kernels), 2 * count
+
+
+PRODUCTS = [
+    *[(256, 768, 256), (256, 256, 768), (512, 1024, 256), (512, 256, 1024), (1024, 1024, 1024)],
+    *[(200, 300, 500), (64, 512, 512), (24, 128, 64), (32, 1024, 1024), (8, 256, 128)],
+    *[(8, 64, 64), (4, 384, 128), (4, 1000, 1280), (1, 2048, 512)],
+]
+# Batch, input channels, output channels, side of the image, side of the filter, stride, groups.
+CONVOLUTIONS = [
+    *[(4, 3, 64, 112, 7, 2, 1), (4, 3, 32, 112, 3, 2, 1), (4, 64, 64, 28, 3, 1, 1)],
+    *[(4, 128, 128, 14, 3, 1, 1), (4, 256, 256, 7, 3, 1, 1), (4, 512, 512, 4, 3, 1, 1)],
+    *[(4, 64, 128, 28, 3, 2, 1), (4, 256, 512, 7, 3, 2, 1), (4, 128, 256, 14, 1, 2, 1)],
+    *[(2, 16, 16, 64, 3, 1, 1), (2, 24, 40, 32, 5, 1, 1), (2, 512, 512, 2, 3, 1, 1)],
+    *[(4, 16, 96, 56, 1, 1, 1), (4, 32, 16, 56, 1, 1, 1), (4, 144, 24, 28, 1, 1, 1)],
+    *[(4, 32, 192, 14, 1, 1, 1), (4, 576, 96, 7, 1, 1, 1), (4, 160, 960, 4, 1, 1, 1)],
+    *[(4, 128, 128, 14, 3, 1, 32), (4, 32, 32, 56, 3, 1, 32), (4, 96, 96, 56, 3, 2, 96)],
+    *[(4, 144, 144, 28, 3, 1, 144), (4, 384, 384, 7, 3, 1, 384), (4, 960, 960, 4, 3, 1, 960)],
+    (2, 96, 96, 28, 7, 1, 96),
+]
+# Batch, heads, queries, keys, depth.
+ATTENTIONS = [
+    *[(4, 4, 128, 128, 64), (1, 4, 512, 512, 64), (2, 8, 49, 49, 32), (2, 4, 12, 12, 16)],
+    *[(1, 4, 4, 4, 32), (1, 8, 1, 256, 64)],
+]
+
+
+def cases() -> Iterator[tuple[str, Callable[[Memory], Work]]]:
+    for sizes in PRODUCTS:
+        for layout, order in {"NN": (0, 1, 2), "NT": (0, 2, 1), "TN": (2, 1, 0)}.items():
+            m, n, k = (sizes[i] for i in order)
+            yield f"matmul {layout} {m}x{n}x{k}", partial(matmul, layout, m, n, k)
+    for sizes in CONVOLUTIONS:
+        name = "{}x{}>{} side {} filter {} stride {} groups {}".format(*sizes)
+        for direction in ("y", "dx", "dw") if sizes[1] > 4 else ("y", "dw"):
+            yield f"conv {direction:2} {name}", partial(conv, direction, sizes)
+    for sizes in ATTENTIONS:
+        for causal in (False, True) if sizes[2] > 100 else (False,):
+            for direction in ("y", "dx"):
+                name = f"attention {direction:2} {'x'.join(map(str, sizes))}{' causal' * causal}"
+                yield name, partial(attention, direction, causal, sizes)
+
+
+def seconds_for(call: library.Call, count: int, memory: Memory, duration: float) -> float:
+    """The least time for one call."""
+    source = f"""SOT_EXPORT int run(float **p, long turn, long end) {{
+        for (; turn < end; turn++) {{ {call.code} }}
+        return 0;
+    }}"""
+    run = toolchain.submit(source, call.kernels).result().run
+    pointers = (ctypes.c_void_p * len(memory.arrays))(*(a.ctypes.data for a in memory.arrays))
+    calls, times, end = 1 + 10**7 // (count + 10**4), [], time.perf_counter() + duration
+    while len(times) < 5 or time.perf_counter() < end:
+        start, turn = time.perf_counter(), len(times) * calls
+        if run(pointers, ctypes.c_long(turn), ctypes.c_long(turn + calls)):
+            raise MemoryError
+        times.append((time.perf_counter() - start) / calls)
+    return min(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression of names")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each case")
+    parser.add_argument("--hot", action="store_true", help="reuse the weights, as a loop does")
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = str(options.threads)
+    peak = peak_flops() * options.threads
+    print(f"FMA peak {peak / 1e9:.0f} GFLOP/s")
+    for name, make in cases():
+        if re.search(options.pattern, name):
+            call, count = make(memory := Memory(0 if options.hot else WEIGHT_BYTES))
+            seconds = seconds_for(call, count, memory, options.seconds)
+            print(f"{name:58}{seconds * 1e6:9.1f} us {2 * count / seconds / peak:5.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
