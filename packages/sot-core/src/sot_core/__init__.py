@@ -1,1 +1,40 @@
-"""A JIT for PaddlePaddle: the behaviour of eager mode, several times faster."""
+"""A JIT for PaddlePaddle: ``model = symbolic_translate(model)``."""
+
+from sot_core import events, reasons
+from sot_core.api import reset, symbolic_translate, wait_until_compiled
+from sot_core.backends import get_backend, register_backend
+from sot_core.errors import BreakGraphError, FallbackError, InnerError
+from sot_core.events import Stats, listen, stats
+from sot_core.extension import Translation, allow_in_graph, disable, translates
+from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
+from sot_core.sir.graph import Graph, Meta, Statement, Value
+from sot_core.sir.symbols import Expr, Symbol
+
+__all__ = [
+    "BreakGraphError",
+    "Expr",
+    "FallbackError",
+    "Graph",
+    "InnerError",
+    "Meta",
+    "Statement",
+    "Stats",
+    "Symbol",
+    "Translation",
+    "Value",
+    "allow_dynamic_shape_guard",
+    "allow_in_graph",
+    "disable",
+    "events",
+    "get_backend",
+    "listen",
+    "min_graph_size_guard",
+    "reasons",
+    "register_backend",
+    "reset",
+    "stats",
+    "strict_mode_guard",
+    "symbolic_translate",
+    "translates",
+    "wait_until_compiled",
+]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from sot_core.reasons import BreakGraphReasonBase, Location
@@ -36,12 +38,15 @@ class Translated(Event):
 @dataclass(frozen=True)
 class Broke(Event):
     reason: BreakGraphReasonBase
+    stack: tuple[CodeType, ...] = ()
+    """The code of each frame that was being simulated, outermost first."""
 
 
 @dataclass(frozen=True)
 class FellBack(Event):
     location: Location
     message: str
+    stack: tuple[CodeType, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,15 @@ def listen(listener: Callable[[Event], None]) -> contextlib.ExitStack:
     subscription = contextlib.ExitStack()
     subscription.callback(_listeners.remove, listener)
     return subscription
+
+
+def has_listeners() -> bool:
+    return bool(_listeners)
+
+
+def is_from_listener(error: BaseException) -> bool:
+    """Whether a listener raised the error, which is then the user's to see."""
+    return any(frame.f_code is emit.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def emit(event: Event) -> None:

@@ -72,6 +72,12 @@ CACHE_DIR = Setting("SOT_CACHE_DIR", str, "a folder", "")
 C_COMPILER = Setting("CC", str, "a command", "")
 
 
+def check_all() -> None:
+    """Raises ``ValueError`` for a variable that is set wrongly."""
+    for setting in (LOG_LEVEL, MIN_GRAPH_SIZE, STRICT_MODE, ALLOW_DYNAMIC_SHAPE, COLLECT_INFO):
+        setting.get()
+
+
 def strict_mode_guard(value: bool) -> contextlib._GeneratorContextManager[None]:
     """Overrides ``STRICT_MODE``, as a context manager or a decorator."""
     return STRICT_MODE.guard(value)

@@ -90,10 +90,14 @@ class _Writer:
 def _evaluate(source: Source, arguments: Sequence[Any], known: dict[Source, Any]) -> Any:
     if source not in known:
         scope = {
-            f"o{index}": _evaluate(operand, arguments, known) if type(operand) is Source else operand
+            f"o{index}": _evaluate(operand, arguments, known)
+            if type(operand) is Source
+            else operand
             for index, operand in enumerate(source.operands)
         }
-        known[source] = eval(_compiled(source.template, len(scope)), {"arguments": arguments}, scope)
+        known[source] = eval(
+            _compiled(source.template, len(scope)), {"arguments": arguments}, scope
+        )
     return known[source]
 
 

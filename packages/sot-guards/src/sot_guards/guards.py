@@ -44,7 +44,9 @@ def is_object(source: Source, value: Any) -> Guard:
     if type(value) in _SINGLETONS:
         return holds("{} is {}", source, value)
     # A dead weak reference gives None, which a source may give too.
-    return holds("{} is {} is not None", source, pinned(value), label=f"{source} is {describe(value)}")
+    return holds(
+        "{} is {} is not None", source, pinned(value), label=f"{source} is {describe(value)}"
+    )
 
 
 def distinct(*sources: Source) -> Guard:

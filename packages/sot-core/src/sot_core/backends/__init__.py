@@ -1,1 +1,93 @@
-"""The ways to run a graph."""
+"""Backends turn a graph into something that runs it."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Union
+
+from sot_core import settings
+from sot_core.backends.probation import OnProbation
+from sot_core.plugins import entry_point, entry_points
+from sot_core.sir.graph import Graph, Value
+
+Runner = Callable[..., Sequence[Any]]
+Backend = Callable[[Graph, Sequence[Any]], Runner]
+Choice = Union[str, Backend]
+
+_GROUP = "sot_core.backends"
+_BUILT_IN = ("auto", "native", "paddle", "replay")
+_registered: dict[str, Backend] = {}
+
+
+class Compiled(Protocol):
+    run: Runner
+    """Read anew for each call: it changes when code is ready, or is demoted."""
+
+
+def register_backend(name: str, backend: Backend | None = None) -> Any:
+    """Makes ``backend=name`` stand for the callable. With a name alone, it is a decorator."""
+    if not isinstance(name, str) or name in _BUILT_IN:
+        raise ValueError(f"a backend's name must be a string other than {', '.join(_BUILT_IN)}")
+    if backend is None:
+        return functools.partial(register_backend, name)
+    if not callable(backend):
+        raise TypeError(f"a backend must be callable, not {type(backend).__name__}")
+    _registered[name] = backend
+    return backend
+
+
+def get_backend(backend: Choice) -> Backend:
+    """Any choice of ``backend=`` as a callable, which has compiled by the time that it returns."""
+    choice = resolve(backend)
+    if callable(choice):
+        return choice
+
+    def compile_now(graph: Graph, example_inputs: Sequence[Any]) -> Runner:
+        compiled = compile_graph(graph, example_inputs, choice, wait=True)
+        return lambda *inputs: compiled.run(*inputs)
+
+    return compile_now
+
+
+def resolve(backend: Choice) -> Choice:
+    """The name of a built-in backend, or a callable."""
+    if not isinstance(backend, str):
+        if callable(backend):
+            return backend
+    elif backend in _BUILT_IN:
+        return backend
+    elif found := _registered.get(backend) or entry_point(_GROUP, backend):
+        return found
+    choices = ", ".join(sorted({*_BUILT_IN, *_registered, *entry_points(_GROUP)}))
+    kind = ValueError if isinstance(backend, str) else TypeError
+    raise kind(f"backend must be a callable or one of {choices}, not {backend!r}")
+
+
+def compile_graph(
+    graph: Graph, example_inputs: Sequence[Any], backend: Choice, *, wait: bool
+) -> Compiled:
+    if callable(backend):
+        return OnProbation(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
+    name = built_in_for(graph, backend)
+    if name == "native":
+        from sot_core.backends.native import compile_native
+
+        return compile_native(graph, example_inputs, wait=wait)
+    if name == "paddle":
+        from sot_core.backends.static import compile_static
+
+        return OnProbation(graph, example_inputs, compile_static, name)
+    return types.SimpleNamespace(run=graph.replay)
+
+
+def built_in_for(graph: Graph, name: str) -> str:
+    """The built-in backend that gets the graph. Device memory never reaches the native one."""
+    if len(graph.statements) < settings.MIN_GRAPH_SIZE.get():
+        return "replay"
+    if name not in ("auto", "native"):
+        return name
+    values = [*graph.inputs, *(value for each in graph.statements for value in each.outputs)]
+    places = {value.meta.place for value in values if isinstance(value, Value)}
+    return "native" if places <= {"cpu", "numpy"} else "replay"

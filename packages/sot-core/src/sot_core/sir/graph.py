@@ -158,7 +158,9 @@ class Graph:
         lines = [f"graph {self.name}("]
         for value in self.inputs:
             if isinstance(value, Value):
-                lines.append(f"    {value}: {value.meta},{'  # ' * bool(value.origin)}{value.origin}")
+                lines.append(
+                    f"    {value}: {value.meta},{'  # ' * bool(value.origin)}{value.origin}"
+                )
             else:
                 lines.append(f"    {value}: {type(value.hint).__name__},")
         lines.append("):")

@@ -47,7 +47,9 @@ def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
         for key, item in statement.kwargs.items():
             plain = key.isidentifier() and not keyword.iskeyword(key)
             parts.append(f"{key}={render(item)}" if plain else f"**{{{key!r}: {render(item)}}}")
-        body.append(f"{_target(statement.result)} = {render(statement.function)}({', '.join(parts)})")
+        body.append(
+            f"{_target(statement.result)} = {render(statement.function)}({', '.join(parts)})"
+        )
         body += [f"{new} = {old}" for old, new in statement.updates]
         if dead:
             body.append(f"del {', '.join(dead)}")
@@ -69,7 +71,9 @@ def _target(result: Any) -> str:
 
 def _last_uses(graph: Graph) -> list[list[str]]:
     """The names to delete after each statement, so that replay needs no more memory than eager."""
-    seen: set[Any] = {value for value in (*graph.inputs, *graph.outputs) if isinstance(value, Value)}
+    seen: set[Any] = {
+        value for value in (*graph.inputs, *graph.outputs) if isinstance(value, Value)
+    }
     dead = []
     for statement in reversed(graph.statements):
         last = dict.fromkeys(v for v in (*statement.inputs, *statement.outputs) if v not in seen)

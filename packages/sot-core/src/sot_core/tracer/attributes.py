@@ -141,7 +141,9 @@ SUPER_FIELDS = ("__thisclass__", "__self__", "__self_class__")
 
 def _is_data_descriptor(t: Tracer, member: Value) -> bool:
     kind = t.type_of(member)
-    return bool(t.lookup(kind, "__get__") and (t.lookup(kind, "__set__") or t.lookup(kind, "__delete__")))
+    return bool(
+        t.lookup(kind, "__get__") and (t.lookup(kind, "__set__") or t.lookup(kind, "__delete__"))
+    )
 
 
 def bind(t: Tracer, member: Value, owner: Value | None, cls: type) -> Any:
@@ -212,7 +214,9 @@ def _get_member(t: Tracer, descriptor: Any, owner: Value) -> Any:
         attributes_of(t, owner)
         return instance_dict(t, owner)
     if isinstance(owner, Tensor) and not name.startswith("__") and base.__name__ == "Tensor":
-        raise BreakGraphError(DygraphInconsistentWithStaticBreak(f"a tensor's {name} is not tracked"))
+        raise BreakGraphError(
+            DygraphInconsistentWithStaticBreak(f"a tensor's {name} is not tracked")
+        )
     if isinstance(owner, Symbolic) or base in (int, float):
         return folding.fold(t, descriptor.__get__, [scalar_of(t, owner)])
     if base is np.ndarray and name in _ARRAY_FACTS:
@@ -236,7 +240,9 @@ def set_attribute(t: Tracer, base: type, owner: Value, name: str, value: Value) 
     if base.__module__.partition(".")[0] not in _ORDINARY_C_TYPES:
         raise unsupported(f"setting an attribute of a {cls.__name__}")
     member = t.lookup(cls, name)
-    if member and (t.lookup(t.type_of(member), "__set__") or t.lookup(t.type_of(member), "__delete__")):
+    if member and (
+        t.lookup(t.type_of(member), "__set__") or t.lookup(t.type_of(member), "__delete__")
+    ):
         return _set_through(t, t.look(member), owner, value)
     if base is type:
         assert isinstance(owner, Constant)

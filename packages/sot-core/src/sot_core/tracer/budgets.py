@@ -16,30 +16,36 @@ STATEMENTS = 100_000
 STEPS = 5_000_000
 ITEMS = 100_000
 """The longest container that is unpacked item by item."""
+TRANSLATIONS = 64
+"""Of one function, or one place after a break."""
+IDLE_SEGMENTS = 1000
+"""Segments in a row without a graph, past which they cost more than they can bring."""
 
 
-class OverBudget(FallbackError):
-    """CPython is to run ``frame`` from where the trace entered it, which saves tracing again."""
+class HandOver(FallbackError):
+    """CPython is to take over at an earlier ``step``."""
 
-    def __init__(self, message: str, frame: Frame, *, recursive: bool = False) -> None:
+    def __init__(self, message: str, step: int, *, recursive: bool = False) -> None:
         super().__init__(message, recursive=recursive)
-        self.frame = frame
+        self.step = step
 
 
 def check_loop(t: Tracer, frame: Frame) -> None:
     if frame.rounds > LOOP_ROUNDS:
-        raise OverBudget(f"a loop goes on for more than {LOOP_ROUNDS} rounds", frame)
+        # From the frame's start, which saves tracing all those rounds again.
+        start = 0 if frame.called_at is None else frame.called_at + 1
+        raise HandOver(f"a loop goes on for more than {LOOP_ROUNDS} rounds", start)
     _check_size(t)
 
 
 def check_call(t: Tracer) -> None:
     if len(t.frames) > CALL_DEPTH:
-        raise OverBudget(f"calls nest more than {CALL_DEPTH} deep", t.frames[0], recursive=True)
+        raise HandOver(f"calls nest more than {CALL_DEPTH} deep", 0, recursive=True)
     _check_size(t)
 
 
 def _check_size(t: Tracer) -> None:
     if t.step > STEPS:
-        raise OverBudget(f"it takes more than {STEPS} instructions", t.frames[0], recursive=True)
+        raise HandOver(f"it takes more than {STEPS} instructions", 0, recursive=True)
     if len(t.recorder.statements) > STATEMENTS:
-        raise OverBudget(f"the graph has more than {STATEMENTS} statements", t.frames[0])
+        raise HandOver(f"the graph has more than {STATEMENTS} statements", 0)

@@ -77,7 +77,9 @@ def call_special(t: Tracer, owner: Value, name: str, args: Arguments, kwargs: Ke
     return call_method(t, method, owner, args, kwargs)
 
 
-def call_method(t: Tracer, method: Value, owner: Value, args: Arguments, kwargs: Keywords) -> Outcome:
+def call_method(
+    t: Tracer, method: Value, owner: Value, args: Arguments, kwargs: Keywords
+) -> Outcome:
     if is_plain_method(t.type_of(method)):
         return call(t, method, [owner, *args], kwargs)
     from sot_core.tracer.polyfills.protocol import call_descriptor
@@ -127,7 +129,9 @@ def _cannot_look_inside(real: Any) -> BreakGraphError:
     return BreakGraphError(BuiltinFunctionBreak(f"{name} is compiled code"))
 
 
-def _run_meaning(t: Tracer, meaning: Meaning, real: Any, args: Arguments, kwargs: Keywords) -> Outcome:
+def _run_meaning(
+    t: Tracer, meaning: Meaning, real: Any, args: Arguments, kwargs: Keywords
+) -> Outcome:
     try:
         return meaning(t, *args, **kwargs)
     except TypeError:
@@ -161,8 +165,6 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
     code_value = t.look(get_field(t, function, "__code__") or NONE)
     assert isinstance(code_value, Constant)
     code = code_value.value
-    if meaning := meaning_of(code):
-        return meaning(t, function, args, kwargs)
     namespace = t.look(get_field(t, function, "__globals__") or NONE)
     real_namespace = namespace.value if isinstance(namespace, Constant) else namespace.real  # type: ignore[attr-defined]
     if real_namespace is None or code.co_flags & _ASYNC:
@@ -178,6 +180,7 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
         return frame
     frame.generator = Generator(frame, born=t.step - 1)
     t.generators.append(frame.generator)
+    t.births[t.step - 1] = t.location
     return frame.generator
 
 
@@ -195,10 +198,14 @@ def enter(
     return Frame(program, namespace, [*parameters, *unbound, *cells], author)
 
 
-def _bind(t: Tracer, function: Value, code: types.CodeType, args: Arguments, kwargs: Keywords) -> Arguments:
+def _bind(
+    t: Tracer, function: Value, code: types.CodeType, args: Arguments, kwargs: Keywords
+) -> Arguments:
     """The parameters' values. A wrong call is made for real, to get CPython's own error."""
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-    takes_more, takes_others = (code.co_flags & f for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
+    takes_more, takes_others = (
+        code.co_flags & f for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
+    )
     if len(args) == positional == named and not (kwargs or takes_more or takes_others):
         return args
     names = code.co_varnames[:named]
@@ -221,7 +228,11 @@ def _bind(t: Tracer, function: Value, code: types.CodeType, args: Arguments, kwa
                 raise wrong_call
             bound[name] = default
     rest = [new_tuple(*args[positional:])] if takes_more else []
-    return [*map(bound.__getitem__, names), *rest, *([new_dict(t, others.items())] if takes_others else [])]
+    return [
+        *map(bound.__getitem__, names),
+        *rest,
+        *([new_dict(t, others.items())] if takes_others else []),
+    ]
 
 
 def _default(t: Tracer, function: Value, name: str, from_end: int) -> Value | None:

@@ -104,7 +104,9 @@ def key_of(t: Tracer, value: Value) -> Hashable:
     if value.cls is tuple:
         return tuple(key_of(t, item) for item in items_of(t, value))
     t.lookup(value.cls, "__eq__"), t.lookup(value.cls, "__hash__")
-    is_plain = all(type_lookup(value.cls, n, None) is vars(object)[n] for n in ("__eq__", "__hash__"))
+    is_plain = all(
+        type_lookup(value.cls, n, None) is vars(object)[n] for n in ("__eq__", "__hash__")
+    )
     if not (is_plain or isinstance(value, Tensor)) or value.cls is types.MethodType:
         raise unsupported(f"a {value.cls.__name__} as a key")
     t.identify(value)
@@ -138,7 +140,8 @@ def members_of(t: Tracer, collection: Value) -> Any:
         base = base_of(collection.cls)
         listing = Source("tuple({}({}))", base.__iter__, collection.source)
         keys = tuple(base.__iter__(collection.real))
-        collection.contents = base(_load_keys(t, keys, collection.source, listing))
+        collection.order = _load_keys(t, keys, collection.source, listing)
+        collection.contents = base(collection.order)
     return collection.contents
 
 
@@ -270,7 +273,9 @@ def new_dict(t: Tracer, entries: Iterable[tuple[Hashable, Value]] = (), cls: typ
 def index_of(t: Tracer, value: Value) -> Any:
     """A subscript of a sequence, as a real int or slice."""
     value = t.concrete(scalar_of(t, value))
-    if isinstance(value, Constant) and (type(value.value) is slice or hasattr(value.value, "__index__")):
+    if isinstance(value, Constant) and (
+        type(value.value) is slice or hasattr(value.value, "__index__")
+    ):
         return value.value
     if isinstance(value, Object) and value.cls is slice:
         parts = slice_parts(t, value)
@@ -291,4 +296,6 @@ def number_of(value: Value) -> Any:
     """The int, float, bool or expression in a value that was looked at; else ``None``."""
     if type(value) is Symbolic:
         return value.expr
-    return value.value if type(value) is Constant and type(value.value) in (int, float, bool) else None
+    return (
+        value.value if type(value) is Constant and type(value.value) in (int, float, bool) else None
+    )

@@ -20,6 +20,11 @@ def place_name(place: Any) -> str:
     return str(place)[len("Place(") : -1]
 
 
+def place_called(name: str) -> Any:
+    """The object that a tensor on that device has as its ``place``."""
+    return paddle.to_tensor(0, place=name).place
+
+
 def tensor_guards(source: Source, real: Any) -> list[Guard]:
     dtype = source.attribute("dtype")
     guards = [
@@ -41,12 +46,15 @@ def mode_guards() -> list[Guard]:
     dtype = Source("{}.get_default_dtype()", LayerHelperBase, label="paddle.get_default_dtype()")
     autocast = Source("{}()", _autocast_state, label="the state of paddle.amp.auto_cast")
     guards = [
+        holds("{}", Source("{}()", framework.in_dygraph_mode, label="paddle.in_dynamic_mode()")),
         holds("{} is {}", grad, core._has_grad()),
         holds("{} == {}", dtype, LayerHelperBase.get_default_dtype()),
         holds("{} == {}", autocast, _autocast_state()),
     ]
     if _HAS_DEVICES:
-        device = Source("str({}())", framework._current_expected_place_, label="paddle.get_device()")
+        device = Source(
+            "str({}())", framework._current_expected_place_, label="paddle.get_device()"
+        )
         guards.append(holds("{} == {}", device, str(framework._current_expected_place_())))
     return guards
 

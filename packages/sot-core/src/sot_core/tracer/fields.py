@@ -67,7 +67,7 @@ def instance_dict(t: Tracer, owner: Value) -> Object | None:
     if not cls.__dictoffset__ and not issubclass(cls, threading.local):
         return None
     if isinstance(owner, Constant):
-        found = t.look(t.read(_real_dict(owner.value), pinned(owner.value).apply(_real_dict)))
+        found = t.look(t.read(real_dict(owner.value), pinned(owner.value).apply(real_dict)))
         assert isinstance(found, Object)
         return found
     assert isinstance(owner, Object)
@@ -77,8 +77,8 @@ def instance_dict(t: Tracer, owner: Value) -> Object | None:
         else:
             source = owner.source.attribute("__dict__")
             if not _is_undisturbed(cls):
-                source = owner.source.apply(_real_dict, label=str(source))
-            owner.fields["__dict__"] = t.read(_real_dict(owner.real), source)
+                source = owner.source.apply(real_dict, label=str(source))
+            owner.fields["__dict__"] = t.read(real_dict(owner.real), source)
     found = t.look(owner.fields["__dict__"])
     assert isinstance(found, Object)
     return found
@@ -91,7 +91,7 @@ def attributes_of(t: Tracer, owner: Value) -> Table | None:
     return table_of(t, found, prefix=f"{owner.source}.")
 
 
-def _real_dict(real: Any) -> Any:
+def real_dict(real: Any) -> Any:
     if type(type_lookup(type(real), "__dict__", None)) is property:
         raise unsupported(f"{type(real).__name__}.__dict__")
     base = threading.local if issubclass(type(real), threading.local) else object

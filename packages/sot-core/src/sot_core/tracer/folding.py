@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
-from sot_guards import Source, equals, is_comparable
+from sot_guards import Source, equals, exists, is_comparable
 
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
@@ -52,7 +52,10 @@ _NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array ar
     issubdtype linspace log max mean median min ndim ones prod repeat round shape sin size sort
     sqrt stack sum tile tril triu where zeros"""
 _PURE = [
-    *(getattr(builtins, name) for name in "ascii bin bytes chr complex divmod hex oct ord pow".split()),
+    *(
+        getattr(builtins, name)
+        for name in "ascii bin bytes chr complex divmod hex oct ord pow".split()
+    ),
     *(round, range, os.fspath, np.dtype, paddle.CPUPlace),
     *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
     *(getattr(np.ndarray, name) for name in _ARRAY_READERS.split()),
@@ -117,23 +120,32 @@ def _deferred_text(t: Tracer, function: Any, args: Sequence[Value], kwargs: Any)
         return None
     if function is str.join and t.type_of(args[-1]) in (list, tuple):
         function, args = _join, [args[0], *items_of(t, args[1])]
-    reals, operands = [], []
-    for arg in args:
-        if t.type_of(arg) not in (str, int, float, bool):
-            return None
-        if type(arg) is Unread:
-            reals.append(arg.real), operands.append(arg.source)  # type: ignore[func-returns-value]
-        elif type(arg) is Symbolic:
-            reals.append(arg.expr.hint), operands.append(t.source_of(arg.expr))  # type: ignore[func-returns-value]
-        else:
-            reals.append(arg.value), operands.append(arg.value)  # type: ignore[attr-defined, func-returns-value]
+    if not all(t.type_of(arg) in (str, int, float, bool) for arg in args):
+        return None
+    return deferred(t, function, args)
+
+
+def deferred(t: Tracer, function: Any, args: Sequence[Value]) -> Value | None:
+    """A pure call on scalars as a source of its own, if any of them can change and it succeeds."""
+    reals, operands = zip(*[_real_and_operand(t, arg) for arg in args]) if args else ((), ())
     if not any(type(operand) is Source for operand in operands):
         return None
     try:
-        text = function(*reals)
+        result = function(*reals)
     except Exception:
         return None
-    return t.read(text, Source(f"{{}}({', '.join(['{}'] * len(args))})", function, *operands))
+    source = Source(f"{{}}({', '.join(['{}'] * len(args))})", function, *operands)
+    # If other values make it raise, the guard fails, and the next translation raises in its turn.
+    t.guards.append(exists(source))
+    return t.read(result, source)
+
+
+def _real_and_operand(t: Tracer, value: Value) -> tuple[Any, Any]:
+    if isinstance(value, Unread):
+        return value.real, value.source
+    if isinstance(value, Symbolic):
+        return value.expr.hint, t.source_of(value.expr)
+    return t.real_of(value), t.real_of(value)
 
 
 def _join(separator: str, *parts: str) -> str:

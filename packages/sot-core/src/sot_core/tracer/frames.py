@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+import paddle
+
 from sot_core.bytecode.instructions import Instruction, Program
 from sot_core.bytecode.liveness import live_slots
 from sot_core.bytecode.lowering import lower
@@ -18,9 +20,7 @@ from sot_core.reasons import Location
 from sot_core.tracer.values import NONE, Generator, Value
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_INSPECTS_FRAME = frozenset(
-    {"locals", "vars", "dir", "eval", "exec", "super", "breakpoint", "set_trace", "f_locals"}
-)
+_PADDLE = os.path.dirname(paddle.__file__) + os.sep
 
 
 class Author(enum.Enum):
@@ -37,6 +37,11 @@ class Place(NamedTuple):
     depth: int
     author: Author
     is_handling: bool
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether an exception in the last instruction would reach a handler."""
+        return self.program.instructions[self.position - 1].handler is not None
 
     @property
     def location(self) -> Location:
@@ -68,21 +73,16 @@ class Frame:
         is_handling = self.handled is not NONE
         return Place(self.program, self.index, len(self.stack), self.author, is_handling)
 
-    def live_slots(self) -> Sequence[int] | frozenset[int]:
+    @property
+    def is_users(self) -> bool:
+        """Whether a user would recognise the code as their own, or their model library's."""
+        return self.author is Author.USER and not self.program.code.co_filename.startswith(_PADDLE)
+
+    def live_slots(self) -> frozenset[int]:
         """The slots that may still be read, also if the last instruction raises."""
-        if not _INSPECTS_FRAME.isdisjoint(self.program.code.co_names):
-            return self._inspectable_slots()
-        return self._read_slots()
-
-    def _read_slots(self) -> frozenset[int]:
         live = _liveness(self.program)
-        return live[self.index] | live[max(self.index - 1, 0)]
-
-    def _inspectable_slots(self) -> Sequence[int] | frozenset[int]:
-        names = self.program.slots
-        if _INSPECTS_FRAME.intersection(self.program.code.co_names) != {"super"}:
-            return range(len(names))
-        return self._read_slots() | {i for i, name in enumerate(names) if not i or name == "__class__"}
+        handler = self.instructions[self.index - 1].handler if self.index else None
+        return live[self.index] | live[handler.target] if handler else live[self.index]
 
 
 _programs: dict[int, Program] = {}
@@ -102,7 +102,9 @@ def forget_programs() -> None:
 def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
     module = dict.get(namespace, "__name__")
     module = module if type(module) is str else ""
-    if module.startswith(("sot_core.tracer.polyfills", "sot_core.bytecode")):
+    if module.startswith(
+        ("sot_core.tracer.polyfills", "sot_core.bytecode", "sot_core.runtime.wrappers")
+    ):
         return Author.TRANSLATOR
     package, path = module.partition(".")[0], code.co_filename
     if package == "paddle":
@@ -119,4 +121,6 @@ def _uses_paddle(package: str) -> bool:
     if package in ("sot_core", "sot_guards", ""):
         return not package
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(package)]
-    return any({"paddle", "nn"} & object.__getattribute__(m, "__dict__").keys() for m in modules if m)
+    return any(
+        {"paddle", "nn"} & object.__getattribute__(m, "__dict__").keys() for m in modules if m
+    )

@@ -12,17 +12,17 @@ _NUMPY_VERSIONS = 3
 
 class History:
     def __init__(self) -> None:
-        self._seen: dict[str, set[Hashable]] = {}
+        self._seen: dict[Source, set[Hashable]] = {}
         self.dynamic: bool | None = None
         """The ``dynamic`` option for the translation under way."""
-        self.fixed: set[str] = set()
+        self.fixed: set[Source] = set()
         """Sizes that the translation under way needs as constants anyway."""
         self.fresh_results: frozenset[Source] = frozenset()
         """What a graph break has just computed, and is not expected to be the same again."""
 
     def is_changing(self, source: Source, value: float, *, is_size: bool = False) -> bool:
         versions = self._note(source, repr(value))
-        if self.dynamic is False or str(source) in self.fixed:
+        if self.dynamic is False or source in self.fixed:
             return False
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))
@@ -32,6 +32,6 @@ class History:
         return versions <= _NUMPY_VERSIONS and source not in self.fresh_results
 
     def _note(self, source: Source, version: Hashable) -> int:
-        versions = self._seen.setdefault(str(source), set())
+        versions = self._seen.setdefault(source, set())
         versions.add(version)
         return len(versions)

@@ -37,7 +37,9 @@ from sot_core.tracer.world import World
 class Tracer(World):
     """One attempt at one segment. It changes nothing outside itself, so it can be thrown away."""
 
-    def __init__(self, history: History, log: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, history: History, origin: Location, log: Callable[[str], None] | None = None
+    ) -> None:
         self.recorder = Recorder(self)
         super().__init__(history, self.recorder.open_tensor)
         self.frames: list[Frame] = []
@@ -50,6 +52,10 @@ class Tracer(World):
         self.result: Value | None = None
         self.exception: Value | None = None
         self.callers_exception = self.observe(_current_exception)
+        self.origin = origin
+        self.parameters: frozenset[Value] = frozenset()
+        self.births: dict[int, Location] = {}
+        """Where each generator was made, by step."""
         self._log = log
 
     def run(self, stop: int | None = None) -> None:
@@ -65,7 +71,11 @@ class Tracer(World):
             try:
                 _HANDLERS[instruction.op](self, frame, instruction.argument)
             except Raised as raised:
-                self.throw(raised.exception, chain=instruction.op is not Op.RERAISE)
+                chain = instruction.op is not Op.RERAISE
+                if raised.thrown_into:
+                    # It is chained only to what the generator itself is handling.
+                    chain = any(each.handled is not NONE for each in raised.thrown_into.frames)
+                self.throw(raised.exception, chain=chain)
 
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
         return calls.call(self, function, args, kwargs)
@@ -106,8 +116,8 @@ class Tracer(World):
     def location(self) -> Location:
         """The innermost line that a user would recognise as their own."""
         visible = [frame for frame in self.frames if frame.author is not Author.TRANSLATOR]
-        own = [frame for frame in visible if not frame.is_paddles]
-        return (own or visible or self.frames)[-1].place.location
+        own = [frame for frame in visible if frame.is_users] or visible
+        return own[-1].place.location if own else self.origin
 
     def _push(self, *frames: Frame) -> None:
         for frame in frames:
@@ -143,7 +153,8 @@ class Tracer(World):
     def is_unbound(self, value: Value) -> bool:
         if type(value) is Unread:
             # Only a slot that was carried over from another segment can turn out to be empty.
-            return not value.source.operands and self.is_singleton(value, UNBOUND)
+            is_carried = not value.source.operands and value not in self.parameters
+            return is_carried and self.is_singleton(value, UNBOUND)
         return type(value) is Constant and value.value is UNBOUND
 
     def _load_slot(self, frame: Frame, slot: int) -> None:

@@ -34,7 +34,13 @@ _LARGEST_KNOWN = 64
 
 
 class Cut(Exception):
-    """The segment has to end before this instruction, and the next one can simply do it."""
+    """The segment has to end before this instruction, and the next one can simply do it.
+
+    If an iterator is in the way, it has to be made for real at step ``born``.
+    """
+
+    def __init__(self, born: int | None = None) -> None:
+        self.born = born
 
 
 class Recorder:
@@ -46,12 +52,13 @@ class Recorder:
         self.grad_enabled: bool = core._has_grad()
         self.reads_modes = False
         """Whether the trace depends on the gradient mode, the default dtype and so on."""
-        self._grad_on_entry = self.grad_enabled
+        self.grad_on_entry = self.grad_enabled
         self._producers: dict[graph.Value, Statement] = {}
         self._mutated: set[graph.Value] = set()
         self._arrays: dict[Object, graph.Value] = {}
         self._sizes: dict[int, Symbol] = {}
-        self._is_restartable = True
+        self.can_redo = True
+        """Whether the statements so far could simply run again after a failure."""
 
     def open_tensor(self, real: Any, source: Source) -> Object:
         """A tensor that existed before the segment, or a plain object if it is of a rare kind."""
@@ -100,6 +107,8 @@ class Recorder:
         function: Callable[..., Any],
         args: Sequence[Value],
         kwargs: dict[str, Value],
+        *,
+        is_opaque: bool = False,
     ) -> Value:
         """Infers and appends a call of an operator, and returns its result."""
         tensors: dict[graph.Value, Tensor] = {}
@@ -112,14 +121,15 @@ class Recorder:
             if not known:
                 raise
             statement = infer(name, function, *call, grad_enabled=self.grad_enabled, known=known)
+        statement.is_opaque |= is_opaque
         return self.append(statement, tensors)
 
     def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
         # A failed graph is redone by CPython, which must not repeat what cannot be undone.
-        if statement.is_fallible and not self._is_restartable:
+        if statement.is_fallible and not self.can_redo:
             raise Cut
         written = {value.storage for value in statement.mutates}
-        self._is_restartable &= not statement.is_opaque and written.isdisjoint(self.inputs)
+        self.can_redo &= not statement.is_opaque and written.isdisjoint(self.inputs)
         self._mutated |= written
         statement.filename, statement.lineno, _ = self._t.location
         self.statements.append(statement)
@@ -129,7 +139,11 @@ class Recorder:
             tensors[old].node = new
             if tensors[old].source:
                 self._t.written.add(tensors[old])
-        same = {result: tensors[given] for result, given in statement.returns_argument.items() if given in tensors}
+        same = {
+            result: tensors[given]
+            for result, given in statement.returns_argument.items()
+            if given in tensors
+        }
         return self._to_value(statement.result, same)
 
     def to_arguments(
@@ -235,9 +249,13 @@ class Recorder:
         t = self._t
         used = dict.fromkeys(value for each in self.statements for value in each.inputs)
         tensors = [value for value in used if value in self.inputs]
-        sizes = {size.name for value in tensors for size in value.meta.shape if isinstance(size, Symbol)}
+        sizes = {
+            size.name for value in tensors for size in value.meta.shape if isinstance(size, Symbol)
+        }
         mentioned = [(each.args, each.kwargs, each.shapes) for each in self.statements]
-        symbols = {s.name: s for leaf in leaves(mentioned) for s in symbols_in(leaf) if s.name not in sizes}
+        symbols = {
+            s.name: s for leaf in leaves(mentioned) for s in symbols_in(leaf) if s.name not in sizes
+        }
         for index, value in enumerate(tensors):
             value.name = f"x{index}"
         for index, value in enumerate(self._producers):
@@ -247,7 +265,7 @@ class Recorder:
             tuple(self.statements),
             tuple(outputs),
             name,
-            grad_enabled=self._grad_on_entry,
+            grad_enabled=self.grad_on_entry,
             autocast=devices.is_autocast_on(),
         )
         captured.check()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import re
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,7 +76,7 @@ class Unread(Value):
 class Object(Value):
     """An instance of any class. The real object is never changed while tracing."""
 
-    __slots__ = ("cls", "contents", "fields", "real", "recipe")
+    __slots__ = ("cls", "contents", "fields", "maker", "order", "real", "recipe")
 
     def __init__(
         self,
@@ -92,6 +93,10 @@ class Object(Value):
         """Its slots, the members of its built-in base, and its ``__dict__``."""
         self.recipe = recipe
         """``(function, *values)`` that makes it, if ``__new__`` and its fields do not."""
+        self.maker: Any = None
+        """The built-in base whose ``__new__`` made it."""
+        self.order: list[Any] = []
+        """For a set that existed before, its keys as it gives them."""
 
 
 class Tensor(Object):
@@ -100,6 +105,19 @@ class Tensor(Object):
     def __init__(self, node: graph.Value, cls: type = paddle.Tensor) -> None:
         super().__init__(cls)
         self.node = node
+
+
+class Iterator(Object):
+    """A built-in iterator. It is made real by its recipe, and by skipping ``position`` items."""
+
+    __slots__ = ("born", "is_finished", "is_intact", "position", "step")
+
+    def __init__(self, cls: type, step: Callable[[], Any], recipe: tuple[Any, ...], born: int):
+        super().__init__(cls, recipe=recipe)
+        self.step, self.born = step, born
+        self.position, self.is_finished = 0, False
+        self.is_intact: Callable[[], bool] = lambda: True
+        """Whether the recipe still gives the same items."""
 
 
 class Generator(Object):
@@ -120,8 +138,8 @@ class Generator(Object):
 class Raised(Exception):
     """The simulated program raises this exception."""
 
-    def __init__(self, exception: Value) -> None:
-        self.exception = exception
+    def __init__(self, exception: Value, thrown_into: Generator | None = None) -> None:
+        self.exception, self.thrown_into = exception, thrown_into
 
 
 NONE, TRUE, FALSE = Constant(None), Constant(True), Constant(False)

@@ -88,7 +88,9 @@ class World:
         """``value is singleton``, for ``None``, ``True``, a marker and their like."""
         if type(value) is Unread and value.seen is None:
             answer = value.real is singleton
-            self.guards.append(holds("{} is {}" if answer else "{} is not {}", value.source, singleton))
+            self.guards.append(
+                holds("{} is {}" if answer else "{} is not {}", value.source, singleton)
+            )
             return answer
         value = self.look(value)
         if type(value) is Symbolic:
@@ -140,6 +142,17 @@ class World:
         template = re.sub(r"\bs\d+\b", lambda name: f"{{{names.index(name[0]) + 1}}}", expr.text)
         return Source(template.replace("math.", "{0}."), math, *(self.symbols[n][1] for n in names))
 
+    def guard_of(self, condition: Expr) -> Guard:
+        subject = self.source_of(next(symbols_in(condition)))
+        return Guard(self.source_of(condition), subject)
+
+    def real_of(self, value: Value) -> Any:
+        """The object that a value stands for in this call, if that exists yet."""
+        value = self.look(value)
+        if isinstance(value, Object):
+            return value.real
+        return value.expr.hint if isinstance(value, Symbolic) else value.value  # type: ignore[attr-defined]
+
     def aliasing_guards(self) -> list[Guard]:
         """Objects that the trace took to be different must be so, wherever it could notice."""
         groups = collections.defaultdict(list)
@@ -177,7 +190,9 @@ class World:
             self.guards.append(guard)
             return Constant(real, source)
         self.guards.append(has_type(source, kind))
-        opened = self._open_tensor(real, source) if issubclass(kind, paddle.Tensor) else Object(kind)
+        opened = (
+            self._open_tensor(real, source) if issubclass(kind, paddle.Tensor) else Object(kind)
+        )
         opened.real, opened.source = real, source
         if kind not in (tuple, frozenset, types.MethodType):
             self._objects[id(real)] = opened
@@ -194,7 +209,9 @@ class World:
             steady = is_plain and self.history.is_steady(source, real.tobytes())
             return equals(source, real) if steady else None
         if issubclass(kind, (*DTYPES, np.dtype)):
-            return holds("type({0}) is {1} and {0} == {2}", source, kind, real, label=f"{source} == {real}")
+            return holds(
+                "type({0}) is {1} and {0} == {2}", source, kind, real, label=f"{source} == {real}"
+            )
         if kind in PLACES:
             return holds("type({0}) is {1} and str({0}) == {2}", source, kind, str(real))
         if issubclass(kind, KNOWN_BY_IDENTITY) or _is_plain_builtin(real):

@@ -56,7 +56,9 @@ _SIMPLE = {type(iter(sample)) for sample in _SAMPLES} | {type(reversed([]))}
 _COMPOUND = (enumerate, zip)
 
 
-def _indexed(container: Value, cls: type, start: Any, item_at: Callable[[int], Outcome]) -> Iterator:
+def _indexed(
+    t: Tracer, container: Value, cls: type, start: Any, item_at: Callable[[int], Outcome]
+) -> Iterator:
     """An iterator that is made real by ``start(container)`` and skipping what it has given."""
 
     def step() -> Outcome:
@@ -65,7 +67,7 @@ def _indexed(container: Value, cls: type, start: Any, item_at: Callable[[int], O
         iterator.position += not iterator.is_finished
         return item
 
-    iterator = Iterator(cls, step, (start, container))
+    iterator = Iterator(cls, step, (start, container), t.step - 1)
     return iterator
 
 
@@ -80,8 +82,8 @@ def _iterate_sequence(t: Tracer, sequence: Value, /) -> Outcome:
         raise unsupported("iterating over a subclass of str")
     items = items_of(t, sequence)
     if base is collections.deque:
-        return _over_snapshot(sequence, base.__iter__, list(items), lambda: len(items))
-    return _indexed(sequence, type(iter(base())), base.__iter__, _over(lambda: items))
+        return _over_snapshot(t, sequence, base.__iter__, list(items), lambda: len(items))
+    return _indexed(t, sequence, type(iter(base())), base.__iter__, _over(lambda: items))
 
 
 @means(range.__iter__)
@@ -91,10 +93,17 @@ def _iterate_range(t: Tracer, numbers: Value, /) -> Outcome:
     def item_at(index: int) -> Value:
         return Constant(real[index]) if real[index:] else FINISHED
 
-    return _indexed(numbers, type(iter(real)), iter, item_at)
+    return _indexed(t, numbers, type(iter(real)), iter, item_at)
 
 
-def _over_snapshot(owner: Value, start: Any, items: list[Any], version: Callable[[], int], load: Any = None) -> Iterator:
+def _over_snapshot(
+    t: Tracer,
+    owner: Value,
+    start: Any,
+    items: list[Any],
+    version: Callable[[], int],
+    load: Any = None,
+) -> Iterator:
     expected = version()
 
     def item_at(index: int) -> Value:
@@ -102,7 +111,7 @@ def _over_snapshot(owner: Value, start: Any, items: list[Any], version: Callable
             raise Cut(iterator.born)
         return FINISHED if index >= len(items) else load(items[index]) if load else items[index]  # type: ignore[no-any-return]
 
-    iterator = _indexed(owner, type(start(_blank_for(start))), start, item_at)
+    iterator = _indexed(t, owner, type(start(_blank_for(start))), start, item_at)
     iterator.is_intact = lambda: version() == expected
     return iterator
 
@@ -121,7 +130,11 @@ def _iterate_set(t: Tracer, collection: Value, /) -> Outcome:
             raise unsupported("the order of a set that was changed")
         order = collection.order
     start = base_of(t.type_of(collection)).__iter__
-    return _over_snapshot(collection, start, order, members.__len__, value_of_key)
+    iterator = _over_snapshot(t, collection, start, order, members.__len__, value_of_key)
+    if not collection.source:
+        # A set that is built again may come out in another order.
+        iterator.is_intact = lambda: not iterator.position
+    return iterator
 
 
 def _register_table_iterator(method: Any, part: str) -> None:
@@ -134,7 +147,7 @@ def _register_table_iterator(method: Any, part: str) -> None:
                 return new_tuple(value_of_key(key), table.get(key))  # type: ignore[arg-type]
             return value_of_key(key) if part == "keys" else table.get(key)
 
-        return _over_snapshot(owner, method, table.keys(), lambda: table.version, load)
+        return _over_snapshot(t, owner, method, table.keys(), lambda: table.version, load)
 
 
 for _method in methods(MAPPINGS, "__iter__"):
@@ -155,22 +168,19 @@ def _iter(t: Tracer, iterable: Value, /) -> Outcome:
         def row_at(index: int) -> Outcome:
             return t.call(getitem, looked, Constant(index)) if index < rows else FINISHED
 
-        return _born(t, _indexed(looked, polyfills.SEQUENCE_ITERATOR, iter, row_at))
+        return _indexed(t, looked, polyfills.SEQUENCE_ITERATOR, iter, row_at)
     if method is None and t.type_of(t.lookup(cls, "__getitem__") or NONE) is types.FunctionType:
         return disguised(t, polyfills.by_index, polyfills.SEQUENCE_ITERATOR, iterable)
     if method is None or t.is_singleton(method, None):
         raise unsupported(f"iterating over a {cls.__name__}")
     if not isinstance(method, Constant):
         return t.inline(polyfills.checked_iter, iterable)
-    if isinstance(t.lookup(cls, "__next__"), Constant) and cls.__module__ in ("builtins", "itertools"):
+    if isinstance(t.lookup(cls, "__next__"), Constant) and cls.__module__ in (
+        "builtins",
+        "itertools",
+    ):
         return iterable
-    return _born(t, t.call(method, iterable))
-
-
-def _born(t: Tracer, made: Outcome) -> Outcome:
-    if isinstance(made, Iterator):
-        made.born = t.step - 1
-    return made
+    return t.call(method, iterable)
 
 
 def disguised(t: Tracer, polyfill: Any, cls: type, *args: Value) -> Outcome:
@@ -205,15 +215,20 @@ def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
         def item_at(index: int) -> Value:
             return items[last - index] if 0 <= last - index < len(items) else FINISHED  # type: ignore[no-any-return]
 
-        iterator = _indexed(sequence, type(reversed(base_of(cls)())), reversed, item_at)
+        iterator = _indexed(t, sequence, type(reversed(base_of(cls)())), reversed, item_at)
         iterator.is_intact = lambda: len(items) == last + 1
-        return _born(t, iterator)
+        return iterator
     return t.inline(polyfills.backwards, sequence)
 
 
 @means(polyfills.compound)
 def _compound(t: Tracer, cls: Any, step: Any, state: Value) -> Outcome:
-    return Iterator(cls.value, lambda: t.inline(step.value, state), (polyfills.compound, cls, step, state))
+    return Iterator(
+        cls.value,
+        lambda: t.inline(step.value, state),
+        (polyfills.compound, cls, step, state),
+        t.step - 1,
+    )
 
 
 @means(operations.advance)
@@ -247,7 +262,9 @@ def _peek(t: Tracer, iterator: Object, parts: list[Any]) -> Value:
     touched = {id(each.real) for each in t.written}
     reached = {id(referent) for referent in gc.get_referents(*parts)}
     # A second item starts a new segment, so that every round of a loop has the same guards.
-    is_shared = any(other is iterator or {other.cls, iterator.cls} & {*_COMPOUND} for other in t.advanced)
+    is_shared = any(
+        other is iterator or {other.cls, iterator.cls} & {*_COMPOUND} for other in t.advanced
+    )
     if is_shared or touched & reached:
         raise Cut
     t.advanced.append(iterator)
@@ -268,7 +285,11 @@ def _twin(iterator: Any, twins: dict[int, Any]) -> Any:
         if make in _COMPOUND:
             parts = [part if type(part) is int else _twin(part, twins) for part in parts]
         elif type(parts[0]) not in (list, tuple, range):
-            make = (list if isinstance(parts[0], list) else tuple).__iter__ if make is iter else list.__reversed__
+            make = (
+                (list if isinstance(parts[0], list) else tuple).__iter__
+                if make is iter
+                else list.__reversed__
+            )
         twin = twins[id(iterator)] = make(*parts)
         if state and state[0] is not None:
             twin.__setstate__(state[0])
@@ -288,7 +309,9 @@ def _next(t: Tracer, iterator: Value, default: Value | None = None, /) -> Outcom
     if isinstance(looked, Iterator) or t.type_of(looked) in (*_SIMPLE, *_COMPOUND):
         return t.inline(polyfills.next_item, iterator)
     if isinstance(method, Constant):
-        raise BreakGraphError(UnsupportedIteratorBreak(f"a {t.type_of(looked).__name__} cannot be looked into"))
+        raise BreakGraphError(
+            UnsupportedIteratorBreak(f"a {t.type_of(looked).__name__} cannot be looked into")
+        )
     return call_method(t, method, iterator, [], {})
 
 

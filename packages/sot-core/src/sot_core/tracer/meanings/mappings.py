@@ -107,7 +107,9 @@ def _copy(t: Tracer, mapping: Value, /) -> Outcome:
 
 
 @means(collections.defaultdict.__init__)
-def _init_default(t: Tracer, mapping: Value, factory: Value = NONE, /, *args: Value, **kwargs: Value) -> Outcome:
+def _init_default(
+    t: Tracer, mapping: Value, factory: Value = NONE, /, *args: Value, **kwargs: Value
+) -> Outcome:
     if not (t.is_singleton(factory, None) or t.lookup(t.type_of(factory), "__call__")):
         raise unsupported("a factory that cannot be called")
     set_field(t, t.look(mapping), "default_factory", factory)
@@ -174,7 +176,12 @@ def _register_set_method(method: Any) -> None:
     name = method.__name__
     takes_item = name in ("add", "discard", "remove")
     is_operator = name.startswith("__") and name != "__init__"
-    changes = takes_item or name in ("clear", "__init__") or name.endswith("update") or name.startswith("__i")
+    changes = (
+        takes_item
+        or name in ("clear", "__init__")
+        or name.endswith("update")
+        or name.startswith("__i")
+    )
 
     @means(method)
     def apply(t: Tracer, target: Any, /, *args: Value) -> Outcome:
@@ -192,7 +199,11 @@ def _register_set_method(method: Any) -> None:
         except TypeError:
             raise unsupported(f"{name} with these arguments") from None
         if changes:
-            logged = args if takes_item else [Object(list, list(map(value_of_key, keys))) for keys in operands]
+            logged = (
+                args
+                if takes_item
+                else [Object(list, list(map(value_of_key, keys))) for keys in operands]
+            )
             t.write(target, getattr(set, _IN_PLACE.get(name, name)), *logged)
         if result is members:
             return target  # type: ignore[no-any-return]

@@ -140,7 +140,11 @@ def _method(t: Tracer, function: Value, owner: Value, /) -> Outcome:
 
 @means(vars)
 def _vars(t: Tracer, owner: Value | None = None, /) -> Outcome:
-    return t.call(Constant(getattr), owner, Constant("__dict__")) if owner else t.call(Constant(locals))
+    return (
+        t.call(Constant(getattr), owner, Constant("__dict__"))
+        if owner
+        else t.call(Constant(locals))
+    )
 
 
 @means(type)
@@ -248,7 +252,9 @@ def _blank(t: Tracer, cls_value: Value, base: Any) -> Object:
 @means(object.__new__)
 def _new_object(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     real = class_in(t, cls)
-    if (args or kwargs) and (real.__new__ is not object.__new__ or real.__init__ is object.__init__):  # type: ignore[misc]
+    if (args or kwargs) and (
+        real.__new__ is not object.__new__ or real.__init__ is object.__init__
+    ):  # type: ignore[misc]
         raise unsupported("a call with surplus arguments")
     return _blank(t, cls, object)
 
@@ -308,7 +314,9 @@ def _init_namespace(t: Tracer, namespace: Value, /, **entries: Value) -> Outcome
 def _new_exception(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     real = class_in(t, cls)
     bases = [base for base in real.__mro__[:-1] if not is_mutable_class(base)]
-    if not all(base in _EXCEPTIONS for base in bases) or (issubclass(real, OSError) and len(args) > 1):
+    if not all(base in _EXCEPTIONS for base in bases) or (
+        issubclass(real, OSError) and len(args) > 1
+    ):
         raise unsupported(f"making a {real.__name__}")
     instance = _blank(t, cls, bases[0])
     instance.fields["args"] = new_tuple(*args)
@@ -377,7 +385,8 @@ def _register_function_default(name: str, make: Any) -> None:
 _register_function_default("__annotations__", lambda t, _: new_dict(t))
 _register_function_default("__type_params__", lambda t, _: Constant(()))
 _register_function_default(
-    "__module__", lambda t, function: table_of(t, function.fields["__globals__"]).get("__name__") or NONE
+    "__module__",
+    lambda t, function: table_of(t, function.fields["__globals__"]).get("__name__") or NONE,
 )
 
 
@@ -392,10 +401,14 @@ def _call_unpacked(t: Tracer, function: Value, args: Value, kwargs: Value) -> Ou
 
 @means(functools.partial)
 def _partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    if issubclass(t.type_of(function), functools.partial) or not t.lookup(t.type_of(function), "__call__"):
+    if issubclass(t.type_of(function), functools.partial) or not t.lookup(
+        t.type_of(function), "__call__"
+    ):
         raise unsupported("this partial")
     fields = {"func": function, "args": new_tuple(*args), "keywords": new_dict(t, kwargs.items())}
-    return Object(functools.partial, fields=fields, recipe=(protocol.make_partial, *fields.values()))
+    return Object(
+        functools.partial, fields=fields, recipe=(protocol.make_partial, *fields.values())
+    )
 
 
 def _register_getter(cls: type, call: Any) -> None:
@@ -435,7 +448,10 @@ def are_identical(t: Tracer, left: Value, right: Value) -> bool:
     left, right = t.look(left), t.look(right)
     if left is right:
         return True
-    if t.type_of(left) in (*SCALARS, tuple, frozenset, types.MethodType) or "dtype" in str(t.type_of(left)).lower():
+    if (
+        t.type_of(left) in (*SCALARS, tuple, frozenset, types.MethodType)
+        or "dtype" in str(t.type_of(left)).lower()
+    ):
         return _are_same_immutable(t, left, right)
     if isinstance(left, Constant) and isinstance(right, Constant):
         return left.value is right.value

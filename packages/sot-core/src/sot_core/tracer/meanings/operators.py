@@ -48,7 +48,13 @@ _PARTNERS: dict[type, Any] = {
     **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), dict),
     **{cls: cls for cls in (str, bytes, list, tuple, range, collections.deque, type(None))},
 }
-_TAKE_ANYTHING = (str.__mod__, bytes.__mod__, list.__iadd__, collections.deque.__iadd__, dict.__ior__)
+_TAKE_ANYTHING = (
+    str.__mod__,
+    bytes.__mod__,
+    list.__iadd__,
+    collections.deque.__iadd__,
+    dict.__ior__,
+)
 
 
 def is_foldable(t: Tracer, value: Value) -> bool:
@@ -57,7 +63,9 @@ def is_foldable(t: Tracer, value: Value) -> bool:
     if cls in SCALARS or issubclass(cls, DTYPES):
         return True
     value = t.look(value)
-    return cls.__module__ == "numpy" or (isinstance(value, Constant) and not is_mutable_class(cls) and cls is not type)
+    return cls.__module__ == "numpy" or (
+        isinstance(value, Constant) and not is_mutable_class(cls) and cls is not type
+    )
 
 
 def _declines(method: Value, name: str, other: type) -> bool:
@@ -74,7 +82,9 @@ def _declines(method: Value, name: str, other: type) -> bool:
     return not issubclass(other, _PARTNERS[owner])
 
 
-def _register_binary(function: Any, pure: Any, names: list[str], reflected: str, symbol: str) -> None:
+def _register_binary(
+    function: Any, pure: Any, names: list[str], reflected: str, symbol: str
+) -> None:
     """``names`` are the left operand's methods, in the order in which CPython tries them."""
     is_comparison = not reflected.startswith("__r")
 
@@ -89,7 +99,9 @@ def _register_binary(function: Any, pure: Any, names: list[str], reflected: str,
         tries = [(t.lookup(kinds[0], name), name, left, right) for name in names]
         if kinds[0] is not kinds[1] or is_comparison:
             mirror = t.lookup(kinds[1], reflected), reflected, right, left
-            overrides = type_lookup(kinds[1], reflected, 0) is not type_lookup(kinds[0], reflected, 0)
+            overrides = type_lookup(kinds[1], reflected, 0) is not type_lookup(
+                kinds[0], reflected, 0
+            )
             goes_first = kinds[0] in kinds[1].__mro__[1:] and (is_comparison or overrides)
             tries.insert(len(names) - 1 if goes_first else len(names), mirror)
         willing = [
@@ -104,7 +116,9 @@ def _register_binary(function: Any, pure: Any, names: list[str], reflected: str,
         method, _, one, other = willing[0]
         if _always_answers(t, method, one, other):
             return t.call(method, one, other)
-        attempts = new_tuple(*(new_tuple(Constant(name), one, other) for _, name, one, other in willing))
+        attempts = new_tuple(
+            *(new_tuple(Constant(name), one, other) for _, name, one, other in willing)
+        )
         return t.inline(protocol.binary, attempts, Constant(symbol), left, right)
 
 
@@ -119,7 +133,9 @@ for _name, _symbol in _ARITHMETIC.items():
     _pure = getattr(operator, f"__{_name}__")
     _register_binary(_pure, _pure, [f"__{_name}__"], f"__r{_name}__", _symbol)
     _names = [f"__i{_name}__", f"__{_name}__"]
-    _register_binary(getattr(operator, _names[0]), _pure, _names, f"__r{_name}__", f"{_symbol.split()[0]}=")
+    _register_binary(
+        getattr(operator, _names[0]), _pure, _names, f"__r{_name}__", f"{_symbol.split()[0]}="
+    )
 _register_binary(divmod, divmod, ["__divmod__"], "__rdivmod__", "divmod()")
 for _name, (_mirror, _symbol) in _COMPARISONS.items():
     _pure = getattr(operator, _name)
@@ -146,10 +162,26 @@ def _register_unary(function: Any, name: str, result_type: type | None = None) -
         return t.inline(protocol.convert, args[0], Constant(name), Constant(result_type), *rest)
 
 
-for _function in (operator.neg, operator.pos, operator.invert, abs, round, math.floor, math.ceil, math.trunc):
+for _function in (
+    operator.neg,
+    operator.pos,
+    operator.invert,
+    abs,
+    round,
+    math.floor,
+    math.ceil,
+    math.trunc,
+):
     _register_unary(_function, f"__{_function.__name__}__")
 _register_unary(operator.abs, "__abs__")
-for _function, _type in ((int, int), (float, float), (operator.index, int), (str, str), (repr, str), (format, str)):
+for _function, _type in (
+    (int, int),
+    (float, float),
+    (operator.index, int),
+    (str, str),
+    (repr, str),
+    (format, str),
+):
     _register_unary(_function, f"__{_function.__name__}__", _type)
 
 

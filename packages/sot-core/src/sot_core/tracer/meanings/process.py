@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 def observer(*functions: Any) -> None:
     """Registers functions that only read some state, so that a guard can call them again."""
     for function in functions:
-        means(function)(lambda t, /, *args, _f=function: t.observe(_f, *(to_real(t, a) for a in args)))
+        means(function)(
+            lambda t, /, *args, _f=function: t.observe(_f, *(to_real(t, a) for a in args))
+        )
 
 
 observer(threading.get_ident, sys.getrecursionlimit)
@@ -89,12 +91,21 @@ def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:  # noqa: B00
     level = min(to_real(t, depth), len(frames) - 1)
     if level <= 0:
         raise FallbackError("sys._getframe looks at the real frame", recursive=True)
-    raise HandOver("a callee looks at the real frame", frames[-level], whole_caller=True, recursive=True)
+    step = frames[-level].called_at
+    raise HandOver(
+        "a callee looks at the real frame", t.step - 1 if step is None else step, recursive=True
+    )
 
 
 @means(builtins.__import__)
 def _import(
-    t: Tracer, name: Value, scope: Value = NONE, _: Value = NONE, names: Value = NONE, level: Value = Constant(0), /  # noqa: B008
+    t: Tracer,
+    name: Value,
+    scope: Value = NONE,
+    _: Value = NONE,
+    names: Value = NONE,
+    level: Value = Constant(0),
+    /,  # noqa: B008
 ) -> Outcome:
     """An import of what is already loaded only reads ``sys.modules``."""
     path, wanted, dots = to_real(t, name), to_real(t, names), to_real(t, level)

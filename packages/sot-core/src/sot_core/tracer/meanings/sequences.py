@@ -194,7 +194,9 @@ def _repeat(t: Tracer, sequence: Value, count: Value, /) -> Outcome:
 
 
 @means(deque.__init__)
-def _init_deque(t: Tracer, queue: Any, /, iterable: Value = Constant(()), maxlen: Value = NONE) -> Outcome:  # noqa: B008
+def _init_deque(
+    t: Tracer, queue: Any, /, iterable: Value = Constant(()), maxlen: Value = NONE
+) -> Outcome:  # noqa: B008
     limit = None if t.is_singleton(maxlen, None) else index_of(t, maxlen)
     if t.look(queue).source or not (limit is None or (type(limit) is int and limit >= 0)):
         raise unsupported("this deque")

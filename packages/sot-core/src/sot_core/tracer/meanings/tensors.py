@@ -101,7 +101,9 @@ def _name(t: Tracer, tensor: Tensor) -> Value:
     if tensor.source:
         return t.read(tensor.real.name, tensor.source.attribute("name"))
     # Paddle makes a name up when first asked. All that is known is that there is one.
-    return Object(_PendingName, fields={"__bool__": TRUE}, recipe=(getattr, tensor, Constant("name")))
+    return Object(
+        _PendingName, fields={"__bool__": TRUE}, recipe=(getattr, tensor, Constant("name"))
+    )
 
 
 class _PendingName:
@@ -152,7 +154,9 @@ def _reader(name: str) -> Any:
 
 
 _NAMES = "__bool__ __int__ __index__ __float__ __complex__ item tolist numpy __array__ __format__"
-_READERS = {name: _reader(name) for name in (*_NAMES.split(), "__str__", "__repr__") if name in _MEMBERS}
+_READERS = {
+    name: _reader(name) for name in (*_NAMES.split(), "__str__", "__repr__") if name in _MEMBERS
+}
 for _name_of_reader, _read in _READERS.items():
     if _name_of_reader != "__bool__":
         means(_MEMBERS[_name_of_reader])(_read)
@@ -171,7 +175,9 @@ def _constant_answer(answer: Value, *names: str) -> None:
 
 
 _constant_answer(TRUE, "is_dense")
-_constant_answer(FALSE, "is_dist", "is_sparse", "is_sparse_coo", "is_sparse_csr", "is_selected_rows")
+_constant_answer(
+    FALSE, "is_dist", "is_sparse", "is_sparse_coo", "is_sparse_csr", "is_selected_rows"
+)
 
 
 @means(_MEMBERS["_is_initialized"])
@@ -213,9 +219,16 @@ def _set_has_grad(t: Tracer, mode: Value, /) -> Outcome:
     return NONE
 
 
-# A translated function is entered only in dynamic mode, so these need no guard.
-means(framework.in_dygraph_mode, framework.in_dynamic_or_pir_mode)(lambda t: TRUE)
-means(framework.in_pir_mode, paddle.base.dygraph.base.in_to_static_mode)(lambda t: FALSE)
+def _mode_answer(answer: Value, *functions: Any) -> None:
+    @means(*functions)
+    def ask(t: Tracer) -> Outcome:
+        t.recorder.reads_modes = True
+        return answer
+
+
+# Nothing is translated outside dynamic mode.
+_mode_answer(TRUE, framework.in_dygraph_mode, framework.in_dynamic_or_pir_mode)
+_mode_answer(FALSE, framework.in_pir_mode, paddle.base.dygraph.base.in_to_static_mode)
 means(framework.name_struct)(lambda t, *args: t.inline(polyfills.no_context))
 
 

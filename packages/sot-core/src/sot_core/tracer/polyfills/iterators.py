@@ -43,7 +43,9 @@ def by_index(sequence: Any) -> Any:
 
 
 def backwards(sequence: Any) -> Any:
-    if isinstance(sequence, dict) or type(sequence).__name__.endswith(("_keys", "_values", "_items")):
+    if isinstance(sequence, dict) or type(sequence).__name__.endswith(
+        ("_keys", "_values", "_items")
+    ):
         return disguise(reversed, _from_the_end(list(sequence), len(sequence)))
     if find_special(sequence, "__getitem__") is UNBOUND or hasattr(type(sequence), "__reversed__"):
         give_up(TypeError, f"'{type_name(type(sequence))}' object is not reversible")

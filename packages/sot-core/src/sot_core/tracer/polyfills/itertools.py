@@ -197,5 +197,9 @@ def _register_selection(cls: Any) -> None:
         return disguise(cls, _picking([pool] * (len(pool) if r is None else r), patterns))
 
 
-for _cls in (itertools.combinations, itertools.combinations_with_replacement, itertools.permutations):
+for _cls in (
+    itertools.combinations,
+    itertools.combinations_with_replacement,
+    itertools.permutations,
+):
     _register_selection(_cls)

@@ -34,10 +34,9 @@ def _size_method(*names: str) -> Any:
 
 
 def _as_size(items: list[Any]) -> Any:
-    for item in items:
-        if type(item) is not int:
-            return items
-    return Size(items)
+    size = Size()
+    list.extend(size, items)
+    return size
 
 
 @_size_method("__getitem__")

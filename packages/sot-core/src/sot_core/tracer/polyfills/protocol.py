@@ -93,7 +93,10 @@ def convert(value: Any, name: str, cls: type, *args: Any) -> Any:
         found = type_name(type(result))
         if cls is bool:
             give_up(TypeError, f"__bool__ should return bool, returned {found}")
-        give_up(TypeError, f"{name} returned non-{'string' if cls is str else cls.__name__} (type {found})")
+        give_up(
+            TypeError,
+            f"{name} returned non-{'string' if cls is str else cls.__name__} (type {found})",
+        )
     return result
 
 
@@ -184,3 +187,8 @@ def delegate(iterator: Any) -> Any:
             method, argument = iterator.throw, thrown
         else:
             raise thrown
+
+
+def call_root(function: Any, args: Any, kwargs: Any) -> Any:
+    """The frame in which anything other than a plain function is translated."""
+    return function(*args, **kwargs)

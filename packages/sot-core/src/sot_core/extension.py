@@ -1,0 +1,131 @@
+"""Gives a function a meaning of its own at translation time."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sot_core.errors import BreakGraphError
+from sot_core.reasons import Location, UnsupportedOperationBreak
+from sot_core.sir.graph import Statement
+from sot_core.tracer import folding
+from sot_core.tracer.frames import Frame
+from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.registry import Outcome, means
+from sot_core.tracer.values import Tensor, Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Translation:
+    """The translation under way. Its methods take the handles that a meaning is given.
+
+    Wherever a handle is expected, a plain constant will do as well.
+    """
+
+    def __init__(self, t: Tracer) -> None:
+        self._t = t
+
+    @property
+    def location(self) -> Location:
+        """The user's line that is being translated."""
+        return self._t.location
+
+    def type_of(self, handle: Any) -> type:
+        """The type of the value, on which the translation is then guarded."""
+        return self._t.type_of(self._value(handle))
+
+    def constant(self, handle: Any) -> Any:
+        """The real value, on which the translation is then guarded. A tensor breaks the graph."""
+        value = self._t.look(self._value(handle))
+        if isinstance(value, Tensor):
+            return self._t.recorder.contents(value, "a translation-time function")
+        return folding.to_real(self._t, value)
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Goes on with a translated call. The meaning must return the result as it is."""
+        callee = function if isinstance(function, Value) else self._t.pin(function)
+        return _Pending(self._t.call(callee, *map(self._value, args), **self._values(kwargs)))
+
+    def record(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Adds a statement that computes tensors, and gives a handle on its result.
+
+        The function is also called now, on made-up tensors, to learn what it returns.
+        """
+        values = [*map(self._value, args)], self._values(kwargs)
+        return self._t.recorder.record(_name(function), function, *values, is_opaque=True)
+
+    def record_effect(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """Adds a statement that only looks at its arguments. It runs once in each call."""
+        recorder, tensors = self._t.recorder, {}  # type: ignore[var-annotated]
+        call = recorder.to_arguments([*map(self._value, args)], self._values(kwargs), tensors)
+        statement = Statement(_name(function), function, *call, is_opaque=True)
+        statement.grad_enabled, recorder.reads_modes = recorder.grad_enabled, True
+        recorder.append(statement, tensors)
+
+    def _value(self, item: Any) -> Value:
+        return item if isinstance(item, Value) else folding.to_value(self._t, item)
+
+    def _values(self, items: dict[str, Any]) -> dict[str, Value]:
+        return {name: self._value(item) for name, item in items.items()}
+
+
+class _Pending:
+    def __init__(self, outcome: Value | Frame | None) -> None:
+        self.outcome = outcome
+
+
+def translates(function: Callable[..., Any]) -> Callable[[F], F]:
+    """A decorator: in translated code, ``meaning(translation, *handles)`` replaces the function.
+
+    The meaning returns a constant or a handle. If it raises ``BreakGraphError``, the real function
+    is called between two graphs; ``FallbackError`` gives the frame to CPython; and ``InnerError``
+    reaches the user.
+    """
+    if not callable(function):
+        raise TypeError(f"a callable is needed, not {type(function).__name__}")
+
+    def register(meaning: F) -> F:
+        @means(function)
+        def run(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+            translation = Translation(t)
+            result = meaning(translation, *args, **kwargs)
+            return result.outcome if isinstance(result, _Pending) else translation._value(result)
+
+        return meaning
+
+    return register
+
+
+def disable(fn: F) -> F:
+    """Never look inside ``fn``: the graph breaks, and it is called as it is."""
+    fn, message = _with_identity(fn), f"{_name(fn)} is disabled"
+
+    @translates(fn)
+    def refuse(translation: Translation, /, *args: Any, **kwargs: Any) -> None:
+        reason = UnsupportedOperationBreak(message)
+        reason.hint = "Remove sot_core.disable to have it captured."
+        raise BreakGraphError(reason)
+
+    return fn
+
+
+def allow_in_graph(fn: F) -> F:
+    """Record each call of ``fn`` as one statement. It takes and returns tensors and constants."""
+    fn = _with_identity(fn)
+    translates(fn)(lambda translation, /, *args, **kwargs: translation.record(fn, *args, **kwargs))
+    return fn
+
+
+def _with_identity(function: Any) -> Any:
+    """A bound method is made anew at each look-up, so a function has to stand for it."""
+    if not isinstance(function, types.MethodType):
+        return function
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return f"{getattr(function, '__module__', None) or 'builtins'}.{name}"

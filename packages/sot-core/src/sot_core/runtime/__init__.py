@@ -1,0 +1,1 @@
+"""Runs translated code: segment after segment, with the breaking operations in between."""

@@ -1,0 +1,172 @@
+"""Continuations: the places at which a segment can begin, each with a cache of its own.
+
+A continuation's *state* is one flat list. At a function's entry, it is the function and its
+parameters. Anywhere else it is, for each frame, the globals, the exception being handled, the
+slots and the stack; and then whatever has just arrived.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sot_guards import Cache, argument
+
+from sot_core.bytecode.instructions import UNBOUND
+from sot_core.reasons import Location
+from sot_core.tracer import budgets, calls
+from sot_core.tracer.fields import get_field
+from sot_core.tracer.frames import Author, Frame, Place, author_of, program_of
+from sot_core.tracer.history import History
+from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.values import NONE, Constant, Value
+
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+
+class Arrival(enum.Enum):
+    NOTHING = "the innermost frame simply goes on"
+    RESULT = "its last instruction has given a result"
+    ERROR = "its last instruction has raised"
+
+
+class Options(NamedTuple):
+    backend: Any
+    full_graph: bool
+    dynamic: bool | None
+    wait: bool
+
+
+class Context:
+    """All that has been translated with one choice of options."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.entries: dict[int, Entry] = {}
+        """By the identity of the code: code objects from different files can compare equal."""
+        self._continuations: dict[tuple[tuple[Place, ...], Arrival], Continuation] = {}
+
+    def entry(self, function: types.FunctionType) -> Entry:
+        key = id(function.__code__)
+        return self.entries.get(key) or self.entries.setdefault(key, Entry(self, function))
+
+    def continuation(self, places: tuple[Place, ...], arrival: Arrival) -> Continuation | None:
+        """``None`` if no frame is left."""
+        key = places, arrival
+        if not places or key in self._continuations:
+            return self._continuations.get(key)
+        return self._continuations.setdefault(key, Continuation(self, places, arrival))
+
+    def clear(self) -> None:
+        self.entries.clear()
+        self._continuations.clear()
+
+
+class Continuation:
+    def __init__(self, context: Context, places: tuple[Place, ...], arrival: Arrival) -> None:
+        self.context, self.places, self.arrival = context, places, arrival
+        self.cache: Cache[Callable[..., Any]] = Cache(budgets.TRANSLATIONS)
+        self.history = History()
+        self.reported: set[str] = set()
+        """The reasons for which it has fallen back at run time, so that each is told once."""
+
+    @property
+    def location(self) -> Location:
+        visible = [place for place in self.places if place.author is not Author.TRANSLATOR]
+        return (visible or self.places)[-1].location
+
+    @functools.cached_property
+    def spans(self) -> list[tuple[Place, int]]:
+        """Each frame, with the index at which it begins in the state."""
+        spans, start = [], 0
+        for place in self.places:
+            spans.append((place, start))
+            start += 2 + len(place.program.slots) + place.depth
+        return spans
+
+    @functools.cached_property
+    def handled_at(self) -> int | None:
+        """Where the state holds the innermost exception that is being handled, if any is."""
+        return next((start + 1 for place, start in self.spans[::-1] if place.is_handling), None)
+
+    def flatten(self, state: Sequence[Any]) -> list[Any]:
+        """The state in the form that holds frames."""
+        return list(state)
+
+    def load(self, t: Tracer, state: Sequence[Any]) -> None:
+        """Gives a new tracer its frames."""
+        values = [t.read(state[i], argument(i, name)) for i, name in enumerate(self._names())]
+        self.history.fresh_results = frozenset(value.source for value in values)
+        for place, start in self.spans:
+            count = len(place.program.slots)
+            namespace, handled, *rest = values[start : start + 2 + count + place.depth]
+            scope = Constant(namespace.real) if place.author is Author.TRANSLATOR else namespace
+            frame = Frame(place.program, scope, [*rest[:count]], place.author)
+            frame.index, frame.stack = place.position, [*rest[count:]]
+            frame.handled = handled if place.is_handling else NONE
+            t.frames.append(frame)
+        if self.arrival is Arrival.RESULT:
+            t.frames[-1].stack.append(values[-1])
+        elif self.arrival is Arrival.ERROR:
+            t.throw(values[-1], chain=False)
+
+    def _names(self) -> Iterator[str]:
+        for place in self.places:
+            yield from ("globals()", "<exception>", *place.program.slots)
+            yield from ["<operand>"] * place.depth
+        if self.arrival is not Arrival.NOTHING:
+            yield f"<{self.arrival.name.lower()} of line {self.location.lineno}>"
+
+
+class Entry(Continuation):
+    """The start of a function."""
+
+    def __init__(self, context: Context, function: types.FunctionType) -> None:
+        code = self.code = function.__code__
+        author = author_of(code, function.__globals__)
+        super().__init__(context, (Place(program_of(code), 0, 0, author, False),), Arrival.NOTHING)
+        is_plain = not (code.co_kwonlyargcount or code.co_flags & _VARIADIC)
+        self.plain_count = code.co_argcount if is_plain else -1
+        """How many positional arguments are the parameters just as they come."""
+
+    def bind(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The parameters, bound by CPython itself."""
+        binder = types.FunctionType(self._binder, {}, None, function.__defaults__)
+        binder.__kwdefaults__ = function.__kwdefaults__
+        return binder(*args, **kwargs)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _binder(self) -> types.CodeType:
+        code = self.code
+        variadic = code.co_flags & _VARIADIC
+        count = code.co_argcount + code.co_kwonlyargcount + bin(variadic).count("1")
+        names = "".join(f"p{index}, " for index in range(count))
+        template: types.CodeType = eval(f"lambda {names}: ({names})").__code__
+        return template.replace(
+            co_argcount=code.co_argcount,
+            co_posonlyargcount=code.co_posonlyargcount,
+            co_kwonlyargcount=code.co_kwonlyargcount,
+            co_flags=template.co_flags | variadic,
+            co_varnames=code.co_varnames[:count],
+        )
+
+    def flatten(self, state: Sequence[Any]) -> list[Any]:
+        function, *parameters = state
+        cells = function.__closure__ or ()
+        unbound = [UNBOUND] * (len(self.places[0].program.slots) - len(parameters) - len(cells))
+        return [function.__globals__, None, *parameters, *unbound, *cells]
+
+    def load(self, t: Tracer, state: Sequence[Any]) -> None:
+        code, author = self.code, self.places[0].author
+        names = (code.co_name, *code.co_varnames)
+        values = [t.read(real, argument(i, names[i])) for i, real in enumerate(state)]
+        t.parameters = frozenset(values)
+        function = t.look(values[0])
+        namespace: Value = Constant(state[0].__globals__)
+        if author is not Author.TRANSLATOR:
+            namespace = get_field(t, function, "__globals__", label="globals()") or NONE
+        t.frames.append(calls.enter(t, function, code, values[1:], namespace, author))

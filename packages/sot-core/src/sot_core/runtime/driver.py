@@ -1,0 +1,152 @@
+"""Runs a function as segment after segment, and translates the callees of CPython's frames."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from sot_core import settings
+from sot_core.errors import BreakGraphError, FallbackError, SotError
+from sot_core.events import counters
+from sot_core.runtime import logs, stubs
+from sot_core.runtime._hook import call_handling, call_hooked, skip_code
+from sot_core.runtime.continuations import Arrival, Context, Continuation
+from sot_core.runtime.misses import give_up, miss
+from sot_core.runtime.pauses import REDO, Pause, Plan, hand_over
+from sot_core.tracer import budgets
+from sot_core.tracer.frames import Author, author_of
+from sot_core.tracer.polyfills.protocol import call_root
+from sot_core.tracer.registry import meaning_of, means
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_LONGEST_SEARCHED = 64
+
+
+def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """``function(*args, **kwargs)``, translated."""
+    if type(function) is not types.FunctionType:
+        if type(function) is types.MethodType:
+            return call(context, function.__func__, (function.__self__, *args), kwargs)
+        function, args, kwargs = call_root, (function, args, kwargs), {}
+    entry = context.entries.get(id(function.__code__))
+    if entry is None:
+        if function.__code__.co_flags & _SUSPENDS:
+            return function(*args, **kwargs)
+        if meaning_of(function):
+            return call(context, call_root, (function, args, kwargs), {})
+        entry = context.entry(function)
+    if kwargs or len(args) != entry.plain_count:
+        try:
+            args = entry.bind(function, args, kwargs)
+        except TypeError:
+            entry = None
+        if entry is None:
+            return function(*args, **kwargs)
+    return run(entry, (function, *args))
+
+
+@means(call)
+def _inline_call(t: Any, context: Any, *parts: Any) -> Any:
+    """A translated function that another one calls becomes part of the caller's graph."""
+    return t.inline(call_root, *parts)
+
+
+def run(continuation: Any, state: Any) -> Any:
+    idle_segments = 0
+    while True:
+        found = continuation.cache.lookup(state)
+        if found is None:
+            outcome = miss(continuation, state)
+        elif idle_segments > budgets.IDLE_SEGMENTS:
+            why = f"{budgets.IDLE_SEGMENTS} graph breaks in a row have no tensor work between them"
+            outcome, idle_segments = give_up(continuation, state, why), 0
+        else:
+            counters.cache_hits += 1
+            if logs.shows_cache:
+                logs.hit(continuation.location)
+            outcome = found[0](*found[1])
+        if outcome is REDO:
+            outcome = hand_over(continuation, state)
+        elif type(outcome) is not Pause:
+            return outcome
+        plan, pending, state = outcome
+        # What the program has dropped must be gone by the time that the real call looks.
+        found = outcome = None
+        idle_segments = 0 if plan.follows_graph else idle_segments + 1
+        if plan.fallback and settings.STRICT_MODE.get():
+            raise FallbackError(plan.fallback)
+        hook = functools.partial(_offer, continuation.context) if plan.translates_callees else None
+        continuation = plan.then
+        if continuation is None:
+            return call_hooked(hook, pending[0], *pending[1])
+        if pending and not _perform(plan, hook, pending, state):
+            pending = None
+            continuation = _unwind(continuation, state)
+        pending = None
+
+
+def _perform(plan: Plan, hook: Any, pending: stubs.Call, state: list[Any]) -> bool:
+    """Makes the real call, and adds its result or error to the state. Says if it returned."""
+    assert plan.then
+    if plan.callers:
+        pending = stubs.called_from([(at, state[index]) for at, index in plan.callers], pending)
+    function, args = (call_root, pending) if pending[2] else pending[:2]
+    try:
+        if (handled := plan.then.handled_at) is None:
+            state.append(call_hooked(hook, function, *args))
+        else:
+            state.append(call_handling(state[handled], call_hooked, hook, function, *args))
+    except SotError:
+        raise
+    except BaseException as error:
+        stubs.drop_own_entries(error)
+        state.append(error)
+        # The traceback still leads back to this frame.
+        del state, pending, function, args
+        return False
+    if plan.refusal:
+        raise BreakGraphError(plan.refusal)
+    return True
+
+
+def _unwind(continuation: Continuation, state: list[Any]) -> Continuation | None:
+    """Where the error at the end of the state is handled. It is raised if that is nowhere."""
+    if any(place.is_guarded for place in continuation.places):
+        return continuation.context.continuation(continuation.places, Arrival.ERROR)
+    for place, start in reversed(continuation.spans):
+        if place.author is not Author.TRANSLATOR:
+            entry = stubs.traceback_entry(place.location, state[start], state[-1].__traceback__)
+            BaseException.with_traceback(state[-1], entry)
+    del state[:-1]
+    stubs.reraise(state.pop())
+
+
+def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callable[[], Any] | None:
+    """The frame hook's callback: what to run in place of a frame, if it is worth translating."""
+    code = function.__code__
+    if author_of(code, function.__globals__) is not Author.USER:
+        skip_code(code)
+        return None
+    state = (function, *parameters)
+    if meaning_of(function):
+        finish, args, _ = hand_over(context.entry(function), state).call  # type: ignore[misc]
+        return functools.partial(finish, *args)
+    if not _has_tensors(parameters, depth=2):
+        return None
+    return functools.partial(run, context.entry(function), state)
+
+
+def _has_tensors(values: Any, depth: int) -> bool:
+    for value in values:
+        kind = type(value)
+        if issubclass(kind, (paddle.Tensor, paddle.nn.Layer)):
+            return True
+        is_searched = depth and kind in (list, tuple, dict) and len(value) <= _LONGEST_SEARCHED
+        if is_searched and _has_tensors(value.values() if kind is dict else value, depth - 1):
+            return True
+    return False

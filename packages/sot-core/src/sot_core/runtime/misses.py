@@ -1,0 +1,82 @@
+"""What happens when no cached segment fits: a translation, or else a fallback."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from paddle.base import framework
+from sot_guards import Check, Source
+
+from sot_core import events
+from sot_core.errors import BreakGraphError, SotError
+from sot_core.reasons import FallbackInlineCallBreak
+from sot_core.runtime import logs
+from sot_core.runtime._hook import call_hooked
+from sot_core.runtime.continuations import Continuation
+from sot_core.runtime.pauses import Pause, hand_over
+from sot_core.runtime.translation import translate
+
+# Calls that race wait for one translation, instead of each making their own.
+_translating = threading.RLock()
+os.register_at_fork(after_in_child=_translating._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
+    """What a segment would return."""
+    if not framework.in_dygraph_mode():
+        return hand_over(continuation, state)
+    with _translating:
+        found = call_hooked(None, _find_or_translate, continuation, state)
+    return found if type(found) is Pause else found[0](*found[1])
+
+
+def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
+    cache = continuation.cache
+    if found := cache.lookup(state):
+        events.count(cache_hits=1)
+        return found
+    events.count(cache_misses=1)
+    logs.refresh()
+    if cache.is_full:
+        why = f"it has been translated {cache.limit} times"
+        if why not in continuation.reported:
+            culprit = f"This guard keeps failing: {cache.commonest_miss(state)}"
+            warnings.warn(f"{continuation.location} runs eagerly: {why}. {culprit}", stacklevel=2)
+        return give_up(continuation, state, why)
+    if cache.entries and events.has_listeners():
+        events.emit(events.Missed(continuation.location, tuple(map(str, cache.explain(state)))))
+    try:
+        cache.add(*translate(continuation, state))
+    except SotError:
+        raise
+    except Exception as failure:
+        if os.environ.get("SOT_DEBUG") or events.is_from_listener(failure):
+            raise
+        why = f"the translator failed: {failure!r}"
+        # A fault of ours would only happen again, unless it was for want of stack.
+        if not isinstance(failure, RecursionError):
+            always = Check([], [Source("arguments")])
+            cache.add(always, lambda state: give_up(continuation, state, why))
+    else:
+        if found := cache.lookup(state):
+            return found
+        why = f"a guard failed at once: {next(iter(cache.explain(state)), 'a load raised')}"
+    return give_up(continuation, state, why)
+
+
+def give_up(continuation: Continuation, state: Sequence[Any], why: str) -> Pause:
+    """A fallback that is decided at run time."""
+    if continuation.context.options.full_graph:
+        reason = FallbackInlineCallBreak(why)
+        reason.location = continuation.location
+        raise BreakGraphError(reason)
+    if why not in continuation.reported:
+        stack = tuple(place.program.code for place in continuation.places)
+        events.emit(events.FellBack(continuation.location, why, stack))
+        events.count(fallbacks=1)
+        continuation.reported.add(why)
+    return hand_over(continuation, state, why)

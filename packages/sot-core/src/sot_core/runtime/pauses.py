@@ -1,0 +1,63 @@
+"""What happens between two segments: a call is made for real, or CPython finishes a frame."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sot_core.bytecode.resume import resume
+from sot_core.reasons import BreakGraphReasonBase, Location
+from sot_core.runtime.continuations import Arrival, Continuation
+from sot_core.runtime.stubs import Call, traceback_entry
+from sot_core.tracer.frames import Author, Place
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The part of a pause that is the same in every call."""
+
+    then: Continuation | None
+    """Where the call's result goes. With no frame left, it is returned."""
+    callers: tuple[tuple[Location, int], ...] = ()
+    """The frames that the call should seem to come from, each with the index of its globals."""
+    fallback: str | None = None
+    """Why CPython is finishing a frame, if that is what the call does."""
+    translates_callees: bool = False
+    follows_graph: bool = False
+    refusal: BreakGraphReasonBase | None = None
+    """With ``full_graph``, the break to raise unless the call raises an error of its own."""
+
+
+class Pause(NamedTuple):
+    """What a segment returns if the function has not ended."""
+
+    plan: Plan
+    call: Call | None
+    state: list[Any]
+
+
+REDO = object()
+"""What a segment returns if its graph failed before anything had changed."""
+
+
+def finish_frame(place: Place, frame: list[Any], error: BaseException | None = None) -> Any:
+    """CPython runs the rest of a frame, which is given as its part of a state."""
+    namespace, handled = frame[:2]
+    end = 2 + len(place.program.slots)
+    slots, stack = frame[2:end], frame[end:]
+    frame.clear()
+    if error is not None and place.author is not Author.TRANSLATOR:
+        entry = traceback_entry(place.location, namespace, error.__traceback__)
+        BaseException.with_traceback(error, entry)
+    return resume(place.program, namespace, place.position, slots, stack, handled, error)
+
+
+def hand_over(continuation: Continuation, state: Sequence[Any], why: str | None = None) -> Pause:
+    """Gives CPython the innermost frame. With a reason it is a fallback, which spares callees."""
+    flat = continuation.flatten(state)
+    error = flat.pop() if continuation.arrival is Arrival.ERROR else None
+    place, start = continuation.spans[-1]
+    then = continuation.context.continuation(continuation.places[:-1], Arrival.RESULT)
+    call: Call = finish_frame, (place, flat[start:], error), {}
+    return Pause(Plan(then, (), why, translates_callees=bool(why)), call, flat[:start])

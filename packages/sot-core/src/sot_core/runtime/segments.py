@@ -1,0 +1,136 @@
+"""Turns a finished trace into a function: the graph, the side effects, and then the ending."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from paddle.base import core
+from sot_guards import Source
+
+from sot_core.bytecode.instructions import UNBOUND
+from sot_core.errors import SotError
+from sot_core.runtime.continuations import Arrival, Context
+from sot_core.runtime.pauses import REDO, Pause, Plan, finish_frame
+from sot_core.runtime.rebuilding import Writer
+from sot_core.runtime.stops import Action, Stop
+from sot_core.runtime.stubs import reraise
+from sot_core.sir.graph import Graph
+from sot_core.tracer.frames import Author, Frame
+from sot_core.tracer.interpreter import Tracer, pop_call
+from sot_core.tracer.values import Constant, Generator, Value
+
+# Enough for any stacklevel that a warning is given in practice.
+_CALLERS_SHOWN = 4
+
+
+class Segment:
+    """Raises ``Unbuildable`` if the trace cannot end where it did."""
+
+    def __init__(self, t: Tracer, context: Context, stop: Stop | None) -> None:
+        self._t, self._context = t, context
+        writer = self._writer = Writer(t)
+        for function, *values in t.effects:
+            writer.lines.append(writer.call(function, *map(writer.value, values)))
+        if t.recorder.grad_enabled != t.recorder.grad_on_entry:
+            writer.lines.append(writer.call(core._set_has_grad, repr(t.recorder.grad_enabled)))
+        writer.containers_are_final = True
+        writer.lines.append(f"return {self._pause(stop) if stop else self._result()}")
+        self.graph: Graph | None = None
+        self.inputs: list[Value] = []
+        if t.recorder.statements:
+            self.graph, self.inputs = t.recorder.finish(list(writer.tensors), t.origin.name)
+        self._arguments = ", ".join(map(writer.value, self.inputs))
+
+    @property
+    def sources(self) -> list[Source]:
+        """What the function takes. All is loaded before any side effect can change it."""
+        return list(self._writer.sources)
+
+    def function(self, compiled: Any) -> Callable[..., Any]:
+        """``compiled.run`` runs the graph."""
+        writer, body = self._writer, []
+        if self.graph:
+            statements, seed = self.graph.statements, "None"
+            if any(s.is_random for s in statements) and any(s.is_fallible for s in statements):
+                seed = "seed"
+                body.append(f"seed = {writer.call(_random_state)}")
+            targets = ", ".join(writer.tensors.values())
+            body += [
+                "try:",
+                f"    [{targets}] = {writer.constant(compiled)}.run({self._arguments})",
+                "except Exception as error:",
+                f"    return {writer.call(_redo, 'error', repr(self._t.recorder.can_redo), seed)}",
+            ]
+        header = f"def segment({', '.join(writer.sources.values())}):"
+        source = "\n    ".join([header, *body, *writer.lines])
+        exec(compile(source, "<sot segment>", "exec"), writer.namespace)
+        function: Callable[..., Any] = writer.namespace.pop("segment")
+        return function
+
+    def _result(self) -> str:
+        t, writer = self._t, self._writer
+        if t.exception:
+            return writer.call(reraise, writer.value(t.exception))
+        assert t.result
+        return writer.value(t.result)
+
+    def _pause(self, stop: Stop) -> str:
+        writer, frames = self._writer, list(self._t.frames)
+        call, top = "None", frames[-1]
+        if stop.action is Action.CALL:
+            op, argument = top.instructions[top.index][:2]
+            top.index += 1
+            function, args, kwargs = pop_call(top, op, argument)
+            keywords = [f"{writer.constant(k)}: {writer.value(v)}" for k, v in kwargs.items()]
+            call = f"({writer.value(function)}, {writer.values(args)}, {{{', '.join(keywords)}}})"
+        elif stop.action is Action.FALL_BACK:
+            # CPython's frame can be inspected, so even the locals that are never read are kept.
+            for value in frames.pop().slots:
+                if not isinstance(value, Generator):
+                    writer.value(value)
+            arguments = f"({writer.constant(top.place)}, {self._state([top])})"
+            call = f"({writer.constant(finish_frame)}, {arguments}, {{}})"
+        state = self._state(frames)
+        return writer.call(Pause, writer.constant(self._plan(stop, frames)), call, state)
+
+    def _plan(self, stop: Stop, frames: Sequence[Frame]) -> Plan:
+        arrival = Arrival.NOTHING if stop.action is Action.CUT else Arrival.RESULT
+        then = self._context.continuation(tuple(frame.place for frame in frames), arrival)
+        spans = then.spans if then and stop.shows_callers else []
+        visible = [(p.location, start) for p, start in spans if p.author is not Author.TRANSLATOR]
+        falls_back = stop.action is Action.FALL_BACK
+        return Plan(
+            then,
+            callers=tuple(visible[::-1][:_CALLERS_SHOWN]),
+            fallback=stop.message if falls_back else None,
+            translates_callees=falls_back and not stop.recursive,
+            follows_graph=bool(self._t.recorder.statements),
+            refusal=stop.reason if self._context.options.full_graph else None,
+        )
+
+    def _state(self, frames: Sequence[Frame]) -> str:
+        writer = self._writer
+        for frame in frames:
+            writer.values(
+                [*(frame.slots[slot] for slot in sorted(frame.live_slots())), *frame.stack]
+            )
+        values: list[Value] = []
+        for frame in frames:
+            # A local that is never read again may still be what keeps an object alive.
+            slots = [each if writer.is_at_hand(each) else Constant(UNBOUND) for each in frame.slots]
+            values += [frame.namespace, frame.handled, *slots, *frame.stack]
+        return f"[{', '.join(map(writer.value, values))}]"
+
+
+def _random_state() -> Any:
+    return core.default_cpu_generator().get_state()
+
+
+def _redo(error: Exception, can_redo: bool, seed: Any) -> Any:
+    """CPython does the segment again, so that the error comes from its line, in its turn."""
+    if isinstance(error, SotError) or not can_redo:
+        raise error
+    if seed is not None:
+        core.default_cpu_generator().set_state(seed)
+    return REDO

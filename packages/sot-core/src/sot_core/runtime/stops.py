@@ -1,0 +1,135 @@
+"""Where a trace has to end, and why.
+
+Nothing is ever undone. When an instruction cannot be simulated, the segment is traced again up
+to that step, or to an earlier one at which the frames can be made real.
+"""
+
+from __future__ import annotations
+
+import enum
+import traceback
+from dataclasses import dataclass, field, replace
+from types import CodeType
+
+from sot_guards import Guard
+
+from sot_core.bytecode.instructions import Op
+from sot_core.errors import BreakGraphError, FallbackError
+from sot_core.reasons import (
+    BreakGraphInlineCallBreak,
+    BreakGraphReasonBase,
+    DataDependencyControlFlowBreak,
+    FallbackInlineCallBreak,
+    InferMetaBreak,
+    OtherInlineCallBreak,
+    UnsupportedIteratorBreak,
+)
+from sot_core.tracer.budgets import HandOver
+from sot_core.tracer.frames import Author
+from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.recorder import Cut
+
+
+class Action(enum.Enum):
+    CALL = "the next instruction's call is made for real"
+    FALL_BACK = "CPython runs the rest of the innermost frame"
+    CUT = "another segment simply goes on"
+
+
+@dataclass(frozen=True)
+class Stop:
+    step: int
+    action: Action
+    reason: BreakGraphReasonBase | None = None
+    """With the chain of calls that led to it. A cut has none."""
+    stack: tuple[CodeType, ...] = ()
+    recursive: bool = False
+    guards: list[Guard] = field(default_factory=list)
+    """Under which the stop is needed, if it is better not to share it with other calls."""
+
+    @property
+    def message(self) -> str:
+        return self.reason.message if self.reason else ""
+
+    @property
+    def is_rejected_call(self) -> bool:
+        """Whether inference rejected the call, which may then be the user's own error."""
+        root = self.reason and self.reason.root
+        return self.action is Action.CALL and isinstance(root, InferMetaBreak)
+
+    @property
+    def shows_callers(self) -> bool:
+        """Whether the real call might look at its callers. The commonest break does not."""
+        root = self.reason and self.reason.root
+        return bool(root) and not isinstance(root, DataDependencyControlFlowBreak)
+
+
+def stop_for(t: Tracer, failure: Exception) -> Stop:
+    """The stop that a failure of the current step calls for."""
+    step = t.step - 1
+    if isinstance(failure, Cut):
+        if failure.born is None and step:
+            return Stop(step, Action.CUT)
+        return at_birth(t, step if failure.born is None else failure.born, None)
+    # Frames of libraries and of the translator would only hide the user's calls.
+    *calls, location = [each.place.location for each in t.frames if each.is_users] or [t.location]
+    if isinstance(failure, BreakGraphError):
+        reason = failure.reason
+        reason.location = location
+        wrapped = BreakGraphInlineCallBreak(reason, calls) if calls else reason
+        return Stop(step, Action.CALL, wrapped, _stack(t))
+    if isinstance(failure, FallbackError):
+        reason = FallbackInlineCallBreak(str(failure) or "a fallback was asked for", calls)
+    else:
+        origin = traceback.extract_tb(failure.__traceback__)[-1]
+        where = f"{origin.name}, line {origin.lineno}"
+        reason = OtherInlineCallBreak(f"the translator failed in {where}: {failure!r}", calls)
+    reason.location = location
+    step = failure.step if isinstance(failure, HandOver) else step
+    return Stop(step, Action.FALL_BACK, reason, _stack(t), getattr(failure, "recursive", False))
+
+
+def at_birth(t: Tracer, born: int, cause: Stop | None) -> Stop:
+    """Has the iterator that was made at that step made for real."""
+    if cause and cause.reason:
+        return replace(cause, step=born, action=Action.CALL)
+    reason = UnsupportedIteratorBreak("a generator or iterator outlives the graph")
+    reason.location = t.births.get(born) or t.location
+    return Stop(born, Action.CALL, reason, _stack(t))
+
+
+def earlier_stop(t: Tracer, stop: Stop) -> Stop | None:
+    """Where to end instead, given the frames as they are at the stop."""
+    running = [frame.generator.born for frame in t.frames if frame.generator]
+    hoisted = None
+    for frame in reversed(t.frames if stop.action is not Action.CUT else ()):
+        # One real call of a helper is better than segments inside it, if no graph is lost.
+        if frame.author is Author.USER or frame.called_at is None or frame.work_before != t.work:
+            break
+        hoisted = frame.called_at
+    if hoisted is not None and hoisted < min([stop.step, *running]):
+        return replace(stop, step=hoisted, action=Action.CALL)
+    return at_birth(t, min(running), stop) if running else None
+
+
+def abandoned_generator(t: Tracer) -> int | None:
+    """The birth of the first generator that would still run a handler when it is dropped."""
+    births = (
+        generator.born
+        for generator in t.generators
+        for frame in generator.frames
+        if frame.author is not Author.TRANSLATOR and frame.index and frame.place.is_guarded
+    )
+    return min(births, default=None)
+
+
+def feasible(t: Tracer, stop: Stop) -> Stop:
+    """Only a call can be made for real. Any other instruction needs CPython's frame."""
+    frame = t.frames[-1]
+    if stop.action is Action.CALL and frame.instructions[frame.index].op not in (Op.APPLY, Op.CALL):
+        return replace(stop, action=Action.FALL_BACK)
+    return stop
+
+
+def _stack(t: Tracer) -> tuple[CodeType, ...]:
+    return tuple(frame.program.code for frame in t.frames)

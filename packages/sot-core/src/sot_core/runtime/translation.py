@@ -1,0 +1,126 @@
+"""Translates one continuation for one state: trace, find the stop, and compile."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sot_guards import Check, Guard
+
+from sot_core import events, settings
+from sot_core.backends import compile_graph
+from sot_core.errors import BreakGraphError, InnerError
+from sot_core.reasons import InlineCallBreak
+from sot_core.runtime import logs, stops
+from sot_core.runtime.continuations import Continuation
+from sot_core.runtime.rebuilding import Unbuildable
+from sot_core.runtime.segments import Segment
+from sot_core.runtime.stops import Action, Stop
+from sot_core.sir import symbols
+from sot_core.tracer import devices, meanings  # noqa: F401
+from sot_core.tracer.interpreter import Tracer
+
+
+class _Trace(NamedTuple):
+    t: Tracer
+    stop: Stop | None
+    segment: Segment
+    guards: list[Guard]
+
+
+def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, Callable[..., Any]]:
+    started = time.perf_counter()
+    options, history = continuation.context.options, continuation.history
+    events.count(translations=1)
+    history.fixed, history.dynamic = set(), options.dynamic
+    if options.dynamic is None and not settings.ALLOW_DYNAMIC_SHAPE.get():
+        history.dynamic = False
+    trace = _trace(continuation, state)
+    if history.fixed:
+        # Sizes that the program needed as constants give better code as constants throughout.
+        trace = _trace(continuation, state)
+    t, stop, segment, guards = trace
+    if stop and stop.reason:
+        _report(continuation, stop)
+    graph, compiled = segment.graph, None
+    inputs = [t.real_of(value) for value in segment.inputs]
+    check = Check(guards, segment.sources)
+    seconds = time.perf_counter() - started
+    events.emit(events.Translated(continuation.location, graph, inputs, seconds))
+    if graph:
+        events.count(graphs=1, ops=len(graph.statements))
+        compiled = compile_graph(graph, inputs, options.backend, wait=options.wait)
+    return check, segment.function(compiled)
+
+
+def _trace(continuation: Continuation, state: Sequence[Any]) -> _Trace:
+    stop: Stop | None = None
+    while True:
+        t = Tracer(continuation.history, continuation.location, None if stop else logs.tracing())
+        with symbols.recording() as assumed:
+            outcome = _attempt(t, continuation, state, stop)
+        if isinstance(outcome, Stop):
+            if outcome.is_rejected_call and not stop:
+                # Other arguments may well be accepted, and should not inherit the break.
+                outcome = dataclasses.replace(outcome, guards=_guards(t, assumed))
+            stop = outcome
+            continue
+        stop, segment = outcome
+        if segment.graph:
+            segment.graph.assumptions = tuple(assumed.values())
+            _fix_specialised_sizes(t, assumed)
+        return _Trace(t, stop, segment, [*(stop.guards if stop else ()), *_guards(t, assumed)])
+
+
+def _attempt(
+    t: Tracer, continuation: Continuation, state: Sequence[Any], stop: Stop | None
+) -> Stop | tuple[Stop | None, Segment]:
+    """A segment that ends at the stop; or an earlier stop to try."""
+    try:
+        continuation.load(t, state)
+        t.run(stop.step if stop else None)
+    except InnerError:
+        raise
+    except Exception as failure:
+        if not t.step or (os.environ.get("SOT_DEBUG") and type(failure).__module__ == "builtins"):
+            raise
+        found = stops.stop_for(t, failure)
+        # The frames are still those of the failed step, which saves one attempt.
+        return (found.step == t.step - 1 and stops.earlier_stop(t, found)) or found
+    stop = stop if t.frames else None
+    if stop and (earlier := stops.earlier_stop(t, stop)):
+        return earlier
+    if (born := stops.abandoned_generator(t)) is not None:
+        return stops.at_birth(t, born, stop)
+    stop = stop and stops.feasible(t, stop)
+    try:
+        return stop, Segment(t, continuation.context, stop)
+    except Unbuildable as iterator:
+        return stops.at_birth(t, iterator.born, stop)
+
+
+def _guards(t: Tracer, assumed: dict[str, symbols.Expr]) -> list[Guard]:
+    modes = devices.mode_guards() if t.recorder.reads_modes else []
+    return [*modes, *t.guards, *map(t.guard_of, assumed.values()), *t.aliasing_guards()]
+
+
+def _fix_specialised_sizes(t: Tracer, assumed: dict[str, symbols.Expr]) -> None:
+    for symbol, source in t.symbols.values():
+        if type(symbol.hint) is int and repr(symbol == symbol.hint) in assumed:
+            t.history.fixed.add(source)
+
+
+def _report(continuation: Continuation, stop: Stop) -> None:
+    reason = stop.reason
+    assert reason and reason.location
+    if continuation.context.options.full_graph and not stop.is_rejected_call:
+        raise BreakGraphError(reason)
+    if stop.action is Action.FALL_BACK:
+        events.count(fallbacks=1)
+        events.emit(events.FellBack(reason.location, reason.message, stop.stack))
+    if stop.action is Action.CALL or (isinstance(reason, InlineCallBreak) and reason.calls):
+        events.count(breaks=1)
+        events.emit(events.Broke(reason, stop.stack))
