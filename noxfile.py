@@ -1,0 +1,204 @@
+"""The project's tasks. `./nox -l` lists them; arguments after `--` go to the tool that runs."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.sessions = ["lint", "types", "tests"]
+
+ROOT = Path(__file__).parent.resolve()
+PYTHONS = ["3.9", "3.10", "3.11", "3.12", "3.13"]
+MAIN_PYTHON = "3.11"
+PADDLES = {"pir": "paddlepaddle==3.3.1", "legacy": "paddlepaddle==3.0.0"}
+# Each package, and the siblings that it needs.
+PACKAGES = {
+    "guards": [],
+    "core": ["guards"],
+    "export": ["guards", "core"],
+    "psdb": ["guards", "core"],
+}
+TEST_TOOLS = ["pytest", "hypothesis", "pexpect", "coverage", "tqdm"]
+RUFF, MYPY = "ruff==0.17.8", "mypy==2.5.0"
+
+
+def reveal_pyenv_interpreters() -> None:
+    """pyenv's shims run only the selected versions, so the others would count as missing."""
+    versions = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
+    folders = [
+        str(found.parent)
+        for python in PYTHONS
+        for found in versions.glob(f"{python}.*[0-9]/bin/python{python}")
+    ]
+    os.environ["PATH"] = os.pathsep.join([*folders, os.environ["PATH"]])
+
+
+reveal_pyenv_interpreters()
+
+
+def uv(session: nox.Session, *args: str | Path) -> None:
+    if session.venv_backend != "uv" and not Path(session.bin, "uv").exists():
+        session.install("uv")
+    program = nox.virtualenv.UV if session.venv_backend == "uv" else "uv"
+    session.run_install(program, "--quiet", *args, external=True)
+
+
+class Environment:
+    """Paddle and this checkout, shared by sessions: its first import in a new place is slow."""
+
+    prepared: ClassVar[set[Path]] = set()
+
+    def __init__(self, session: nox.Session, mode: str = "pir", name: str = "") -> None:
+        self.session = session
+        self.folder = ROOT / ".nox" / "shared" / f"{name or mode}-{session.python}"
+        self.python = self.folder / "bin" / "python"
+        self.variables = {
+            "FLAGS_enable_pir_api": "1" if mode == "pir" else "0",
+            "SOT_TEST_MODE": mode,
+            "PATH": os.pathsep.join([str(self.python.parent), os.environ["PATH"]]),
+            "VIRTUAL_ENV": str(self.folder),
+        }
+        if self.folder not in self.prepared:
+            self.prepared.add(self.folder)
+            if not self.python.exists():
+                uv(session, "venv", "--clear", "--python", base_python(session), self.folder)
+            editables = [f"--editable=packages/sot-{package}" for package in PACKAGES]
+            # Reinstalling rebuilds the C extensions.
+            self.install("--reinstall-package=sot-core", PADDLES[mode], *editables, *TEST_TOOLS)
+
+    def install(self, *requirements: str) -> None:
+        uv(self.session, "pip", "install", "--python", self.python, *requirements)
+
+    def run(self, *args: str, success_codes: Sequence[int] = (0,), **variables: str) -> None:
+        env = {**self.variables, **variables}
+        self.session.run(self.python, *args, env=env, external=True, success_codes=success_codes)
+
+
+def base_python(session: nox.Session) -> Path:
+    return Path(session.bin, "python").resolve()
+
+
+@nox.session(python=PYTHONS)
+@nox.parametrize("package", list(PACKAGES))
+@nox.parametrize("mode", list(PADDLES))
+def tests(session: nox.Session, package: str, mode: str) -> None:
+    """One package's tests, on one Python, in PIR or legacy mode."""
+    is_main = (session.python, mode) == (MAIN_PYTHON, "pir")
+    selection = "not slow" if is_main else "not slow and not once"
+    arguments = ["-q", "-m", selection, f"tests/{package}", *session.posargs]
+    # 5 means that no test was selected, which is in order only for a selection of the caller's.
+    codes = (0, 5) if session.posargs else (0,)
+    Environment(session, mode).run("-m", "pytest", *arguments, success_codes=codes)
+
+
+@nox.session(python=PYTHONS)
+def slow(session: nox.Session) -> None:
+    """The tests that take too long for CI."""
+    Environment(session).run("-m", "pytest", "-q", "-m", "slow", *session.posargs)
+
+
+@nox.session(python=MAIN_PYTHON)
+def lint(session: nox.Session) -> None:
+    """ruff's checks and formatting."""
+    session.install(RUFF)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session(python=MAIN_PYTHON)
+def types(session: nox.Session) -> None:
+    """mypy, on the four packages."""
+    environment = Environment(session)
+    environment.install(MYPY)
+    environment.run("-m", "mypy", *session.posargs)
+
+
+@nox.session(python=MAIN_PYTHON)
+def build(session: nox.Session) -> None:
+    """An sdist and a wheel of each package in dist/, each tried in a clean environment."""
+    dist = ROOT / "dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    for package in PACKAGES:
+        arguments = ["--python", base_python(session), "--out-dir", dist]
+        uv(session, "build", *arguments, f"packages/sot-{package}")
+    origins: dict[str, Callable[[str], str | Path]] = {
+        "wheel": lambda name: next(dist.glob(f"sot_{name}-*.whl")),
+        "sdist": lambda name: next(dist.glob(f"sot_{name}-*.tar.gz")),
+        "last commit": lambda name: f"git+{ROOT.as_uri()}#subdirectory=packages/sot-{name}",
+    }
+    for (origin, locate), package in itertools.product(origins.items(), PACKAGES):
+        session.log(f"Trying sot-{package} from the {origin}")
+        with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+            python = Path(folder, "env", "bin", "python")
+            uv(session, "venv", "--python", base_python(session), "env")
+            requirements = map(locate, [*PACKAGES[package], package])
+            uv(session, "pip", "install", "--python", python, *requirements)
+            job = ROOT / "tests" / "installed" / "main_jobs.py"
+            env = {"SOT_CACHE_DIR": str(Path(folder, "cache"))}
+            session.run(python, "-I", job, package, env=env, external=True)
+
+
+@nox.session(python=MAIN_PYTHON)
+def sanitize(session: nox.Session) -> None:
+    """The tests of the C extensions, under AddressSanitizer and UBSan."""
+    flags = "-g -fsanitize=address,undefined -fno-sanitize-recover=undefined"
+    # Not editable, which would leave instrumented extensions in the checkout.
+    packages = ["--no-cache", "--no-deps", "packages/sot-core", "packages/sot-guards"]
+    session.install(PADDLES["pir"], "setuptools", *TEST_TOOLS)
+    session.install(*packages, env={"CC": "gcc", "CFLAGS": f"{flags} -DNDEBUG", "LDFLAGS": flags})
+    # ASan can only intercept C++ exceptions if their library is loaded when it starts.
+    libraries = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = {
+        "LD_PRELOAD": " ".join(libraries),
+        "PYTHONMALLOC": "malloc",
+        # CPython and Paddle do not free everything at exit; test_hook.py looks for our own leaks.
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
+    }
+    targets = session.posargs or ["tests/core/test_hook.py", "tests/core/test_resume.py"]
+    session.run("python", "-m", "pytest", "-q", "--capture=sys", *targets, env=env)
+
+
+@nox.session(python=MAIN_PYTHON)
+def demo(session: nox.Session) -> None:
+    """Trains a small transformer, eagerly and translated."""
+    Environment(session).run("examples/char_transformer.py", *session.posargs)
+
+
+@nox.session(python=MAIN_PYTHON)
+def bench(session: nox.Session) -> None:
+    """Step times beside eager Paddle."""
+    Environment(session).run("benchmarks/speed.py", *session.posargs)
+
+
+@nox.session(python=PYTHONS)
+@nox.parametrize("subject", ["programs", "graphs"])
+def fuzz(session: nox.Session, subject: str) -> None:
+    """Random Python programs or tensor graphs, translated against eager."""
+    Environment(session).run(f"tests/fuzz/{subject}.py", *session.posargs)
+
+
+@nox.session(python=PYTHONS)
+def cpython(session: nox.Session) -> None:
+    """CPython's own regression tests, translated."""
+    Environment(session).run("tests/suites/cpython.py", *session.posargs)
+
+
+@nox.session(python=MAIN_PYTHON)
+def zoo(session: nox.Session) -> None:
+    """Third-party models, translated against eager."""
+    environment = Environment(session, name="zoo")
+    session.run_install("sh", "benchmarks/zoo/install.sh", environment.python, external=True)
+    environment.run("benchmarks/zoo/run.py", *session.posargs)

@@ -1,0 +1,49 @@
+"""Compiles the C extensions: into the wheel, or beside their sources for an editable install."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from setuptools import Distribution, Extension
+
+# Each module's sources, and its flags.
+EXTENSIONS = {
+    "sot_core.runtime._hook": ("runtime/_hook.c", ["-O2"]),
+    "sot_core.backends.native._call": ("backends/native/extension/*.c", ["-O2", "-fexceptions"]),
+}
+
+
+class ExtensionHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.scratch = tempfile.TemporaryDirectory()
+        source_root = Path(self.root, "src")
+        for relative, built in build_extensions(source_root, Path(self.scratch.name)).items():
+            if version == "editable":
+                # Unlinked first, as a running process may have the old file mapped.
+                (source_root / relative).unlink(missing_ok=True)
+                shutil.copy(built, source_root / relative)
+            else:
+                build_data["force_include"][str(built)] = relative
+        build_data.update(pure_python=False, infer_tag=True)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.scratch.cleanup()
+
+
+def build_extensions(source_root: Path, scratch: Path) -> dict[str, Path]:
+    """The built files, by their paths in the wheel."""
+    package = source_root / "sot_core"
+    extensions = [
+        Extension(name, sorted(map(str, package.glob(pattern))), extra_compile_args=flags)
+        for name, (pattern, flags) in EXTENSIONS.items()
+    ]
+    command = Distribution({"ext_modules": extensions}).get_command_obj("build_ext")
+    command.build_lib, command.build_temp = str(scratch / "lib"), str(scratch / "objects")
+    command.ensure_finalized()
+    command.run()
+    built = map(Path, command.get_outputs())
+    return {path.relative_to(command.build_lib).as_posix(): path for path in built}
