@@ -51,6 +51,13 @@ WINOGRAD = [
     Conv((1, 32, 1, 1), 32),
     Conv((0, 32, 8, 8), 32),
 ]
+PATCHES = [
+    Conv((2, 32, 2, 2), 40),
+    Conv((1, 16, 7, 6), 70, stride=(2, 2)),
+    Conv((1, 48, 6, 9), 33, (5, 4), (2, 3), (3, 1), (1, 2)),
+    Conv((3, 256, 4, 4), 64),
+    Conv((1, 16, 4, 4), 1, (4, 4), padding=(0, 0)),
+]
 EPILOGUES = ["", "scale bias addend clamp", "bias finish", "accumulate", "scale clamp finish"]
 
 
@@ -101,7 +108,9 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
     program.expect(("conv_weight_grad", case), out, dweight)
 
 
-@pytest.mark.parametrize("cases", [DIRECT, DEPTHWISE, WINOGRAD], ids=["direct", "dw", "winograd"])
+@pytest.mark.parametrize(
+    "cases", [DIRECT, DEPTHWISE, WINOGRAD, PATCHES], ids=["direct", "dw", "winograd", "patches"]
+)
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
     program = Program()
@@ -110,6 +119,15 @@ def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
     program.symbolic = True
     for case, parts in zip(cases, itertools.cycle(EPILOGUES[::-1])):
         add_conv(program, case, dtype, parts)
+    program.check()
+
+
+def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
+    program = Program()
+    for case, parts in zip(PATCHES, itertools.cycle(["bias addend", "accumulate"])):
+        add_conv(program, case, "float32", parts)
+    unfolded = [any(kernel.file == "patches" for kernel in call.kernels) for call in program.calls]
+    assert all(unfolded[:9])
     program.check()
 
 

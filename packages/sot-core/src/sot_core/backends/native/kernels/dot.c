@@ -3,58 +3,57 @@
  */
 #include "real.h"
 
-/* Lines of the short operand and of the long one whose products stay in registers. */
-enum { MAX_FEW = 4, MAX_MANY = 8 };
+enum { MAX_LINES = 8, MAX_SUMS = 16 }; /* Of one operand, and of a tile. */
 
-typedef struct {
-    const real *data;
-    int64_t count, stride;
-    int64_t c_stride, column_stride; /* What a step to the next line adds to c's offset and column. */
-} lines;
-
-NOINLINE void put(const sot_product *p, real sum, int64_t column, int64_t offset) {
-    vec value = apply_epilogue(&p->epilogue, splat(sum * (real)p->alpha), column, offset, 1);
-    ((real *)p->c.data)[offset] = value[0];
+/* The sums of a tile go to totals[i * LANES + j]. Lines that it has to spare repeat the last one. */
+SOT_INLINE void dot_tile(const sot_product *p, real *totals, int64_t top, int64_t left,
+                         const int rows, const int columns) {
+#define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
+#define EACH_COLUMN SOT_UNROLL for (int j = 0; j < columns; j++)
+#define SUM sums[i * columns + j]
+    const real *a[MAX_LINES], *b[MAX_LINES];
+    EACH_ROW a[i] = (const real *)p->a.data + min(top + i, p->m - 1) * p->a.row;
+    EACH_COLUMN b[j] = (const real *)p->b.data + min(left + j, p->n - 1) * p->b.column;
+    vec sums[MAX_SUMS] = {0};
+    const int64_t whole = p->k / LANES * LANES, tail = p->k - whole;
+    if (tail)
+        EACH_ROW EACH_COLUMN SUM = VEC(load_n)(a[i] + whole, tail) * VEC(load_n)(b[j] + whole, tail);
+    for (int64_t at = 0; at < whole; at += LANES) {
+        vec line[MAX_LINES];
+        EACH_COLUMN line[j] = in_register(load(b[j] + at));
+        EACH_ROW {
+            vec row = in_register(load(a[i] + at));
+            EACH_COLUMN SUM = fmadd(row, line[j], SUM);
+        }
+    }
+    real flat[MAX_SUMS];
+    SOT_UNROLL for (int i = 0; i < rows * columns; i += LANES) store(flat + i, VEC(sums)(sums + i));
+    EACH_ROW __builtin_memcpy(totals + i * LANES, flat + i * columns, columns * sizeof(real));
 }
 
-/* Lines that the tile has to spare repeat the last one. */
-SOT_INLINE void dot_tile(const sot_product *p, const lines *x, int64_t x0, const lines *y, int64_t y0,
-                         const int few, const int many) {
-#define EACH_X SOT_UNROLL for (int i = 0; i < few; i++)
-#define EACH_Y SOT_UNROLL for (int j = 0; j < many; j++)
-    const real *xs[MAX_FEW], *ys[MAX_MANY];
-    vec sums[MAX_FEW][MAX_MANY];
-    EACH_X xs[i] = x->data + min(x0 + i, x->count - 1) * x->stride;
-    EACH_Y ys[j] = y->data + min(y0 + j, y->count - 1) * y->stride;
-    int64_t whole = p->k / LANES * LANES, tail = p->k - whole;
-    EACH_X EACH_Y sums[i][j] = VEC(load_n)(xs[i] + whole, tail) * VEC(load_n)(ys[j] + whole, tail);
-    for (int64_t at = 0; at < whole; at += LANES)
-        EACH_Y {
-            vec line = load(ys[j] + at);
-            EACH_X sums[i][j] = fmadd(load(xs[i] + at), line, sums[i][j]);
-        }
-    real totals[MAX_FEW][MAX_MANY];
-    EACH_X EACH_Y totals[i][j] = VEC(sum)(sums[i][j]);
-    const sot_epilogue *e = &p->epilogue;
-    int plain = !e->scale && !e->bias && !e->addend && !e->clamps;
-    for (int64_t i = 0; i < min(few, x->count - x0); i++)
-        for (int64_t j = 0; j < min(many, y->count - y0); j++) {
-            int64_t offset = (x0 + i) * x->c_stride + (y0 + j) * y->c_stride;
-            if (plain)
-                ((real *)p->c.data)[offset] = totals[i][j] * (real)p->alpha;
-            else
-                put(p, totals[i][j], (x0 + i) * x->column_stride + (y0 + j) * y->column_stride, offset);
+SOT_INLINE void multiply(const sot_product *p, const int rows, const int columns) {
+    for (int64_t left = 0; left < p->n; left += LANES)
+        for (int64_t top = 0, width = min(p->n - left, LANES); top < p->m; top += rows) {
+            real totals[MAX_LINES * LANES];
+            for (int64_t j = 0; j < width; j += columns)
+                dot_tile(p, totals + j, top, left + j, rows, columns);
+            for (int64_t i = 0; i < min(rows, p->m - top); i++) {
+                const int64_t offset = (top + i) * p->c.row + left;
+                vec value = load_upto(totals + i * LANES, width) * (real)p->alpha;
+                value = apply_epilogue(&p->epilogue, value, left, offset, width);
+                store_upto((real *)p->c.data + offset, value, width);
+            }
         }
 }
+
+#define AT_MOST_LANES(count) ((int)(count) < LANES ? (int)(count) : LANES)
 
 SOT_EXPORT int sot_entry(const sot_product *p) {
-    lines a = {p->a.data, p->m, p->a.row, p->c.row, 0}, b = {p->b.data, p->n, p->b.column, 1, 1};
-    const lines *x = a.count <= b.count ? &a : &b, *y = x == &a ? &b : &a;
-    if (x->count == 1) {
-        for (int64_t y0 = 0; y0 < y->count; y0 += MAX_MANY) dot_tile(p, x, 0, y, y0, 1, MAX_MANY);
-        return 0;
-    }
-    for (int64_t y0 = 0; y0 < y->count; y0 += TILE_VECTORS)
-        for (int64_t x0 = 0; x0 < x->count; x0 += MAX_FEW) dot_tile(p, x, x0, y, y0, MAX_FEW, TILE_VECTORS);
+    if (p->m == 1)
+        multiply(p, 1, AT_MOST_LANES(MAX_LINES));
+    else if (p->n == 1)
+        multiply(p, MAX_LINES, 1);
+    else
+        multiply(p, 4, AT_MOST_LANES(TILE_VECTORS));
     return 0;
 }

@@ -54,6 +54,14 @@ SOT_INLINE real *scratch(enum sot_slot slot, int64_t count) {
     return sot_runtime->scratch(slot, count * (int64_t)sizeof(real));
 }
 
+/* Keeps the compiler from loading a vector again for each of its uses. */
+SOT_INLINE vec in_register(vec v) {
+#if defined(SOT_AVX512) || defined(SOT_AVX2)
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 /* A whole vector, or only the n > 0 lanes that are left. */
 SOT_INLINE vec load_upto(const real *p, int64_t n) {
     return n >= LANES ? load(p) : VEC(load_n)(p, n);

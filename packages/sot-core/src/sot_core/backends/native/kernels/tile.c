@@ -11,10 +11,12 @@ typedef struct {
     int64_t c[TILE_ROWS];
 } strip;
 
-/* Only a tile that is `ragged` may end within its last vector, after `tail` lanes. */
+/* A tile of `width` columns. If they do not fill its vectors, the last one overlaps the one before
+ * it, which costs nothing; only a lone vector needs a mask. */
 SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *b, int64_t column,
-                              const int rows, const int vectors, const int ragged, int64_t tail) {
-#define LOAD(from, j) (ragged && j == vectors - 1 ? VEC(load_n)(from, tail) : load(from))
+                              int64_t width, const int rows, const int vectors) {
+#define PLACE(j) (j && j == vectors - 1 ? width - LANES : j * LANES)
+#define LOAD(from, j) (vectors == 1 ? VEC(load_n)(from, width) : load(from + PLACE(j)))
 #define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
 #define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
     vec sums[TILE_ROWS][TILE_VECTORS];
@@ -29,7 +31,7 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
     for (int64_t left = p->k, at = 0, step = p->a.column; left; left--, at += step, b += b_row) {
 #endif
         vec row[TILE_VECTORS];
-        EACH_VECTOR row[j] = LOAD(b + j * LANES, j);
+        EACH_VECTOR row[j] = LOAD(b, j);
         EACH_ROW {
             vec element = splat(a[i][at]);
             EACH_VECTOR sums[i][j] = fmadd(element, row[j], sums[i][j]);
@@ -40,35 +42,36 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
     const real *scale = e->scale, *bias = e->bias, *addend = e->addend;
     if (scale || bias || p->alpha != 1) EACH_VECTOR {
         vec factor = splat((real)p->alpha), term = splat(-0.0f);
-        if (scale) factor *= LOAD(scale + column + j * LANES, j);
-        if (bias) term = LOAD(bias + column + j * LANES, j);
+        if (scale) factor *= LOAD(scale + column, j);
+        if (bias) term = LOAD(bias + column, j);
         EACH_ROW sums[i][j] = fmadd(sums[i][j], factor, term);
     }
-    if (addend) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(addend + column + s->c[i] + j * LANES, j);
+    if (addend) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(addend + column + s->c[i], j);
     if (e->clamps) EACH_ROW EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
     real *c = (real *)p->c.data + column;
     EACH_ROW {
         real *to = c + s->c[i];
-        EACH_VECTOR {
-            if (ragged && j == vectors - 1)
-                store_upto(to + j * LANES, sums[i][j], tail);
-            else
-                store(to + j * LANES, sums[i][j]);
-        }
+        EACH_VECTOR store_upto(to + PLACE(j), sums[i][j], vectors == 1 ? width : LANES);
     }
 }
 
+/* Each shape of tile takes time to compile, so the rarer heights make do with fewer widths. */
 SOT_INLINE void multiply_strip(const sot_product *p, const strip *s, const int rows) {
     const real *b = p->b.data;
-    int64_t column = 0, n = p->n;
-    for (; column + PANEL <= n; column += PANEL, b += p->b_panel ? p->b_panel : PANEL)
-        multiply_tile(p, s, b, column, rows, TILE_VECTORS, 0, 0);
-    if (TILE_VECTORS > 2 && rows > 1 && column + 2 * LANES <= n) {
-        multiply_tile(p, s, b, column, rows, 2, 0, 0);
-        column += 2 * LANES, b += 2 * LANES;
+    int64_t column = 0, left = p->n;
+    for (; left > PANEL - LANES; column += PANEL, left -= PANEL) {
+        multiply_tile(p, s, b, column, min(left, PANEL), rows, TILE_VECTORS);
+        b += p->b_panel ? p->b_panel : PANEL;
     }
-    for (; column < n; column += LANES, b += LANES)
-        multiply_tile(p, s, b, column, rows, 1, 1, min(n - column, LANES));
+#if SOT_REGISTERS > 16
+    if (rows == TILE_ROWS && left > 2 * LANES) return multiply_tile(p, s, b, column, left, rows, 3);
+    if (rows > 1 && left > LANES) {
+        multiply_tile(p, s, b, column, min(left, 2 * LANES), rows, 2);
+        column += 2 * LANES, left -= 2 * LANES, b += 2 * LANES;
+    }
+#endif
+    for (; left > 0; column += LANES, left -= LANES, b += LANES)
+        multiply_tile(p, s, b, column, min(left, LANES), rows, 1);
 }
 
 NOINLINE void multiply_6_rows(const sot_product *p, const strip *s) { multiply_strip(p, s, 6); }

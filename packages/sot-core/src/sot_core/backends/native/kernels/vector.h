@@ -230,6 +230,29 @@ SOT_INLINE void vf_transpose(vf rows[VF]) {
 #endif
 }
 
+/* Halves both the number of rows and the lanes that each row's sum is spread over. */
+#define SOT_ADD_BLOCKS(rows, step, W, SHUFFLE, LOW, HIGH)                                             \
+    if (W > step) SOT_UNROLL for (int i = 0; i < step; i++)                         \
+        rows[i] = SHUFFLE(rows[i], rows[i + step], LOW, step % W) +                 \
+                  SHUFFLE(rows[i], rows[i + step], HIGH, step % W)
+
+#define SOT_ADD_ROWS(rows, ...)            \
+    SOT_ADD_BLOCKS(rows, 8, __VA_ARGS__);  \
+    SOT_ADD_BLOCKS(rows, 4, __VA_ARGS__);  \
+    SOT_ADD_BLOCKS(rows, 2, __VA_ARGS__);  \
+    SOT_ADD_BLOCKS(rows, 1, __VA_ARGS__)
+
+/* Lane i of the result is the sum of rows[i]. The rows are overwritten. */
+SOT_INLINE vf vf_sums(vf *rows) {
+    SOT_ADD_ROWS(rows, VF, VF_SHUFFLE, SOT_VF_LOW, SOT_VF_HIGH);
+    return rows[0];
+}
+
+SOT_INLINE vd vd_sums(vd *rows) {
+    SOT_ADD_ROWS(rows, VD, VD_SHUFFLE, SOT_VD_LOW, SOT_VD_HIGH);
+    return rows[0];
+}
+
 SOT_INLINE void vd_transpose(vd rows[VD]) {
     SOT_SWAP_BLOCKS(rows, vd, VD, 1)
 #if VD > 2

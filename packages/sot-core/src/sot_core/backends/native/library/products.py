@@ -19,8 +19,9 @@ from sot_core.backends.native.library.calls import (
 )
 
 _BATCH_RANK = 3  # SOT_BATCH_RANK
-_FEW_LINES = 4  # Up to this many rows or columns, dot products beat transposing b.
-_SHORTEST_DOT = 32
+# Dot products beat transposing b if the rows or columns are few, and the sums long beside them.
+_FEW_LINES = 16
+_TERMS_PER_LINE = 8
 # Below these, a product needs neither blocks nor threads, and their code need not be built.
 _SMALL_BYTES = 64 << 10
 _SMALL_MULTIPLICATIONS = 400_000
@@ -91,9 +92,10 @@ def _at_most(size: Size, limit: int) -> bool:
 
 
 def _suits_dot_products(m: Size, n: Size, k: Size, b_column: Size) -> bool:
-    if _at_most(k, _SHORTEST_DOT - 1) or (b_column == 1 and n != 1):
+    if b_column == 1 and n != 1:
         return False
-    return _at_most(m, _FEW_LINES) or _at_most(n, _FEW_LINES)
+    most = min(k // _TERMS_PER_LINE, _FEW_LINES) if isinstance(k, int) else _FEW_LINES // 4
+    return _at_most(m, most) or _at_most(n, most // 2)
 
 
 def attention(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from sot_core.backends.native.library.calls import (
+    ITEM_SIZES,
     NO_EPILOGUE,
     Call,
     Epilogue,
@@ -20,6 +21,10 @@ from sot_core.backends.native.toolchain import Kernel
 _POOL_KINDS = ("max", "sum", "avg", "avg_padded")
 # With fewer channels, Winograd's transforms cost more than the multiplications that they save.
 _WINOGRAD_CHANNELS = 32
+_WIDEST_VECTOR = 16
+# Up to so many pixels, it is cheaper to unfold the image than to transpose the weights, or to
+# transform them for Winograd's method.
+_FEW_PIXELS, _FEW_PIXELS_FOR_WINOGRAD = 16, 64
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,16 @@ def conv(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Call:
     """``weight`` is dense OIHW. ``x`` may have any strides."""
-    if _is_pointwise(x, weight, out, window, groups):
-        return matmul(dtype, _pixels(out), _pixels(x), _transposed(_filters(weight)), epilogue)
-    return _conv("forward", dtype, x, weight, out, window, groups, epilogue)
+    how = _Convolution(dtype, x, weight, out, window, groups)
+
+    def multiply(patches: Operand) -> Call:
+        return matmul(dtype, _pixels(out), patches, _transposed(_filters(weight)), epilogue)
+
+    if how.is_pointwise():
+        return multiply(_pixels(x))
+    if how.suits_patches(_FEW_PIXELS):
+        return how.with_patches(how.move_patches("forward"), multiply(how.patches))
+    return how.call("forward", epilogue)
 
 
 def conv_input_grad(
@@ -56,67 +68,118 @@ def conv_input_grad(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Call:
     """Also the forward pass of a transposed convolution, from ``dy`` to ``dx``."""
-    if _is_pointwise(dx, weight, dy, window, groups):
+    how = _Convolution(dtype, dx, weight, dy, window, groups)
+    if how.is_pointwise():
         return matmul(dtype, _pixels(dx), _pixels(dy), _filters(weight), epilogue)
-    return _conv("input_grad", dtype, dx, weight, dy, window, groups, epilogue)
+    only_adds = epilogue == Epilogue(bias=epilogue.bias, addend=epilogue.addend)
+    if only_adds and how.suits_patches(weight.shape[0]):
+        multiply = matmul(dtype, how.patches, _pixels(dy), _filters(weight))
+        return how.with_patches(multiply, how.move_patches("input_grad", epilogue))
+    return how.call("input_grad", epilogue)
 
 
 def conv_weight_grad(
     dtype: str, dweight: Operand, x: Operand, dy: Operand, window: Window, groups: int
 ) -> Call:
     """``dweight`` is dense OIHW. ``x`` may have any strides."""
-    if _is_pointwise(x, dweight, dy, window, groups):
-        return matmul(dtype, _filters(dweight), _transposed(_pixels(dy)), _pixels(x))
-    return _conv("weight_grad", dtype, x, dweight, dy, window, groups, NO_EPILOGUE)
+    how = _Convolution(dtype, x, dweight, dy, window, groups)
+
+    def multiply(patches: Operand) -> Call:
+        return matmul(dtype, _filters(dweight), _transposed(_pixels(dy)), patches)
+
+    if how.is_pointwise():
+        return multiply(_pixels(x))
+    if how.suits_patches(dweight.shape[0]):
+        return how.with_patches(how.move_patches("forward"), multiply(how.patches))
+    return how.call("weight_grad", NO_EPILOGUE)
 
 
-def _conv(
-    direction: str,
-    dtype: str,
-    x: Operand,
-    weight: Operand,
-    y: Operand,
-    window: Window,
-    groups: int,
-    epilogue: Epilogue,
-) -> Call:
-    fields = {
-        **{"x": x.data, "weight": weight.data, "y": y.data, "x_stride": x.strides},
-        **{"batch": x.shape[0], "in_channels": x.shape[1], "out_channels": y.shape[1]},
-        **{"groups": groups, "epilogue": epilogue.fields()},
-        **_axes(x, y, weight.shape[2:], window),
-    }
-    return call(_algorithm(direction, dtype, x, weight, window, groups), "sot_conv", fields)
+@dataclass(frozen=True)
+class _Convolution:
+    """``y = conv(x, weight)``, whichever of the three is being computed from the other two."""
 
+    dtype: str
+    x: Operand
+    weight: Operand
+    y: Operand
+    window: Window
+    groups: int
 
-def _algorithm(
-    direction: str, dtype: str, x: Operand, weight: Operand, window: Window, groups: int
-) -> Kernel:
-    variants = (direction,)
-    has_contiguous_channels = x.strides[1] == 1
-    if 1 < groups == weight.shape[0] and weight.shape[1] == 1 and has_contiguous_channels:
-        return typed("depthwise", dtype, variants=variants)
-    indexed_tile = typed("tile", dtype, variants=("indexed",))
-    direct = typed("conv", dtype, typed("gemm", dtype), indexed_tile, variants=variants)
-    is_plain = (*weight.shape[2:], *window.stride, *window.dilation) == (3, 3, 1, 1, 1, 1)
-    is_wide = all(isinstance(size, int) and size >= _WINOGRAD_CHANNELS for size in weight.shape[:2])
-    if groups == 1 and is_plain and is_wide and has_contiguous_channels:
-        return typed("winograd", dtype, typed("tile", dtype), direct, variants=variants)
-    return direct
+    def call(self, direction: str, epilogue: Epilogue) -> Call:
+        return call(self._algorithm(direction), "sot_conv", self._fields(epilogue))
 
+    def _fields(self, epilogue: Epilogue) -> dict[str, object]:
+        x, y = self.x, self.y
+        return {
+            **{"x": x.data, "weight": self.weight.data, "y": y.data, "x_stride": x.strides},
+            **{"batch": x.shape[0], "in_channels": x.shape[1], "out_channels": y.shape[1]},
+            **{"groups": self.groups, "epilogue": epilogue.fields()},
+            **_axes(x, y, self.weight.shape[2:], self.window),
+        }
 
-def _is_pointwise(x: Operand, weight: Operand, y: Operand, window: Window, groups: int) -> bool:
-    """Whether the convolution is a plain product of matrices."""
-    _, channels, height, width = x.shape
-    dense = (product(height, width, channels), 1, product(width, channels), channels)
-    # Equal symbolic strides may be spelt differently, so they are taken on trust if the rest agree.
-    is_dense = all(
-        size == 1 or stride == wanted or (isinstance(wanted, str) and axis != 3)
-        for axis, (size, stride, wanted) in enumerate(zip(x.shape, x.strides, dense))
-    )
-    is_one_to_one = tuple(window.stride) == (1, 1) and tuple(window.padding) == (0, 0)
-    is_one_to_one &= tuple(weight.shape[2:]) == (1, 1) and x.shape[2:] == y.shape[2:]
-    return groups == 1 and is_one_to_one and is_dense
+    def _algorithm(self, direction: str) -> Kernel:
+        dtype, variants, (filters, channels, *_) = self.dtype, (direction,), self.weight.shape
+        if 1 < self.groups == filters and channels == 1 and self.x.strides[1] == 1:
+            return typed("depthwise", dtype, variants=variants)
+        indexed_tile = typed("tile", dtype, variants=("indexed",))
+        direct = typed("conv", dtype, typed("gemm", dtype), indexed_tile, variants=variants)
+        if self._suits_winograd():
+            return typed("winograd", dtype, typed("tile", dtype), direct, variants=variants)
+        return direct
+
+    def _suits_winograd(self) -> bool:
+        filters, channels, *size = self.weight.shape
+        is_plain = (*size, *self.window.stride, *self.window.dilation) == (3, 3, 1, 1, 1, 1)
+        is_wide = all(isinstance(n, int) and n >= _WINOGRAD_CHANNELS for n in (filters, channels))
+        return self.groups == 1 and is_plain and is_wide and self.x.strides[1] == 1
+
+    def is_pointwise(self) -> bool:
+        """Whether the convolution is a plain product of matrices."""
+        x, window = self.x, self.window
+        _, channels, height, width = x.shape
+        dense = (product(height, width, channels), 1, product(width, channels), channels)
+        # Equal symbolic strides may be spelt differently, so they are trusted if the rest agree.
+        is_dense = all(
+            size == 1 or stride == wanted or (isinstance(wanted, str) and axis != 3)
+            for axis, (size, stride, wanted) in enumerate(zip(x.shape, x.strides, dense))
+        )
+        is_one_to_one = (*self.weight.shape[2:], *window.stride, *window.padding) == (
+            1,
+            1,
+            1,
+            1,
+            0,
+            0,
+        )
+        return self.groups == 1 and is_one_to_one and x.shape[2:] == self.y.shape[2:] and is_dense
+
+    def suits_patches(self, most_pixels: Size) -> bool:
+        """Whether unfolding the image is cheaper than rearranging the weights."""
+        pixels, channels = self.patches.shape[0], self.x.shape[1]
+        if not (isinstance(pixels, int) and isinstance(channels, int)):
+            return False
+        if not isinstance(most_pixels, int) or self.weight.shape[2:] == (1, 1):
+            return False
+        if self._suits_winograd():
+            most_pixels = min(most_pixels, _FEW_PIXELS_FOR_WINOGRAD)
+        is_in_vectors = self.x.strides[1] == 1 and channels % _WIDEST_VECTOR == 0
+        return self.groups == 1 and is_in_vectors and pixels <= most_pixels
+
+    @property
+    def patches(self) -> Operand:
+        depth = _filters(self.weight).shape[1]
+        return Operand("patches", (_pixels(self.y).shape[0], depth), (depth, 1))
+
+    def move_patches(self, direction: str, epilogue: Epilogue = NO_EPILOGUE) -> Call:
+        kernel = typed("patches", self.dtype, variants=(direction,))
+        return call(kernel, "sot_conv", self._fields(epilogue) | {"y": self.patches.data})
+
+    def with_patches(self, first: Call, second: Call) -> Call:
+        size = product(*self.patches.shape, ITEM_SIZES[self.dtype])
+        allocate = (
+            f"void *patches = sot_runtime->scratch(SOT_IMAGE, {size}); if (!patches) return 1;"
+        )
+        return Call(f"{{ {allocate} {first.code} {second.code} }}", first.kernels | second.kernels)
 
 
 def _pixels(image: Operand) -> Operand:
@@ -125,7 +188,8 @@ def _pixels(image: Operand) -> Operand:
 
 
 def _filters(weight: Operand) -> Operand:
-    return Operand(weight.pointer, weight.shape[:2], (weight.shape[1], 1))
+    depth = product(*weight.shape[1:])
+    return Operand(weight.pointer, (weight.shape[0], depth), (depth, 1))
 
 
 def _transposed(matrix: Operand) -> Operand:
