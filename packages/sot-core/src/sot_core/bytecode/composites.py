@@ -163,10 +163,10 @@ def delete_global(namespace: dict[str, Any], name: str) -> None:
 
 
 def name_error(message: str, name: str) -> NameError:
-    error: Any = NameError(message)
+    error = NameError(message)
     if _HAS_NAME_IN_NAME_ERROR:
         error.name = name
-    return error  # type: ignore[no-any-return]
+    return error
 
 
 def import_name(level: int, names: Any, namespace: dict[str, Any], name: str) -> Any:

@@ -136,6 +136,7 @@ def _generate(code: CodeType, site: Site, shape: _Shape, count: int) -> _Resumpt
     stores = b"".join(_restore_locals(code, shape.bound_locals, takes))
     pushes = [next(takes) if is_bound else _push_null(code) for is_bound in shape.bound_entries]
     changes: dict[str, Any] = {}
+    prologue: list[bytes | Setup]
     if _CELLS_ARE_LOCALS:
         copy = encode("COPY_FREE_VARS", len(free) + count)
         prologue = [copy, stores, *pushes, encode("RESUME")]

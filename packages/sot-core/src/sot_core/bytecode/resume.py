@@ -36,6 +36,7 @@ def resume(
     """
     frame = _Frame(program, namespace, index, slots, stack, handled, error)
     del handled, error
+    rest: Callable[[], Any] | None
     try:
         while frame.is_between_opcodes():
             frame.step()

@@ -89,7 +89,7 @@ static PyObject *arguments_of(Frame *frame) {
     int count = count_parameters(code_of(frame));
     PyObject *arguments = PyTuple_New(count);
     for (int i = 0; arguments && i < count; i++) {
-        PyObject *argument = *parameter_of(frame, i);
+        PyObject *argument = parameter_of(frame, i);
         Py_INCREF(argument);
         PyTuple_SET_ITEM(arguments, i, argument);
     }
@@ -113,11 +113,6 @@ static PyObject *offer(PyThreadState *state, Frame *frame) {
         Py_DECREF(answer);
         restore_callback(callback);
         return forward(state, frame, 0);
-    }
-    /* The replacement decides how long the arguments live, as the frame would have. */
-    for (int i = count_parameters(code_of(frame)); i--;) {
-        PyObject **parameter = parameter_of(frame, i);
-        Py_CLEAR(*parameter);
     }
     PyObject *result = answer ? PyObject_CallNoArgs(answer) : NULL;
     Py_XDECREF(answer);

@@ -30,12 +30,12 @@ typedef PyFrameObject Frame;
 static PyCodeObject *code_of(Frame *frame) { return frame->f_code; }
 
 /* A parameter that a closure captures has already moved into its cell. */
-static PyObject **parameter_of(Frame *frame, int index) {
+static PyObject *parameter_of(Frame *frame, int index) {
     PyCodeObject *code = frame->f_code;
     for (Py_ssize_t i = 0; code->co_cell2arg && i < PyTuple_GET_SIZE(code->co_cellvars); i++)
         if (code->co_cell2arg[i] == index)
-            return &((PyCellObject *)frame->f_localsplus[code->co_nlocals + i])->ob_ref;
-    return &frame->f_localsplus[index];
+            return PyCell_GET(frame->f_localsplus[code->co_nlocals + i]);
+    return frame->f_localsplus[index];
 }
 
 /* These frames do not know their function, so this makes one that runs alike. */
@@ -71,7 +71,7 @@ static PyCodeObject *code_of(Frame *frame) {
 #endif
 }
 
-static PyObject **parameter_of(Frame *frame, int index) { return &frame->localsplus[index]; }
+static PyObject *parameter_of(Frame *frame, int index) { return frame->localsplus[index]; }
 
 static PyObject *function_of(Frame *frame) {
 #if PY_VERSION_HEX >= 0x030C0000
