@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import math
 import pickle
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +19,24 @@ from paddle.base import core, framework
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
 from sot_core.sir.graph import Meta, Statement, Value, leaves, map_leaves
-from sot_core.sir.symbols import hint
 from sot_core.primitives.dtypes import dtype_name, is_floating
 
 _DIVIDES = re.compile(r"div|mod(?!e)|remainder|gcd|lcm|pow|reciprocal")
+_VIEWS = re.compile(r"reshape|view|flatten|getitem|split|chunk|unbind")
+_LARGE = 1 << 16
 _CONSTANTS = (type(None), bool, int, float, str, core.DataType, core.VarDesc.VarType)
 _random_state_lock = threading.RLock()
 
 
+@dataclasses.dataclass(frozen=True)
 class Returned:
-    """A tensor that the call returned. ``shares`` and ``is_argument`` index its tensor arguments."""
+    """A tensor that the call returned."""
 
-    def __init__(self, meta: Meta, shares: int | None, is_argument: bool) -> None:
-        self.meta, self.shares, self.is_argument = meta, shares, is_argument
+    meta: Meta
+    shares: int | None
+    """The argument whose storage it shares."""
+    is_argument: bool
+    """Whether it is that very tensor object."""
 
 
 class Observation(NamedTuple):
@@ -40,22 +47,47 @@ class Observation(NamedTuple):
     """For each argument that was changed, its meta afterwards."""
     is_random: bool
     warns: bool
+    is_fallible: bool = False
+    follows_rule: bool = False
+    """Whether the operator's rule foretold these shapes."""
 
 
 def distinct_inputs(call: Statement) -> list[Value]:
     return list(dict.fromkeys(call.inputs))
 
 
-def probe(call: Statement, known: Mapping[Value, Any], *, is_pure: bool) -> Observation:
-    """``is_pure`` promises no random draw and no unmarked write, which saves looking for them."""
-    # Zero is the one index that is always in range, but dividing by it can kill the process.
-    fillings = (1,) if _DIVIDES.search(call.name) else (0, 1)
+def with_numbers(call: Statement, convert: Callable[[Any], Any]) -> Statement:
+    """A like call, with each constant, symbol and size converted."""
+    values = {
+        value: Value(value.meta._replace(shape=tuple(map(convert, value.meta.shape))))
+        for value in call.inputs
+    }
+    args, kwargs = map_leaves(
+        lambda leaf: values[leaf] if isinstance(leaf, Value) else convert(leaf),
+        (call.args, call.kwargs),
+    )
+    return Statement(call.name, call.function, args, kwargs, grad_enabled=call.grad_enabled)
+
+
+def probe(
+    call: Statement,
+    contents: Mapping[Value, Any],
+    *,
+    is_pure: bool,
+    written: Container[int] = (),
+    fillings: Sequence[int] = (0, 1),
+) -> Observation:
+    """Tries each filling of the integer tensors in turn, unless ``contents`` has theirs.
+
+    ``is_pure`` promises no random draw, and no write but to ``written``, which saves looking.
+    """
     errors = []
-    for filling in fillings:
+    # Zero is the one index that is always in range, but dividing by it can kill the process.
+    for filling in (1,) if _DIVIDES.search(call.name) else fillings:
         try:
             with _grad_mode(True):
-                tensors = [_synthetic(call, each, known, filling) for each in distinct_inputs(call)]
-            return _observe(call, tensors, is_pure)
+                tensors = [_synthetic(call, v, contents, filling) for v in distinct_inputs(call)]
+            return _observe(call, tensors, is_pure, written)
         except BreakGraphError:
             raise
         except Exception as error:
@@ -68,11 +100,12 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[0] if lines else ''}"
 
 
-def _observe(call: Statement, tensors: list[Any], is_pure: bool) -> Observation:
+def _observe(
+    call: Statement, tensors: list[Any], is_pure: bool, written: Container[int]
+) -> Observation:
     by_value = dict(zip(distinct_inputs(call), tensors))
     args, kwargs = map_leaves(
-        lambda leaf: by_value[leaf] if isinstance(leaf, Value) else hint(leaf),
-        (call.args, call.kwargs),
+        lambda leaf: by_value[leaf] if isinstance(leaf, Value) else leaf, (call.args, call.kwargs)
     )
     watched = {i: each for i, each in enumerate(tensors) if isinstance(each, paddle.Tensor)}
     before = {i: _fingerprint(each, is_pure) for i, each in watched.items()}
@@ -92,12 +125,14 @@ def _observe(call: Statement, tensors: list[Any], is_pure: bool) -> Observation:
         shared = same or [i for i, each in watched.items() if _share_storage(each, leaf)]
         return Returned(_meta_of(leaf), shared[0] if shared else None, bool(same))
 
-    written = [call.kwargs.get("out"), call.args[:1] if _writes_first_argument(call) else None]
-    marked = [by_value[leaf] for leaf in leaves(written) if isinstance(leaf, Value)]
+    targets = [call.kwargs.get("out"), call.args[:1] if _writes_first_argument(call) else None]
+    marked = [by_value[leaf] for leaf in leaves(targets) if isinstance(leaf, Value)]
     mutated = {
         i: _meta_of(each)
         for i, each in watched.items()
-        if any(each is other for other in marked) or _fingerprint(each, is_pure) != before[i]
+        if i in written
+        or any(each is other for other in marked)
+        or _fingerprint(each, is_pure) != before[i]
     }
     return Observation(map_leaves(describe, result), mutated, bool(drew), bool(warned))
 
@@ -123,27 +158,16 @@ def _meta_of(tensor: Any) -> Meta:
     return Meta(tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stop_gradient, place)
 
 
-def _synthetic(call: Statement, value: Value, known: Mapping[Value, Any], filling: int) -> Any:
-    """With a ``filling`` of 1, matrices are invertible."""
+def _synthetic(call: Statement, value: Value, contents: Mapping[Value, Any], filling: int) -> Any:
     meta = value.meta
-    shape = [hint(size) for size in meta.shape]
-    storage = "float32" if meta.dtype == "bfloat16" else meta.dtype
-    if value in known:
-        array = np.array(map_leaves(hint, known[value].tolist()), storage).reshape(shape)
-    elif not is_floating(meta.dtype):
-        array = np.full(shape, filling, storage)
-        if "roi_" in call.name and array.ndim == 1:
-            # The counts of boxes must add up to their number.
-            array[:1] = hint(call.inputs[1].meta.shape[0])
-    elif filling and len(shape) >= 2:
-        array = np.full(shape, 0.5, storage) + np.eye(*shape[-2:], dtype=storage)
-    else:
-        array = np.full(shape, 0.5, storage)
+    array = _array(call, value, contents, filling)
     if meta.place == "numpy":
         return array
     place = framework._get_paddle_place(meta.place)
-    tensor = paddle.Tensor(array, place=place, zero_copy=False)
-    if storage != meta.dtype:
+    tensor = paddle.Tensor(
+        array, place=place, zero_copy=meta.place == "cpu" and array.size > _LARGE
+    )
+    if array.dtype.name != meta.dtype:
         tensor = paddle.cast(tensor, meta.dtype)
     tensor.stop_gradient = meta.stop_gradient
     may_be_written = value is call.inputs[0] and (
@@ -151,6 +175,25 @@ def _synthetic(call: Statement, value: Value, known: Mapping[Value, Any], fillin
     )
     # A leaf that needs a gradient cannot be written.
     return tensor.clone() if may_be_written and not meta.stop_gradient else tensor
+
+
+def _array(call: Statement, value: Value, contents: Mapping[Value, Any], filling: int) -> Any:
+    """With a ``filling`` of 1, matrices are invertible."""
+    shape: Any = value.meta.shape
+    dtype = "float32" if re.match("bfloat|float8", value.meta.dtype) else value.meta.dtype
+    if value in contents:
+        return np.array(contents[value], dtype).reshape(shape)
+    if not is_floating(dtype):
+        array = np.full(shape, filling, dtype)
+        if "roi_" in call.name and array.ndim == 1:
+            # The counts of boxes must add up to their number.
+            array[:1] = call.inputs[1].meta.shape[0]
+        return array
+    if filling and len(shape) >= 2:
+        return np.full(shape, 0.5, dtype) + np.eye(*shape[-2:], dtype=dtype)
+    # Pages of zeros cost nothing until they are read, which a view never does.
+    is_view = math.prod(shape) > _LARGE and _VIEWS.search(call.name)
+    return np.zeros(shape, dtype) if is_view else np.full(shape, 0.5, dtype)
 
 
 @contextlib.contextmanager

@@ -1,18 +1,30 @@
-"""Works out what a call of an operator returns and changes, without the real tensors."""
+"""Works out what a call of an operator returns and changes, without the real tensors.
+
+Sizes come from the operator's rule, so they stay symbolic. All else comes from eager Paddle, which
+makes the same call on small tensors. An operator without a rule has its sizes made constant.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from sot_core.errors import BreakGraphError
-from sot_core.inference.probe import Returned, distinct_inputs, probe, summary
-from sot_core.inference.static import static_shapes
-from sot_core.primitives.dtypes import is_floating
-from sot_core.reasons import DataDependencyDynamicShapeBreak, InferMetaBreak
-from sot_core.sir.graph import Statement, Value, map_leaves
-from sot_core.sir.symbols import specialize
+from sot_core.inference.observing import (
+    data_dependent,
+    observe,
+    observe_without_rule,
+    rule_shapes,
+    with_shapes,
+)
+from sot_core.inference.probe import Observation, Returned, distinct_inputs, with_numbers
+from sot_core.primitives.node import Unlowerable
+from sot_core.primitives.rules import DataDependent, NeedsContents
+from sot_core.reasons import InferMetaBreak
+from sot_core.sir.graph import Statement, Value, leaves, map_leaves
+from sot_core.sir.symbols import Expr, hint, specialize
+
+Known = Mapping[Value, Any]
 
 
 def infer(
@@ -22,40 +34,100 @@ def infer(
     kwargs: dict[str, Any],
     *,
     grad_enabled: bool,
-    known: Mapping[Value, Any] = {},
+    known: Known = {},
 ) -> Statement:
-    call = Statement(name, function, *map_leaves(specialize, (args, kwargs)))
-    call.grad_enabled = grad_enabled
+    """The statement for a call, or ``BreakGraphError``.
+
+    ``known`` gives the contents of small tensors, as arrays that may hold symbolic numbers. One
+    that stands for sizes is replaced by them in the statement.
+    """
+    call = Statement(name, function, args, kwargs, grad_enabled=grad_enabled)
+    try:
+        return _completed(call, _symbolically(call) if _has_symbols(call) else observe(call))
+    except NeedsContents as need:
+        return _with_contents(call, need, known)
+    except DataDependent as cause:
+        deciding = [value for value in call.inputs if "float" not in value.meta.dtype]
+        if not deciding or not all(value in known for value in deciding):
+            raise data_dependent(call, str(cause)) from None
+    except Unlowerable:
+        pass
+    return _with_constants(call, known)
+
+
+def _has_symbols(call: Statement) -> bool:
+    numbers = leaves((call.args, call.kwargs, [value.meta.shape for value in call.inputs]))
+    return any(isinstance(number, Expr) for number in numbers)
+
+
+def _symbolically(call: Statement) -> Observation:
+    shapes = rule_shapes(call)
+    seen = observe(with_numbers(call, hint))
+    if not seen.follows_rule:
+        raise Unlowerable("Paddle departs from the rule")
+    return with_shapes(seen, shapes)
+
+
+def _with_constants(call: Statement, known: Known) -> Statement:
+    constant = with_numbers(call, specialize)
+    contents = {
+        new: map_leaves(specialize, known[old].tolist())
+        for old, new in zip(distinct_inputs(call), distinct_inputs(constant))
+        if old in known
+    }
+    call.args, call.kwargs = map_leaves(specialize, (call.args, call.kwargs))
+    return _completed(call, observe_without_rule(constant, contents))
+
+
+def _with_contents(call: Statement, need: NeedsContents, known: Known) -> Statement:
+    """For a call that has a tensor where a number could be."""
+    value = distinct_inputs(call)[int(need.node.attrs.get("name") or 0)]
+    if value not in known:
+        if need.role == "an axis":
+            raise BreakGraphError(InferMetaBreak(f"{call.name} needs its axis as an int"))
+        if need.role == "a size":
+            raise data_dependent(call, str(need))
+        return _with_constants(call, known)
+    numbers = known[value].ravel().tolist()
+    is_list = len(numbers) != 1 or (need.is_list and known[value].ndim > 0)
+    if call.name == "paddle.arange" and value.meta.dtype != "int64":
+        return _with_constants(call, known)  # The result takes the tensor's dtype.
+    plain = numbers if is_list else numbers[0]
+    args, kwargs = map_leaves(
+        lambda leaf: plain if leaf is value else leaf, (call.args, call.kwargs)
+    )
+    try:
+        return infer(
+            call.name, call.function, args, kwargs, grad_enabled=call.grad_enabled, known=known
+        )
+    except BreakGraphError:
+        if not all(each in known for each in call.inputs if "float" not in each.meta.dtype):
+            raise
+        return _with_constants(call, known)
+
+
+def _completed(call: Statement, seen: Observation) -> Statement:
     inputs = distinct_inputs(call)
-    for value in inputs:
-        map_leaves(specialize, value.meta.shape)
-    indexed = any(not is_floating(v.meta.dtype) and v.meta.place != "numpy" for v in inputs)
-    if (indexed or re.search("nonzero|unique|nms", name)) and ".Tensor." not in name or "getitem" in name and indexed:
-        try:
-            if "getitem" in name:
-                call.function = lambda x, i: x[i]
-            shapes = static_shapes(call)
-            call.function = function
-        except Exception as error:
-            raise BreakGraphError(InferMetaBreak(summary(error))) from None
-        if any(-1 in shape for shape in shapes):
-            raise BreakGraphError(DataDependencyDynamicShapeBreak(f"the shape of {name}"))
-    seen = probe(call, known, is_pure=False)
 
     def fresh(leaf: Any) -> Any:
         if not isinstance(leaf, Returned):
             return leaf
         value = Value(leaf.meta, base=None if leaf.shares is None else inputs[leaf.shares].storage)
-        if leaf.is_argument:
+        if leaf.shares is not None and leaf.is_argument:
             call.returns_argument[value] = inputs[leaf.shares]
         return value
 
     call.result = map_leaves(fresh, seen.result)
-    call.mutates = tuple(inputs[i] for i in seen.mutated)
+    call.mutates = tuple(inputs[index] for index in seen.mutated)
     call.updates = tuple(
-        (inputs[i], Value(meta, base=inputs[i].storage))
-        for i, meta in seen.mutated.items()
-        if meta != inputs[i].meta
+        (inputs[index], Value(meta, base=inputs[index].storage))
+        for index, meta in seen.mutated.items()
+        if meta != inputs[index].meta
     )
-    call.is_random, call.is_fallible = seen.is_random, indexed
+    # Paddle refuses to write to a leaf that needs a gradient, which a graph's input may be.
+    may_write_leaf = call.grad_enabled and any(
+        value.storage.origin and not value.meta.stop_gradient for value in call.mutates
+    )
+    call.is_fallible = seen.is_fallible or may_write_leaf
+    call.is_random, call.is_opaque = seen.is_random, seen.warns
     return call

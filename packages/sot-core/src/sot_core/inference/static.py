@@ -10,9 +10,7 @@ from typing import Any
 import paddle
 from paddle.base import framework, unique_name
 
-from sot_core.inference.probe import distinct_inputs, restored_random_state, silenced_warnings
-from sot_core.sir.graph import Statement, Value, leaves, map_leaves
-from sot_core.sir.symbols import hint
+from sot_core.inference.probe import silenced_warnings
 
 _lock = threading.RLock()
 
@@ -24,21 +22,3 @@ def static_program() -> Iterator[Any]:
         program = paddle.static.Program()
         with paddle.static.program_guard(program, paddle.static.Program()):
             yield program
-
-
-def static_shapes(call: Statement) -> list[tuple[int, ...]]:
-    """The shapes of the results at the hints, with -1 for a size that contents decide."""
-    function = call.function
-    if call.name.endswith("_") and not call.name.endswith("__"):
-        function = getattr(paddle, call.name.rpartition(".")[2][:-1], function)
-    with restored_random_state(), static_program():
-        placeholders = {
-            value: paddle.static.data(f"x{i}", [*map(hint, value.meta.shape)], value.meta.dtype)
-            for i, value in enumerate(distinct_inputs(call))
-        }
-        args, kwargs = map_leaves(
-            lambda leaf: placeholders[leaf] if isinstance(leaf, Value) else hint(leaf),
-            (call.args, call.kwargs),
-        )
-        result = function(*args, **kwargs)
-        return [tuple(leaf.shape) for leaf in leaves(result) if hasattr(leaf, "shape")]

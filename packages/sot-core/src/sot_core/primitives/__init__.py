@@ -1,1 +1,7 @@
 """Statements as a few pure primitives, and their gradients."""
+
+from sot_core.primitives.gradients import gradients
+from sot_core.primitives.lowering import Draw, Lowered, lower
+from sot_core.primitives.node import Unlowerable
+
+__all__ = ["Draw", "Lowered", "Unlowerable", "gradients", "lower"]

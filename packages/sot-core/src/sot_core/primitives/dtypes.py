@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle.base import core
 
 _SPELLINGS = {
@@ -24,3 +25,12 @@ def dtype_name(dtype: Any) -> str:
 
 def is_floating(dtype: str) -> bool:
     return "float" in dtype or "complex" in dtype
+
+
+def category(dtype: str) -> int:
+    """Bool, then integers, then floats: a scalar widens a tensor only from a higher category."""
+    return 2 if is_floating(dtype) else int(dtype != "bool")
+
+
+def default_float() -> str:
+    return str(paddle.get_default_dtype())

@@ -34,7 +34,7 @@ VIEWS = frozenset({"reshape", "permute", "broadcast", "slice"})
 REDUCTIONS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
 
 
-class Unsupported(Exception):
+class Unlowerable(Exception):
     """The primitives cannot express this, for the reason given, so it is replayed."""
 
 
@@ -111,9 +111,9 @@ def same_shape(left: Sequence[Size], right: Sequence[Size]) -> bool:
     return len(left) == len(right) and all(map(same, left, right))
 
 
-def _require(condition: Any, reason: str) -> None:
+def require(condition: Any, reason: str) -> None:
     if not condition:
-        raise Unsupported(reason)
+        raise Unlowerable(reason)
 
 
 # Sources
@@ -122,6 +122,17 @@ def _require(condition: Any, reason: str) -> None:
 def placeholder(shape: Sequence[Size], dtype: str, name: str = "") -> Node:
     """An input."""
     return Node("input", (), shape, dtype, name=name)
+
+
+def drawn(shape: Sequence[Size], dtype: str, function: Callable[..., Any], *args: Any) -> Node:
+    """An input that is made before each run, as ``function(*args)`` with the symbols' values."""
+    return Node("input", (), shape, dtype, name="", recipe=(function, args))
+
+
+def opaque(shape: Sequence[Size], dtype: str, *, is_fallible: bool = False) -> Node:
+    """A result of which only the shape is known, so its statement is replayed."""
+    node = Node("opaque", (), shape, dtype)
+    return checked(node, constant(True, "bool")) if is_fallible else node
 
 
 def constant(value: Number, dtype: str, shape: Sequence[Size] = ()) -> Node:
@@ -139,10 +150,10 @@ def iota(size: Size, dtype: str = "int64") -> Node:
 
 def elementwise(op: str, *operands: Operand) -> Node:
     """Nothing is promoted: nodes must share one dtype, which plain numbers take."""
-    _require(op in ELEMENTWISE, f"{op} is no primitive")
+    require(op in ELEMENTWISE, f"{op} is no primitive")
     nodes = _aligned(_typed(operands))
     dtype = nodes[0].dtype
-    _require(op not in FLOAT_FUNCTIONS or dtype in FLOATS, f"{op} of {dtype} is not compiled")
+    require(op not in FLOAT_FUNCTIONS or dtype in FLOATS, f"{op} of {dtype} is not compiled")
     return Node(op, nodes, nodes[0].shape, "bool" if op in COMPARISONS else dtype)
 
 
@@ -169,14 +180,14 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
             if same(result[axis], 1):
                 result[axis] = size
             elif not same(size, 1) and size != result[axis]:
-                _require(size == 1 or result[axis] == 1, "the shapes do not broadcast")
+                require(size == 1 or result[axis] == 1, "the shapes do not broadcast")
                 result[axis] = result[axis] if size == 1 else size
     return tuple(result)
 
 
 def _typed(operands: Sequence[Operand]) -> list[Node]:
     dtype, *others = {each.dtype for each in operands if isinstance(each, Node)}
-    _require(not others, "the operands' dtypes differ")
+    require(not others, "the operands' dtypes differ")
     return [each if isinstance(each, Node) else constant(each, dtype) for each in operands]
 
 
@@ -192,7 +203,7 @@ def reshape(x: Node, shape: Sequence[Size]) -> Node:
     if same_shape(x.shape, shape):
         return x
     result = Node("reshape", (x,), shape, x.dtype)
-    _require(result.size == x.size, "a reshape changes the number of elements")
+    require(result.size == x.size, "a reshape changes the number of elements")
     return result
 
 
@@ -202,11 +213,20 @@ def permute(x: Node, axes: Sequence[int]) -> Node:
     return Node("permute", (x,), [x.shape[axis] for axis in axes], x.dtype, axes=tuple(axes))
 
 
+def swap_last(x: Node) -> Node:
+    return permute(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
 def broadcast(x: Node, shape: Sequence[Size]) -> Node:
     """As NumPy's ``broadcast_to``. The node's input has its rank, with 1 where it repeats."""
-    _require(x.ndim <= len(shape), "the shapes do not broadcast")
+    require(x.ndim <= len(shape), "the shapes do not broadcast")
     sizes = (1,) * (len(shape) - x.ndim) + x.shape
-    x = reshape(x, [new if not same(old, 1) and old == new else 1 for old, new in zip(sizes, shape)])
+    kept = [not same(old, 1) and bool(old == new) for old, new in zip(sizes, shape)]
+    require(
+        all(is_kept or old == 1 for is_kept, old in zip(kept, sizes)), "the shapes do not broadcast"
+    )
+    fitted = [new if is_kept else 1 for is_kept, new in zip(kept, shape)]
+    x = x if same_shape(x.shape, fitted) else Node("reshape", (x,), fitted, x.dtype)
     return x if same_shape(x.shape, shape) else Node("broadcast", (x,), shape, x.dtype)
 
 
@@ -219,10 +239,26 @@ def strided_slice(
     return Node("slice", (x,), shape, x.dtype, starts=tuple(starts), steps=tuple(steps))
 
 
+def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
+    """A slice along one axis."""
+    starts: list[Size] = [0] * x.ndim
+    shape, steps = list(x.shape), [1] * x.ndim
+    starts[axis], shape[axis], steps[axis] = start, length, step
+    return strided_slice(x, starts, shape, steps)
+
+
+def flip(x: Node, axes: Container[int]) -> Node:
+    starts = [size - 1 if axis in axes else 0 for axis, size in enumerate(x.shape)]
+    return strided_slice(x, starts, x.shape, [-1 if axis in axes else 1 for axis in range(x.ndim)])
+
+
 def pad(
     x: Node, starts: Sequence[Size], shape: Sequence[Size], steps: Sequence[int], value: Number = 0
 ) -> Node:
     """The slice's inverse: ``result[starts + i * steps] = x[i]``, and ``value`` elsewhere."""
+    if backwards := [axis for axis, step in enumerate(steps) if step < 0]:
+        firsts = [s + (n - 1) * min(step, 0) for s, n, step in zip(starts, x.shape, steps)]
+        return pad(flip(x, backwards), firsts, shape, [abs(step) for step in steps], value)
     if same_shape(x.shape, shape) and set(steps) <= {1}:
         return x
     return Node("pad", (x,), shape, x.dtype, starts=tuple(starts), steps=tuple(steps), value=value)
@@ -231,27 +267,36 @@ def pad(
 def concat(parts: Sequence[Node], axis: int) -> Node:
     first, *rest = _typed(parts)
     shape = list(first.shape)
+    for index, part in enumerate(parts := list(parts)):
+        shape[axis] = part.shape[axis]
+        require(part.ndim == first.ndim and list(part.shape) == shape, "the parts' shapes differ")
+        parts[index] = reshape(part, shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     return Node("concat", parts, shape, first.dtype, axis=axis) if rest else first
 
 
-def gather(x: Node, indices: Sequence[Node]) -> Node:
+def gather(x: Node, indices: Sequence[Node], *, in_range: bool = False) -> Node:
     """``x[tuple(indices)]``: the indices broadcast together and select along the first axes.
 
     The run fails on an index outside ``range(size)``, so rules wrap negative ones first.
+    ``in_range`` promises that there is none.
     """
     indices = _aligned([cast(index, "int64") for index in indices])
-    return Node("gather", (x, *indices), indices[0].shape + x.shape[len(indices) :], x.dtype)
+    shape = indices[0].shape + x.shape[len(indices) :]
+    return Node("gather", (x, *indices), shape, x.dtype, **({"in_range": True} if in_range else {}))
 
 
-def scatter(x: Node, indices: Sequence[Node], updates: Node, *, add: bool) -> Node:
+def scatter(
+    x: Node, indices: Sequence[Node], updates: Node, *, add: bool, in_range: bool = False
+) -> Node:
     """A copy of ``x`` after ``x[tuple(indices)] = updates`` or ``+=``, element by element in order.
 
     The indices are as for ``gather``. The node's inputs are ``(x, updates, *indices)``.
     """
-    target = gather(x, indices)
+    target = gather(x, indices, in_range=in_range)
     updates = broadcast(_typed((x, updates))[1], target.shape)
-    return Node("scatter", (x, updates, *target.inputs[1:]), x.shape, x.dtype, add=add)
+    inputs = x, updates, *target.inputs[1:]
+    return Node("scatter", inputs, x.shape, x.dtype, add=add, **target.attrs)
 
 
 # Reductions
@@ -283,10 +328,17 @@ def detach(x: Node) -> Node:
 
 
 def with_gradient(
-    value: Node, sources: Sequence[Node], backward: Callable[[Node], Sequence[Node | None]]
+    value: Node,
+    sources: Sequence[Node],
+    backward: Callable[[Node], Sequence[Node | None]],
+    **marks: Any,
 ) -> Node:
-    """``value``, whose gradient goes only to ``sources``, as ``backward(gradient)`` says."""
-    return Node("with_gradient", (value, *sources), value.shape, value.dtype, backward=backward)
+    """``value``, whose gradient goes only to ``sources``, as ``backward(gradient)`` says.
+
+    ``marks`` tell the backend what it computes: ``softmax=axis``.
+    """
+    inputs = value, *sources
+    return Node("with_gradient", inputs, value.shape, value.dtype, backward=backward, **marks)
 
 
 # Hand-written kernels. Images are [batch, channels, height, width], whatever their layout.
@@ -294,8 +346,8 @@ def with_gradient(
 
 def matmul(left: Node, right: Node) -> Node:
     """``[..., m, k] @ [..., k, n]``. The node's inputs have the same batch axes."""
-    _require(_typed((left, right))[0].dtype in FLOATS, f"matmul of {left.dtype} is not compiled")
-    _require(left.shape[-1] == right.shape[-2], "the inner sizes differ")
+    require(_typed((left, right))[0].dtype in FLOATS, f"matmul of {left.dtype} is not compiled")
+    require(left.shape[-1] == right.shape[-2], "the inner sizes differ")
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     inputs = [broadcast(each, batch + each.shape[-2:]) for each in (left, right)]
     return Node("matmul", inputs, (*batch, left.shape[-2], right.shape[-1]), left.dtype)

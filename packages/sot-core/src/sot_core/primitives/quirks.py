@@ -1,0 +1,64 @@
+"""Corners in which Paddle's releases differ. Each is settled by asking the installed one, once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+
+def _tensor(*numbers: float, dtype: str = "float32") -> Any:
+    return paddle.Tensor(np.array(numbers, dtype), place=paddle.CPUPlace())
+
+
+def _slope(function: Callable[[Any], Any], *point: float) -> float:
+    """The gradient for the first element."""
+    x = _tensor(*point)
+    x.stop_gradient = False
+    with paddle.enable_grad():
+        return float(paddle.grad(function(x), x)[0][0])
+
+
+@functools.cache
+def divides_by_reciprocal() -> bool:
+    """Whether ``x / 2`` is computed as ``x * 0.5 + 0``."""
+    return math.copysign(1, float((_tensor(-0.0) / 2)[0])) > 0
+
+
+@functools.cache
+def rounds_to_even() -> bool:
+    return float(paddle.round(_tensor(0.5))[0]) == 0
+
+
+@functools.cache
+def maximum_passes_any_nan() -> bool:
+    """Otherwise only the first operand's."""
+    return math.isnan(_C_ops.maximum(_tensor(1), _tensor(math.nan))[0])
+
+
+@functools.cache
+def maximum_splits_ties() -> bool:
+    """Otherwise the second operand gets the whole gradient."""
+    return _slope(lambda x: _C_ops.maximum(x, _tensor(1)), 1) == 0.5
+
+
+@functools.cache
+def max_splits_ties() -> bool:
+    """Otherwise each of the tied elements gets the whole gradient."""
+    return _slope(paddle.max, 1, 1) == 0.5
+
+
+@functools.cache
+def clip_has_slope_at_bounds() -> bool:
+    return _slope(lambda x: _C_ops.clip(x, 0, 1), 1) == 1
+
+
+@functools.cache
+def pow_has_slope_at_zero() -> bool:
+    """Whether ``0 ** y`` has a gradient of 0 for ``y``, and ``x ** 0`` for ``x``, and not NaN."""
+    return _slope(lambda y: _C_ops.elementwise_pow(_tensor(0), y), 2) == 0

@@ -1,0 +1,21 @@
+"""What each of Paddle's operators computes, in primitives.
+
+A rule has the operator's parameters, with nodes for tensors. It raises ``Unlowerable`` for what it
+does not cover, and need not reject what Paddle rejects at every size: inference asks Paddle too.
+"""
+
+from sot_core.primitives.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    norms,
+    products,
+    rearranging,
+    reductions,
+    windows,
+)
+from sot_core.primitives.rules.arguments import DataDependent, NeedsContents
+from sot_core.primitives.rules.table import Written, rule_for
+
+__all__ = ["DataDependent", "NeedsContents", "Written", "rule_for"]

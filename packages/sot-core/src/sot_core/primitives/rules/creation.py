@@ -1,0 +1,213 @@
+"""Operators that make a tensor from numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+
+from sot_core.primitives import node as prim
+from sot_core.primitives.dtypes import category, default_float
+from sot_core.primitives.node import Node, cast, constant, iota, require, where
+from sot_core.primitives.rules.arguments import (
+    dtype_or,
+    integer,
+    number,
+    positions,
+    scalar,
+    shape_of,
+)
+from sot_core.primitives.rules.table import Written, lowers
+from sot_core.sir.graph import leaves, map_leaves
+from sot_core.sir.symbols import Expr, Size, hint
+
+_MOST_LITERALS = 8
+"""Longer lists of numbers are made by Paddle, and passed in."""
+
+
+def _plain(options: dict[str, Any]) -> None:
+    """That the device is the CPU is checked on the statement."""
+    unknown = [key for key, item in options.items() if item and key not in ("device", "place")]
+    require(not unknown, f"{', '.join(unknown)} is not compiled")
+
+
+def _kind(value: Any) -> str:
+    return {bool: "bool", int: "int64", float: default_float()}[type(hint(value))]
+
+
+@lowers("full _C_ops.full")
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, device: Any = None, **options: Any
+) -> Node:
+    _plain(options)
+    if isinstance(fill_value, Node):
+        fill_value, dtype = prim.detach(fill_value), dtype_or(dtype)
+    return prim.broadcast(
+        scalar(fill_value, (_kind(fill_value) if dtype is None else dtype_or(dtype))),
+        shape_of(shape),
+    )
+
+
+@lowers("full_like _C_ops.full_like")
+def full_like(
+    x: Node, fill_value: Any, dtype: Any = None, device: Any = None, **options: Any
+) -> Node:
+    return full(x.shape, fill_value, dtype_or(dtype, x.dtype), **options)
+
+
+def _shape_and_dtype(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+    """From ``f([2, 3], dtype)``, ``f(2, 3, dtype=dtype)`` or keywords alone."""
+    dtype = options.pop("dtype", None)
+    if args and all(isinstance(arg, (int, Expr)) for arg in args):
+        return args, dtype
+    require(len(args) <= 2, "too many arguments")
+    return args[0] if args else options.pop("shape"), args[1] if len(args) == 2 else dtype
+
+
+def _filled(name: str, value: int) -> None:
+    @lowers(name)
+    def fresh(*args: Any, **options: Any) -> Node:
+        shape, dtype = _shape_and_dtype(args, options)
+        return full(shape, value, dtype_or(dtype), **options)
+
+    @lowers(f"Tensor.new_{name}")
+    def related(x: Node, *args: Any, **options: Any) -> Node:
+        shape, dtype = _shape_and_dtype(args, options)
+        return full(shape, value, dtype_or(dtype, x.dtype), **options)
+
+    lowers(f"{name}_like")(lambda x, dtype=None, **options: full_like(x, value, dtype, **options))
+
+
+_filled("zeros", 0)
+_filled("ones", 1)
+_filled("empty", 0)
+
+
+@lowers("Tensor.new_full")
+def new_full(x: Node, shape: Any, fill_value: Any, *, dtype: Any = None, **options: Any) -> Node:
+    return full(shape, fill_value, dtype_or(dtype, x.dtype), **options)
+
+
+@lowers("Tensor.fill_")
+def fill_(x: Node, value: Any) -> Written:
+    filled = prim.with_gradient(full_like(x, value), [x], lambda g: [full_like(g, 0)])
+    return Written(filled, {x: filled})
+
+
+lowers("Tensor.zero_")(lambda x: fill_(x, 0))
+
+
+@lowers("arange")
+def arange(
+    start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None, **options: Any
+) -> Node:
+    _plain(options)
+    start, end, step = map(number, (0, start, step) if end is None else (start, end, step))
+    is_whole = all(type(hint(each)) is int for each in (start, end, step))
+    dtype = dtype_or(dtype, "int64" if is_whole else None)
+    require(is_whole or category(dtype) == 2, "a range of integers has fractional bounds")
+    if is_whole:
+        step = int(step)
+        length = (end - start + step - (1 if step > 0 else -1)) // step
+    else:
+        # Paddle counts in the result's precision.
+        first, last, stride = np.array([float(start), float(end), float(step)], dtype)
+        length = math.ceil(abs((last - first) / stride)) * (1 if (end - start) * step >= 0 else -1)
+    require(length >= 0, "a range runs backwards")
+    if is_whole:
+        return cast(iota(length) * step + start, dtype)
+    return iota(length, dtype) * step + start
+
+
+@lowers("linspace")
+def linspace(start: Any, stop: Any, num: Any, dtype: Any = None, **options: Any) -> Node:
+    _plain(options)
+    dtype, start, stop = dtype_or(dtype), number(start, "a bound"), number(stop, "a bound")
+    require(integer(num) > 1 and category(dtype) == 2, "this linspace is not compiled")
+    steps, step = iota(num, "float64"), (stop - start) / (num - 1)
+    return cast(
+        where(steps < num // 2, steps * step + start, stop - (num - 1 - steps) * step), dtype
+    )
+
+
+@lowers("eye")
+def eye(num_rows: Any, num_columns: Any = None, dtype: Any = None, **options: Any) -> Node:
+    _plain(options)
+    shape = shape_of([num_rows, num_rows if num_columns is None else num_columns])
+    return cast(positions(shape, 0).eq(positions(shape, 1)), dtype_or(dtype))
+
+
+lowers("shape")(lambda x: literal(list(x.shape), "int64"))
+lowers("numel")(lambda x: constant(x.size, "int64"))
+
+
+def literal(data: Any, dtype: str) -> Node:
+    """A number, or nested lists of them."""
+    numbers = [number(leaf, "an element") for leaf in leaves(data)]
+    shape: list[Size] = list(np.shape(map_leaves(hint, data)))
+    if not 0 < len(numbers) <= _MOST_LITERALS:
+        return prim.drawn(shape, dtype, _from_numbers, data, dtype)
+    parts = [prim.reshape(scalar(each, dtype), [1]) for each in numbers]
+    return prim.reshape(prim.concat(parts, 0), shape)
+
+
+def _from_numbers(data: Any, dtype: str) -> Any:
+    return paddle.Tensor(np.array(data, dtype), place=paddle.CPUPlace())
+
+
+@lowers("to_tensor")
+def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Node:
+    require(stop_gradient, "a new leaf of the gradient is not compiled")
+    if isinstance(data, Node):
+        return cast(prim.detach(data), dtype_or(dtype, data.dtype))
+    require(not any(isinstance(leaf, Node) for leaf in leaves(data)), "a list of tensors")
+    return literal(data, dtype_or(dtype, max(map(_kind, leaves(data)), key=category)))
+
+
+@lowers("assign")
+def assign(x: Any, output: Node | None = None) -> Any:
+    require(isinstance(x, Node), "assigning anything but a tensor is not compiled")
+    if output is None:
+        return x
+    require(x.shape == output.shape and x.dtype == output.dtype, "the target changes its shape")
+    return Written(x, {output: x})
+
+
+# Paddle draws these itself, so that its generator is used exactly as in eager mode.
+
+
+def _random(function: Any) -> Any:
+    def rule(*args: Any, **options: Any) -> Node:
+        shape, dtype = _shape_and_dtype(args, options)
+        _plain(options)
+        shape, dtype = shape_of(shape), dtype_or(dtype)
+        return prim.drawn(shape, dtype, function, shape, dtype)
+
+    return rule
+
+
+lowers("rand")(_random(paddle.rand))
+lowers("randn standard_normal")(_random(paddle.randn))
+
+
+@lowers("uniform")
+def uniform(shape: Any, dtype: Any = None, min: Any = -1.0, max: Any = 1.0, seed: int = 0) -> Node:
+    shape, dtype = shape_of(shape), dtype_or(dtype)
+    bounds = number(min, "a bound"), number(max, "a bound")
+    return prim.drawn(shape, dtype, paddle.uniform, shape, dtype, *bounds, seed)
+
+
+@lowers("randint")
+def randint(low: Any = 0, high: Any = None, shape: Any = (1,), dtype: Any = None) -> Node:
+    low, high = map(integer, (0, low) if high is None else (low, high))
+    shape, dtype = shape_of(shape), dtype_or(dtype, "int64")
+    require(low < high, "the range is empty")
+    return prim.drawn(shape, dtype, paddle.randint, low, high, shape, dtype)
+
+
+@lowers("randperm")
+def randperm(n: Any, dtype: Any = "int64") -> Node:
+    require(integer(n) > 0, "the range is empty")
+    return prim.drawn([n], dtype_or(dtype), paddle.randperm, n, dtype)

@@ -1,0 +1,145 @@
+"""Expressions that exercise every rule, and the tensors that they are written in."""
+
+import functools
+import math
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+
+SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 1.0, -1.0, 0.5, 2.5, 3.0, -3.0, 6.0]
+
+
+def operands(n, m, *, special=False):
+    """Arrays by name, for two sizes."""
+    random = np.random.default_rng(n * 100 + m)
+
+    def real(*shape):
+        return random.standard_normal(shape).astype("float32")
+
+    def odd(*shape):
+        return random.choice(SPECIAL, shape).astype("float32") if special else real(*shape)
+
+    def whole(low, high, *shape):
+        return random.integers(low, max(high, low + 1), shape)
+
+    return {
+        "a": odd(n, m), "b": odd(n, m), "row": odd(m), "column": odd(n, 1), "s": real(),
+        "p": np.abs(real(n, m)) + 0.5, "u": random.uniform(0.1, 0.9, (n, m)).astype("float32"),
+        "d": odd(n, m).astype("float64"), "t": real(2, n, m), "w": real(m, n), "ties": real(n, m).round(),
+        "i": whole(-9, 9, n, m), "j": whole(-3, 3, n, m) * 2 + 1, "k": whole(-9, 9, n, m).astype("int32"),
+        "mask": real(n, m) > 0, "other": real(n, m) > 0,
+        "rows": whole(-n, n, 6), "cols": whole(0, m, 6), "label": whole(0, m, n), "place": whole(0, n),
+        "picks": whole(0, m, n, 2), "seq": real(2, 4, m + 6), "img": real(2, 4, n + 5, m + 6),
+        "filters": real(6, 4, 3, 3), "depthwise": real(4, 1, 3, 3), "grouped": real(4, 2, 3, 2),
+        "gain": real(4), "shift": real(4), "spread": np.abs(real(4)) + 0.5,
+        "q": real(2, n, 4, 8), "kv": real(2, n, 4, 8), "square": real(n, n),
+    }  # fmt: skip
+
+
+def _lines(text):
+    return [each.strip() for line in text.splitlines() for each in line.split(";") if each.strip()]
+
+
+_UNARY = """exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid tanh erf sin cos tan asin acos atan
+    sinh cosh asinh acosh atanh floor ceil trunc round abs neg square reciprocal sign frac isnan
+    isinf isfinite logical_not clone detach deg2rad rad2deg nan_to_num"""
+_ACTIVATIONS = """relu relu6 leaky_relu gelu silu swish hardtanh hardsigmoid hardswish elu celu selu
+    softplus log_sigmoid mish softsign tanhshrink softmax log_softmax"""
+
+ELEMENTWISE = [
+    *(f"a.{name}()" for name in _UNARY.split()),
+    *(f"F.{name}(a)" for name in _ACTIVATIONS.split()),
+    *(f"a {op} b, a {op} 2, -0.5 {op} a" for op in "+ - * / == != < <= > >=".split()),
+    *_lines("""
+    a + row, column * row, a / s, a - d, s * d; 1 / -a, 1 / (a * 2), 1 / (a / 2), 1 / F.relu(a)
+    a ** 2, a ** 3; a ** 0.5; a ** -1.5; a ** 0; d ** 0.1; p ** u; 2 ** u; a // 2, a // b; a % 2.5; a % b
+    paddle.maximum(a, b); paddle.minimum(a, row); paddle.atan2(a, p); paddle.lerp(a, b, 0.25)
+    a.clip(0, 1); a.clip(min=0); a.clip(max=0.5); a.clip(s - 1, s + 1); d.clip(-0.1, 0.1)
+    a.scale(2.0, 1.0); a.scale(2.0, 1.0, bias_after_scale=False); paddle.add_n([a, b, a])
+    paddle.where(mask, a, row); paddle.where(mask, a, d); a.masked_fill(mask, -1e9)
+    a.astype("float64"), a.astype("bool"), a.to("float64"); (u * 9).astype("int32").astype("float32") * 5; F.gelu(a, approximate=True)
+    F.softmax(a, 0); F.log_softmax(a * 100, axis=0); a.logsumexp(1); F.prelu(a, row, "NC")
+    a.max(1); a.min(); a.amax(0, keepdim=True); a.argmax(1), a.argmin(0), a.argmax(); a.sum(0); a.mean()
+    """),
+]
+"""These also meet NaN, infinity, signed zeros and ties."""
+
+GENERAL = _lines("""
+    i + j, i - 2, i * j, i // j, i % j, i / j, i // 2, i % -3, i * 0.5, i / 2, i ** 2, -i, abs(i)
+    k + 1, k * place, k * s, k > 0.5, i.clip(-2, 3), i.astype("uint8"), i.exp(), (a * 3).astype("int32")
+    i & j, i | j, i ^ j, ~i, mask & other, mask | other, mask ^ other, ~mask, mask * 2, mask == other
+    paddle.logical_and(mask, other), paddle.maximum(i, j), paddle.where(mask, i, j), paddle.where(mask, 1, 0)
+    t.sum([0, 2]), t.sum(-1, keepdim=True), t.sum([]), s.sum(); k.sum(), mask.sum(1), i.sum(dtype="float32")
+    t.mean([1, 2]); p.prod(1); mask.any(1), mask.all(), paddle.count_nonzero(i, 1); ties.max(1); ties.amin(0)
+    t.var(1); t.std([0, 1], unbiased=False); t.cumsum(1), a.cumsum(), i.cumsum(-1); i.max(1), i.argmax(0)
+    paddle.norm(a), paddle.norm(a, p=2, axis=1), paddle.norm(a, p=1, axis=0, keepdim=True)
+    t.reshape([-1, 2]), t.reshape([0, -1]), a.reshape(a.shape), t.flatten(1), s.flatten(), t.unflatten(0, [1, -1])
+    t.transpose([2, 0, 1]), a.T, a.t(), t.moveaxis(0, -1), t.mT; column.squeeze(), column.squeeze(-1), a.squeeze(0)
+    a.unsqueeze([0, -1]), s.unsqueeze(0); column.expand([2, -1, 3]), row.expand_as(t), s.broadcast_to([2, 2])
+    a.tile([2, 3]), row.tile([2, 1, 1]); a.repeat_interleave(2, 1), a.repeat_interleave(3)
+    paddle.concat([a, column, b], -1), paddle.stack([a, b], 1); t.chunk(2), t.unbind(0), a.split([1, -1], 1)
+    t.flip([0, 2]), a.roll(1, 1), a.roll(-2), t.roll([1, 2], [1, 2]); a.tril(), t.triu(1); paddle.meshgrid(row, gain)
+    F.pad(a, [1, 0, 0, 2], value=3.0), F.pad(img, [1, 2, 0, 1]), F.pad(seq, [2, 1], data_format="NLC")
+    F.pad(img, [1, 2, 3, 0], "reflect"); F.pad(img, [1, 2, 0, 1], "replicate"); F.pad(seq, [2, 1], "circular", data_format="NCL")
+    F.pixel_shuffle(img, 2), F.channel_shuffle(img, 2), F.pixel_unshuffle(img[..., :4, :6], 2); F.glu(t, 0)
+    a[0], a[-1, 1:], a[:, ::2], a[::-1], t[..., None, -2:], a[:9, -9:], a[3:1], t[1, :, 4:0:-2], s[None]
+    a[rows], a[:, cols], a[rows, cols], t[:, rows, 1:], t[0, :, cols], t[:, :, picks]; a[place], t[:, place, cols]
+    img[:, [0, 2]], img[[1, 0], :, [2, 3]], img[:, [0, 1], [[1], [2]]], row[[0, 1] * 6]
+    assigned(a, 0, 7), assigned(a, (slice(None), slice(1, None, 2)), column), assigned(t, (..., -1), s)
+    assigned(a, mask, 0.5); assigned(a, slice(None, None, -1), b); assigned(t, (slice(None), [0]), row)
+    assigned(a, (paddle.arange(a.shape[0]), label), 1.0); assigned(i, (0, 0), 3)
+    paddle.slice(t, [1, 2], [1, -3], [99, -1]), paddle.strided_slice(a, [1], [0], [9], [2])
+    paddle.gather(a, cols, 1), paddle.index_select(t, cols, 2), paddle.gather(a, place); paddle.gather_nd(w, picks[:, :1])
+    paddle.take_along_axis(a, picks, 1), paddle.index_sample(a, picks); paddle.put_along_axis(a, picks, 2.0, 1)
+    paddle.put_along_axis(a, picks, b[:, :1].tile([1, 2]), 1, "add"); paddle.scatter(w, label[:1], w[-1:] * 2)
+    paddle.scatter_nd_add(w, label[:, None], square); paddle.index_add(a, label, 1, square)
+    F.embedding(picks, w), F.embedding(cols, w, padding_idx=0), F.one_hot(label, a.shape[1])
+    paddle.zeros(a.shape), paddle.ones([2, 3], "int32"), paddle.full([2], 0.1, "float64"), paddle.full_like(i, 3) + i
+    paddle.zeros_like(a), paddle.arange(a.shape[1]), paddle.arange(9, 0, -2, "float32"), paddle.arange(0, 1, 0.25)
+    paddle.linspace(0, 1, 7), paddle.eye(2, a.shape[1]), paddle.shape(a), a.numel(), paddle.assign(a)
+    paddle.to_tensor([[1.5, 2], [3, 4]]) * s, paddle.to_tensor(list(range(20))), paddle.to_tensor(a.shape[0])
+    a.reshape(paddle.shape(w)), paddle.zeros([paddle.shape(a)[1], 2]), paddle.arange(paddle.shape(a)[1])
+    a.clone().add_(b), a.clone().scale_(2.0), a.clone().exp_(), a.clone().unsqueeze_(0), i.clone().zero_()
+    F.dropout(a, 0.3), paddle.rand(a.shape), F.dropout(b, 0.5, mode="downscale_in_infer"), paddle.randn([2])
+    F.dropout(a, 0.3, training=False), F.dropout(t, 0.5, axis=[0, 1]), F.dropout2d(img, 0.5)
+    paddle.uniform([3], min=2.0, max=3.0), paddle.randint(0, 9, [4]), paddle.randperm(5)
+    a @ w, t @ w, w @ t, row @ w, a @ row, row @ row; paddle.matmul(t, t, True), paddle.matmul(a, b, transpose_y=True)
+    F.linear(t, w, column[:, 0]), paddle.bmm(t, t.mT), paddle.addmm(square, a, w, 0.5, 2.0), paddle.dot(row, row), paddle.outer(row, gain)
+    paddle.einsum("bij,jk->bki", t, w), paddle.einsum("i,j->ij", row, gain), paddle.einsum("...j,...j", t, t)
+    paddle.einsum("bqhd,bkhd->bhqk", q, kv), paddle.einsum("ij->j", a), paddle.einsum("ij,jk,kl->il", a, w, b)
+    F.layer_norm(t, t.shape[-1:], row, row * 2), F.layer_norm(t, t.shape[1:]); F.normalize(a), F.cosine_similarity(a, b)
+    F.batch_norm(img, shift.detach(), spread.detach(), gain, shift); trained_batch_norm(img, shift, spread, gain)
+    F.group_norm(img, 2, weight=gain, bias=shift); F.instance_norm(img, weight=gain, bias=shift)
+    F.conv2d(img, filters, padding=1); F.conv2d(img, depthwise, gain, 2, 1, groups=4)
+    F.conv2d(img, grouped, None, [2, 1], [1, 0, 2, 1], 2, 2); F.conv2d(img, filters, stride=2, padding="SAME")
+    F.conv2d(img.transpose([0, 2, 3, 1]), filters, data_format="NHWC"); F.conv1d(seq, filters[..., 0], None, 2, 1)
+    F.conv2d_transpose(img, grouped, stride=2, padding=1, output_padding=1); F.conv1d_transpose(seq, grouped[..., 0], gain, groups=2)
+    F.max_pool2d(img, 3, 2, 1); F.max_pool2d(img.round(), 2, ceil_mode=True); F.max_pool1d(seq, 2)
+    F.avg_pool2d(img, 3, 2, 1), F.avg_pool2d(img, 3, 1, 1, exclusive=False); F.avg_pool2d(img, 2, ceil_mode=True), F.avg_pool1d(seq, 3)
+    F.adaptive_avg_pool2d(img, 1), F.adaptive_avg_pool2d(img, [2, 3]), F.adaptive_avg_pool1d(seq, 4); F.adaptive_max_pool2d(img, 1)
+""")
+
+
+def assigned(x, index, value):
+    x = x.clone()
+    x[index] = value
+    return x
+
+
+def trained_batch_norm(x, mean, variance, weight):
+    mean, variance = mean.detach().clone(), variance.detach().clone()
+    return (
+        F.batch_norm(x, mean, variance, weight, weight * 2, training=True),
+        mean * 1,
+        variance * 1,
+    )
+
+
+@functools.cache
+def function_of(expression):
+    """The expression as a function, and the names of the operands that it takes."""
+    used = compile(expression, "<case>", "eval").co_names
+    names = [name for name in operands(1, 1) if name in used]
+    scope = {"paddle": paddle, "F": F, **globals()}
+    return eval(f"lambda {', '.join(names)}: ({expression})", scope), names

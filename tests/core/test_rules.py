@@ -1,0 +1,141 @@
+"""Every rule and gradient against eager Paddle, with NumPy evaluating the primitives."""
+
+import numpy as np
+import paddle
+import primitive_oracle
+import pytest
+from rule_cases import ELEMENTWISE, GENERAL, function_of, operands
+
+from sot_core import symbolic_translate
+from sot_core.primitives import Unlowerable, gradients, lower
+from sot_core.primitives.node import placeholder
+from sot_core.sir.graph import Value
+from sot_core.sir.symbols import recording
+
+
+class Capture:
+    """A backend that notes each graph with its arguments, and replays it."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __call__(self, graph, example_inputs):
+        def run(*inputs):
+            self.calls.append((graph, inputs))
+            return graph.replay(*inputs)
+
+        return run
+
+
+def lowered(graph):
+    """The nodes of the graph's inputs and outputs, and its draws."""
+    tensors = [value for value in graph.inputs if isinstance(value, Value)]
+    inputs = {value: placeholder(value.meta.shape, value.meta.dtype) for value in tensors}
+    nodes, draws = dict(inputs), []
+    for statement in graph.statements:
+        step = lower(statement, nodes)
+        nodes |= step.writes | step.results
+        draws += step.draws
+    return inputs, [nodes[value] for value in graph.outputs], draws
+
+
+def assert_agrees(graph, arguments):
+    given = {value.name: argument for value, argument in zip(graph.inputs, arguments)}
+    symbols = given | {
+        name: arguments[i].shape[axis] for name, (i, axis) in graph.size_symbols().items()
+    }
+    paddle.seed(1)
+    expected = graph.replay(*arguments)
+    roots = [index for index, tensor in enumerate(expected) if not tensor.stop_gradient]
+    roots = [index for index in roots if expected[index].is_floating_point()]
+    with recording():
+        inputs, outputs, draws = lowered(graph)
+        trained = [value for value in inputs if not value.meta.stop_gradient]
+        seeds = [placeholder(outputs[index].shape, outputs[index].dtype) for index in roots]
+        slopes = gradients([outputs[index] for index in roots], seeds, [inputs[v] for v in trained])
+
+    paddle.seed(1)
+    arrays = {node: given[value.name].numpy() for value, node in inputs.items()}
+    arrays |= {draw.node: draw.make(symbols).numpy() for draw in draws}
+    for ours, theirs in zip(primitive_oracle.run(outputs, arrays, symbols), expected):
+        assert_close(ours, theirs.numpy(), "an output")
+    if not roots or any(0 in array.shape for array in arrays.values()):
+        return
+    random = np.random.default_rng(0)
+    for seed, index in zip(seeds, roots):
+        arrays[seed] = np.array(random.uniform(0.5, 2, expected[index].shape), seed.dtype)
+    wanted = paddle.grad(
+        [expected[index] for index in roots],
+        [given[value.name] for value in trained],
+        [paddle.to_tensor(arrays[seed]) for seed in seeds],
+        allow_unused=True,
+    )
+    # Where an output is not finite, what its gradient becomes is an accident of the formula.
+    is_tame = all(np.isfinite(array).all() for array in arrays.values())
+    for slope, theirs in zip(slopes, wanted):
+        assert (slope is None) == (theirs is None)
+        if slope is not None:
+            ours, theirs = primitive_oracle.run([slope], arrays, symbols)[0], theirs.numpy()
+            compared = is_tame or np.isfinite(theirs) & _finite_operands(arrays, theirs.shape)
+            assert_close(np.where(compared, ours, 0), np.where(compared, theirs, 0), "a gradient")
+
+
+def _finite_operands(arrays, shape):
+    return np.all([np.isfinite(array) for array in arrays.values() if array.shape == shape], 0)
+
+
+def assert_close(ours, theirs, what):
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), what
+    tolerance = {"float32": 2e-4, "float64": 1e-7}.get(ours.dtype.name, 0)
+    np.testing.assert_allclose(ours, theirs, tolerance, tolerance / 4, err_msg=what)
+
+
+def tensors_for(expression, *sizes, **options):
+    arrays = operands(*sizes, **options)
+    chosen = [arrays[name] for name in function_of(expression)[1]]
+    return [paddle.to_tensor(x, stop_gradient=x.dtype.kind != "f") for x in chosen]
+
+
+def check(expression, *calls, dynamic=False):
+    capture = Capture()
+    function = function_of(expression)[0]
+    translated = symbolic_translate(function, backend=capture, full_graph=True, dynamic=dynamic)
+    for tensors in calls:
+        capture.calls.clear()
+        translated(*tensors)
+        ((graph, arguments),) = capture.calls
+        assert_agrees(graph, arguments)
+
+
+@pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
+def test_rule_agrees_with_eager(expression):
+    check(expression, tensors_for(expression, 3, 5))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("expression", ELEMENTWISE)
+def test_rule_agrees_on_special_values(expression):
+    check(expression, tensors_for(expression, 19, 7, special=True))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
+def test_rule_holds_for_other_sizes_than_the_traced_ones(expression):
+    sizes = (3, 5), (7, 9), (2, 2), (5, 4)
+    check(expression, *(tensors_for(expression, *each) for each in sizes), dynamic=True)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("sizes", [(1, 1), (0, 3)], ids=str)
+@pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
+def test_rule_is_right_or_declines_on_sizes_zero_and_one(expression, sizes):
+    if sizes[0] == 0 and {"rows", "place"} & {*function_of(expression)[1]}:
+        pytest.skip("no index is in range")
+    try:
+        function_of(expression)[0](*tensors_for(expression, *sizes))
+    except Exception:
+        pytest.skip("eager Paddle rejects these sizes")
+    try:
+        check(expression, tensors_for(expression, *sizes))
+    except Unlowerable as reason:
+        pytest.skip(str(reason))
