@@ -1,14 +1,19 @@
 """A JIT for PaddlePaddle: ``model = symbolic_translate(model)``."""
 
-from sot_core import events, reasons
-from sot_core.api import reset, symbolic_translate, wait_until_compiled
-from sot_core.backends import get_backend, register_backend
-from sot_core.errors import BreakGraphError, FallbackError, InnerError
-from sot_core.events import Stats, listen, stats
-from sot_core.extension import Translation, allow_in_graph, disable, translates
-from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
-from sot_core.sir.graph import Graph, Meta, Statement, Value
-from sot_core.sir.symbols import Expr, Symbol
+from sot_core.launching import is_launching as _is_launching
+
+# A program that `python -m sot_core` runs must be the first to import Paddle.
+if not _is_launching():
+    from sot_core import events, reasons
+    from sot_core.api import reset, symbolic_translate, wait_until_compiled
+    from sot_core.backends import get_backend, register_backend
+    from sot_core.errors import BreakGraphError, FallbackError, InnerError
+    from sot_core.events import Stats, listen, stats
+    from sot_core.extension import Translation, allow_in_graph, disable, translates
+    from sot_core.paddle_jit import install
+    from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
+    from sot_core.sir.graph import Graph, Meta, Statement, Value
+    from sot_core.sir.symbols import Expr, Symbol
 
 __all__ = [
     "BreakGraphError",
@@ -27,6 +32,7 @@ __all__ = [
     "disable",
     "events",
     "get_backend",
+    "install",
     "listen",
     "min_graph_size_guard",
     "reasons",

@@ -1,20 +1,26 @@
-"""Gives a function a meaning of its own at translation time."""
+"""What extensions build on: meanings at translation time, and translations of their own."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from sot_guards import is_object
+
+from sot_core import backends
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import Location, UnsupportedOperationBreak
+from sot_core.runtime.continuations import Context, Options
+from sot_core.runtime.wrappers import translated_function
 from sot_core.sir.graph import Statement
 from sot_core.tracer import folding
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.registry import Outcome, means
-from sot_core.tracer.values import Tensor, Value
+from sot_core.tracer.values import Object, Tensor, Value, unsupported
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,6 +49,19 @@ class Translation:
         if isinstance(value, Tensor):
             return self._t.recorder.contents(value, "a translation-time function")
         return folding.to_real(self._t, value)
+
+    def identity(self, handle: Any) -> Any:
+        """The very object, such as a file, on which the translation is then guarded.
+
+        One that the translated code has made does not exist yet, and breaks the graph.
+        """
+        value = self._t.look(self._value(handle))
+        if not isinstance(value, Object):
+            return self.constant(value)
+        if not value.source:
+            raise unsupported(f"the identity of a new {value.cls.__name__}")
+        self._t.guards.append(is_object(value.source, value.real))
+        return value.real
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Goes on with a translated call. The meaning must return the result as it is."""
@@ -117,6 +136,38 @@ def allow_in_graph(fn: F) -> F:
     fn = _with_identity(fn)
     translates(fn)(lambda translation, /, *args, **kwargs: translation.record(fn, *args, **kwargs))
     return fn
+
+
+def translate_afresh(
+    fn: Callable[..., Any],
+    backend: backends.Choice | None = None,
+    *,
+    full_graph: bool = False,
+    dynamic: bool | None = None,
+) -> Callable[..., Any]:
+    """Like ``symbolic_translate(wait=True)``, with empty caches that go when the result does.
+
+    Listeners therefore hear all about ``fn``, however often it has run before. If it is translated
+    already, its own ``backend`` and ``dynamic`` stand in for ``None``.
+    """
+    if not callable(fn):
+        raise TypeError(f"a function, method or Layer is needed, not {type(fn).__name__}")
+    if dynamic is not None and type(dynamic) is not bool:
+        raise ValueError(f"dynamic must be one of None, True, False, not {dynamic!r}")
+    own = _options_of(fn)
+    backend = own.backend if backend is None else backends.resolve(backend)
+    dynamic = own.dynamic if dynamic is None else dynamic
+    return translated_function(fn, Context(Options(backend, full_graph, dynamic, wait=True)))
+
+
+def _options_of(fn: Any) -> Options:
+    """A translated Layer has its context as an attribute, and a function in its closure."""
+    holders = [getattr(fn, "_sot_context", None)]
+    for cell in getattr(fn, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):
+            holders.append(cell.cell_contents)
+    found = (holder.options for holder in holders if type(holder) is Context)
+    return next(found, Options("auto", full_graph=False, dynamic=None, wait=True))
 
 
 def _with_identity(function: Any) -> Any:

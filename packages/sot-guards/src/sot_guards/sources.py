@@ -86,6 +86,8 @@ def describe(value: Any) -> str:
         return str(value.__qualname__)
     if kind is types.ModuleType:
         return str(value.__name__)
+    if issubclass(kind, list):
+        value, kind = list.copy(value), list
     if kind in (tuple, list):
         items = [*map(describe, value[:8]), *["..."] * (len(value) > 8)]
         text = ", ".join(items)

@@ -90,4 +90,4 @@ def built_in_for(graph: Graph, name: str) -> str:
         return name
     values = [*graph.inputs, *(value for each in graph.statements for value in each.outputs)]
     places = {value.meta.place for value in values if isinstance(value, Value)}
-    return "native" if places <= {"cpu", "numpy"} else "replay"
+    return "native" if places <= {"cpu", "numpy", "unset"} else "replay"

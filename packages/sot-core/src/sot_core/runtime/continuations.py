@@ -7,6 +7,7 @@ slots and the stack; and then whatever has just arrived.
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import inspect
@@ -48,6 +49,8 @@ class Context:
         self.options = options
         self.entries: dict[int, Entry] = {}
         """By the identity of the code: code objects from different files can compare equal."""
+        self.recursions: collections.Counter[Place] = collections.Counter()
+        """How many continuations inside a recursion have been translated from each place."""
         self._continuations: dict[tuple[tuple[Place, ...], Arrival], Continuation] = {}
 
     def entry(self, function: types.FunctionType) -> Entry:
@@ -64,6 +67,7 @@ class Context:
     def clear(self) -> None:
         self.entries.clear()
         self._continuations.clear()
+        self.recursions.clear()
 
 
 class Continuation:

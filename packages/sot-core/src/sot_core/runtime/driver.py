@@ -120,7 +120,7 @@ def _unwind(continuation: Continuation, state: list[Any]) -> Continuation | None
         return continuation.context.continuation(continuation.places, Arrival.ERROR)
     for place, start in reversed(continuation.spans):
         if place.author is not Author.TRANSLATOR:
-            entry = stubs.traceback_entry(place.location, state[start], state[-1].__traceback__)
+            entry = stubs.traceback_entry(place, state[start], state[-1].__traceback__)
             BaseException.with_traceback(state[-1], entry)
     del state[:-1]
     stubs.reraise(state.pop())

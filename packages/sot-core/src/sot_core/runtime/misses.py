@@ -19,6 +19,7 @@ from sot_core.runtime._hook import call_hooked
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.pauses import Pause, hand_over
 from sot_core.runtime.translation import translate
+from sot_core.tracer import budgets
 
 # Calls that race wait for one translation, instead of each making their own.
 _translating = threading.RLock()
@@ -47,6 +48,8 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
             culprit = f"This guard keeps failing: {cache.commonest_miss(state)}"
             warnings.warn(f"{continuation.location} runs eagerly: {why}. {culprit}", stacklevel=2)
         return give_up(continuation, state, why)
+    if not cache.entries and _is_deep_in_recursion(continuation):
+        return give_up(continuation, state, "a recursion breaks the graph at every depth")
     if cache.entries and events.has_listeners():
         events.emit(events.Missed(continuation.location, tuple(map(str, cache.explain(state)))))
     try:
@@ -66,6 +69,15 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
             return found
         why = f"a guard failed at once: {next(iter(cache.explain(state)), 'a load raised')}"
     return give_up(continuation, state, why)
+
+
+def _is_deep_in_recursion(continuation: Continuation) -> bool:
+    """Each depth is a continuation of its own, so there would be no end to translating."""
+    *callers, place = continuation.places
+    if all(caller.program is not place.program for caller in callers):
+        return False
+    continuation.context.recursions[place] += 1
+    return continuation.context.recursions[place] > budgets.RECURSIVE_BREAKS
 
 
 def give_up(continuation: Continuation, state: Sequence[Any], why: str) -> Pause:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sot_core.bytecode.resume import resume
-from sot_core.reasons import BreakGraphReasonBase, Location
+from sot_core.reasons import BreakGraphReasonBase
 from sot_core.runtime.continuations import Arrival, Continuation
 from sot_core.runtime.stubs import Call, traceback_entry
 from sot_core.tracer.frames import Author, Place
@@ -19,7 +19,7 @@ class Plan:
 
     then: Continuation | None
     """Where the call's result goes. With no frame left, it is returned."""
-    callers: tuple[tuple[Location, int], ...] = ()
+    callers: tuple[tuple[Place, int], ...] = ()
     """The frames that the call should seem to come from, each with the index of its globals."""
     fallback: str | None = None
     """Why CPython is finishing a frame, if that is what the call does."""
@@ -48,7 +48,7 @@ def finish_frame(place: Place, frame: list[Any], error: BaseException | None = N
     slots, stack = frame[2:end], frame[end:]
     frame.clear()
     if error is not None and place.author is not Author.TRANSLATOR:
-        entry = traceback_entry(place.location, namespace, error.__traceback__)
+        entry = traceback_entry(place, namespace, error.__traceback__)
         BaseException.with_traceback(error, entry)
     return resume(place.program, namespace, place.position, slots, stack, handled, error)
 

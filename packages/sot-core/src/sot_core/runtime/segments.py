@@ -98,13 +98,12 @@ class Segment:
         arrival = Arrival.NOTHING if stop.action is Action.CUT else Arrival.RESULT
         then = self._context.continuation(tuple(frame.place for frame in frames), arrival)
         spans = then.spans if then and stop.shows_callers else []
-        visible = [(p.location, start) for p, start in spans if p.author is not Author.TRANSLATOR]
-        falls_back = stop.action is Action.FALL_BACK
+        visible = [(p, start) for p, start in spans if p.author is not Author.TRANSLATOR]
         return Plan(
             then,
             callers=tuple(visible[::-1][:_CALLERS_SHOWN]),
-            fallback=stop.message if falls_back else None,
-            translates_callees=falls_back and not stop.recursive,
+            fallback=stop.message if stop.action is Action.FALL_BACK else None,
+            translates_callees=stop.translates_callees,
             follows_graph=bool(self._t.recorder.statements),
             refusal=stop.reason if self._context.options.full_graph else None,
         )

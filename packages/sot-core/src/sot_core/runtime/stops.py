@@ -23,6 +23,7 @@ from sot_core.reasons import (
     InferMetaBreak,
     OtherInlineCallBreak,
     UnsupportedIteratorBreak,
+    UnsupportedPaddleAPIBreak,
 )
 from sot_core.tracer.budgets import HandOver
 from sot_core.tracer.frames import Author
@@ -43,7 +44,7 @@ class Stop:
     reason: BreakGraphReasonBase | None = None
     """With the chain of calls that led to it. A cut has none."""
     stack: tuple[CodeType, ...] = ()
-    recursive: bool = False
+    translates_callees: bool = False
     guards: list[Guard] = field(default_factory=list)
     """Under which the stop is needed, if it is better not to share it with other calls."""
 
@@ -73,6 +74,9 @@ def stop_for(t: Tracer, failure: Exception) -> Stop:
         return at_birth(t, step if failure.born is None else failure.born, None)
     # Frames of libraries and of the translator would only hide the user's calls.
     *calls, location = [each.place.location for each in t.frames if each.is_users] or [t.location]
+    if t.sealed:
+        name = f"{t.real_of(t.sealed.namespace)['__name__']}.{t.sealed.program.code.co_name}"
+        failure = BreakGraphError(UnsupportedPaddleAPIBreak(f"{name} runs only eagerly"))
     if isinstance(failure, BreakGraphError):
         reason = failure.reason
         reason.location = location
@@ -86,13 +90,14 @@ def stop_for(t: Tracer, failure: Exception) -> Stop:
         reason = OtherInlineCallBreak(f"the translator failed in {where}: {failure!r}", calls)
     reason.location = location
     step = failure.step if isinstance(failure, HandOver) else step
-    return Stop(step, Action.FALL_BACK, reason, _stack(t), getattr(failure, "recursive", False))
+    translates_callees = not getattr(failure, "recursive", False)
+    return Stop(step, Action.FALL_BACK, reason, _stack(t), translates_callees)
 
 
 def at_birth(t: Tracer, born: int, cause: Stop | None) -> Stop:
     """Has the iterator that was made at that step made for real."""
     if cause and cause.reason:
-        return replace(cause, step=born, action=Action.CALL)
+        return replace(cause, step=born, action=Action.CALL, translates_callees=False)
     reason = UnsupportedIteratorBreak("a generator or iterator outlives the graph")
     reason.location = t.births.get(born) or t.location
     return Stop(born, Action.CALL, reason, _stack(t))
@@ -108,7 +113,10 @@ def earlier_stop(t: Tracer, stop: Stop) -> Stop | None:
             break
         hoisted = frame.called_at
     if hoisted is not None and hoisted < min([stop.step, *running]):
-        return replace(stop, step=hoisted, action=Action.CALL)
+        # A library's decorator or loop may well go on to call a model.
+        skips_library = any(f.author is Author.LIBRARY and f.called_at == hoisted for f in t.frames)
+        spares = skips_library and stop.action is Action.CALL and not t.sealed
+        return replace(stop, step=hoisted, action=Action.CALL, translates_callees=spares)
     return at_birth(t, min(running), stop) if running else None
 
 
@@ -127,7 +135,7 @@ def feasible(t: Tracer, stop: Stop) -> Stop:
     """Only a call can be made for real. Any other instruction needs CPython's frame."""
     frame = t.frames[-1]
     if stop.action is Action.CALL and frame.instructions[frame.index].op not in (Op.APPLY, Op.CALL):
-        return replace(stop, action=Action.FALL_BACK)
+        return replace(stop, action=Action.FALL_BACK, translates_callees=True)
     return stop
 
 

@@ -2,48 +2,59 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import types
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from sot_core.reasons import Location
+from sot_core.tracer.frames import Place
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """A function, its arguments and its keywords."""
 
-# Lambdas, so that all of their code lies on the line that they are moved to.
-_CALLER = (lambda _callee, _args, _kwargs: _callee(*_args, **_kwargs)).__code__
-_BYSTANDER = (lambda: (yield)).__code__
+_PARAMETERS = ("_callee", "_args", "_kwargs")
+_CALLER = "lambda _callee, _args, _kwargs: _callee(*_args, **_kwargs)"
+_BYSTANDER = "lambda: (yield)"
 _OWN_PACKAGES = ("sot_core.runtime", "sot_core.bytecode", "sot_core.tracer.polyfills")
 
 
 @functools.lru_cache(maxsize=4096)
-def _moved(code: types.CodeType, location: Location) -> types.CodeType:
-    filename, line, name = location
-    return code.replace(co_filename=filename, co_firstlineno=line, co_name=name)
+def _moved(source: str, place: Place) -> types.CodeType:
+    """A lambda's code, under the name of the place's function and on the place's line."""
+    original, tree = place.program.code, ast.parse(source, mode="eval")
+    for node in ast.walk(tree):
+        line = original.co_firstlineno if node is tree.body else place.location.lineno
+        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+    code: types.CodeType = eval(compile(tree, original.co_filename, "eval")).__code__
+    names = {
+        key: getattr(original, key) for key in ("co_name", "co_qualname") if hasattr(code, key)
+    }
+    return code.replace(**names)
 
 
-def called_from(callers: Iterable[tuple[Location, dict[str, Any]]], call: Call) -> Call:
+def called_from(callers: Iterable[tuple[Place, dict[str, Any]]], call: Call) -> Call:
     """The same call, made through a frame for each caller, the innermost first."""
-    for location, namespace in callers:
-        call = types.FunctionType(_moved(_CALLER, location), namespace), call, {}
+    for place, namespace in callers:
+        call = types.FunctionType(_moved(_CALLER, place), namespace), call, {}
     return call
 
 
 def traceback_entry(
-    location: Location, namespace: dict[str, Any], rest: types.TracebackType | None
+    place: Place, namespace: dict[str, Any], rest: types.TracebackType | None
 ) -> types.TracebackType:
     # A generator's frame has no caller, and so keeps none of our frames alive.
-    frame = types.FunctionType(_moved(_BYSTANDER, location), namespace)().gi_frame
-    return types.TracebackType(rest, frame, -1, location.lineno)
+    generator = types.FunctionType(_moved(_BYSTANDER, place), namespace)()
+    next(generator)
+    frame = generator.gi_frame
+    return types.TracebackType(rest, frame, frame.f_lasti, place.location.lineno)
 
 
 def drop_own_entries(exception: BaseException) -> None:
     """Takes our frames and the stubs off the outer end of a traceback."""
     entry = exception.__traceback__
     while entry and (
-        entry.tb_frame.f_code.co_varnames == _CALLER.co_varnames
+        entry.tb_frame.f_code.co_varnames == _PARAMETERS
         or entry.tb_frame.f_globals.get("__package__") in _OWN_PACKAGES
     ):
         entry = entry.tb_next

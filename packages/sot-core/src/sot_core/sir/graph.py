@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -121,6 +122,15 @@ class Graph:
         from sot_core.sir.replay import compile_replay
 
         return compile_replay(self)
+
+    def rehearsal(self, inputs: Sequence[Any]) -> AbstractContextManager[list[Any]]:
+        """Gives stand-ins for the inputs, on which the graph can run and leave no trace.
+
+        Writes and gradients stop at the stand-ins, and the random generator is put back.
+        """
+        from sot_core.sir.rehearsal import rehearse
+
+        return rehearse(self, inputs)
 
     def size_symbols(self) -> dict[str, tuple[int, int]]:
         """For each symbol that is an input's size, by name: that input's index, and the axis."""

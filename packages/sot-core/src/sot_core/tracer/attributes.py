@@ -48,7 +48,16 @@ _TRANSPARENT = (
     *(types.BuiltinFunctionType, types.GenericAlias, property, BaseException, collections.deque),
 )
 _ARRAY_FACTS = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
-_ORDINARY_C_TYPES = ("builtins", "collections", "functools", "types", "numpy", "paddle", "_thread")
+_ORDINARY_C_TYPES = (
+    "builtins",
+    "collections",
+    "functools",
+    "types",
+    "numpy",
+    "paddle",
+    "_thread",
+    "re",
+)
 
 
 def pinned_class(t: Tracer, cls: type) -> Value:
@@ -103,6 +112,8 @@ def _find(t: Tracer, base: type, owner: Value, name: str) -> Any:
     cls = t.type_of(owner)
     if base is super:
         return _find_in_super(t, owner, name)
+    if issubclass(base, type):
+        base = type
     if base.__module__.partition(".")[0] not in _ORDINARY_C_TYPES:
         raise unsupported(f"an attribute of a {cls.__name__}")
     member = t.lookup(cls, name)

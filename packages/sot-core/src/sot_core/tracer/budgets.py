@@ -18,6 +18,8 @@ ITEMS = 100_000
 """The longest container that is unpacked item by item."""
 TRANSLATIONS = 64
 """Of one function, or one place after a break."""
+RECURSIVE_BREAKS = 32
+"""Depths of a recursion at which one place is translated."""
 IDLE_SEGMENTS = 1000
 """Segments in a row without a graph, past which they cost more than they can bring."""
 

@@ -44,11 +44,6 @@ Keywords = dict[str, Value]
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 _INPUT_AND_OUTPUT = ("print", "open", "input", "write", "warn", "flush")
-# These parts of Paddle manage state that only the real calls can keep right.
-_EAGER_PADDLE = tuple(
-    f"paddle.{name}"
-    for name in ("amp", "autograd", "distributed", "framework.io", "hapi", "io", "jit", "optimizer")
-)
 
 
 def call(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outcome:
@@ -96,6 +91,8 @@ def is_plain_method(cls: type) -> bool:
 def _meaning_of_object(real: Any) -> Meaning | None:
     if meaning := meaning_of(real):
         return meaning
+    if folding.is_listed(real):
+        return lambda t, /, *args, **kwargs: folding.fold(t, real, args, kwargs)
     if type(real) in (types.FunctionType, types.BuiltinFunctionType, *DESCRIPTORS) and (
         name := operator_name(real)
     ):
@@ -172,9 +169,6 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
     author = author_of(code, real_namespace)
     if author is Author.TRANSLATOR:
         namespace = Constant(real_namespace)
-    elif author is Author.LIBRARY and real_namespace.get("__name__", "").startswith(_EAGER_PADDLE):
-        what = f"{real_namespace['__name__']}.{code.co_name}"
-        raise BreakGraphError(UnsupportedPaddleAPIBreak(f"{what} runs only eagerly"))
     frame = enter(t, function, code, _bind(t, function, code, args, kwargs), namespace, author)
     if not code.co_flags & inspect.CO_GENERATOR:
         return frame

@@ -9,6 +9,9 @@ from paddle.base import core, framework
 from paddle.base.layer_helper_base import LayerHelperBase
 from sot_guards import Guard, Source, holds
 
+UNSET = "unset"
+"""The place of a tensor that has no storage yet."""
+
 _HAS_DEVICES = bool(
     core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type()
 )

@@ -48,7 +48,7 @@ def extend_traceback(t: Tracer, exception: Value, frame: Frame) -> None:
     if frame.author is not Author.TRANSLATOR:
         raised = t.look(exception)
         rest = get_field(t, raised, "__traceback__")
-        recipe = (traceback_entry, Constant(frame.place.location), frame.namespace, rest)
+        recipe = (traceback_entry, Constant(frame.place), frame.namespace, rest)
         set_field(t, raised, "__traceback__", Object(types.TracebackType, recipe=recipe))
 
 

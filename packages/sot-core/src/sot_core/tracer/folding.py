@@ -7,11 +7,13 @@ import cmath
 import collections
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
+from paddle.base import core
 from sot_guards import Source, equals, exists, is_comparable
 
 from sot_core.errors import BreakGraphError
@@ -29,6 +31,7 @@ from sot_core.tracer.values import (
     DTYPES,
     PLACES,
     SCALARS,
+    TYPE_EXPRESSIONS,
     Constant,
     Object,
     Symbolic,
@@ -38,12 +41,15 @@ from sot_core.tracer.values import (
     is_constant,
     unsupported,
 )
+from sot_core.tracer.world import call_source
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 SIZE: type = getattr(paddle, "Size", list)
-_IMMUTABLE = (str, bytes, int, bool, float, complex, range, slice, frozenset, type(None), np.dtype)
+_IMMUTABLE = (str, bytes, int, bool, float, complex, range, slice, frozenset, type(None))
+_IMMUTABLE += (np.dtype, re.Pattern, re.Match, *TYPE_EXPRESSIONS)
+_LIMITS = (np.finfo, np.iinfo, core.finfo, core.iinfo)
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _ARRAY_READERS = """__getitem__ __len__ __bool__ __float__ __int__ __index__ __neg__ __abs__ all any
     argmax argmin astype copy cumsum flatten item max mean min prod round std sum tolist"""
@@ -56,6 +62,9 @@ _PURE = [
         getattr(builtins, name)
         for name in "ascii bin bytes chr complex divmod hex oct ord pow".split()
     ),
+    *(each.fget for cls in _LIMITS for each in vars(cls).values() if type(each) is property),
+    *(*_LIMITS, re.compile, re.escape, re.fullmatch, re.match, re.search, re.split, re.sub),
+    *(vars(type).get(name) for name in ("__or__", "__ror__")),
     *(round, range, os.fspath, np.dtype, paddle.CPUPlace),
     *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
     *(getattr(np.ndarray, name) for name in _ARRAY_READERS.split()),
@@ -64,12 +73,16 @@ _PURE = [
     *(vars(cls)["__repr__"] for cls in (list, tuple, dict, set, SIZE, type)),
     *(each for cls in (*DTYPES, *PLACES) for name, each in vars(cls).items() if "set" not in name),
 ]
-_PURE_IDS = frozenset(map(id, _PURE))
+_PURE_IDS = frozenset(map(id, filter(None, _PURE)))
 _LARGEST_RESULT = 1 << 20
 
 
+def is_listed(function: Any) -> bool:
+    return id(function) in _PURE_IDS
+
+
 def is_pure(function: Any) -> bool:
-    if id(function) in _PURE_IDS or type(function) is np.ufunc:
+    if is_listed(function) or type(function) is np.ufunc:
         return True
     owner = getattr(function, "__objclass__", function)
     if not isinstance(owner, type):
@@ -134,7 +147,7 @@ def deferred(t: Tracer, function: Any, args: Sequence[Value]) -> Value | None:
         result = function(*reals)
     except Exception:
         return None
-    source = Source(f"{{}}({', '.join(['{}'] * len(args))})", function, *operands)
+    source = call_source(function, operands)
     # If other values make it raise, the guard fails, and the next translation raises in its turn.
     t.guards.append(exists(source))
     return t.read(result, source)
@@ -208,7 +221,7 @@ class _Copies:
         t, kind = self._t, type(real)
         if id(real) in self._originals:
             return self._originals[id(real)][1]
-        if is_constant(real) or kind in (np.finfo, np.iinfo):
+        if is_constant(real) or kind in (*_LIMITS, re.Match):
             return Constant(real)
         if kind in (list, tuple, SIZE):
             return Object(kind, [self.to_value(item) for item in real])

@@ -22,10 +22,18 @@ from sot_core.tracer.values import NONE, Generator, Value
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
 
+_PADDLES_LAYERS = ("paddle.nn.layer.", "paddle.vision.models.")
+# These manage state that only the real calls can keep right.
+_SEALED_PADDLE = tuple(
+    f"paddle.{name}"
+    for name in ("amp", "autograd", "distributed", "framework.io", "hapi", "io", "jit", "optimizer")
+)
+
 
 class Author(enum.Enum):
     USER = "code whose tensor work is worth a graph"
     LIBRARY = "code that runs as one call if it cannot be simulated"
+    SEALED = "a part of Paddle that runs as one call unless it merely looks things up"
     TRANSLATOR = "our own stand-ins, which need no guards and appear in no traceback"
 
 
@@ -109,7 +117,10 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
     package, path = module.partition(".")[0], code.co_filename
     if package == "paddle":
         # Paddle's layers are models like any other.
-        return Author.USER if code.co_name == "forward" else Author.LIBRARY
+        is_layer = module.startswith(_PADDLES_LAYERS) and module != "paddle.nn.layer.layers"
+        if is_layer or code.co_name == "forward":
+            return Author.USER
+        return Author.SEALED if module.startswith(_SEALED_PADDLE) else Author.LIBRARY
     if "site-packages" in path or "dist-packages" in path:
         return Author.USER if _uses_paddle(package) else Author.LIBRARY
     is_standard = path.startswith((_STANDARD_LIBRARY, "<frozen ")) and package != "test"

@@ -30,6 +30,7 @@ from sot_core.tracer.values import (
     Unread,
     Value,
     error,
+    unsupported,
 )
 from sot_core.tracer.world import World
 
@@ -53,6 +54,8 @@ class Tracer(World):
         self.exception: Value | None = None
         self.callers_exception = self.observe(_current_exception)
         self.origin = origin
+        self.sealed: Frame | None = None
+        """The outermost frame of a part of Paddle in which no work may be captured."""
         self.parameters: frozenset[Value] = frozenset()
         self.births: dict[int, Location] = {}
         """Where each generator was made, by step."""
@@ -119,14 +122,24 @@ class Tracer(World):
         own = [frame for frame in visible if frame.is_users] or visible
         return own[-1].place.location if own else self.origin
 
+    def count_work(self) -> None:
+        if self.sealed:
+            raise unsupported("tensor work")
+        self.work += 1
+
     def _push(self, *frames: Frame) -> None:
         for frame in frames:
             frame.called_at, frame.work_before = self.step - 1, self.work
-            self.work += frame.author is Author.USER
+            if frame.author is Author.USER:
+                self.count_work()
+            elif frame.author is Author.SEALED and not self.sealed:
+                self.sealed = frame
         self.frames += frames
         budgets.check_call(self)
 
     def _leave(self) -> None:
+        if self.frames[-1] is self.sealed:
+            self.sealed = None
         if generator := self.frames.pop().generator:
             generator.frames, generator.running = [], False
 
@@ -232,6 +245,7 @@ class Tracer(World):
             base -= 1
         generator.frames, generator.running = self.frames[base:], False
         del self.frames[base:]
+        self.sealed = None if self.sealed in generator.frames else self.sealed
         self._deliver(frame.stack.pop())
 
     def _delegate(self, frame: Frame, _: None) -> None:

@@ -63,11 +63,14 @@ class Recorder:
     def open_tensor(self, real: Any, source: Source) -> Object:
         """A tensor that existed before the segment, or a plain object if it is of a rare kind."""
         t = self._t
-        if not (real.is_dense() and real._is_initialized()) and 0 not in real.shape:
+        if not real.is_dense():
             return Object(type(real))
         is_weight = source in self.buffers or isinstance(real, paddle.base.framework.EagerParamBase)
         shape = self._open_shape(real.shape, source, is_weight)
         place = devices.place_name(real.place)
+        if not real._is_initialized() and 0 not in shape:
+            t.guards.append(holds("not {}._is_initialized()", source))
+            place = devices.UNSET
         t.guards += devices.tensor_guards(source, real)
         meta = Meta(shape, dtype_name(real.dtype), real.stop_gradient, place)
         tensor = Tensor(graph.Value(meta, origin=str(source), is_weight=is_weight), type(real))
@@ -125,6 +128,7 @@ class Recorder:
         return self.append(statement, tensors)
 
     def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
+        self._t.count_work()
         # A failed graph is redone by CPython, which must not repeat what cannot be undone.
         if statement.is_fallible and not self.can_redo:
             raise Cut
@@ -134,7 +138,6 @@ class Recorder:
         statement.filename, statement.lineno, _ = self._t.location
         self.statements.append(statement)
         self._producers.update(dict.fromkeys(statement.outputs, statement))
-        self._t.work += 1
         for old, new in statement.updates:
             tensors[old].node = new
             if tensors[old].source:
@@ -173,7 +176,7 @@ class Recorder:
             if value.cls is np.ndarray and value.source and value.real.dtype.kind in "biufc":
                 return self._array_input(value)
             if issubclass(value.cls, paddle.Tensor):
-                reason = "sparse, distributed and uninitialised tensors are not captured"
+                reason = "sparse and distributed tensors are not captured"
                 raise BreakGraphError(DygraphInconsistentWithStaticBreak(reason))
         return to_real(t, value)
 

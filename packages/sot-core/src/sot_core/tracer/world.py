@@ -6,7 +6,7 @@ import collections
 import math
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,8 +55,7 @@ class World:
 
     def observe(self, function: Callable[..., Any], *args: Any) -> Unread:
         """The result of a call that only reads the state of the process."""
-        source = Source(f"{{}}({', '.join(['{}'] * len(args))})", function, *args)
-        return self.read(function(*args), source)
+        return self.read(function(*args), call_source(function, args))
 
     def pin(self, real: Any) -> Value:
         return self.look(self.read(real, pinned(real)))
@@ -217,6 +216,10 @@ class World:
         if issubclass(kind, KNOWN_BY_IDENTITY) or _is_plain_builtin(real):
             return is_object(source, real)
         return None
+
+
+def call_source(function: Any, operands: Sequence[Any]) -> Source:
+    return Source(f"{{}}({', '.join(['{}'] * len(operands))})", function, *operands)
 
 
 def _own_member(cls: type, name: str) -> Any:

@@ -233,7 +233,9 @@ def _len(t: Tracer, value: Value, /) -> Outcome:
 def _getitem(t: Tracer, container: Value, key: Value, /) -> Outcome:
     cls = t.type_of(container)
     if issubclass(cls, type) and not t.lookup(cls, "__getitem__"):
-        raise unsupported("subscripting a class")
+        if is_mutable_class(t.real_of(container)):
+            raise unsupported("subscripting a class")
+        return folding.fold(t, operator.getitem, [container, key])
     return call_special(t, container, "__getitem__", [key], {})
 
 

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import builtins
 import contextvars
+import functools
 import importlib.util
 import inspect
+import os
 import sys
 import threading
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode import operations
-from sot_core.errors import FallbackError
+from sot_core.errors import BreakGraphError, FallbackError
+from sot_core.reasons import SideEffectBreak
+from sot_core.runtime.stubs import called_from
 from sot_core.tracer import exceptions
 from sot_core.tracer.budgets import HandOver
 from sot_core.tracer.containers import new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
-from sot_core.tracer.frames import Author, Frame
+from sot_core.tracer.frames import Author, Frame, Place
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means
 from sot_core.tracer.values import NONE, Constant, Object, Value, unsupported
+from sot_core.tracer.world import call_source
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -29,12 +35,23 @@ if TYPE_CHECKING:
 def observer(*functions: Any) -> None:
     """Registers functions that only read some state, so that a guard can call them again."""
     for function in functions:
-        means(function)(
-            lambda t, /, *args, _f=function: t.observe(_f, *(to_real(t, a) for a in args))
-        )
+        means(function)(functools.partial(_observe, function))
 
 
-observer(threading.get_ident, sys.getrecursionlimit)
+def _observe(function: Any, t: Tracer, /, *args: Value) -> Outcome:
+    reals, operands = [], []
+    for arg in map(t.look, args):
+        existed = isinstance(arg, Object) and arg.source
+        reals.append(t.real_of(arg) if existed else to_real(t, arg))
+        operands.append(existed or reals[-1])
+    try:
+        found = function(*reals)
+    except Exception:
+        raise unsupported(f"{function.__name__} with these arguments") from None
+    return t.read(found, call_source(function, operands))
+
+
+observer(threading.get_ident, sys.getrecursionlimit, os.getpid, os.getenv)
 
 
 def _visible_frames(t: Tracer) -> list[Frame]:
@@ -95,6 +112,37 @@ def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:  # noqa: B00
     raise HandOver(
         "a callee looks at the real frame", t.step - 1 if step is None else step, recursive=True
     )
+
+
+@means(warnings.warn)
+def _warn(
+    t: Tracer,
+    /,
+    message: Value,
+    category: Value = NONE,
+    stacklevel: Value = Constant(1),  # noqa: B008
+) -> Outcome:
+    """A warning that is only shown is a side effect like any other."""
+    frames, level, kind = _visible_frames(t), max(to_real(t, stacklevel), 1), to_real(t, category)
+    kind = UserWarning if kind is None else kind
+    is_plain = t.type_of(message) is str and isinstance(kind, type) and issubclass(kind, Warning)
+    if not is_plain or level > len(frames) or t.is_singleton(t.observe(_may_raise, kind), True):
+        raise BreakGraphError(SideEffectBreak("this warning needs the real call"))
+    origin = frames[-level]
+    t.effects.append((_warn_from, Constant(origin.place), origin.namespace, message, category))
+    return NONE
+
+
+def _may_raise(category: type[Warning]) -> bool:
+    for action, text, kind, module, line in warnings.filters:
+        if issubclass(category, kind) and (action == "error" or not (text or module or line)):
+            return action == "error"
+    return warnings.defaultaction == "error"  # type: ignore[attr-defined, no-any-return]
+
+
+def _warn_from(place: Place, namespace: dict[str, Any], *args: Any) -> None:
+    function, arguments, _ = called_from([(place, namespace)], (warnings.warn, args, {}))
+    function(*arguments)
 
 
 @means(builtins.__import__)

@@ -25,7 +25,9 @@ from sot_core.tracer.folding import SIZE
 from sot_core.tracer.polyfills import containers as polyfills
 from sot_core.tracer.registry import Outcome, means, methods
 from sot_core.tracer.values import (
+    FALSE,
     NONE,
+    TRUE,
     Constant,
     Object,
     Value,
@@ -121,6 +123,22 @@ def _getitem(t: Tracer, sequence: Value, key: Value, /) -> Outcome:
     if not -len(items) <= index < len(items):
         raise error(IndexError, f"{base.__name__} index out of range")
     return items[index]  # type: ignore[no-any-return]
+
+
+@means(*methods(SEQUENCES, "__contains__"))
+def _contains(t: Tracer, sequence: Value, item: Value, /) -> Outcome:
+    wanted = t.look(item)
+    for each in items_of(t, sequence):
+        if not (_is_plain(t, wanted) and _is_plain(t, t.look(each))):
+            return t.inline(polyfills.contains, sequence, item)
+        if t.real_of(each) == t.real_of(wanted):
+            return TRUE
+    return FALSE
+
+
+def _is_plain(t: Tracer, value: Value) -> bool:
+    """Whether it is a constant that ``==`` alone compares, without running a user's code."""
+    return isinstance(value, Constant) and t.type_of(value) in (type, str, int, bool, type(None))
 
 
 @means(list.append)

@@ -42,7 +42,7 @@ _SAMPLE = paddle.to_tensor([0], place=paddle.CPUPlace())
 
 def _tensor(t: Tracer, value: Value) -> Tensor:
     value = t.look(value)
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or value.node.meta.place == devices.UNSET:
         raise unsupported("a sparse, distributed or uninitialised tensor")
     return value
 
@@ -244,7 +244,8 @@ observer(
     *(each for name, each in vars(core).items() if name.startswith("is_compiled_with_")),
     core.get_all_custom_device_type,
     framework._current_expected_place_,
-    paddle.get_flags,
+    *methods((type(core.globals()),), "__getitem__", "__contains__", "get", "is_public"),
+    core.globals,
     paddle.device.get_all_custom_device_type,
     paddle.device.get_all_device_type,
 )

@@ -81,8 +81,7 @@ def _matches(left: Any, right: Any) -> bool:
     return left is right or bool(left == right)
 
 
-@stands_for(*methods(_SEQUENCES, "__contains__"))
-def _contains(sequence: Any, item: Any, /) -> bool:
+def contains(sequence: Any, item: Any, /) -> bool:
     return _position(sequence, item) >= 0
 
 

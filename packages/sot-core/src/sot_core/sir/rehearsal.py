@@ -1,0 +1,35 @@
+"""Lets a tool run a graph without the program noticing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from sot_core.sir.graph import Graph, Value
+
+
+@contextlib.contextmanager
+def rehearse(graph: Graph, inputs: Sequence[Any]) -> Iterator[list[Any]]:
+    written = {value.storage for each in graph.statements for value in each.mutates}
+
+    def copy(value: Any, real: Any) -> Any:
+        if not isinstance(real, paddle.Tensor):
+            return real.copy() if isinstance(real, np.ndarray) else real
+        assert isinstance(value, Value)
+        tensor = real.detach().clone() if value in written else real.detach()
+        tensor.stop_gradient = value.meta.stop_gradient
+        # A leaf that needs a gradient cannot be written.
+        return tensor.clone() if value in written and not tensor.stop_gradient else tensor
+
+    with paddle.set_grad_enabled(True):
+        copies = [copy(value, real) for value, real in zip(graph.inputs, inputs)]
+    state = paddle.get_rng_state()
+    try:
+        with paddle.set_grad_enabled(graph.grad_enabled):
+            yield copies
+    finally:
+        paddle.set_rng_state(state)
