@@ -148,7 +148,7 @@ def build(session: nox.Session) -> None:
             session.run(python, "-I", job, package, env=env, external=True)
 
 
-@nox.session(python=MAIN_PYTHON)
+@nox.session(python=PYTHONS)
 def sanitize(session: nox.Session) -> None:
     """The tests of the C extensions, under AddressSanitizer and UBSan."""
     flags = "-g -fsanitize=address,undefined -fno-sanitize-recover=undefined"

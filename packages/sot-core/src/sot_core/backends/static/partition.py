@@ -1,0 +1,105 @@
+"""Cuts a graph into runs, which a static program does exactly, and the statements between them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+import paddle
+
+from sot_core.backends.static import derivatives
+from sot_core.backends.static.programs import can_build
+from sot_core.sir.graph import Graph, Statement, Value, leaves
+
+_LARGEST_EXACT_INTEGER = 1 << 24
+
+
+def partition(graph: Graph) -> list[Graph | Statement]:
+    """A run has at most one output that needs a gradient.
+
+    So no hook, unused output or separate backward pass can tell it from its statements.
+    """
+    shared = _visibly_shared(graph)
+    pieces: list[Graph | Statement] = []
+    run: list[Statement] = []
+    needed = set(graph.outputs)
+    """What the pieces after the open run read."""
+
+    def results(statements: Iterable[Statement]) -> list[Value]:
+        # An operator that may raise must not be pruned as unused.
+        return [v for each in statements for v in each.outputs if v in needed or each.is_fallible]
+
+    def close() -> None:
+        nonlocal has_gradient
+        if outputs := results(run):
+            pieces.append(_subgraph(graph, run[::-1], outputs))
+        needed.update(value for each in run for value in each.inputs)
+        run.clear()
+        has_gradient = False
+
+    def count_gradients(statement: Statement) -> int:
+        return sum(not value.meta.stop_gradient for value in results([statement]))
+
+    has_gradient = False
+    for statement in reversed(graph.statements):
+        is_static = shared.isdisjoint(statement.outputs) and _is_exact(statement)
+        if not is_static or has_gradient + count_gradients(statement) > 1:
+            close()
+        if is_static and count_gradients(statement) <= 1:
+            run.append(statement)
+            has_gradient |= count_gradients(statement) > 0
+        else:
+            pieces.append(statement)
+            needed.update(statement.inputs)
+    close()
+    return pieces[::-1]
+
+
+def _subgraph(whole: Graph, statements: list[Statement], outputs: list[Value]) -> Graph:
+    defined = {value for each in statements for value in each.outputs}
+    inputs = dict.fromkeys(v for each in statements for v in each.inputs if v not in defined)
+    return dataclasses.replace(
+        whole,
+        inputs=tuple(inputs),
+        statements=tuple(statements),
+        outputs=tuple(outputs),
+        grad_enabled=not all(value.meta.stop_gradient for value in outputs),
+    )
+
+
+def _visibly_shared(graph: Graph) -> set[Value]:
+    """The views for which a copy cannot stand in, as they escape or their storage is written."""
+    written = {value.storage for each in graph.statements for value in each.mutates}
+    # Distinct inputs may overlap.
+    if not written.isdisjoint(graph.inputs):
+        written.update(value for value in graph.inputs if isinstance(value, Value))
+    has_opaque = any(each.is_opaque for each in graph.statements)
+    escaping, shared = set(graph.outputs), set()
+    for statement in reversed(graph.statements):
+        views = [value for value in statement.outputs if value.base is not None]
+        if any(has_opaque or view in escaping or view.storage in written for view in views):
+            shared.update(views)
+            escaping.update(statement.inputs)
+    return shared
+
+
+def _is_exact(statement: Statement) -> bool:
+    if statement.mutates or statement.is_random or statement.is_opaque or "empty" in statement.name:
+        return False
+    metas = [value.meta for value in (*statement.inputs, *statement.outputs)]
+    places = {meta.place for meta in metas}
+    if not statement.outputs or places != {paddle.get_device()} or any(0 in m.shape for m in metas):
+        return False
+    if _may_round_otherwise(statement, {meta.dtype for meta in metas}):
+        return False
+    needs_gradient = not all(value.meta.stop_gradient for value in statement.outputs)
+    return (not needs_gradient or derivatives.can_join(statement)) and can_build(statement)
+
+
+def _may_round_otherwise(statement: Statement, dtypes: set[str]) -> bool:
+    """Eager and static operators do not keep the same Python numbers as float32."""
+    numbers = [x for x in leaves((statement.args, statement.kwargs)) if type(x) in (int, float)]
+    if not dtypes.isdisjoint(("float64", "complex128")):
+        return any(type(number) is float or "div" in statement.name for number in numbers)
+    has_integers = any("int" in dtype for dtype in dtypes)
+    return has_integers and any(abs(number) > _LARGEST_EXACT_INTEGER for number in numbers)

@@ -1,0 +1,141 @@
+"""A run as a function: built and checked against replay at first, then one autograd node."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from sot_core.backends.demotion import demote
+from sot_core.backends.native import autograd
+from sot_core.backends.probation import _agrees as agrees
+from sot_core.backends.static.derivatives import differentiable_gradients
+from sot_core.backends.static.programs import Program, exact_passes
+from sot_core.inference.probe import silenced_warnings, summary
+from sot_core.sir.graph import Graph
+
+
+class StaticRun:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        flags = [value.meta.stop_gradient for value in graph.outputs]
+        self.output = flags.index(False) if graph.grad_enabled else None
+        """The place of the output that needs a gradient."""
+        self.trained: list[int] = []
+        """The places of the inputs that get one."""
+        self.program: Program | None = None
+        self._has_failed = False
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if self._has_failed:
+            return self.graph.replay(*inputs)
+        try:
+            self.program = self.program or self._checked_program(inputs)
+            attempt = _Attempt(self, self.program, inputs)
+        except Exception as error:
+            cause = summary(error)
+        else:
+            return self._deliver(attempt, inputs)
+        # A run is pure, so it can be tried again. If replay fails too, the error is the user's.
+        outputs = self.graph.replay(*inputs)
+        self._has_failed = True
+        demote(self.graph, "paddle", cause)
+        return outputs
+
+    def _deliver(self, attempt: _Attempt, inputs: Sequence[Any]) -> Sequence[Any]:
+        outputs = [output.detach() for output in attempt.outputs]
+        if self.output is not None:
+            output = outputs[self.output]
+            if self.trained:
+                trained = [inputs[place] for place in self.trained]
+                autograd.join(_Tape(self, attempt, inputs), trained, (output,))
+            output.stop_gradient = False
+        return outputs
+
+    def _checked_program(self, inputs: Sequence[Any]) -> Program:
+        expected = _Attempt(self, self.graph.replay, inputs)
+        program = Program(self.graph, expected.leaves)
+        with silenced_warnings():
+            found = _Attempt(self, program, inputs)
+        if len(found.outputs) != len(expected.outputs) or not all(
+            map(agrees, found.outputs, expected.outputs)
+        ):
+            raise ArithmeticError("its first result disagreed with replay")
+        if self.output is not None:
+            seed = _varied_like(expected.outputs[self.output])
+            wanted, got = expected.gradients(seed), found.gradients(seed)
+            self.trained = [place for place, grad in enumerate(wanted) if grad is not None]
+            if not all(agrees(got[place], wanted[place]) for place in self.trained):
+                raise ArithmeticError("its first gradient disagreed with replay")
+        return program
+
+
+def _varied_like(tensor: Any) -> Any:
+    """Not random, which would use up the generator; and not constant, which a softmax cancels."""
+    waves = paddle.arange(math.prod(tensor.shape), dtype="float32").cos()
+    return waves.reshape(tensor.shape).astype(tensor.dtype)
+
+
+class _Attempt:
+    """One forward pass, on leaves of its own, so that its backward pass reaches nobody else."""
+
+    def __init__(self, run: StaticRun, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        self._output = run.output
+        self.leaves = [tensor.detach() for tensor in inputs]
+        for leaf, tensor in zip(self.leaves, inputs):
+            leaf.stop_gradient = tensor.stop_gradient or run.output is None
+        with paddle.set_grad_enabled(run.graph.grad_enabled):
+            self.outputs = function(*self.leaves)
+
+    def gradients(self, seed: Any) -> list[Any]:
+        # Unlike paddle.grad, this may be called during another backward pass.
+        with exact_passes():
+            paddle.autograd.backward([self.outputs[self._output]], [seed.contiguous()])
+        return [leaf._grad_ivar() for leaf in self.leaves]
+
+
+class _Tape(autograd.Tape):
+    __slots__ = ("attempt", "inputs", "result", "run", "versions")
+
+    def __init__(self, run: StaticRun, attempt: _Attempt, inputs: Sequence[Any]) -> None:
+        self.run, self.inputs, self.result = run, inputs, attempt.outputs[run.output]
+        self.attempt: _Attempt | None = attempt
+        self.versions = self._versions()
+
+    def gradients(self, seeds: Sequence[Any], *, create_graph: bool) -> Sequence[Any]:
+        run, (seed,) = self.run, seeds
+        assert run.program and run.output is not None
+        changed = [now != then for now, then in zip(self._versions(), self.versions)]
+        if any(changed):
+            self._raise_if_eager_would(changed, seed)
+        if any(changed[:-1]) and (create_graph or not self.attempt):
+            raise RuntimeError(
+                f"An input of {run.graph.name} has been modified by an inplace operation, and the "
+                "paddle backend needs it for create_graph or a second backward pass."
+            )
+        if create_graph:
+            return tuple(
+                differentiable_gradients(run.graph, self.inputs, run.trained, run.output, seed)
+            )
+        # A program's backward pass frees what it read, so a retained graph runs forward again.
+        attempt, self.attempt = self.attempt or _Attempt(run, run.program, self.inputs), None
+        found = attempt.gradients(seed)
+        for place in run.trained:
+            found[place].stop_gradient = False  # As eager's operators leave it.
+        return tuple(found[place] for place in run.trained)
+
+    def _versions(self) -> list[int]:
+        return [tensor.inplace_version for tensor in (*self.inputs, self.result)]
+
+    def _raise_if_eager_would(self, changed: Sequence[bool], seed: Any) -> None:
+        """Only eager's operators know which of the tensors changed in place they still need."""
+        with paddle.enable_grad():
+            copies = [tensor.clone() for tensor in self.inputs]
+        rehearsal = _Attempt(self.run, self.run.graph.replay, copies)
+        tensors = (*rehearsal.leaves, rehearsal.outputs[self.run.output])
+        for tensor in itertools.compress(tensors, changed):
+            tensor._bump_inplace_version()
+        rehearsal.gradients(seed)
