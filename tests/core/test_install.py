@@ -1,0 +1,203 @@
+"""``install()`` and ``python -m sot_core``: unchanged ``to_static`` programs run on SOT."""
+
+import copy
+import gc
+import subprocess
+import sys
+import weakref
+
+import paddle
+import pytest
+from interop_harness import Net, assert_captured, assert_close, batch, calls, new_net
+from paddle.jit import to_static
+from paddle.jit.dy2static.program_translator import SymbolicStaticFunction
+from paddle.static import InputSpec
+
+import sot_core
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    before = dict(vars(SymbolicStaticFunction))
+    sot_core.reset()
+    sot_core.install(backend="replay")
+    yield
+    for name in vars(SymbolicStaticFunction).keys() - before.keys():
+        delattr(SymbolicStaticFunction, name)
+
+
+def scale(x, by=2):
+    return x * by + 1
+
+
+class DecoratedNet(Net):
+    @to_static(full_graph=False)
+    def forward(self, x):
+        return self.last(self.block(paddle.nn.functional.relu(self.first(x))))
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        to_static,
+        to_static(),
+        to_static(full_graph=False),
+        lambda f: paddle.jit.to_static(f, [InputSpec([None, 4])], None, None, full_graph=False),
+        lambda f: to_static(function=f, build_strategy=paddle.static.BuildStrategy()),
+    ],
+)
+def test_to_static_comes_to_us_as_a_call_or_a_decorator(convert):
+    function = convert(scale)
+    for _ in range(2):
+        assert_close(function(batch(), by=3), scale(batch(), 3))
+    assert (sot_core.stats().translations, sot_core.stats().cache_hits) == (1, 1)
+    assert function.__name__ == "scale"
+    assert_captured()
+
+
+def test_a_layer_is_changed_in_place_and_can_be_rolled_back():
+    net = new_net()
+    assert to_static(net) is net
+    assert_close(net(batch()), new_net()(batch()))
+    assert_captured()
+    net.forward.rollback()
+    net(batch())
+    assert calls() == 1
+
+
+def test_full_graph_stays_paddles():
+    function = to_static(scale, full_graph=True)
+    assert_close(function(batch()), scale(batch()))
+    assert function.concrete_program
+    assert calls() == 0
+
+
+def test_paddles_switch_turns_us_off():
+    paddle.jit.enable_to_static(False)
+    try:
+        assert_close(to_static(scale)(batch()), scale(batch()))
+    finally:
+        paddle.jit.enable_to_static(True)
+    assert calls() == 0
+
+
+def test_nested_static_functions_make_one_graph():
+    nets = [new_net(DecoratedNet), to_static(new_net())]
+    inner = to_static(scale)
+    outer = to_static(lambda x: inner(nets[0](x) + nets[1](x)))
+    for _ in range(2):
+        assert_close(outer(batch()), scale(new_net()(batch()) * 2))
+    assert (sot_core.stats().translations, sot_core.stats().graphs) == (1, 1)
+    assert_captured()
+
+
+@pytest.mark.parametrize("make", [lambda: to_static(new_net()), lambda: new_net(DecoratedNet)])
+def test_jit_save_takes_its_input_spec_from_the_last_call(make, tmp_path):
+    net = make()
+    want = net(batch())
+    assert_captured()
+    paddle.jit.save(net, str(tmp_path / "net"))
+    assert_close(paddle.jit.load(str(tmp_path / "net"))(batch()), want)
+
+
+def test_a_copy_runs_with_its_own_weights():
+    net, other = new_net(DecoratedNet), Net()
+    net(batch())
+    twin = copy.deepcopy(net)
+    twin.set_state_dict(other.state_dict())
+    assert_close(twin(batch()), other(batch()))
+    assert calls() == 2
+
+
+def test_neither_the_layer_nor_its_input_is_kept_alive():
+    net, x = to_static(new_net()), batch()
+    net(x)
+    references = weakref.ref(x), weakref.ref(net)
+    del x
+    gc.collect()
+    assert references[0]() is None
+    del net
+    gc.collect()
+    assert references[1]() is None
+
+
+def test_a_bad_option_is_refused_at_once():
+    with pytest.raises(ValueError, match="native"):
+        sot_core.install(backend="natve")
+
+
+def python(*arguments, cwd):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+    return done.returncode, done.stdout, done.stderr
+
+
+LOOKS_AROUND = """
+import atexit, pickle, sys
+class Local: pass
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Local()))) is Local))
+print(__name__, __file__, __package__, sys.argv, sys.path[0], "paddle" in sys.modules)
+print(vars(sys.modules["__main__"]) is globals())
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "ending", "status"),
+    [
+        (["app/train.py"], "sys.exit(3)", 3),
+        (["app/train.py"], "def fail(): raise KeyError('lost')\nfail()", 1),
+        (["-m", "app.train"], "sys.exit('bad input')", 1),
+        (["app"], "", 0),
+    ],
+)
+def test_a_program_cannot_tell_the_launcher_from_python(target, ending, status, tmp_path):
+    (tmp_path / "app").mkdir()
+    for name in ("train.py", "__main__.py"):
+        (tmp_path / "app" / name).write_text(LOOKS_AROUND + ending)
+    arguments = [*target, "--help", "two words", "-m"]
+    want = python(*arguments, cwd=tmp_path)
+    got = python("-m", "sot_core", *arguments, cwd=tmp_path)
+    assert got[0] == want[0] == status
+    # Before 3.11, Python leaves a folder's path as it was typed.
+    assert [each.replace(f"{tmp_path}/", "") for each in got[1:]] == [
+        each.replace(f"{tmp_path}/", "") for each in want[1:]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [([], "a script or module is needed"), (["no.py"], "cannot open 'no.py'"), (["-x"], "-x")],
+)
+def test_the_launcher_names_what_is_wrong(arguments, cause, tmp_path):
+    status, _, message = python("-m", "sot_core", *arguments, cwd=tmp_path)
+    assert status == 2
+    assert cause in message
+
+
+@pytest.mark.once
+def test_the_launcher_reaches_the_script_and_the_processes_that_it_spawns(run_script):
+    source = """
+        import multiprocessing, os, sys
+        os.environ["FLAGS_check_nan_inf_level"] = "2"
+        import paddle
+
+        @paddle.jit.to_static
+        def triple(x):
+            return x * 3
+
+        def work():
+            result = triple(paddle.ones([1])).item()
+            import sot_core
+            print(result, sot_core.stats().graphs, "paddle.jit.sot" in sys.modules, flush=True)
+
+        if __name__ == "__main__":
+            print(*paddle.get_flags("FLAGS_check_nan_inf_level").values())
+            work()
+            child = multiprocessing.get_context("spawn").Process(target=work)
+            child.start()
+            child.join()
+    """
+    done = run_script(source, "-m", "sot_core")
+    assert done.stdout.splitlines() == ["2", "3.0 1 False", "3.0 1 False"], done.stderr
