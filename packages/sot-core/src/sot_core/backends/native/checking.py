@@ -67,7 +67,7 @@ def _observe(
         outputs = dict(zip(run.outputs, function(*inputs.values(), *arguments[len(inputs) :])))
     written = {value: inputs[value] for value in run.writes}
     results = {f"the result {value}": t.numpy() for value, t in (outputs | written).items()}
-    roots = [outputs[value] for value in run.differentiable if outputs[value].is_floating_point()]
+    roots = [outputs[value] for value in run.differentiable]
     random = np.random.default_rng(0)
     seeds = [from_array(random.random(root.shape, "float32") - np.float32(0.3)) for root in roots]
     if roots:
@@ -75,7 +75,7 @@ def _observe(
     gradients = {
         f"the gradient of {value.origin or value}": grad.numpy()
         for value, tensor in inputs.items()
-        if tensor.is_floating_point() and (grad := tensor._grad_ivar()) is not None
+        if (grad := tensor._grad_ivar()) is not None
     }
     return _Observed(results, gradients)
 

@@ -46,7 +46,8 @@ class NativeGraph:
     """``run`` is always the best function there is for the graph, so look it up for each call."""
 
     def __init__(self, graph: Graph) -> None:
-        self.run: Callable[..., Any] = self._run_once
+        self.run: Callable[..., Any] = self._run_meanwhile
+        self._has_run = False
         self._graph = graph
         self._settings = contextvars.copy_context()
         self._lock = threading.Lock()
@@ -54,13 +55,11 @@ class NativeGraph:
         self._build: Build | None = None
         _unfinished.add(self)
 
-    def _run_once(self, *inputs: Any) -> Any:
-        # Many graphs never run again, so the first result does not wait for any of the compiler.
-        self.run = self._run_meanwhile
-        return self._graph.replay(*inputs)
-
     def _run_meanwhile(self, *inputs: Any) -> Any:
-        self.advance(wait=False)
+        # Many graphs never run again, so the first result does not wait for any of the compiler.
+        if self._has_run:
+            self.advance(wait=False)
+        self._has_run = True
         return self._graph.replay(*inputs) if self in _unfinished else self.run(*inputs)
 
     def advance(self, *, wait: bool) -> None:

@@ -135,14 +135,14 @@ def _grouped(image: Any, groups: int) -> Any:
 
 
 def _conv(x: Any, weight: Any, *, shape: Any, window: Window, groups: int, **_: Any) -> Any:
-    filters = weight.reshape([groups, shape[1] // groups, -1])
+    filters = weight.reshape([groups, shape[1] // groups, -1]).expand([shape[0], -1, -1, -1])
     return (filters @ _grouped(_unfold(x, window, shape), groups)).reshape(shape)
 
 
 def _conv_input_grad(
     grad: Any, weight: Any, *, shape: Any, window: Window, groups: int, **_: Any
 ) -> Any:
-    filters = weight.reshape([groups, grad.shape[1] // groups, -1])
+    filters = weight.reshape([groups, grad.shape[1] // groups, -1]).expand([shape[0], -1, -1, -1])
     parts = paddle.matmul(filters, _grouped(grad, groups), transpose_x=True)
     return _fold(parts.reshape([*shape[:2], -1, *grad.shape[2:]]), window, shape)
 

@@ -129,6 +129,8 @@ class _Cutter:
         if not all(value.meta.stop_gradient for value in outputs):
             if all(value.meta.stop_gradient for value in inputs):
                 raise Unlowerable("it makes a leaf that needs a gradient")
+            if any(value.meta.dtype not in prim.FLOATS for value in outputs if self.uses.sinks_of([value])):
+                raise Unlowerable("its gradient is not a float")
             if not self.with_gradients:
                 raise Unlowerable("compiled code cannot join this Paddle's autograd")
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from sot_core.backends.native import patterns
 from sot_core.backends.native.calls import Call
 from sot_core.backends.native.codegen import generate
 from sot_core.backends.native.fusion import fuse
-from sot_core.backends.native.indexing import View
+from sot_core.backends.native.indexing import Buffer, View
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.saving import choose_saved
 from sot_core.backends.native.schedule import Schedule
 from sot_core.backends.native.simplify import simplify
 from sot_core.primitives import gradients
 from sot_core.primitives import node as prim
-from sot_core.primitives.node import FLOATS, Node, topological
+from sot_core.primitives.node import COMPARISONS, Node, topological
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Pass:
     inputs: Sequence[View]
     outputs: Sequence[View]
     calls: Sequence[Call]
+    leaves: Container[Buffer] = ()
+    """The outputs whose ``stop_gradient`` is false though they have no history."""
 
 
 @dataclass
@@ -53,7 +55,7 @@ def plan(run: Run) -> Plan:
     trained = [
         node
         for value, node in run.inputs.items()
-        if run.differentiable and not value.meta.stop_gradient and node.dtype in FLOATS
+        if run.differentiable and not value.meta.stop_gradient
     ]
     patterns.recognise_attention(roots, _dependents(roots, trained).__contains__)
     derivative = _differentiate(run, sources, trained)
@@ -64,14 +66,14 @@ def plan(run: Run) -> Plan:
     checks = [node for node in topological(nodes[: len(roots)]) if node.op == "checked"]
     patterns.merge_sums([*results, *checks, *grads])
     if derivative is None:
-        return Plan(sources, _forward(run, sources, results, checks, [])[0])
+        return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
 
     weights = {node for value, node in run.inputs.items() if value.is_weight and value not in run.writes}
     saved, direct = choose_saved([*results, *checks], grads, weights | {*sources[len(run.inputs) :]})
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
     stand_ins = [prim.placeholder(node.shape, node.dtype) for node in saved]
     grads = simplify(grads, dict(zip(saved, stand_ins)).get)
-    forward, views = _forward(run, sources, results, checks, saved)
+    forward, views = _forward(run, sources, results, checks, saved, derivative.outputs)
 
     places = {node: place for place, node in enumerate(sources)}
     derivative.read = [places[node] for node in direct]
@@ -79,14 +81,15 @@ def plan(run: Run) -> Plan:
     outputs = [_tensor(node) for node in grads]
     patterns.fold_epilogues(grads)
     schedule = Schedule(given | dict(zip(stand_ins, views)), list(zip(grads, outputs)))
-    return Plan(sources, forward, Pass([*given.values()], outputs, _calls(schedule)), derivative)
+    backward = Pass([*given.values()], outputs, _calls(schedule), {view.buffer for view in outputs})
+    return Plan(sources, forward, backward, derivative)
 
 
 def _dependents(roots: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
     """The nodes through which a gradient can flow to the sources."""
     found = set(sources)
     for node in topological(roots):
-        if node.op != "detach" and node.dtype in FLOATS and not found.isdisjoint(node.inputs):
+        if node.op != "detach" and node.op not in COMPARISONS and not found.isdisjoint(node.inputs):
             found.add(node)
     return found
 
@@ -110,6 +113,7 @@ def _forward(
     results: Sequence[Node],
     checks: Sequence[Node],
     saved: Sequence[Node],
+    joined: Container[int],
 ) -> tuple[Pass, list[View]]:
     """The pass, and where it leaves each saved node."""
     given = {node: _tensor(node) for node in sources}
@@ -130,7 +134,12 @@ def _forward(
     for value, view in zip(run.writes, updates):
         view.buffer.home = "pending"
         write_back.copy(view, given[run.inputs[value]])
-    return Pass([*given.values()], outputs, [*_calls(schedule), *_calls(write_back)]), views
+    leaves = {
+        outputs[place].buffer
+        for place, value in enumerate(run.outputs)
+        if not value.meta.stop_gradient and place not in joined
+    }
+    return Pass([*given.values()], outputs, _calls(schedule) + _calls(write_back), leaves), views
 
 
 def _tensor(node: Node) -> View:

@@ -57,7 +57,9 @@ def recognise_attention(roots: Sequence[Node], needs_gradient: Callable[[Node], 
             ):
                 left, right = right, left
             factor = constant_value(right)
-            if scores.op == "add" and not needs_gradient(right):
+            if scores.op == "add" and factor == 0:
+                pass  # Eager's `x * c` is `x * c + 0`.
+            elif scores.op == "add" and not needs_gradient(right):
                 masks.append(right if scale == 1 else right * scale)
             elif scores.op != "add" and factor and math.isfinite(factor):
                 scale = scale * factor if scores.op == "mul" else scale / factor

@@ -45,8 +45,8 @@ class Template:
         if is_backward:
             operands[None] = tensors.block_description(_InSlot(saved_end, 0))
         for view in (*code.inputs, *code.outputs):
-            buffer = view.buffer
-            operands[buffer] = tensors.description(view.shape, buffer.dtype, is_written=buffer in written)
+            flags = {"is_written": view.buffer in written, "needs_gradient": view.buffer in code.leaves}
+            operands[view.buffer] = tensors.description(view.shape, view.buffer.dtype, **flags)
         if saved is not None and not is_backward:
             operands[None] = tensors.block_description(_InSlot(saved_end, 0))
         self._bases = {buffer: place for place, buffer in enumerate(operands, 1)}

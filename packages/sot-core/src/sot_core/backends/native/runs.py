@@ -69,13 +69,7 @@ class CompiledRun:
         symbols = [each for each in graph.inputs if isinstance(each, Symbol)]
         self._names = [symbol.name for symbol in symbols]
         self._has_floats = any(type(symbol.hint) is float for symbol in symbols)
-        joined = plan.derivative.outputs if plan.derivative else ()
-        self._flagged = [
-            place
-            for place, value in enumerate(run.outputs)
-            if not value.meta.stop_gradient and place not in joined
-        ]
-        self._is_plain = not (plan.derivative or run.draws or self._flagged)
+        self._is_plain = not (plan.derivative or run.draws)
         buffers = (buffer for call in calls_of(plan) for buffer, _ in call.pointers)
         saved = arena.side_by_side(b for b in buffers if b.home == "saved") if plan.backward else None
         self._forward = Template(plan.forward, build, saved, is_backward=False)
@@ -108,14 +102,12 @@ class CompiledRun:
         outputs = binding.forward(*inputs)
         if outputs is None:
             return self._replay(*arguments)
-        for place in self._flagged:
-            outputs[place].stop_gradient = False
         if (derivative := self.derivative) is None:
             return outputs
         tape = _Tape(self.sources, derivative, binding, inputs, outputs[-1])
         trained = [inputs[place] for place in derivative.inputs]
         autograd.join(tape, trained, tuple([outputs[place] for place in derivative.outputs]))
-        return outputs[:-1]
+        return [o.reshape(o.shape) if p in derivative.outputs else o for p, o in enumerate(outputs[:-1])]
 
     def _bind(self, numbers: Sequence[Any]) -> _Binding:
         symbols = dict(zip(self._names, numbers))

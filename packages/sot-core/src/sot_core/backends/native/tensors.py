@@ -41,17 +41,21 @@ def matcher(
 
 @functools.lru_cache(maxsize=1024)
 def _matcher(shape: Sequence[int | None], dtype: str, stop_gradient: bool) -> _call.Matcher:
-    words = description([_ANY_SIZE if size is None else size for size in shape], dtype)
-    return _call.Matcher(array("q", words).tobytes(), stop_gradient)
+    sizes = [_ANY_SIZE if size is None else size for size in shape]
+    words = description(sizes, dtype, needs_gradient=not stop_gradient)
+    return _call.Matcher(array("q", words).tobytes())
 
 
-def description(shape: Sequence[Any], dtype: str, *, is_written: bool = False) -> list[Any]:
+def description(
+    shape: Sequence[Any], dtype: str, *, is_written: bool = False, needs_gradient: bool = False
+) -> list[Any]:
     """The words of a ``Description`` (see extension.h)."""
-    return [_DTYPE_NUMBERS[dtype], ITEM_BYTES.get(dtype, 0), int(is_written), len(shape), *shape]
+    flags = int(is_written), int(needs_gradient)
+    return [_DTYPE_NUMBERS[dtype], ITEM_BYTES.get(dtype, 0), *flags, len(shape), *shape]
 
 
 def block_description(size: Any) -> list[Any]:
-    return [-1, 1, 0, 1, size]
+    return [-1, 1, 0, 0, 1, size]
 
 
 def from_array(contents: Any) -> Any:

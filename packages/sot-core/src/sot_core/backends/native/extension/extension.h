@@ -14,9 +14,10 @@
 
 enum { MAX_RANK = 9 };
 
-/* A tensor as a table describes it. `dtype` is Paddle's number for it, or BLOCK. */
+/* A tensor as a table describes it. `dtype` is Paddle's number for it, or BLOCK.
+ * An input may be written, and an output may need a gradient. */
 typedef struct {
-    int64_t dtype, item_bytes, is_written, rank, sizes[];
+    int64_t dtype, item_bytes, is_written, needs_gradient, rank, sizes[];
 } Description;
 enum { BLOCK = -1, ANY_SIZE = -1 };
 

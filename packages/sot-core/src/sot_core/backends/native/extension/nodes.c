@@ -1,19 +1,25 @@
 /* Makes a PyLayer's autograd node behave as an operator's does.
  *
- * Paddle's node forgets its context after one backward pass, so that a second one crashes, and it
- * never says whether the graph is retained. Our nodes get a copy of its virtual table in which
- * both are mended: in effect, a subclass. autograd.py finds the addresses and checks them.
+ * Paddle's node forgets its context after one backward pass, so that a second one crashes. It never
+ * says whether the graph is retained, and it refuses a gradient that `paddle.grad` has no use for,
+ * without saying which. Our nodes get a copy of its virtual table in which all that is mended: in
+ * effect, a subclass. autograd.py finds the addresses and checks them.
  */
 #include "extension.h"
 
 /* The table starts with two words that describe the class, then two destructors. */
-enum { PREFIX = 2, CALL = 2, CLEAR = 3, METHODS = 6 };
+enum { PREFIX = 2, CALL = 2, CLEAR = 3, COPY = 4, METHODS = 6 };
 
 typedef void *Call(void *result, void *node, void *grads, bool create_graph, bool is_new_grad);
 typedef void Clear(void *node);
+typedef void *Copy(void ****result, void *node);
+typedef bool ***FirstInputIsStopped(void *node);
 
-static void *table[PREFIX + METHODS];
+/* `paddle.grad` works on copies of nodes, which share the context and so must not clear it. */
+static void *table[PREFIX + METHODS], *table_of_copies[PREFIX + METHODS];
 static Call *call_pylayer;
+static Copy *copy_pylayer;
+static FirstInputIsStopped *input_slots;
 static Clear *mark_cleared;
 static Py_ssize_t node_offset, context_offset;
 
@@ -37,7 +43,15 @@ static void *call(void *result, void *node, void *grads, bool create_graph, bool
     PyGILState_STATE state = PyGILState_Ensure();
     Py_INCREF(loan.context);
     PyGILState_Release(state);
+    /* Only the first of a list of inputs is checked. An unused gradient has no edge to follow. */
+    ***input_slots(node) = false;
     return call_pylayer(result, node, grads, create_graph, is_new_grad);
+}
+
+static void *copy(void ****result, void *node) {
+    copy_pylayer(result, node);
+    **result = table_of_copies + PREFIX;
+    return result;
 }
 
 /* Called after a backward pass that does not retain the graph. */
@@ -49,13 +63,18 @@ static void clear(void *node) {
 }
 
 PyObject *bind_nodes(PyObject *module, PyObject *args) {
-    unsigned long long pylayer_table, plain_clear;
-    if (!PyArg_ParseTuple(args, "KKnn", &pylayer_table, &plain_clear, &node_offset, &context_offset))
+    unsigned long long pylayer_table, plain_clear, slots;
+    if (!PyArg_ParseTuple(args, "KKKnn", &pylayer_table, &plain_clear, &slots, &node_offset,
+                          &context_offset))
         return NULL;
     memcpy(table, (void **)(uintptr_t)pylayer_table - PREFIX, sizeof table);
     call_pylayer = (Call *)table[PREFIX + CALL];
     mark_cleared = (Clear *)(uintptr_t)plain_clear;
+    copy_pylayer = (Copy *)table[PREFIX + COPY];
+    input_slots = (FirstInputIsStopped *)(uintptr_t)slots;
     table[PREFIX + CALL] = (void *)call;
+    table[PREFIX + COPY] = (void *)copy;
+    memcpy(table_of_copies, table, sizeof table);
     table[PREFIX + CLEAR] = (void *)clear;
     Py_RETURN_NONE;
 }

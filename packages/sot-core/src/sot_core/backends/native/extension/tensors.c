@@ -86,7 +86,7 @@ void tensor_pack(PyObject *tensor, const Description *description, char *out) {
         memcpy(out, tensor_data(tensor), description->item_bytes);
 }
 
-PyObject *tensor_new(const Description *description) {
+static PyObject *empty(const Description *description) {
     const int64_t *sizes = description->sizes, rank = description->rank;
     if (paddle.empty && bytes_of(description) <= LARGEST_DIRECT_BYTES) {
         PyObject *tensor = Py_TYPE(sample)->tp_alloc(Py_TYPE(sample), 0);
@@ -105,21 +105,27 @@ PyObject *tensor_new(const Description *description) {
     return shape ? PyObject_CallFunction(allocate, "Ni", shape, (int)description->dtype) : NULL;
 }
 
+PyObject *tensor_new(const Description *description) {
+    PyObject *tensor = empty(description);
+    if (tensor && description->needs_gradient)
+        if (PyObject_GenericSetAttr(tensor, stop_gradient_name, Py_False)) Py_CLEAR(tensor);
+    return tensor;
+}
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
-    bool stop_gradient;
     int64_t description[sizeof(Description) / sizeof(int64_t) + MAX_RANK];
 } Matcher;
 
 static PyObject *matcher_call(PyObject *self, PyObject *const *args, size_t count, PyObject *names) {
-    Matcher *matcher = (Matcher *)self;
+    const Description *wanted = (const Description *)((Matcher *)self)->description;
     if (PyVectorcall_NARGS(count) != 1 || names)
         return PyErr_Format(PyExc_TypeError, "a matcher takes one argument");
-    if (!tensor_fits(args[0], (const Description *)matcher->description)) Py_RETURN_FALSE;
+    if (!tensor_fits(args[0], wanted)) Py_RETURN_FALSE;
     PyObject *flag = PyObject_GenericGetAttr(args[0], stop_gradient_name);
     if (!flag) return NULL;
-    bool matches = (flag == Py_True) == matcher->stop_gradient;
+    bool matches = (flag == Py_False) == wanted->needs_gradient;
     Py_DECREF(flag);
     return PyBool_FromLong(matches);
 }
@@ -127,14 +133,12 @@ static PyObject *matcher_call(PyObject *self, PyObject *const *args, size_t coun
 static PyObject *matcher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     const char *description;
     Py_ssize_t bytes;
-    int stop_gradient;
-    if (!PyArg_ParseTuple(args, "y#p", &description, &bytes, &stop_gradient)) return NULL;
+    if (!PyArg_ParseTuple(args, "y#", &description, &bytes)) return NULL;
     if ((size_t)bytes > sizeof ((Matcher *)0)->description)
         return PyErr_Format(PyExc_ValueError, "a tensor has at most %d axes", MAX_RANK);
     Matcher *matcher = (Matcher *)type->tp_alloc(type, 0);
     if (!matcher) return NULL;
     matcher->call = matcher_call;
-    matcher->stop_gradient = stop_gradient;
     memcpy(matcher->description, description, bytes);
     return (PyObject *)matcher;
 }
@@ -142,7 +146,7 @@ static PyObject *matcher_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 PyTypeObject MatcherType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "sot_core.backends.native._call.Matcher",
-    .tp_doc = "Matcher(description, stop_gradient)(tensor) says whether the tensor is such a one.",
+    .tp_doc = "Matcher(description)(tensor) says whether the tensor is such a one.",
     .tp_basicsize = sizeof(Matcher),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(Matcher, call),

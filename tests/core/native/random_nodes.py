@@ -1,0 +1,165 @@
+"""Random graphs of primitives, and a way to compile them without any statement."""
+
+import math
+import random
+
+import numpy as np
+import paddle
+
+from sot_core.backends.native import passes, runs
+from sot_core.backends.native.partition import Run
+from sot_core.backends.native.units import Build
+from sot_core.primitives import node as prim
+from sot_core.sir.graph import Graph, Meta, Value
+from sot_core.sir.symbols import MIN_SIZE, Symbol, hint, same
+
+SIZES = 1, 2, 3, 4, 5, 8, 16, 17, 32, 70
+
+
+class RandomNodes:
+    def __init__(self, seed, *, symbolic=False):
+        self.random = random.Random(seed)
+        self.symbol = Symbol("s0", 19, MIN_SIZE)
+        self.sizes = SIZES + (self.symbol,) * (5 if symbolic else 0)
+        self.dtype = self.random.choice(["float32"] * 4 + ["float64"])
+        self.inputs = []
+        self.nodes = [self.fresh(self.shape())]
+        for _ in range(self.random.randint(3, 12)):
+            step = self.random.choice(_STEPS)
+            x = self.random.choice(self.nodes[-3:])
+            if (node := step(self, x)) is not None and hint(node.size) < 200_000:
+                self.nodes.append(node)
+        extra = self.random.sample(self.nodes[1:], min(len(self.nodes) - 1, self.random.randint(0, 2)))
+        self.outputs = list(dict.fromkeys([self.nodes[-1], *extra]))
+
+    def shape(self):
+        while True:
+            shape = [self.random.choice(self.sizes) for _ in range(self.random.randint(1, 4))]
+            if hint(math.prod(shape)) < 60_000:
+                return shape
+
+    def fresh(self, shape):
+        self.inputs.append(prim.placeholder(shape, self.dtype))
+        return self.inputs[-1]
+
+    def like(self, x):
+        fitting = [node for node in self.nodes if prim.same_shape(node.shape, x.shape)]
+        if fitting and self.random.random() < 0.5:
+            return self.random.choice(fitting)
+        return self.fresh([self.random.choice([size, size, 1]) for size in x.shape])
+
+    def axis(self, x):
+        return self.random.randrange(x.ndim)
+
+    def unary(self, x):
+        op = self.random.choice(["tanh", "sigmoid", "sin", "erf", "neg"])
+        return prim.elementwise(op, x)
+
+    def binary(self, x):
+        op = self.random.choice(["add", "sub", "mul", "mul", "maximum"])
+        return prim.elementwise(op, x, self.random.choice([self.like(x), self.like(x), 0.3]))
+
+    def select(self, x):
+        return prim.where(self.fresh(x.shape) > 0, x, self.like(x))
+
+    def permute(self, x):
+        return prim.permute(x, self.random.sample(range(x.ndim), x.ndim))
+
+    def reshape(self, x):
+        axis, shape = self.axis(x), list(x.shape)
+        if axis and self.random.random() < 0.6:
+            shape[axis - 1 : axis + 1] = [shape[axis - 1] * shape[axis]]
+        elif x.ndim < 5:
+            factor = self.random.choice([n for n in (1, 2, 4, 5) if same(shape[axis] % n, 0)])
+            shape[axis : axis + 1] = self.random.sample([shape[axis] // factor, factor], 2)
+        return prim.reshape(x, shape)
+
+    def slice(self, x):
+        axis, starts, shape, steps = self.axis(x), [0] * x.ndim, list(x.shape), [1] * x.ndim
+        if isinstance(size := shape[axis], int):
+            kept = range(size)[self.random.randrange(size) :: self.random.choice([1, 1, 2, -1])]
+            starts[axis], shape[axis], steps[axis] = kept.start, len(kept), kept.step
+        elif size is self.symbol:
+            starts[axis], shape[axis] = self.random.randrange(2), size - 1
+        return prim.strided_slice(x, starts, shape, steps)
+
+    def pad(self, x):
+        axis, starts, shape = self.axis(x), [0] * x.ndim, list(x.shape)
+        starts[axis] = self.random.randrange(3)
+        shape[axis] += starts[axis] + self.random.randrange(3)
+        return prim.pad(x, starts, shape, [1] * x.ndim, self.random.choice([0, 0.25]))
+
+    def concat(self, x):
+        parts = [prim.broadcast(self.like(x), x.shape) for _ in range(self.random.choice([1, 2, 5]))]
+        return prim.concat([x, *parts], self.axis(x))
+
+    def reduce(self, x):
+        axes = self.random.sample(range(x.ndim), self.random.randint(1, x.ndim))
+        total = prim.reduce(self.random.choice(["sum", "sum", "max", "min"]), x, axes)
+        return self.random.choice([total, x - total, prim.elementwise("tanh", x * total * 0.01)])
+
+    def softmax(self, x):
+        axes = [self.axis(x)]
+        powers = prim.elementwise("exp", x - prim.detach(prim.reduce("max", x, axes)))
+        return powers / prim.reduce("sum", powers, axes)
+
+    def cumsum(self, x):
+        return prim.cumsum(x, self.axis(x))
+
+    def indices(self, x):
+        return prim.elementwise("rem", prim.iota(self.random.choice(self.sizes)) * 7, x.shape[0])
+
+    def gather(self, x):
+        return prim.gather(x, [self.indices(x)])
+
+    def scatter(self, x):
+        indices = self.indices(x)
+        return prim.scatter(x, [indices], self.fresh(indices.shape + x.shape[1:]), add=True)
+
+    def matmul(self, x):
+        return x @ self.fresh([x.shape[-1], self.random.choice(self.sizes)]) if x.ndim > 1 else None
+
+    def windowed(self, x):
+        if x.ndim != 4 or not isinstance(x.shape[1], int):
+            return None
+        size, stride = self.random.choice([1, 3]), self.random.choice([1, 2])
+        window = prim.Window((size, size), (stride, stride), (size // 2, size // 2))
+        output = [(n - 1) // stride + 1 for n in x.shape[2:]]
+        if self.random.random() < 0.3:
+            return prim.pool("sum", x, window, output)
+        groups = self.random.choice([1, x.shape[1]])
+        weight = self.fresh([groups if groups > 1 else 6, x.shape[1] // groups, size, size])
+        return prim.conv(x, weight, window, groups, output)
+
+
+_STEPS = [
+    getattr(RandomNodes, name)
+    for name in """unary unary binary binary binary select permute permute reshape reshape slice
+    slice pad concat reduce reduce softmax cumsum gather scatter matmul windowed""".split()
+]
+
+
+class CompiledNodes:
+    """``compiled(*tensors, *symbol values)``. The build starts at once."""
+
+    def __init__(self, inputs, outputs, symbols=(), *, trains=False):
+        def values(nodes, prefix):
+            return {
+                Value(Meta(node.shape, node.dtype, not trains), f"{prefix}{place}"): node
+                for place, node in enumerate(nodes)
+            }
+
+        self.run = Run(inputs=values(inputs, "x"), outputs=values(outputs, "t"))
+        self.run.differentiable = list(self.run.outputs) if trains else []
+        self.graph = Graph((*self.run.inputs, *symbols), (), ())
+        self.plan = passes.plan(self.run)
+        self.build = Build(runs.calls_of(self.plan))
+
+    def __call__(self, *arguments):
+        self.build.wait()
+        return runs.CompiledRun(self.run, self.graph, self.plan, [], self.build)(*arguments)
+
+
+def random_tensor(shape, dtype, seed, *, trains=False):
+    array = np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+    return paddle.to_tensor(array, stop_gradient=not trains)
