@@ -43,7 +43,7 @@ class OnProbation:
         expected, outputs = self._graph.replay(*inputs), self._watched(*inputs)
         if self.run != self._compared:
             return outputs
-        if len(outputs) == len(expected) and all(map(_agrees, outputs, expected)):
+        if len(outputs) == len(expected) and all(map(agrees, outputs, expected)):
             self.run = self._watched
             return outputs
         self._demote("its first result disagreed with replay")
@@ -66,7 +66,7 @@ class OnProbation:
         demote(self._graph, self._name, cause)
 
 
-def _agrees(output: Any, expected: Any) -> bool:
+def agrees(output: Any, expected: Any) -> bool:
     if not isinstance(output, paddle.Tensor):
         return False
     if output.shape != expected.shape or output.dtype != expected.dtype:

@@ -14,7 +14,7 @@ from types import CodeType
 from sot_guards import Guard
 
 from sot_core.bytecode.instructions import Op
-from sot_core.errors import BreakGraphError, FallbackError
+from sot_core.errors import BreakGraphError, FallbackError, SotError
 from sot_core.reasons import (
     BreakGraphInlineCallBreak,
     BreakGraphReasonBase,
@@ -25,7 +25,6 @@ from sot_core.reasons import (
     UnsupportedIteratorBreak,
     UnsupportedPaddleAPIBreak,
 )
-from sot_core.tracer.budgets import HandOver
 from sot_core.tracer.frames import Author
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.recorder import Cut
@@ -74,7 +73,9 @@ def stop_for(t: Tracer, failure: Exception) -> Stop:
         return at_birth(t, step if failure.born is None else failure.born, None)
     # Frames of libraries and of the translator would only hide the user's calls.
     *calls, location = [each.place.location for each in t.frames if each.is_users] or [t.location]
+    step = getattr(failure, "step", step) if isinstance(failure, SotError) else step
     if t.sealed:
+        step = t.step - 1
         name = f"{t.real_of(t.sealed.namespace)['__name__']}.{t.sealed.program.code.co_name}"
         failure = BreakGraphError(UnsupportedPaddleAPIBreak(f"{name} runs only eagerly"))
     if isinstance(failure, BreakGraphError):
@@ -89,7 +90,6 @@ def stop_for(t: Tracer, failure: Exception) -> Stop:
         where = f"{origin.name}, line {origin.lineno}"
         reason = OtherInlineCallBreak(f"the translator failed in {where}: {failure!r}", calls)
     reason.location = location
-    step = failure.step if isinstance(failure, HandOver) else step
     translates_callees = not getattr(failure, "recursive", False)
     return Stop(step, Action.FALL_BACK, reason, _stack(t), translates_callees)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import __future__
 import ast
 import functools
 import types
@@ -26,7 +27,10 @@ def _moved(source: str, place: Place) -> types.CodeType:
     for node in ast.walk(tree):
         line = original.co_firstlineno if node is tree.body else place.location.lineno
         vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
-    code: types.CodeType = eval(compile(tree, original.co_filename, "eval")).__code__
+    # What exec and compile inherit from their caller must be the user's, not ours.
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    module = compile(tree, original.co_filename, "eval", flags, dont_inherit=True)
+    code: types.CodeType = eval(module).__code__
     names = {
         key: getattr(original, key) for key in ("co_name", "co_qualname") if hasattr(code, key)
     }

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from sot_core.errors import FallbackError
+from sot_core.errors import BreakGraphError, FallbackError
+from sot_core.reasons import BreakGraphReasonBase
 from sot_core.tracer.frames import Frame
 
 if TYPE_CHECKING:
@@ -29,6 +30,14 @@ class HandOver(FallbackError):
 
     def __init__(self, message: str, step: int, *, recursive: bool = False) -> None:
         super().__init__(message, recursive=recursive)
+        self.step = step
+
+
+class BreakEarlier(BreakGraphError):
+    """The call to make for real is the one at an earlier ``step``."""
+
+    def __init__(self, reason: BreakGraphReasonBase, step: int) -> None:
+        super().__init__(reason)
         self.step = step
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable
 
 from sot_guards import Source
 
 # NumPy values cannot become symbols, so a changing one ends the graph. A few entries are cheaper.
 _NUMPY_VERSIONS = 3
+_CLASS_VERSIONS = 3
 
 
 class History:
     def __init__(self) -> None:
         self._seen: dict[Source, set[Hashable]] = {}
+        self._classes: dict[tuple[Source, str], list[weakref.ref[type]]] = {}
         self.dynamic: bool | None = None
         """The ``dynamic`` option for the translation under way."""
         self.fixed: set[Source] = set()
@@ -30,6 +33,16 @@ class History:
     def is_steady(self, source: Source, contents: bytes) -> bool:
         versions = self._note(source, hash(contents))
         return versions <= _NUMPY_VERSIONS and source not in self.fresh_results
+
+    def is_remade(self, source: Source, cls: type) -> bool:
+        """Whether a class of this name has been another one in each of several translations."""
+        name = type.__dict__["__qualname__"].__get__(cls)
+        if "<locals>" not in name:
+            return False
+        seen = self._classes.setdefault((source, name), [])
+        if all(reference() is not cls for reference in seen):
+            seen.append(weakref.ref(cls))
+        return len(seen) > _CLASS_VERSIONS
 
     def _note(self, source: Source, version: Hashable) -> int:
         versions = self._seen.setdefault(source, set())

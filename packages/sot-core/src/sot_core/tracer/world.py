@@ -28,6 +28,7 @@ from sot_core.tracer.values import (
     Unread,
     Value,
     is_mutable_class,
+    unsupported,
 )
 
 _HIGHEST_SYMBOL = 2**62
@@ -76,7 +77,7 @@ class World:
     def type_of(self, value: Value) -> type:
         if type(value) is Unread:
             if value.seen is None:
-                self.guards.append(has_type(value.source, type(value.real)))
+                self._guard_type(value.real, value.source)
                 return type(value.real)
             value = value.seen
         if isinstance(value, Object):
@@ -188,7 +189,7 @@ class World:
         if (guard := self._constant_guard(real, source)) is not None:
             self.guards.append(guard)
             return Constant(real, source)
-        self.guards.append(has_type(source, kind))
+        self._guard_type(real, source)
         opened = (
             self._open_tensor(real, source) if issubclass(kind, paddle.Tensor) else Object(kind)
         )
@@ -197,8 +198,18 @@ class World:
             self._objects[id(real)] = opened
         return opened
 
+    def _guard_type(self, real: Any, source: Source) -> None:
+        self._check_lasting(type(real), source)
+        self.guards.append(has_type(source, type(real)))
+
+    def _check_lasting(self, cls: type, source: Source) -> None:
+        if self.history.is_remade(source, cls):
+            raise unsupported("a class that is made anew in each call")
+
     def _constant_guard(self, real: Any, source: Source) -> Guard | None:
         kind = type(real)
+        if issubclass(kind, type):
+            self._check_lasting(real, source)
         if kind in SCALARS:
             return equals(source, real)
         if kind is Marker:
