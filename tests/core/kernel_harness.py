@@ -100,6 +100,8 @@ class Program:
             fields["addend"] = self.pointer(place)
         if "clamp" in parts:
             fields |= {"low": -1.0, "high": 6.0}
+        if "relu" in parts:
+            fields["rectifies"] = True
         if "finish" in parts:
             fields |= {"finish": self._finisher(out.dtype, columns), "context": self.pointer(out)}
 
@@ -108,6 +110,7 @@ class Program:
             value = value + bias.reshape(along) if "bias" in parts else value
             value = value + addend if "addend" in fields else value
             value = np.clip(value, -1, 6) if "clamp" in parts else value
+            value = np.where(value > 0, value, 0) if "relu" in parts else value
             return 1 - value / 2 if "finish" in parts else value
 
         return library.Epilogue(**fields), apply

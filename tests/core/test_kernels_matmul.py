@@ -29,6 +29,7 @@ EPILOGUES = [
     "bias finish",
     "scale accumulate clamp finish",
     "clamp",
+    "bias relu",
 ]
 LAYOUTS = {
     "rows": lambda x: x,
@@ -85,6 +86,7 @@ def test_nan_and_infinity_reach_only_their_own_row_and_column():
         with np.errstate(invalid="ignore"):
             add_product(program, a, LAYOUTS[layout](b))
             add_product(program, a, LAYOUTS[layout](b), "clamp")
+            add_product(program, a, LAYOUTS[layout](b), "relu")
     program.check()
 
 

@@ -24,6 +24,10 @@ SOT_INLINE sot_matrix rows_of(const float *data, int64_t row) {
     return (sot_matrix){(float *)data, row, 1, NULL, NULL};
 }
 
+SOT_INLINE sot_matrix rows_from(sot_matrix x, int64_t first) {
+    return rows_of((float *)x.data + first * x.row, x.row);
+}
+
 /* c = a @ b, or c += a @ b. */
 NOINLINE void multiply(sot_matrix c, sot_matrix a, sot_matrix b, int64_t b_panel, int64_t m, int64_t n,
                        int64_t k, int accumulates) {
@@ -103,7 +107,13 @@ static int64_t count_visible_keys(block *b) {
 }
 
 static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int64_t keys) {
-    const int64_t depth = b->a->depth;
+    const sot_attention *a = b->a;
+    const int64_t depth = a->depth;
+    if (a->dot) {
+        sot_matrix k = {row_of(&a->k, b->batch, b->key_head, first_key), 1, a->k.row, NULL, NULL};
+        a->dot(&(sot_product){b->queries, keys, depth, q, k, rows_of(b->scores, b->scores_row), 1});
+        return;
+    }
     multiply(rows_of(b->scores, b->scores_row), q, rows_of(b->transposed_keys + first_key * depth, PANEL),
              PANEL * depth, b->queries, keys, depth, 0);
 }
@@ -179,7 +189,7 @@ static void attend(block *b, sot_matrix values) {
             sums[i] += weigh(b, b->scores + i * b->scores_row, first, keys, largest[i]);
         }
         multiply(rows_of(out, a->out.row), rows_of(b->scores, b->scores_row),
-                 rows_of((float *)values.data + first * values.row, values.row), 0, b->queries,
+                 rows_from(values, first), 0, b->queries,
                  a->value_depth, keys, first > 0);
     }
     for (int64_t i = 0; i < b->queries; i++) {
@@ -212,14 +222,13 @@ static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
 
 typedef struct {
     float *transposed_values, *score_grads, *queries, *out_grads;
-    sot_matrix keys;
+    sot_matrix keys, key_grads, value_grads;
 } packed_operands;
 
 static void attend(block *b, const packed_operands *packed) {
     const sot_attention *a = b->a;
     const int64_t depth = a->depth, value_depth = a->value_depth, row = b->scores_row;
 #define QUERY_ROWS(x) row_of(&a->x, b->batch, b->head, b->first_query)
-#define KEY_ROWS(x) rows_of(row_of(&a->x, b->batch, b->key_head, first), a->x.row)
     const sot_matrix q = pack_rows(packed->queries, QUERY_ROWS(q), a->q.row, b->queries, depth);
     const sot_matrix dout = pack_rows(packed->out_grads, QUERY_ROWS(dout), a->dout.row, b->queries, value_depth);
     const float *stats = a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query);
@@ -248,10 +257,10 @@ static void attend(block *b, const packed_operands *packed) {
                 store(grads + j, weight * a->scale * (load_upto(grads + j, keys - j) - mean_grads[i]));
             }
         }
-        multiply(KEY_ROWS(dv), (sot_matrix){b->scores, 1, row, NULL, NULL}, dout, 0, keys, value_depth, b->queries, 1);
-        multiply(KEY_ROWS(dk), (sot_matrix){packed->score_grads, 1, row, NULL, NULL}, q, 0, keys, depth, b->queries, 1);
+        multiply(rows_from(packed->value_grads, first), (sot_matrix){b->scores, 1, row, NULL, NULL}, dout, 0, keys, value_depth, b->queries, 1);
+        multiply(rows_from(packed->key_grads, first), (sot_matrix){packed->score_grads, 1, row, NULL, NULL}, q, 0, keys, depth, b->queries, 1);
         multiply(rows_of(QUERY_ROWS(dq), a->dq.row), rows_of(packed->score_grads, row),
-                 rows_of((float *)packed->keys.data + first * packed->keys.row, packed->keys.row), 0, b->queries,
+                 rows_from(packed->keys, first), 0, b->queries,
                  depth, keys, first > 0);
     }
 }
@@ -265,15 +274,18 @@ static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
     packed.out_grads = packed.queries + QUERY_BLOCK * round_up(a->depth, VF);
     packed.keys = pack_rows(packed.out_grads + QUERY_BLOCK * round_up(a->value_depth, VF),
                             row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth);
-    for (int64_t key = 0; key < a->keys; key++) {
-        clear_run(row_of(&a->dk, b->batch, b->key_head, key), a->depth);
-        clear_run(row_of(&a->dv, b->batch, b->key_head, key), a->value_depth);
-    }
+    packed.key_grads = rows_from(packed.keys, a->keys);
+    packed.value_grads = rows_of(rows_from(packed.key_grads, a->keys).data, round_up(a->value_depth, VF));
+    clear_run(packed.key_grads.data, a->keys * (packed.key_grads.row + packed.value_grads.row));
     for (int64_t index = part; index < group * blocks; index += parts) {
         b->head = b->key_head * group + index / blocks;
         b->first_query = index % blocks * QUERY_BLOCK;
         b->queries = min(QUERY_BLOCK, a->queries - b->first_query);
         attend(b, &packed);
+    }
+    for (int64_t key = 0; key < a->keys; key++) {
+        copy_run(row_of(&a->dk, b->batch, b->key_head, key), rows_from(packed.key_grads, key).data, a->depth);
+        copy_run(row_of(&a->dv, b->batch, b->key_head, key), rows_from(packed.value_grads, key).data, a->value_depth);
     }
 }
 
@@ -284,12 +296,13 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
     const sot_attention *a = j->attention;
     const int64_t scores_row = round_up(min(a->keys, KEY_BLOCK), LINE) + LINE;
     const int64_t depths = round_up(a->depth, VF) + round_up(a->value_depth, VF);
-    float *workspace = scratch(SOT_WORKSPACE, 2 * (QUERY_BLOCK * scores_row + (round_up(a->keys, PANEL) + QUERY_BLOCK) * depths));
+    float *workspace = scratch(SOT_WORKSPACE, 2 * QUERY_BLOCK * scores_row + (3 * round_up(a->keys, PANEL) + QUERY_BLOCK) * depths);
     if (!workspace) return set_failed(&j->failed);
     for (int64_t task = begin; task < end; task++) {
         block b = {a, task / j->parts / a->key_heads, task / j->parts % a->key_heads, .scores = workspace,
                    .scores_row = scores_row, .transposed_keys = workspace + QUERY_BLOCK * scores_row, .key_bound = -1};
-        float *rest = pack_transposed(b.transposed_keys, row_of(&a->k, b.batch, b.key_head, 0), a->k.row, a->keys, a->depth);
+        float *rest = b.transposed_keys;
+        if (!a->dot) rest = pack_transposed(rest, row_of(&a->k, b.batch, b.key_head, 0), a->k.row, a->keys, a->depth);
         run_task(&b, rest, task % j->parts, j->parts);
     }
 }

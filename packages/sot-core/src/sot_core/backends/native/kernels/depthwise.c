@@ -113,6 +113,7 @@ SOT_INLINE void convolve_tile(const plan *p, const tap *taps, int64_t count, con
         EACH_PIXEL sums[i][j] = fmadd(sums[i][j], factor, term);
     }
     if (addend) EACH_PIXEL EACH_VECTOR sums[i][j] += LOAD(addend + offset + i * step + j * LANES);
+    if (e->rectifies) EACH_PIXEL EACH_VECTOR sums[i][j] = rectify(sums[i][j]);
     if (e->clamps) EACH_PIXEL EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
     real *to = p->image + offset;
     EACH_PIXEL EACH_VECTOR store_upto(to + i * step + j * LANES, sums[i][j], vectors == 1 ? lanes : LANES);

@@ -9,6 +9,7 @@ enum {
     MAX_DEPTH = 512,     /* TILE_ROWS rows of a of this length stay in the level 1 cache. */
     BAND_ROWS = 48,      /* The rows of a that are packed, and of c that are finished, at a time. */
     FEW_ROWS = 24,       /* Up to here, packing b would cost more than it saves. */
+    SOME_ROWS = 192,     /* Up to here, waiting for b to come from memory is much of the time. */
     STREAMED_DEPTH = 16, /* The rows of an unpacked b that the hardware can fetch side by side. */
     SMALL_BYTES = 32 << 10,
 };
@@ -35,7 +36,7 @@ NOINLINE void narrow(sot_product *p, int64_t row, int64_t m, int64_t column, int
 
 /* The part that sums `depth` terms from `first`. Later parts add to what earlier ones left in c. */
 NOINLINE void narrow_depth(sot_product *p, int64_t first, int64_t depth) {
-    if (first + depth < p->k) p->epilogue.clamps = 0, p->epilogue.finish = NULL;
+    if (first + depth < p->k) p->epilogue.clamps = p->epilogue.rectifies = 0, p->epilogue.finish = NULL;
     if (first) p->epilogue.bias = NULL, p->epilogue.addend = p->c.data;
     p->k = depth;
     p->a = matrix_from(p->a, 0, first);
@@ -78,12 +79,12 @@ static void pack_transposed_a(sot_product *p, real *packed) {
 }
 
 typedef struct {
-    int packs_a, packs_b;
+    int packs_a, packs_b, fetches_b;
     int64_t depth, width, band;
 } blocking;
 
 static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
-    if (g->in_place) return (blocking){0, 0, max(p->k, 1), p->n, p->m};
+    if (g->in_place) return (blocking){0, 0, 0, max(p->k, 1), p->n, p->m};
     const int64_t budget = sot_runtime->level2_bytes / 2 / (int64_t)sizeof(real);
     const int64_t small = SMALL_BYTES / sizeof(real);
     int transposed_a = p->a.row == 1 && p->a.column > 1;
@@ -100,8 +101,24 @@ static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
         plan.packs_b = 1;
     else
         plan.depth = STREAMED_DEPTH, plan.width = even_piece(p->n, 1024, PANEL), plan.packs_a = 0;
+    /* Smaller blocks, each in long runs of memory, are fetched while the one before is at work. */
+    plan.fetches_b = plan.packs_b && p->m <= SOME_ROWS && !p->b.rows && min(p->b.row, p->b.column) == 1;
+    if (plan.fetches_b) {
+        if (p->b.column == 1 && p->n > 4 * PANEL) plan.depth = even_piece(p->k, MAX_DEPTH / 5, LANES);
+        plan.width = even_piece(p->n, budget / 3 / plan.depth, PANEL);
+    }
     if (!plan.packs_a && !p->epilogue.finish) plan.band = p->m;
     return plan;
+}
+
+/* The block of b that follows the one at (first, left), which will be waited for unless fetched. */
+static sot_ahead next_block(const sot_product *p, const blocking *plan, int64_t first, int64_t left, int64_t work) {
+    if ((first += plan->depth) >= p->k) first = 0, left += plan->width;
+    if (left >= p->n || !plan->fetches_b) return (sot_ahead){0};
+    const int64_t depth = min(plan->depth, p->k - first), width = min(plan->width, p->n - left);
+    const real *data = (real *)p->b.data + offset_of(&p->b, first, left);
+    const int by_rows = p->b.column == 1;
+    return fetching(data, by_rows ? depth : width, by_rows ? width : depth, by_rows ? p->b.row : p->b.column, work);
 }
 
 /* On one thread. c starts at `row0` and `column0` of what `finish` takes for the whole. */
@@ -115,6 +132,8 @@ static int multiply_blocks(const sot_gemm *g, const sot_product *p, int64_t row0
             sot_product block = *p;
             narrow(&block, 0, p->m, left, min(plan.width, p->n - left));
             narrow_depth(&block, first, min(plan.depth, p->k - first));
+            sot_ahead ahead = next_block(p, &plan, first, left, block.m * block.n * block.k);
+            block.ahead = &ahead;
             if (plan.packs_b) pack_b(&block, packed_b);
             for (int64_t top = 0; top < p->m; top += plan.band) {
                 sot_product band = block;

@@ -58,7 +58,7 @@ SOT_INLINE void sot_parallel(int64_t count, int64_t cost, sot_body *body, void *
 typedef struct {
     const void *scale, *bias;
     const void *addend; /* Laid out as out, and may be out. */
-    int clamps;
+    int clamps, rectifies; /* To rectify is to clamp below at 0, and to turn NaN into 0 too. */
     double low, high;
     /* Called once on each finished block of out. */
     void (*finish)(void *context, int64_t row0, int64_t row1, int64_t column0, int64_t column1);
@@ -72,6 +72,16 @@ typedef struct {
     const int64_t *rows, *columns;
 } sot_matrix;
 
+/* Memory that will be needed next, in rows. tile.c fetches a little of it now and then as it works. */
+typedef struct {
+    const char *row;
+    int64_t rows, bytes, stride;
+    int64_t pace; /* The cache lines to fetch for each SOT_FETCH_STEPS steps of a whole tile. */
+    int64_t done; /* The bytes of this row that have been fetched. */
+} sot_ahead;
+
+#define SOT_FETCH_STEPS 16
+
 /* c[m, n] = epilogue(alpha * a[m, k] @ b[k, n]), for tile.c, dot.c and gemm.c. */
 typedef struct {
     int64_t m, n, k;
@@ -79,6 +89,7 @@ typedef struct {
     double alpha;
     sot_epilogue epilogue;
     int64_t b_panel; /* For tile.c: if not 0, b is packed in panels that lie this far apart. */
+    sot_ahead *ahead;
 } sot_product;
 
 #define SOT_BATCH_RANK 3
@@ -142,6 +153,7 @@ typedef struct {
     float *stats; /* Each query's largest score, and the inverse of its sum of weights. */
     float scale;
     int causal;
+    int (*dot)(const void *product); /* dot.c, if the queries are too few to repay packing k. */
 } sot_attention;
 
 #endif

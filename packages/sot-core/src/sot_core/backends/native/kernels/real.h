@@ -50,6 +50,14 @@ SOT_INLINE int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
 /* Roughly the cycles that so many multiply-adds take. */
 SOT_INLINE int64_t fma_cycles(int64_t count) { return count / (2 * LANES); }
 
+/* Rows of `count` elements, to be fetched while tile.c does so many multiply-adds. */
+SOT_INLINE sot_ahead fetching(const real *data, int64_t rows, int64_t count, int64_t stride, int64_t work) {
+    const int64_t bytes = count * sizeof(real) + (uintptr_t)data % 64;
+    const int64_t turns = work / (SOT_FETCH_STEPS * TILE_ROWS * PANEL) + 1;
+    const int64_t pace = min(ceil_div(rows * ceil_div(bytes, 64), turns), SOT_FETCH_STEPS);
+    return (sot_ahead){(const char *)data - (uintptr_t)data % 64, rows, bytes, stride * sizeof(real), pace};
+}
+
 SOT_INLINE real *scratch(enum sot_slot slot, int64_t count) {
     return sot_runtime->scratch(slot, count * (int64_t)sizeof(real));
 }
@@ -119,12 +127,15 @@ SOT_INLINE vec clamp(vec value, real low, real high) {
     return VEC(min)(splat(high), VEC(max)(splat(low), value));
 }
 
+SOT_INLINE vec rectify(vec value) { return VEC(max)(value, splat(0)); }
+
 /* The epilogue of n lanes that start at `column`, and at `offset` in out. */
 SOT_INLINE vec apply_epilogue(const sot_epilogue *e, vec value, int64_t column, int64_t offset,
                               int64_t n) {
     if (e->scale) value *= load_upto((const real *)e->scale + column, n);
     if (e->bias) value += load_upto((const real *)e->bias + column, n);
     if (e->addend) value += load_upto((const real *)e->addend + offset, n);
+    if (e->rectifies) return rectify(value);
     return e->clamps ? clamp(value, (real)e->low, (real)e->high) : value;
 }
 

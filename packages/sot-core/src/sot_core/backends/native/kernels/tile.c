@@ -11,6 +11,17 @@ typedef struct {
     int64_t c[TILE_ROWS];
 } strip;
 
+SOT_INLINE void fetch(sot_ahead *ahead) {
+    int64_t done = ahead->done;
+    for (int64_t lines = ahead->pace; lines; lines--) {
+        __builtin_prefetch(ahead->row + done, 0, 2);
+        if ((done += 64) < ahead->bytes) continue;
+        done = 0, ahead->row += ahead->stride;
+        if (!--ahead->rows) break;
+    }
+    ahead->done = done;
+}
+
 /* A tile of `width` columns. If they do not fill its vectors, the last one overlaps the one before
  * it, which costs nothing; only a lone vector needs a mask. */
 SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *b, int64_t column,
@@ -25,16 +36,26 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
     EACH_ROW EACH_VECTOR sums[i][j] = splat(0);
     const int64_t b_row = p->b.row;
 #ifdef SOT_INDEXED
-    for (const int64_t *next = p->a.columns, *end = next + p->k; next != end; next++, b += b_row) {
-        int64_t at = *next;
+    const int64_t *next = p->a.columns;
+#define NEXT_COLUMN *next++
 #else
-    for (int64_t left = p->k, at = 0, step = p->a.column; left; left--, at += step, b += b_row) {
+    int64_t next = -p->a.column;
+#define NEXT_COLUMN (next += p->a.column)
 #endif
-        vec row[TILE_VECTORS];
-        EACH_VECTOR row[j] = LOAD(b, j);
-        EACH_ROW {
-            vec element = splat(a[i][at]);
-            EACH_VECTOR sums[i][j] = fmadd(element, row[j], sums[i][j]);
+    for (int64_t left = p->k, steps; left; left -= steps) {
+        steps = left;
+        if (vectors == TILE_VECTORS && rows > 1 && p->ahead && p->ahead->rows) {
+            fetch(p->ahead);
+            steps = min(left, SOT_FETCH_STEPS);
+        }
+        for (int64_t step = steps; step; step--, b += b_row) {
+            const int64_t at = NEXT_COLUMN;
+            vec row[TILE_VECTORS];
+            EACH_VECTOR row[j] = LOAD(b, j);
+            EACH_ROW {
+                vec element = splat(a[i][at]);
+                EACH_VECTOR sums[i][j] = fmadd(element, row[j], sums[i][j]);
+            }
         }
     }
 
@@ -47,6 +68,7 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
         EACH_ROW sums[i][j] = fmadd(sums[i][j], factor, term);
     }
     if (addend) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(addend + column + s->c[i], j);
+    if (e->rectifies) EACH_ROW EACH_VECTOR sums[i][j] = rectify(sums[i][j]);
     if (e->clamps) EACH_ROW EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
     real *c = (real *)p->c.data + column;
     EACH_ROW {

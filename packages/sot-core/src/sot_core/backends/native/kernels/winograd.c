@@ -229,7 +229,8 @@ static void collect_outputs(const block *b, planes sums, int64_t first, int64_t 
                 total += value;
                 value = fmadd(value, factor, term);
                 if (addend) value += load(addend + offsets[i] + c);
-                store(y.data + offsets[i] + c, VEC(min)(high, VEC(max)(low, value)));
+                value = e.rectifies ? rectify(value) : VEC(min)(high, VEC(max)(low, value));
+                store(y.data + offsets[i] + c, value);
             }
             probe = fmadd(total, splat(0), probe);
         }

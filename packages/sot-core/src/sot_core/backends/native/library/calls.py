@@ -50,6 +50,8 @@ class Epilogue:
     addend: str | None = None
     low: float | None = None
     high: float | None = None
+    rectifies: bool = False
+    """In place of the clamp, Paddle's relu, which turns NaN into 0."""
     finish: str | None = None
     context: str = "0"
 
@@ -59,6 +61,8 @@ class Epilogue:
             fields["clamps"] = 1
             fields["low"] = -math.inf if self.low is None else float(self.low)
             fields["high"] = math.inf if self.high is None else float(self.high)
+        if self.rectifies:
+            fields["rectifies"] = 1
         if self.finish:
             fields |= {"finish": self.finish, "context": f"(void *)({self.context})"}
         return fields

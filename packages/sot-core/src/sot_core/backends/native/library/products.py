@@ -153,4 +153,8 @@ def _attention(
         fields[name] = (operand.data, *_broadcast_strides(operand))
     variants = ("backward",) if "dout" in operands else ()
     kernel = typed("attention", "float32", typed("tile", "float32"), variants=variants)
-    return call(kernel, "sot_attention", fields)
+    (*_, queries, depth), keys = operands["q"].shape, operands["k"].shape[2]
+    if variants or not _at_most(queries, 2) or _at_most(keys, _FEW_LINES) or _at_most(depth, 15):
+        return call(kernel, "sot_attention", fields)
+    dot = typed("dot", "float32")
+    return call(kernel, "sot_attention", fields | {"dot": dot.name}, dot)
