@@ -41,7 +41,7 @@ def _lines(text):
     return [each.strip() for line in text.splitlines() for each in line.split(";") if each.strip()]
 
 
-_UNARY = """exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid tanh erf sin cos tan asin acos atan
+_UNARY = """exp expm1 log log1p log2 log10 rsqrt sigmoid tanh erf sin cos tan asin acos atan
     sinh cosh asinh acosh atanh floor ceil trunc round abs neg square reciprocal sign frac isnan
     isinf isfinite logical_not clone detach deg2rad rad2deg nan_to_num"""
 _ACTIVATIONS = """relu relu6 leaky_relu gelu silu swish hardtanh hardsigmoid hardswish elu celu selu
@@ -53,7 +53,7 @@ ELEMENTWISE = [
     *(f"a {op} b, a {op} 2, -0.5 {op} a" for op in "+ - * / == != < <= > >=".split()),
     *_lines("""
     a + row, column * row, a / s, a - d, s * d; 1 / -a, 1 / (a * 2), 1 / (a / 2), 1 / F.relu(a)
-    a ** 2, a ** 3; a ** 0.5; a ** -1.5; a ** 0; d ** 0.1; p ** u; 2 ** u; a // 2, a // b; a % 2.5; a % b
+    a ** 2; a ** 0.5; a ** -1.5; a ** 0; d ** 0.1; p ** u; 2 ** u; a // 2, a // b; a % 2.5; a % b
     paddle.maximum(a, b); paddle.minimum(a, row); paddle.atan2(a, p); paddle.lerp(a, b, 0.25)
     a.clip(0, 1); a.clip(min=0); a.clip(max=0.5); a.clip(s - 1, s + 1); d.clip(-0.1, 0.1)
     a.scale(2.0, 1.0); a.scale(2.0, 1.0, bias_after_scale=False); paddle.add_n([a, b, a])
@@ -63,7 +63,8 @@ ELEMENTWISE = [
     a.max(1); a.min(); a.amax(0, keepdim=True); a.argmax(1), a.argmin(0), a.argmax(); a.sum(0); a.mean()
     """),
 ]
-"""These also meet NaN, infinity, signed zeros and ties."""
+"""These also meet NaN, infinity, signed zeros and ties. sqrt and odd powers cannot: Paddle's own
+answer for infinity depends on the element's place in the tensor."""
 
 GENERAL = _lines("""
     i + j, i - 2, i * j, i // j, i % j, i / j, i // 2, i % -3, i * 0.5, i / 2, i ** 2, -i, abs(i)
@@ -85,7 +86,7 @@ GENERAL = _lines("""
     F.pixel_shuffle(img, 2), F.channel_shuffle(img, 2), F.pixel_unshuffle(img[..., :4, :6], 2); F.glu(t, 0)
     a[0], a[-1, 1:], a[:, ::2], a[::-1], t[..., None, -2:], a[:9, -9:], a[3:1], t[1, :, 4:0:-2], s[None]
     a[rows], a[:, cols], a[rows, cols], t[:, rows, 1:], t[0, :, cols], t[:, :, picks]; a[place], t[:, place, cols]
-    img[:, [0, 2]], img[[1, 0], :, [2, 3]], img[:, [0, 1], [[1], [2]]], row[[0, 1] * 6]
+    img[:, [0, 2]], img[[1, 0], :, [2, 3]], img[:, [0, 1], [[1], [2]]], gain[[0, 1] * 6]
     assigned(a, 0, 7), assigned(a, (slice(None), slice(1, None, 2)), column), assigned(t, (..., -1), s)
     assigned(a, mask, 0.5); assigned(a, slice(None, None, -1), b); assigned(t, (slice(None), [0]), row)
     assigned(a, (paddle.arange(a.shape[0]), label), 1.0); assigned(i, (0, 0), 3)
@@ -118,7 +119,30 @@ GENERAL = _lines("""
     F.max_pool2d(img, 3, 2, 1); F.max_pool2d(img.round(), 2, ceil_mode=True); F.max_pool1d(seq, 2)
     F.avg_pool2d(img, 3, 2, 1), F.avg_pool2d(img, 3, 1, 1, exclusive=False); F.avg_pool2d(img, 2, ceil_mode=True), F.avg_pool1d(seq, 3)
     F.adaptive_avg_pool2d(img, 1), F.adaptive_avg_pool2d(img, [2, 3]), F.adaptive_avg_pool1d(seq, 4); F.adaptive_max_pool2d(img, 1)
+    a.sqrt(); a ** 3; F.unfold(img, [2, 3], 2, 1); F.grid_sample(img, q[..., :2]); F.grid_sample(img, q[..., :2], align_corners=False)
+    F.interpolate(img, scale_factor=2), F.interpolate(img, [7, 13]), F.interpolate(img, scale_factor=[1.5, 0.5])
+    F.interpolate(img, [13, 7], mode="bilinear"), F.interpolate(img, None, 2.0, "bilinear", True)
+    F.interpolate(img, scale_factor=1.7, mode="bilinear", align_mode=1); F.interpolate(img, [9, 14], mode="bicubic")
+    F.interpolate(img[..., :1, :1], paddle.shape(img)[2:], mode="bilinear"); F.interpolate(seq, [9], mode="linear", data_format="NCW")
+    F.interpolate(img, scale_factor=3, data_format="NHWC"); F.interpolate(img, [3, 3], mode="area")
+    F.mse_loss(a, b), F.l1_loss(a, b, "sum"), F.smooth_l1_loss(a, b, "none", 0.7); F.kl_div(a, u, "batchmean")
+    F.binary_cross_entropy(u, p.detach() / 4), F.binary_cross_entropy_with_logits(a, u.detach(), row)
+    F.sigmoid_focal_loss(a, mask.astype("float32")); F.nll_loss(a, label), F.nll_loss(a, label, row.exp(), 1, "sum")
+    F.cross_entropy(a * 50, label), F.cross_entropy(a, label[:, None], ignore_index=1), F.cross_entropy(a, label, reduction="none")
+    F.cross_entropy(a, label, row.exp().detach()); F.cross_entropy(a, u, soft_label=True); F.cross_entropy(a, label, label_smoothing=0.1)
+    F.cross_entropy(img, (img[:, 0] > 0).astype("int64"), axis=1, ignore_index=255)
+    F.scaled_dot_product_attention(q, kv, kv * 2); F.scaled_dot_product_attention(q, kv, q, square[None, None])
+    F.scaled_dot_product_attention(q, kv, kv, dropout_p=0.25)
+    LAYERS["lstm"](q[0]); LAYERS["gru"](q[0]); LAYERS["rnn"](q[0]); LAYERS["batch_norm"](img)
+    LAYERS["gru"](q[0], sequence_length=label % 4 + 1)
 """)
+
+LAYERS = {
+    "lstm": paddle.nn.LSTM(8, 3, num_layers=2, direction="bidirect"),
+    "gru": paddle.nn.GRU(8, 5, direction="bidirect"),
+    "rnn": paddle.nn.SimpleRNN(8, 2, activation="relu"),
+    "batch_norm": paddle.nn.BatchNorm(4),
+}
 
 
 def assigned(x, index, value):

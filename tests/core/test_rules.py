@@ -55,7 +55,7 @@ def assert_agrees(graph, arguments):
         slopes = gradients([outputs[index] for index in roots], seeds, [inputs[v] for v in trained])
 
     paddle.seed(1)
-    arrays = {node: given[value.name].numpy() for value, node in inputs.items()}
+    arrays = {node: given[v.name].numpy() for v, node in inputs.items() if v.meta.place == "cpu"}
     arrays |= {draw.node: draw.make(symbols).numpy() for draw in draws}
     for ours, theirs in zip(primitive_oracle.run(outputs, arrays, symbols), expected):
         assert_close(ours, theirs.numpy(), "an output")

@@ -42,7 +42,6 @@ class Shapes(NamedTuple):
 
     results: list[Shape | None]
     written: dict[int, Shape]
-    is_pure: bool
     is_fallible: bool
 
 
@@ -54,10 +53,12 @@ def rule_shapes(call: Statement) -> Shapes:
         dtype = value.meta.dtype if value.meta.dtype in DTYPES else "float32"
         nodes[value] = placeholder(value.meta.shape, dtype, str(index))
     applied = apply_rule(call, nodes)
-    results = [leaf.shape if isinstance(leaf, Node) else None for leaf in leaves(applied.result)]
+    results = [
+        leaf.shape if isinstance(leaf, Node) and leaf.op != "scratch" else None
+        for leaf in leaves(applied.result)
+    ]
     written = {int(old.attrs["name"]): new.shape for old, new in applied.writes.items()}
-    is_described = not any(node.op == "opaque" for node in applied.nodes)
-    return Shapes(results, written, is_described and not applied.draws, applied.is_fallible)
+    return Shapes(results, written, applied.is_fallible)
 
 
 def with_shapes(seen: Observation, shapes: Shapes) -> Observation:
@@ -67,10 +68,9 @@ def with_shapes(seen: Observation, shapes: Shapes) -> Observation:
     remaining = iter(shapes.results)
 
     def resize(leaf: Any) -> Any:
-        shape = next(remaining)
-        require(isinstance(leaf, Returned) == (shape is not None), "the results differ in kind")
-        if shape is None:
+        if (shape := next(remaining)) is None:
             return leaf
+        require(isinstance(leaf, Returned), "the results differ in kind")
         return dataclasses.replace(leaf, meta=leaf.meta._replace(shape=shape))
 
     mutated = {i: meta._replace(shape=shapes.written[i]) for i, meta in seen.mutated.items()}
@@ -95,7 +95,7 @@ def _observe(call: Statement) -> Observation:
 
 def _observe_in_full(call: Statement, shapes: Shapes | None = None) -> Observation:
     shapes = shapes or rule_shapes(call)
-    seen = probe(call, {}, is_pure=shapes.is_pure, written=shapes.written)
+    seen = probe(call, {}, written=shapes.written)
     with contextlib.suppress(Unlowerable):
         if (expected := with_shapes(seen, shapes))[:2] == seen[:2]:
             return expected._replace(follows_rule=True)
@@ -122,7 +122,7 @@ def _observe_blindly(call: Statement, contents: Mapping[Value, Any] = {}) -> Obs
     is_operator = call.name.startswith("paddle.")
     if unknown and is_operator and _SHAPED_BY_CONTENTS.search(call.name):
         raise data_dependent(call, "it selects by value")
-    seen = probe(call, contents, is_pure=False)
+    seen = probe(call, contents)
     integers = [value.meta for value in unknown if not is_floating(value.meta.dtype)]
     # A few integers may be sizes or axes, and then other contents give other shapes.
     may_be_sizes = any(
@@ -131,7 +131,7 @@ def _observe_blindly(call: Statement, contents: Mapping[Value, Any] = {}) -> Obs
     )
     if may_be_sizes:
         try:
-            others = [probe(call, contents, is_pure=False, fillings=[each]) for each in (0, 1)]
+            others = [probe(call, contents, fillings=[each]) for each in (0, 1)]
         except BreakGraphError:
             raise data_dependent(call, "a tensor may be one of its sizes") from None
         if others[0][:2] != others[1][:2]:

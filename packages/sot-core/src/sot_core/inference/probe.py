@@ -73,13 +73,12 @@ def probe(
     call: Statement,
     contents: Mapping[Value, Any],
     *,
-    is_pure: bool,
     written: Container[int] = (),
     fillings: Sequence[int] = (0, 1),
 ) -> Observation:
     """Tries each filling of the integer tensors in turn, unless ``contents`` has theirs.
 
-    ``is_pure`` promises no random draw, and no write but to ``written``, which saves looking.
+    ``written`` numbers arguments that count as changed, even if these contents stay as they are.
     """
     errors = []
     # Zero is the one index that is always in range, but dividing by it can kill the process.
@@ -87,7 +86,7 @@ def probe(
         try:
             with _grad_mode(True):
                 tensors = [_synthetic(call, v, contents, filling) for v in distinct_inputs(call)]
-            return _observe(call, tensors, is_pure, written)
+            return _observe(call, tensors, written)
         except BreakGraphError:
             raise
         except Exception as error:
@@ -100,19 +99,17 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[0] if lines else ''}"
 
 
-def _observe(
-    call: Statement, tensors: list[Any], is_pure: bool, written: Container[int]
-) -> Observation:
+def _observe(call: Statement, tensors: list[Any], written: Container[int]) -> Observation:
     by_value = dict(zip(distinct_inputs(call), tensors))
     args, kwargs = map_leaves(
         lambda leaf: by_value[leaf] if isinstance(leaf, Value) else leaf, (call.args, call.kwargs)
     )
     watched = {i: each for i, each in enumerate(tensors) if isinstance(each, paddle.Tensor)}
-    before = {i: _fingerprint(each, is_pure) for i, each in watched.items()}
+    before = {i: _fingerprint(each) for i, each in watched.items()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(_grad_mode(call.grad_enabled))
         warned = stack.enter_context(silenced_warnings())
-        drew = [] if is_pure else stack.enter_context(restored_random_state())
+        drew = stack.enter_context(restored_random_state())
         result = call.function(*args, **kwargs)
 
     def describe(leaf: Any) -> Any:
@@ -130,9 +127,7 @@ def _observe(
     mutated = {
         i: _meta_of(each)
         for i, each in watched.items()
-        if i in written
-        or any(each is other for other in marked)
-        or _fingerprint(each, is_pure) != before[i]
+        if i in written or any(each is other for other in marked) or _fingerprint(each) != before[i]
     }
     return Observation(map_leaves(describe, result), mutated, bool(drew), bool(warned))
 
@@ -147,19 +142,23 @@ def _share_storage(left: Any, right: Any) -> bool:
     )
 
 
-def _fingerprint(tensor: Any, is_pure: bool) -> tuple[Any, ...]:
+def _fingerprint(tensor: Any) -> tuple[Any, ...]:
     # Kernels such as batch norm's write to an argument and leave its version as it was.
-    contents = None if is_pure else tensor.numpy().tobytes()
+    is_small = tensor._is_initialized() and math.prod(tensor.shape) <= _LARGE
+    contents = tensor.numpy().tobytes() if is_small else None
     return tensor.inplace_version, _meta_of(tensor), contents
 
 
 def _meta_of(tensor: Any) -> Meta:
     place = re.sub(r"Place\((.*)\)", r"\1", str(tensor.place))
+    place = "unset" if place.startswith("undefined") else place
     return Meta(tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stop_gradient, place)
 
 
 def _synthetic(call: Statement, value: Value, contents: Mapping[Value, Any], filling: int) -> Any:
     meta = value.meta
+    if meta.place == "unset":
+        return framework._create_tensor(dtype=meta.dtype, shape=[])
     array = _array(call, value, contents, filling)
     if meta.place == "numpy":
         return array

@@ -64,7 +64,8 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     """The statement in terms of its inputs' nodes. Call it inside ``symbols.recording()``."""
     require(not statement.is_opaque, f"{statement.name} has effects beyond its tensors")
     for value in (*statement.inputs, *statement.outputs):
-        require(value.meta.place == "cpu", f"{statement.name} has an operand that is no CPU tensor")
+        is_here = value.meta.place in ("cpu", "unset")
+        require(is_here, f"{statement.name} has an operand that is no CPU tensor")
     if statement.name == "paddle.Tensor.__setattr__":
         ((old, new),) = statement.updates
         require(new.meta.stop_gradient, "a tensor becomes a leaf of the gradient")
@@ -74,9 +75,12 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     for node in (*applied.nodes, *(nodes[value] for value in statement.inputs)):
         require(node.dtype in DTYPES, f"{node.dtype} is not compiled")
         require(node.op != "opaque", f"{statement.name} has no lowering")
+    require(applied.draws or not statement.is_random, f"{statement.name} draws random numbers")
     is_live = any(not value.meta.stop_gradient for value in statement.inputs)
 
     def fitted(value: Value, node: Any) -> Node:
+        if isinstance(node, Node) and node.op == "scratch":
+            return prim.constant(0, value.meta.dtype, value.meta.shape)
         fits = isinstance(node, Node) and node.dtype == value.meta.dtype
         fits = fits and node.ndim == len(value.meta.shape) and node.shape == value.meta.shape
         require(fits, f"{statement.name} gives {value.meta} where its rule gives {node}")

@@ -135,6 +135,11 @@ def opaque(shape: Sequence[Size], dtype: str, *, is_fallible: bool = False) -> N
     return checked(node, constant(True, "bool")) if is_fallible else node
 
 
+def scratch() -> Node:
+    """A result that holds a kernel's working state, which its callers drop."""
+    return Node("scratch", (), (), "bool")
+
+
 def constant(value: Number, dtype: str, shape: Sequence[Size] = ()) -> Node:
     """One number, converted to ``dtype`` as C does, everywhere in ``shape``."""
     return broadcast(Node("constant", (), (), dtype, value=value), shape)

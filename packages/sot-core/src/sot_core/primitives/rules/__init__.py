@@ -9,10 +9,14 @@ from sot_core.primitives.rules import (  # noqa: F401
     arithmetic,
     creation,
     indexing,
+    losses,
     norms,
     products,
     rearranging,
+    recurrent,
     reductions,
+    resizing,
+    shapes_only,
     windows,
 )
 from sot_core.primitives.rules.arguments import DataDependent, NeedsContents

@@ -10,6 +10,7 @@ import paddle
 from paddle import _C_ops
 
 from sot_core.primitives import node as prim
+from sot_core.primitives.gradients import sum_to
 from sot_core.primitives.node import Node, cast, reduce, require, where, with_gradient
 from sot_core.primitives.node import elementwise as call
 from sot_core.primitives.rules.arguments import along, axis_of, dtype_or, listed, number, resized
@@ -51,7 +52,12 @@ def leaky_relu(x: Node, negative_slope: float = 0.01, inplace: bool = False) -> 
 def prelu(x: Node, weight: Node, data_format: str = "NCHW") -> Node:
     axis = 1 if data_format[1] == "C" else x.ndim - 1
     slope = prim.reshape(weight, ()) if weight.size == 1 else along(weight, axis, x.ndim)
-    return where(x > 0, x, x * slope)
+    is_on = x > 0
+
+    def backward(g: Node) -> list[Node]:
+        return [where(is_on, g, g * slope), sum_to(where(is_on, 0, g * x), slope)]
+
+    return with_gradient(where(is_on, x, x * slope), [x, slope], backward)
 
 
 @lowers("F.gelu _C_ops.gelu")
@@ -116,7 +122,8 @@ def softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
 
 @lowers("F.log_sigmoid F.logsigmoid")
 def log_sigmoid(x: Node) -> Node:
-    y = call("minimum", x, 0) - call("log1p", call("exp", -abs(x)))
+    below = call("minimum", x, 0)
+    y = below - call("log", call("exp", below) + call("exp", below - x))
     return with_gradient(y, [x], lambda g: [g * call("sigmoid", -x)])
 
 

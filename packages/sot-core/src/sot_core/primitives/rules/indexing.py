@@ -147,6 +147,7 @@ def _fitted(value: Any, shape: Sequence[Size], dtype: str) -> Node:
 
 @lowers("Tensor.__setitem__")
 def setitem(x: Node, item: Any, value: Any) -> Written:
+    require(x.size > 0, "an empty tensor is written")
     if isinstance(item, Node) and item.dtype == "bool":
         require(item.ndim and item.shape == x.shape[: item.ndim], "the mask does not fit")
         require(not isinstance(value, Node) or value.size == 1, "values are put by a mask")

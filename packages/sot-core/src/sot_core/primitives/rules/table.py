@@ -38,7 +38,9 @@ def lowers(paths: str) -> Callable[[_R], _R]:
 
 
 def rule_for(name: str) -> Rule | None:
-    return _by_public_name().get(name)
+    # Where a library has replaced paddle.f, the original is known as paddle.tensor.f.
+    rules = _by_public_name()
+    return rules.get(name) or rules.get(name.replace("paddle.tensor.", "paddle."))
 
 
 @functools.cache
