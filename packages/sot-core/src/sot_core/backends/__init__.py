@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Union
 
-from sot_core import settings
+from sot_core import events, settings
 from sot_core.backends.probation import OnProbation
 from sot_core.plugins import entry_point, entry_points
 from sot_core.sir.graph import Graph, Value
@@ -78,7 +78,13 @@ def compile_graph(
     if name == "paddle":
         from sot_core.backends.static import compile_static
 
-        return OnProbation(graph, example_inputs, compile_static, name)
+        return types.SimpleNamespace(run=compile_static(graph, example_inputs))
+    why = "the native backend compiles only for the CPU"
+    if backend == "replay":
+        why = 'backend="replay" was chosen'
+    elif len(graph.statements) < settings.MIN_GRAPH_SIZE.get():
+        why = "the graph is smaller than MIN_GRAPH_SIZE"
+    events.emit(events.Compiled(graph, name, replayed=dict.fromkeys(graph.statements, why)))
     return types.SimpleNamespace(run=graph.replay)
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sot_core import events
+from sot_core.backends.demotion import demote
 from sot_core.backends.static.partition import partition
 from sot_core.backends.static.rewriting import specialised
 from sot_core.backends.static.runs import StaticRun
+from sot_core.inference.probe import summary
 from sot_core.sir.graph import Graph, Statement, Value
 
 __all__ = ["compile_static"]
@@ -20,7 +24,8 @@ _MOST_SIGHTINGS = 1024
 
 
 def compile_static(graph: Graph, example_inputs: Sequence[Any]) -> Runner:
-    """A function from the graph's inputs to its outputs."""
+    """A function from the graph's inputs to its outputs. It checks and demotes each run itself."""
+    events.emit(events.Compiled(graph, "paddle"))
     if graph.autocast:
         return graph.replay  # Static programs choose their precisions by other rules.
     has_symbols = graph.size_symbols() or not all(isinstance(v, Value) for v in graph.inputs)
@@ -28,11 +33,16 @@ def compile_static(graph: Graph, example_inputs: Sequence[Any]) -> Runner:
 
 
 def _compile(graph: Graph) -> Runner:
+    try:
+        pieces = partition(graph)
+    except Exception as error:
+        demote(graph, "paddle", summary(error))
+        return graph.replay
     statements = [
         Statement("static", StaticRun(piece), piece.inputs, {}, piece.outputs, piece.grad_enabled)
         if isinstance(piece, Graph)
         else piece
-        for piece in partition(graph)
+        for piece in pieces
     ]
     return dataclasses.replace(graph, statements=tuple(statements)).replay
 
@@ -55,7 +65,9 @@ class _Variants:
         key = repr(values)  # As text, because 0.0 == -0.0.
         if key not in self._compiled and len(self._compiled) < _MOST_VARIANTS:
             if not self._compiled or key in self._sighted:
-                self._compiled[key] = _compile(specialised(self._graph, values))
+                # A number that cannot be computed is the user's error, which replay raises.
+                with contextlib.suppress(ArithmeticError, ValueError):
+                    self._compiled[key] = _compile(specialised(self._graph, values))
             elif len(self._sighted) < _MOST_SIGHTINGS:
                 self._sighted.add(key)
         return self._compiled.get(key, self._graph.replay)(*inputs)

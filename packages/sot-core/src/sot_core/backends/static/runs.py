@@ -11,7 +11,7 @@ import paddle
 
 from sot_core.backends.demotion import demote
 from sot_core.backends.native import autograd
-from sot_core.backends.probation import _agrees as agrees
+from sot_core.backends.probation import agrees
 from sot_core.backends.static.derivatives import differentiable_gradients
 from sot_core.backends.static.programs import Program, exact_passes
 from sot_core.inference.probe import silenced_warnings, summary
@@ -53,6 +53,8 @@ class StaticRun:
                 trained = [inputs[place] for place in self.trained]
                 autograd.join(_Tape(self, attempt, inputs), trained, (output,))
             output.stop_gradient = False
+            # A PyLayer's node drops what a hook on its output returns. A view's node does not.
+            outputs[self.output] = paddle._C_ops.reshape(output, output.shape)
         return outputs
 
     def _checked_program(self, inputs: Sequence[Any]) -> Program:
