@@ -29,7 +29,9 @@ class RandomNodes:
             x = self.random.choice(self.nodes[-3:])
             if (node := step(self, x)) is not None and hint(node.size) < 200_000:
                 self.nodes.append(node)
-        extra = self.random.sample(self.nodes[1:], min(len(self.nodes) - 1, self.random.randint(0, 2)))
+        extra = self.random.sample(
+            self.nodes[1:], min(len(self.nodes) - 1, self.random.randint(0, 2))
+        )
         self.outputs = list(dict.fromkeys([self.nodes[-1], *extra]))
 
     def shape(self):
@@ -90,7 +92,9 @@ class RandomNodes:
         return prim.pad(x, starts, shape, [1] * x.ndim, self.random.choice([0, 0.25]))
 
     def concat(self, x):
-        parts = [prim.broadcast(self.like(x), x.shape) for _ in range(self.random.choice([1, 2, 5]))]
+        parts = [
+            prim.broadcast(self.like(x), x.shape) for _ in range(self.random.choice([1, 2, 5]))
+        ]
         return prim.concat([x, *parts], self.axis(x))
 
     def reduce(self, x):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +13,22 @@ from paddle.base import core
 
 from sot_core.backends.native import _call, tensors
 
-_PYLAYER_METHODS = {
-    2: "_ZN3egr15GradNodePyLayerclERN6paddle12small_vectorISt6vectorINS1_6TensorESaIS4_EELj15EEEbb",
-    3: "_ZN3egr15GradNodePyLayer19ClearTensorWrappersEv",
-    4: "_ZNK3egr15GradNodePyLayer4CopyEv",
-}
-_INPUT_SLOTS = "_ZNK3egr12GradNodeBase10OutputMetaEv"
-_PLAIN_CLEAR = "_ZN14AssignGradNode19ClearTensorWrappersEv"
+_GRADIENTS = "6paddle12small_vectorISt6vectorINS1_6TensorESaIS4_EELj15EEE"
+_METHODS = (
+    f"_ZN3egr15GradNodePyLayerclERN{_GRADIENTS}bb",
+    "_ZN3egr15GradNodePyLayer19ClearTensorWrappersEv",
+    "_ZNK3egr15GradNodePyLayer4CopyEv",
+)
+"""What the node's virtual table has after the two destructors."""
+_HELPERS = (
+    "_ZN14AssignGradNode19ClearTensorWrappersEv",
+    "_ZNK3egr12GradNodeBase10OutputMetaEv",
+    f"_ZN3egr12GradNodeBase18ApplyGradientHooksERKN{_GRADIENTS}",
+    "_ZN6paddle12small_vectorISt6vectorINS_6TensorESaIS2_EELj15EED2Ev",
+)
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _LONGEST_NODE = 4096
+_PROBING_HOOKS = 23
 
 
 class Tape:
@@ -64,20 +72,25 @@ def is_connected() -> bool:
     tape.outputs = (tensors.from_array([0.0]),)
     with paddle.enable_grad():
         Compiled.apply(tape, [tensors.from_array([0.0]), leaf])
-    context, node = tape.context, tape.outputs[0].grad_fn.node_ptr()
-    context.tape = None
-    table, clear, slots = _word(node), *map(tensors.exported, (_PLAIN_CLEAR, _INPUT_SLOTS))
+    context, (output,) = tape.context, tape.outputs
+    context.tape, node = None, output.grad_fn.node_ptr()
+    table, helpers = _word(node), [*map(tensors.exported, _HELPERS)]
+    methods = [_word(table + _WORD * place) for place in range(2, 5)]
+    if methods != [*map(tensors.exported, _METHODS)] or not all(helpers):
+        return False
+    first_input = _word(_word(ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(helpers[1])(node)))
+    is_stopped = ctypes.c_uint8.from_address(first_input).value == 1
     node_offset = _find(node, id(context), core.eager.PyLayer.__basicsize__)
     context_offset = _find(id(context), node, _LONGEST_NODE)
-    methods = _PYLAYER_METHODS.items()
-    if any(_word(table + _WORD * place) != tensors.exported(name) for place, name in methods):
+    for _ in range(_PROBING_HOOKS):
+        output.register_hook(lambda grad: grad)
+    counts = range(_WORD, context_offset, _WORD)
+    hook_counts = [at for at in counts if _word(node + at) == _PROBING_HOOKS and _is_map(node + at)]
+    if not (is_stopped and node_offset and len(hook_counts) == 1):
         return False
-    if not (clear and slots and node_offset and context_offset):
-        return False
-    first_input = _word(_word(ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(slots)(node)))
-    if ctypes.c_uint8.from_address(first_input).value != 1:  # Its gradient is stopped.
-        return False
-    _call.bind_nodes(table, clear, slots, node_offset, context_offset)
+    _call.bind_nodes(
+        array("Q", [table, *helpers, node_offset, context_offset, *hook_counts]).tobytes()
+    )
     return True
 
 
@@ -86,5 +99,12 @@ def _word(address: int) -> int:
 
 
 def _find(pointer: int, address: int, size: int) -> int:
-    """The offset of the first pointer-sized field with that value, or 0."""
+    """The offset of the first field that holds the pointer, or 0."""
     return next((at for at in range(_WORD, size, _WORD) if _word(address + at) == pointer), 0)
+
+
+def _is_map(size_address: int) -> bool:
+    """Whether a size follows the three distinct pointers of a std::map, as no other count does."""
+    return (
+        len({_word(size_address - _WORD * back) for back in (1, 2, 3)} - {0, _PROBING_HOOKS}) == 3
+    )

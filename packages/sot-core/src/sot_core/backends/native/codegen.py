@@ -92,7 +92,13 @@ class _Writer:
         value, is_real = each.value, each.dtype in FLOATS
         if not isinstance(value, Expr) and value in (0, 1, -1, 0.5, 2):
             literal = repr(float(value))
-            return f"{literal} != 0" if each.dtype == "bool" else literal if is_real else str(int(value))
+            return (
+                f"{literal} != 0"
+                if each.dtype == "bool"
+                else literal
+                if is_real
+                else str(int(value))
+            )
         if each.dtype == "bool":
             return f"n[{self.call.number(value, is_real=True)}].real != 0"
         return f"n[{self.call.number(value, is_real=is_real)}].{'real' if is_real else 'integer'}"
@@ -125,13 +131,18 @@ class _Writer:
             block, _, total = self.loop.ragged
             end, has_tail = f"MIN({end}, {self._integer(total)} - i{block} * {end})", True
         if variable == self.shared:
-            begin, end = "begin", f"MIN({end}, end * {_CHUNK})" if self._is_lanes(variable) else "end"
+            begin, end = (
+                "begin",
+                f"MIN({end}, end * {_CHUNK})" if self._is_lanes(variable) else "end",
+            )
         if not self._is_lanes(variable):
             lines = self._body(variable, lambda: self._nest(variables[1:], body))
             lines = _braced(f"for (int64_t {name} = {begin}; {name} < {end}; {name}++)", lines)
         else:
             lines = [f"int64_t {name} = {begin} * {_CHUNK}, stop = {end};"]
-            lines += _braced(f"for (; {name} + VF <= stop; {name} += VF)", self._body(variable, body))
+            lines += _braced(
+                f"for (; {name} + VF <= stop; {name} += VF)", self._body(variable, body)
+            )
             if has_tail:
                 self.lanes = "lanes"
                 tail = [f"int lanes = stop - {name};", *self._body(variable, body)]
@@ -183,10 +194,14 @@ class _Writer:
                 if self.lanes != "VF" and self.loop.reduced[-1]:
                     neutral = _splat(each.dtype, _identity(each.op, each.dtype))
                     operands = ["(vi_iota() < lanes)", term, neutral]
-                    chosen = _apply("where", ["bool", each.dtype, each.dtype], each.dtype, operands, True)
+                    chosen = _apply(
+                        "where", ["bool", each.dtype, each.dtype], each.dtype, operands, True
+                    )
                     term = self._define(scope, each.dtype, True, chosen)
                 dtypes = [each.dtype] * 2
-                self._line(f"{total} = {_apply(_COMBINE[each.op], dtypes, each.dtype, [total, term], is_vector)};")
+                self._line(
+                    f"{total} = {_apply(_COMBINE[each.op], dtypes, each.dtype, [total, term], is_vector)};"
+                )
                 if each.op == "cumsum":
                     scope.names[number] = total
             for number in effects:
@@ -269,7 +284,11 @@ class _Writer:
             return f"*({address})"
         prefix = {"float32": "vf", "int32": "vi"}.get(dtype)
         if prefix and self.lanes == "VF":
-            return f"{prefix}_load({address})" if step == "1" else f"{prefix}_gather({address}, {step})"
+            return (
+                f"{prefix}_load({address})"
+                if step == "1"
+                else f"{prefix}_gather({address}, {step})"
+            )
         if prefix and step == "1":
             return f"{prefix}_load_n({address}, lanes)"
         if dtype == "bool":
@@ -293,7 +312,10 @@ class _Writer:
         if not is_vector:
             self._line(f"*({address}) = {value};")
             return
-        step, prefix = self._integer(each.index.strides[-1]), {"float32": "vf", "int32": "vi"}.get(dtype)
+        step, prefix = (
+            self._integer(each.index.strides[-1]),
+            {"float32": "vf", "int32": "vi"}.get(dtype),
+        )
         if prefix and step == "1":
             suffix, count = ("", "") if self.lanes == "VF" else ("_n", ", lanes")
             self._line(f"{prefix}_store{suffix}({address}, {value}{count});")
@@ -307,7 +329,9 @@ def _braced(head: str, lines: Sequence[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
 
 
-def _apply(op: str, dtypes: Sequence[str], result: str, names: Sequence[str], is_vector: bool) -> str:
+def _apply(
+    op: str, dtypes: Sequence[str], result: str, names: Sequence[str], is_vector: bool
+) -> str:
     dtype = dtypes[1 if op == "where" else 0]
     if not is_vector:
         return expressions.scalar(op, dtype, result).format(*names)

@@ -48,7 +48,11 @@ def scalar(op: str, dtype: str, result: str) -> str:
         operands = "vf_splat({0}), vf_splat({1})" if op == "pow" else "vf_splat({0})"
         return f"vf_{op}({operands})[0]"
     if op in ("rsqrt", "sigmoid"):
-        return f"1 / __builtin_sqrt{suffix}({{0}})" if op == "rsqrt" else "1 / (1 + __builtin_exp(-{0}))"
+        return (
+            f"1 / __builtin_sqrt{suffix}({{0}})"
+            if op == "rsqrt"
+            else "1 / (1 + __builtin_exp(-{0}))"
+        )
     assert op in FLOAT_FUNCTIONS or op in ("abs", "rem"), op
     operands = "{0}, {1}" if op in ("pow", "atan2", "copysign", "rem") else "{0}"
     return f"__builtin_{ {'abs': 'fabs', 'rem': 'fmod'}.get(op, op) }{suffix}({operands})"

@@ -256,5 +256,3 @@ def _in_blocks(step: Step) -> Iterator[Step]:
     yield first.pruned(n for n in first.effects() if n not in late)
     outer = outer.pruned(numbers[n] for n in late)
     yield from _in_blocks(outer.reordered(range(len(outer.sizes))))
-
-

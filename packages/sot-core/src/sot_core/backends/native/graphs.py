@@ -82,7 +82,9 @@ class NativeGraph:
         self._settle(self._graph.replay)
         is_new = cause not in _reported_failures
         _reported_failures.add(cause)
-        demote(self._graph, "native", cause, warn=is_new or not self._build and tensors.is_connected())
+        demote(
+            self._graph, "native", cause, warn=is_new or not self._build and tensors.is_connected()
+        )
 
     def _start(self) -> Build:
         if not tensors.is_connected():

@@ -30,7 +30,8 @@ def _epilogue(node: Node, call: Call, layouts: Layouts, order: Sequence[int] | N
         name: call.address(layouts.in_order(operand, order if name == "addend" else None))
         for name, operand in zip(node.attrs.get("epilogue", ()), node.inputs[2:])
     }
-    return library.Epilogue(**pointers, low=node.attrs.get("low"), high=node.attrs.get("high"))
+    limits = {name: node.attrs[name] for name in ("low", "high", "rectifies") if name in node.attrs}
+    return library.Epilogue(**pointers, **limits)
 
 
 def _window(node: Node) -> library.Window:
@@ -61,7 +62,9 @@ def _conv(node: Node, call: Call, layouts: Layouts) -> Results:
     operands = [call.operand(view) for view in (image, layouts.in_order(node.inputs[1]))]
     epilogue = _epilogue(node, call, layouts, CHANNELS_LAST)
     result = call.operand(out, write=True)
-    return function(node.dtype, result, operands[0], operands[1], _window(node), groups, epilogue), [out]
+    return function(
+        node.dtype, result, operands[0], operands[1], _window(node), groups, epilogue
+    ), [out]
 
 
 def _conv_weight_grad(node: Node, call: Call, layouts: Layouts) -> Results:
@@ -102,7 +105,11 @@ def _attention(node: Node, call: Call, layouts: Layouts) -> Results:
         return library.attention(*head, *tail), [out, stats]
     grads = [View.allocate(each.shape, node.dtype, _HEADS_INSIDE) for each in (query, key, value)]
     dq, dk, dv = (call.operand(grad, write=True) for grad in grads)
-    saved = rows(node.inputs[0]), rows(node.inputs[1]), call.address(layouts.in_memory(node.inputs[2]))
+    saved = (
+        rows(node.inputs[0]),
+        rows(node.inputs[1]),
+        call.address(layouts.in_memory(node.inputs[2])),
+    )
     return library.attention_grad(dq, dk, dv, *saved, *tail), grads
 
 

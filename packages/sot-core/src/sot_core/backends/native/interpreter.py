@@ -147,7 +147,9 @@ def _conv_input_grad(
     return _fold(parts.reshape([*shape[:2], -1, *grad.shape[2:]]), window, shape)
 
 
-def _conv_weight_grad(grad: Any, x: Any, *, shape: Any, window: Window, groups: int, **_: Any) -> Any:
+def _conv_weight_grad(
+    grad: Any, x: Any, *, shape: Any, window: Window, groups: int, **_: Any
+) -> Any:
     parts = _grouped(_unfold(x, window, grad.shape), groups)
     return paddle.matmul(_grouped(grad, groups), parts, transpose_y=True).sum(0).reshape(shape)
 
@@ -160,7 +162,9 @@ def _pool(x: Any, *, shape: Any, kind: str, window: Window, **_: Any) -> Any:
 
 def _pool_grad(grad: Any, x: Any = None, *, shape: Any, window: Window, **_: Any) -> Any:
     taps = paddle.arange(math.prod(window.size)).reshape([-1, 1, 1])
-    chosen = taps if x is None else _unfold(x, window, grad.shape, -math.inf).argmax(2, keepdim=True)
+    chosen = (
+        taps if x is None else _unfold(x, window, grad.shape, -math.inf).argmax(2, keepdim=True)
+    )
     return _fold(grad.unsqueeze(2) * (chosen == taps).astype(grad.dtype), window, shape)
 
 
@@ -171,7 +175,9 @@ def _weights(query: Any, key: Any, mask: Any, scale: float, causal: bool) -> Any
     return F.softmax(scores if mask is None else scores + mask)
 
 
-def _attention(q: Any, k: Any, v: Any, mask: Any = None, *, scale: float, causal: bool, **_: Any) -> Any:
+def _attention(
+    q: Any, k: Any, v: Any, mask: Any = None, *, scale: float, causal: bool, **_: Any
+) -> Any:
     return _weights(q, k, mask, scale, causal) @ v, None
 
 
@@ -180,7 +186,9 @@ def _attention_grad(*inputs: Any, scale: float, causal: bool, **_: Any) -> Any:
     weights = _weights(query, key, mask, scale, causal)
     centred = paddle.matmul(grad, value, transpose_y=True) - (grad * output).sum(-1, keepdim=True)
     scores = weights * centred * scale
-    transposed = (paddle.matmul(a, b, transpose_x=True) for a, b in ((scores, query), (weights, grad)))
+    transposed = (
+        paddle.matmul(a, b, transpose_x=True) for a, b in ((scores, query), (weights, grad))
+    )
     return scores @ key, *transposed
 
 

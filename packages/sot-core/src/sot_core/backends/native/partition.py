@@ -57,7 +57,10 @@ class _Uses:
                 self._first_names[new] = self.tensor(old)
         self.last.update(dict.fromkeys(graph.outputs, len(graph.statements)))
 
-        seen = [*graph.outputs, *(v for each in graph.statements if each.is_opaque for v in each.inputs)]
+        seen = [
+            *graph.outputs,
+            *(v for each in graph.statements if each.is_opaque for v in each.inputs),
+        ]
         mutated = [value for each in graph.statements for value in each.mutates]
         self.exposed = {value.storage for value in (*seen, *mutated)}
         """Storage of which the program can tell who shares it."""
@@ -68,7 +71,11 @@ class _Uses:
         self.sinks: dict[Statement, int] = {}
         """For each statement, the tensors from which a backward pass can reach it, as bits."""
         for statement in reversed(graph.statements):
-            changed = [*statement.outputs, *(v.storage for v in statement.mutates), *statement.mutates]
+            changed = [
+                *statement.outputs,
+                *(v.storage for v in statement.mutates),
+                *statement.mutates,
+            ]
             bits = self.sinks[statement] = self.sinks_of(changed) * statement.grad_enabled
             for value in statement.inputs:
                 self._sinks[self.tensor(value)] |= bits * (not value.meta.stop_gradient)
@@ -129,7 +136,11 @@ class _Cutter:
         if not all(value.meta.stop_gradient for value in outputs):
             if all(value.meta.stop_gradient for value in inputs):
                 raise Unlowerable("it makes a leaf that needs a gradient")
-            if any(value.meta.dtype not in prim.FLOATS for value in outputs if self.uses.sinks_of([value])):
+            if any(
+                value.meta.dtype not in prim.FLOATS
+                for value in outputs
+                if self.uses.sinks_of([value])
+            ):
                 raise Unlowerable("its gradient is not a float")
             if not self.with_gradients:
                 raise Unlowerable("compiled code cannot join this Paddle's autograd")
@@ -137,14 +148,18 @@ class _Cutter:
     def _require_unseen_changes(self, statement: Statement, lowered: Lowered, place: int) -> None:
         uses = self.uses
         for target in {*lowered.writes, *(old for old, _ in statement.updates)}:
-            others = [v for v in self.sharers[target.storage] if uses.tensor(v) is not uses.tensor(target)]
+            others = [
+                v for v in self.sharers[target.storage] if uses.tensor(v) is not uses.tensor(target)
+            ]
             if target.storage in self.defined:
                 if any(uses.last[other] >= place for other in others):
                     raise Unlowerable("it changes a tensor that shares its storage with another")
                 continue
             # Only a write that eager, too, makes without a new version can be done at the end.
             is_named = target in leaves((statement.args[:1], statement.kwargs.get("out")))
-            is_plain = target.meta.stop_gradient and not statement.updates and target not in self.defined
+            is_plain = (
+                target.meta.stop_gradient and not statement.updates and target not in self.defined
+            )
             if others or is_named or not is_plain:
                 raise Unlowerable("it changes a tensor that compiled code did not make")
 
@@ -159,7 +174,10 @@ class _Cutter:
         for value, node in nodes.items():
             if value not in self.defined and value not in run.inputs:
                 # Under a second name, one tensor is two inputs, of which just one is read.
-                is_new = self.nodes.setdefault(tensor(value), node) is node and node not in run.inputs.values()
+                is_new = (
+                    self.nodes.setdefault(tensor(value), node) is node
+                    and node not in run.inputs.values()
+                )
                 run.inputs[value] = node if is_new else prim.placeholder(node.shape, node.dtype)
                 self.sharers[value.storage].append(value)
         run.statements.append(statement)
@@ -189,7 +207,9 @@ class _Cutter:
             wanted = needed.intersection(statement.outputs)
             if any(self._needs_replay(value, shared) for value in wanted):
                 remade.insert(0, statement)
-                needed = needed.difference(statement.outputs) | (self.defined.keys() & statement.inputs)
+                needed = needed.difference(statement.outputs) | (
+                    self.defined.keys() & statement.inputs
+                )
         first_names: dict[Value, Value] = {}
         for value in reversed([value for value in self.defined if value in needed]):
             first = first_names.setdefault(uses.tensor(value), value)
@@ -206,7 +226,9 @@ class _Cutter:
 
     def _needs_replay(self, value: Value, shared: set[Value]) -> bool:
         """Whether a value that outlives the run has to be made from its source by eager's call."""
-        return value.storage not in self.defined or (value in self.views and value.storage in shared)
+        return value.storage not in self.defined or (
+            value in self.views and value.storage in shared
+        )
 
     def _shared_storage(self, needed: set[Value]) -> set[Value]:
         """The run's own storage, for whose views a dense copy cannot stand in."""

@@ -68,8 +68,12 @@ def plan(run: Run) -> Plan:
     if derivative is None:
         return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
 
-    weights = {node for value, node in run.inputs.items() if value.is_weight and value not in run.writes}
-    saved, direct = choose_saved([*results, *checks], grads, weights | {*sources[len(run.inputs) :]})
+    weights = {
+        node for value, node in run.inputs.items() if value.is_weight and value not in run.writes
+    }
+    saved, direct = choose_saved(
+        [*results, *checks], grads, weights | {*sources[len(run.inputs) :]}
+    )
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
     stand_ins = [prim.placeholder(node.shape, node.dtype) for node in saved]
     grads = simplify(grads, dict(zip(saved, stand_ins)).get)

@@ -53,7 +53,8 @@ def recognise_attention(roots: Sequence[Node], needs_gradient: Callable[[Node], 
         while scores.op in ("add", "mul", "div"):
             left, right = map(_plain, scores.inputs)
             if scores.op != "div" and (needs_gradient(right), _has_product(right)) > (
-                needs_gradient(left), _has_product(left)
+                needs_gradient(left),
+                _has_product(left),
             ):
                 left, right = right, left
             factor = constant_value(right)
@@ -67,7 +68,9 @@ def recognise_attention(roots: Sequence[Node], needs_gradient: Callable[[Node], 
                 break
             scores = left
         if scores.op == "matmul" and same_shape(scores.shape, weights.shape):
-            keys = prim.permute(scores.inputs[1], [*range(node.ndim - 2), node.ndim - 1, node.ndim - 2])
+            keys = prim.permute(
+                scores.inputs[1], [*range(node.ndim - 2), node.ndim - 1, node.ndim - 2]
+            )
             mask = [functools.reduce(Node.__add__, masks)] if masks else []
             q, k, v, *mask = (
                 prim.reshape(each, (1,) * (4 - node.ndim) + each.shape)
@@ -178,6 +181,8 @@ def fold_epilogues(roots: Sequence[Node]) -> None:
             elif not _absorb(parts, user, last, axis, uses):
                 break
             claimed.add(last := user)
+        if not parts.keys() & {"low", "high"} and (relu := _rectifier(last, uses)):
+            parts["rectifies"], last = True, relu
         if parts:
             if "addend" in parts:
                 parts["addend"] = prim.reshape(parts["addend"], node.shape)
@@ -185,6 +190,18 @@ def fold_epilogues(roots: Sequence[Node]) -> None:
             inputs = *node.inputs, *(parts.pop(name) for name in names)
             attrs = {**node.attrs, **parts, "epilogue": names}
             _become(last, Node(node.op, inputs, node.shape, node.dtype, **attrs))
+
+
+def _rectifier(value: Node, uses: _Uses) -> Node | None:
+    """``where(value > 0, value, 0)``, if that is all that uses the value."""
+    users = uses.users[value]
+    if len(users) != 2 or not (users[0] and users[1]):
+        return None
+    test, choice = users[0], users[1]
+    is_test = test.op == "gt" and test.inputs[0] is value and constant_value(test.inputs[1]) == 0
+    is_choice = choice.op == "where" and choice.inputs[:2] == (test, value)
+    is_zero = is_choice and repr(constant_value(choice.inputs[2])) in ("0", "0.0")
+    return choice if is_test and is_zero and uses.only_user(test) else None
 
 
 def _absorb(parts: dict[str, Any], user: Node, value: Node, axis: int, uses: _Uses) -> bool:

@@ -31,7 +31,12 @@ class Template:
     """``saved`` is the block that a forward pass returns last, and a backward pass takes first."""
 
     def __init__(
-        self, code: Pass, build: Build, saved: Mapping[Buffer, arena.Slot] | None, *, is_backward: bool
+        self,
+        code: Pass,
+        build: Build,
+        saved: Mapping[Buffer, arena.Slot] | None,
+        *,
+        is_backward: bool,
     ) -> None:
         scratch = arena.shared(code.calls, ("scratch", "pending"))
         self._homes = {**(saved or {}), **scratch}
@@ -45,7 +50,10 @@ class Template:
         if is_backward:
             operands[None] = tensors.block_description(_InSlot(saved_end, 0))
         for view in (*code.inputs, *code.outputs):
-            flags = {"is_written": view.buffer in written, "needs_gradient": view.buffer in code.leaves}
+            flags = {
+                "is_written": view.buffer in written,
+                "needs_gradient": view.buffer in code.leaves,
+            }
             operands[view.buffer] = tensors.description(view.shape, view.buffer.dtype, **flags)
         if saved is not None and not is_backward:
             operands[None] = tensors.block_description(_InSlot(saved_end, 0))

@@ -71,7 +71,9 @@ class CompiledRun:
         self._has_floats = any(type(symbol.hint) is float for symbol in symbols)
         self._is_plain = not (plan.derivative or run.draws)
         buffers = (buffer for call in calls_of(plan) for buffer, _ in call.pointers)
-        saved = arena.side_by_side(b for b in buffers if b.home == "saved") if plan.backward else None
+        saved = (
+            arena.side_by_side(b for b in buffers if b.home == "saved") if plan.backward else None
+        )
         self._forward = Template(plan.forward, build, saved, is_backward=False)
         self._backward = plan.backward and Template(plan.backward, build, saved, is_backward=True)
         self._bindings: dict[object, _Binding] = {}
@@ -107,7 +109,7 @@ class CompiledRun:
         tape = _Tape(self.sources, derivative, binding, inputs, outputs[-1])
         trained = [inputs[place] for place in derivative.inputs]
         autograd.join(tape, trained, tuple([outputs[place] for place in derivative.outputs]))
-        return [o.reshape(o.shape) if p in derivative.outputs else o for p, o in enumerate(outputs[:-1])]
+        return outputs[:-1]
 
     def _bind(self, numbers: Sequence[Any]) -> _Binding:
         symbols = dict(zip(self._names, numbers))

@@ -29,14 +29,17 @@ def choose_saved(
             (operands if node.op in HEAVY else needed).add(each)
     needed.update(map(beneath_views, gradients))
     # An attention's statistics are used by nothing else, yet only the forward pass can give them.
-    late = [n for n in topological(gradients, forward) if n.op == "result" and n.inputs[0] in forward]
+    late = [
+        n for n in topological(gradients, forward) if n.op == "result" and n.inputs[0] in forward
+    ]
     wanted = [node for node in (*forward, *late) if node in needed or node in operands]
     direct = {node for node in wanted if node.op == "input"}
 
     saved = {
         node: None
         for node in wanted
-        if node not in direct and (node.op in ALWAYS_IN_MEMORY or (node in operands and node.inputs))
+        if node not in direct
+        and (node.op in ALWAYS_IN_MEMORY or (node in operands and node.inputs))
     }
     for node in wanted:
         if node in saved or node in direct:

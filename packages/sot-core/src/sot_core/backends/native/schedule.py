@@ -215,7 +215,9 @@ class Schedule:
     def _store(self, drafts: Sequence[Draft], view: View, *, is_ordered: bool = False) -> None:
         for each in drafts:
             position, loop = each.position(view), each.loop
-            loop.add(Instruction("store", view.buffer.dtype, (each.values[0],), view.buffer, position))
+            loop.add(
+                Instruction("store", view.buffer.dtype, (each.values[0],), view.buffer, position)
+            )
             loop.is_ordered = is_ordered
             order = sorted(each.order, key=lambda variable: -abs(hint(position.strides[variable])))
             self._append(loop.reordered(order))

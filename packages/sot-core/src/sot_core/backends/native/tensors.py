@@ -20,7 +20,9 @@ from sot_core.backends.native.indexing import ITEM_BYTES
 from sot_core.primitives.dtypes import dtype_name
 
 _ACCESSORS = "initialized is_dense_tensor is_cpu is_contiguous dtype dims strides data place"
-_EMPTY = "_ZN6paddle12experimental5emptyERKNS0_12IntArrayBaseINS_6TensorEEEN3phi8DataTypeERKNS6_5PlaceE"
+_EMPTY = (
+    "_ZN6paddle12experimental5emptyERKNS0_12IntArrayBaseINS_6TensorEEEN3phi8DataTypeERKNS6_5PlaceE"
+)
 _EMPTY_ENDINGS = "", "NS_8optionalIPS2_EE"
 _MAX_RANK, _ANY_SIZE = 9, -1
 _DTYPES = {int(each): each for each in core.DataType.__members__.values()}

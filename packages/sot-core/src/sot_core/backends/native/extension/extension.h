@@ -57,7 +57,7 @@ extern PyTypeObject BlockType;
 
 /* ---- Autograd nodes (nodes.c) ---- */
 
-PyObject *bind_nodes(PyObject *module, PyObject *args);
+PyObject *bind_nodes(PyObject *module, PyObject *words);
 PyObject *make_reusable(PyObject *module, PyObject *context);
 
 #pragma GCC visibility pop

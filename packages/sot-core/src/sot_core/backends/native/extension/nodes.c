@@ -1,9 +1,11 @@
 /* Makes a PyLayer's autograd node behave as an operator's does.
  *
- * Paddle's node forgets its context after one backward pass, so that a second one crashes. It never
- * says whether the graph is retained, and it refuses a gradient that `paddle.grad` has no use for,
- * without saying which. Our nodes get a copy of its virtual table in which all that is mended: in
- * effect, a subclass. autograd.py finds the addresses and checks them.
+ * Paddle's node crashes in a second backward pass, never says whether the graph is retained, drops
+ * what hooks return, and refuses a gradient that `paddle.grad` has no use for without saying which.
+ * Our nodes get a copy of its virtual table in which all that is mended: in effect, a subclass.
+ * autograd.py finds the addresses and offsets, and checks them.
+ *
+ * A C++ function that returns an object takes the object's address as a first argument.
  */
 #include "extension.h"
 
@@ -11,67 +13,97 @@
 enum { PREFIX = 2, CALL = 2, CLEAR = 3, COPY = 4, METHODS = 6 };
 
 typedef void *Call(void *result, void *node, void *grads, bool create_graph, bool is_new_grad);
-typedef void Clear(void *node);
 typedef void *Copy(void ****result, void *node);
-typedef bool ***FirstInputIsStopped(void *node);
+
+/* Room for a small_vector of 15 vectors. */
+typedef struct {
+    void *words[64];
+} Gradients;
+
+/* The header of a std::map. It is empty if `first` points to itself. */
+typedef struct {
+    void *colour, *root, *first, *last;
+    size_t size;
+} Map;
+
+static struct {
+    void **methods;
+    void (*mark_cleared)(void *node);
+    bool ***(*input_is_stopped)(void *node);
+    void (*apply_hooks)(Gradients *result, void *node, void *grads);
+    void (*destroy)(Gradients *grads);
+    size_t node_offset, context_offset, hook_count_offset;
+} paddle;
 
 /* `paddle.grad` works on copies of nodes, which share the context and so must not clear it. */
 static void *table[PREFIX + METHODS], *table_of_copies[PREFIX + METHODS];
-static Call *call_pylayer;
-static Copy *copy_pylayer;
-static FirstInputIsStopped *input_slots;
-static Clear *mark_cleared;
-static Py_ssize_t node_offset, context_offset;
 
-static PyObject **context_of(void *node) { return (PyObject **)((char *)node + context_offset); }
+static PyObject **context_of(void *node) {
+    return (PyObject **)((char *)node + paddle.context_offset);
+}
 
+static Map *hooks_of(void *node) {
+    return (Map *)((char *)node + paddle.hook_count_offset - offsetof(Map, size));
+}
+
+/* What has to be put back after Paddle's method, even if it throws. */
 typedef struct {
-    PyObject **place, *context;
+    void *node;
+    PyObject *context;
+    Map hooks;
+    Gradients *hooked;
 } Loan;
 
 static void end_loan(Loan *loan) {
-    if (*loan->place) { /* An exception passed, and the node still has its own reference. */
+    if (*context_of(loan->node)) { /* It threw, and still has its own reference. */
         PyGILState_STATE state = PyGILState_Ensure();
         Py_DECREF(loan->context);
         PyGILState_Release(state);
     }
-    *loan->place = loan->context;
+    *context_of(loan->node) = loan->context;
+    if (loan->hooked) {
+        *hooks_of(loan->node) = loan->hooks;
+        paddle.destroy(loan->hooked);
+    }
 }
 
 static void *call(void *result, void *node, void *grads, bool create_graph, bool is_new_grad) {
-    __attribute__((cleanup(end_loan))) Loan loan = {context_of(node), *context_of(node)};
+    Gradients hooked;
+    Map *hooks = hooks_of(node);
+    bool has_hooks = hooks->size;
+    if (has_hooks) paddle.apply_hooks(&hooked, node, grads);
+    __attribute__((cleanup(end_loan))) Loan loan = {node, *context_of(node), *hooks, NULL};
+    if (has_hooks) {
+        *hooks = (Map){.first = hooks, .last = hooks};
+        grads = loan.hooked = &hooked;
+    }
     PyGILState_STATE state = PyGILState_Ensure();
     Py_INCREF(loan.context);
     PyGILState_Release(state);
     /* Only the first of a list of inputs is checked. An unused gradient has no edge to follow. */
-    ***input_slots(node) = false;
-    return call_pylayer(result, node, grads, create_graph, is_new_grad);
+    ***paddle.input_is_stopped(node) = false;
+    return ((Call *)paddle.methods[CALL])(result, node, grads, create_graph, is_new_grad);
 }
 
 static void *copy(void ****result, void *node) {
-    copy_pylayer(result, node);
+    ((Copy *)paddle.methods[COPY])(result, node);
     **result = table_of_copies + PREFIX;
     return result;
 }
 
 /* Called after a backward pass that does not retain the graph. */
 static void clear(void *node) {
-    mark_cleared(node);
+    paddle.mark_cleared(node);
     PyGILState_STATE state = PyGILState_Ensure();
     if (PyObject_SetAttrString(*context_of(node), "tape", Py_None)) PyErr_WriteUnraisable(NULL);
     PyGILState_Release(state);
 }
 
-PyObject *bind_nodes(PyObject *module, PyObject *args) {
-    unsigned long long pylayer_table, plain_clear, slots;
-    if (!PyArg_ParseTuple(args, "KKKnn", &pylayer_table, &plain_clear, &slots, &node_offset,
-                          &context_offset))
-        return NULL;
-    memcpy(table, (void **)(uintptr_t)pylayer_table - PREFIX, sizeof table);
-    call_pylayer = (Call *)table[PREFIX + CALL];
-    mark_cleared = (Clear *)(uintptr_t)plain_clear;
-    copy_pylayer = (Copy *)table[PREFIX + COPY];
-    input_slots = (FirstInputIsStopped *)(uintptr_t)slots;
+PyObject *bind_nodes(PyObject *module, PyObject *words) {
+    if (!PyBytes_Check(words) || PyBytes_GET_SIZE(words) != sizeof paddle)
+        return PyErr_Format(PyExc_ValueError, "an address is missing");
+    memcpy(&paddle, PyBytes_AS_STRING(words), sizeof paddle);
+    memcpy(table, paddle.methods - PREFIX, sizeof table);
     table[PREFIX + CALL] = (void *)call;
     table[PREFIX + COPY] = (void *)copy;
     memcpy(table_of_copies, table, sizeof table);
@@ -80,7 +112,7 @@ PyObject *bind_nodes(PyObject *module, PyObject *args) {
 }
 
 PyObject *make_reusable(PyObject *module, PyObject *context) {
-    void ***node = *(void ****)((char *)context + node_offset);
+    void ***node = *(void ****)((char *)context + paddle.node_offset);
     if (node) *node = table + PREFIX;
     Py_RETURN_NONE;
 }

@@ -174,7 +174,7 @@ static PyTypeObject ProgramType = {
 
 static PyMethodDef functions[] = {
     {"bind_tensors", bind_tensors, METH_VARARGS, "Takes the addresses of Paddle's functions."},
-    {"bind_nodes", bind_nodes, METH_VARARGS, "Takes the layout of Paddle's autograd nodes."},
+    {"bind_nodes", bind_nodes, METH_O, "Takes the layout of Paddle's autograd nodes."},
     {"make_reusable", make_reusable, METH_O, "Mends the node of a PyLayer's context."},
     {NULL},
 };
