@@ -13,6 +13,7 @@ from setuptools import Distribution, Extension
 # Each module's sources, and its flags.
 EXTENSIONS = {
     "sot_core.runtime._hook": ("runtime/_hook.c", ["-O2"]),
+    "sot_core.runtime._checks": ("runtime/_checks.c", ["-O2"]),
     "sot_core.backends.native._call": ("backends/native/extension/*.c", ["-O2", "-fexceptions"]),
 }
 

@@ -9,10 +9,16 @@ if not _is_launching():
     from sot_core.backends import get_backend, register_backend
     from sot_core.errors import BreakGraphError, FallbackError, InnerError
     from sot_core.events import Stats, listen, stats
-    from sot_core.extension import Translation, allow_in_graph, disable, translates
+    from sot_core.extension import (
+        Translation,
+        allow_in_graph,
+        disable,
+        translate_afresh,
+        translates,
+    )
     from sot_core.paddle_jit import install
     from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
-    from sot_core.sir.graph import Graph, Meta, Statement, Value
+    from sot_core.sir.graph import Graph, Meta, Statement, Value, leaves, map_leaves
     from sot_core.sir.symbols import Expr, Symbol
 
 __all__ = [
@@ -33,7 +39,9 @@ __all__ = [
     "events",
     "get_backend",
     "install",
+    "leaves",
     "listen",
+    "map_leaves",
     "min_graph_size_guard",
     "reasons",
     "register_backend",
@@ -41,6 +49,7 @@ __all__ = [
     "stats",
     "strict_mode_guard",
     "symbolic_translate",
+    "translate_afresh",
     "translates",
     "wait_until_compiled",
 ]

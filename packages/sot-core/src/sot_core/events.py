@@ -33,6 +33,8 @@ class Translated(Event):
     example_inputs: Sequence[Any]
     """The graph's real inputs in this call. Whoever keeps them keeps the user's tensors alive."""
     seconds: float
+    on_run: list[Callable[[], None]] = field(default_factory=list)
+    """A listener may add callbacks, which are called whenever this translation runs."""
 
 
 @dataclass(frozen=True)

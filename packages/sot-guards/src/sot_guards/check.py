@@ -7,28 +7,46 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Optional
 
 from sot_guards.guards import Guard
 from sot_guards.sources import Source, describe, is_literal
+
+Run = Callable[[Sequence[Any]], Optional[tuple[Any, ...]]]
+Compiler = Callable[[Sequence[Source], Sequence[Source]], Run]
 
 
 class Check:
     """``run(arguments)`` gives the values of ``outputs`` if every guard holds, else ``None``.
 
-    Guards are tried in order, so each may rely on those before it.
+    Guards are tried in order, so each may rely on those before it. A JIT with a faster way to
+    evaluate sources passes ``compiler(conditions, outputs)``, which returns ``run``.
     """
 
-    def __init__(self, guards: Iterable[Guard], outputs: Sequence[Source] = ()) -> None:
+    def __init__(
+        self,
+        guards: Iterable[Guard],
+        outputs: Sequence[Source] = (),
+        compiler: Compiler | None = None,
+    ) -> None:
         self.guards = tuple({guard.condition: guard for guard in guards}.values())
-        writer = _Writer([*(guard.condition for guard in self.guards), *outputs])
-        for guard in self.guards:
-            condition = writer.expression(guard.condition)
-            writer.lines.append(f"if not {condition}: return None")
-        self.run = writer.function(outputs)
-        self.code = writer.code
-        """The generated Python."""
-        self._pins = [item for item in writer.namespace.values() if type(item) is weakref.ref]
+        self.outputs = tuple(outputs)
+        conditions = [guard.condition for guard in self.guards]
+        self.run = compiler(conditions, outputs) if compiler else self._writer.function()
+
+    @property
+    def code(self) -> str:
+        """The check as Python."""
+        return self._writer.code
+
+    @functools.cached_property
+    def _writer(self) -> _Writer:
+        return _Writer([guard.condition for guard in self.guards], self.outputs)
+
+    @functools.cached_property
+    def _pins(self) -> list[weakref.ref[Any]]:
+        sources = _count_uses([*(guard.condition for guard in self.guards), *self.outputs])
+        return [each for source in sources for each in source.operands if type(each) is weakref.ref]
 
     @property
     def is_dead(self) -> bool:
@@ -47,21 +65,29 @@ class Check:
         return None
 
 
+def _count_uses(roots: Iterable[Source]) -> collections.Counter[Source]:
+    uses: collections.Counter[Source] = collections.Counter()
+    pending = list(roots)
+    while pending:
+        source = pending.pop()
+        uses[source] += 1
+        if uses[source] == 1:
+            # A template may mention an operand twice, as "{0} ... {0}".
+            times = 1 + (source.template.count("{0}") > 1)
+            pending += [operand for operand in source.operands if type(operand) is Source] * times
+    return uses
+
+
 class _Writer:
-    def __init__(self, roots: Iterable[Source]) -> None:
+    def __init__(self, conditions: Sequence[Source], outputs: Sequence[Source]) -> None:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {}
         self._names: dict[Source | int, str] = {}
-        self._uses: collections.Counter[Source] = collections.Counter()
-        pending = list(roots)
-        while pending:
-            source = pending.pop()
-            self._uses[source] += 1
-            if self._uses[source] == 1:
-                for operand in source.operands:
-                    if type(operand) is Source:
-                        # A template may mention an operand twice, as "{0} ... {0}".
-                        pending += [operand] * (1 + (source.template.count("{0}") > 1))
+        self._uses = _count_uses([*conditions, *outputs])
+        for condition in conditions:
+            self.lines.append(f"if not {self.expression(condition)}: return None")
+        results = "".join([f"{self.expression(source)}, " for source in outputs])
+        self.code = "\n    ".join(["def check(arguments):", *self.lines, f"return ({results})"])
 
     def expression(self, operand: Any) -> str:
         if type(operand) is not Source:
@@ -79,11 +105,9 @@ class _Writer:
         self.lines.append(f"{name} = {text}")
         return name
 
-    def function(self, outputs: Sequence[Source]) -> Callable[[Sequence[Any]], Any]:
-        results = "".join([f"{self.expression(source)}, " for source in outputs])
-        self.code = "\n    ".join(["def check(arguments):", *self.lines, f"return ({results})"])
+    def function(self) -> Run:
         exec(compile(self.code, "<guards>", "exec"), self.namespace)
-        check: Callable[[Sequence[Any]], Any] = self.namespace.pop("check")
+        check: Run = self.namespace.pop("check")
         return check
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sot_guards.sources import Source, describe, pinned
+from sot_guards.sources import Source, pinned
 
 _SINGLETONS = (type(None), bool, type(...), type(NotImplemented))
 _BY_EQUALITY = (int, str, bytes)
@@ -24,14 +24,14 @@ class Guard(NamedTuple):
         return str(self.condition)
 
 
-def holds(template: str, subject: Source, *operands: Any, label: str = "") -> Guard:
+def holds(template: str, subject: Source, *operands: Any, shown: str = "") -> Guard:
     """Any condition, as in ``holds("len({}) > {}", items, 3)``."""
-    return Guard(Source(template, subject, *operands, label=label), subject)
+    return Guard(Source(template, subject, *operands, shown=shown), subject)
 
 
 def exists(source: Source) -> Guard:
     """The source can be evaluated: the key or attribute is there."""
-    return holds("{} is not {}", source, _ABSENT, label=f"{source} exists")
+    return holds("{} is not {}", source, _ABSENT, shown="{} exists")
 
 
 def has_type(source: Source, cls: type) -> Guard:
@@ -44,9 +44,7 @@ def is_object(source: Source, value: Any) -> Guard:
     if type(value) in _SINGLETONS:
         return holds("{} is {}", source, value)
     # A dead weak reference gives None, which a source may give too.
-    return holds(
-        "{} is {} is not None", source, pinned(value), label=f"{source} is {describe(value)}"
-    )
+    return holds("{} is {} is not None", source, pinned(value), shown="{} is {}")
 
 
 def distinct(*sources: Source) -> Guard:
@@ -64,10 +62,9 @@ def equals(source: Source, value: Any) -> Guard:
         return is_object(source, value)
     if not is_comparable(value):
         raise TypeError(f"a {kind.__name__} cannot be guarded by value; guard its parts instead")
-    label = f"{source} == {describe(value)}"
     if kind in _BY_EQUALITY or (kind is float and value and value == value):
-        return holds("type({0}) is {1} and {0} == {2}", source, kind, value, label=label)
-    return holds("{1}({0}, {2})", source, identical, _snapshot(value), label=label)
+        return holds("type({0}) is {1} and {0} == {2}", source, kind, value, shown="{0} == {2}")
+    return holds("{1}({0}, {2})", source, identical, _snapshot(value), shown="{0} == {2}")
 
 
 def is_comparable(value: Any) -> bool:

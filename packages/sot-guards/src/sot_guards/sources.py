@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import keyword
 import reprlib
 import types
@@ -17,13 +18,14 @@ class Source:
     """One Python expression: a format string, with an operand for each of its fields.
 
     An operand is another source or any object. Objects never become part of the code, so a
-    user's text stays text. Sources with the same expression are equal.
+    user's text stays text. Sources with the same expression are equal. Messages give the
+    ``label``, or else the format string ``shown``, in place of an expression that reads badly.
     """
 
-    __slots__ = ("_hash", "_key", "label", "operands", "template")
+    __slots__ = ("_hash", "_key", "label", "operands", "shown", "template")
 
-    def __init__(self, template: str, *operands: Any, label: str = "") -> None:
-        self.template, self.operands, self.label = template, operands, label
+    def __init__(self, template: str, *operands: Any, label: str = "", shown: str = "") -> None:
+        self.template, self.operands, self.label, self.shown = template, operands, label, shown
         self._key = (template, *map(_identity, operands))
         self._hash = hash(self._key)
 
@@ -49,7 +51,7 @@ class Source:
 
     def __str__(self) -> str:
         """The expression in the user's names."""
-        return self.label or self.template.format(*map(describe, self.operands))
+        return self.label or (self.shown or self.template).format(*map(describe, self.operands))
 
     def __repr__(self) -> str:
         return f"Source({str(self)!r})"
@@ -86,6 +88,8 @@ def describe(value: Any) -> str:
         return str(value.__qualname__)
     if kind is types.ModuleType:
         return str(value.__name__)
+    if issubclass(kind, enum.Enum):
+        return f"{kind.__name__}.{vars(value).get('_name_')}"
     if issubclass(kind, list):
         value, kind = list.copy(value), list
     if kind in (tuple, list):
@@ -94,9 +98,16 @@ def describe(value: Any) -> str:
         return f"[{text}]" if kind is list else f"({text}{',' * (len(value) == 1)})"
     if kind is types.CodeType:
         return f"<code of {value.co_name}, line {value.co_firstlineno}>"
-    if kind in (*_LITERALS, float, complex, range) or kind.__module__.split(".")[0] == "numpy":
+    if kind in (*_LITERALS, float, complex, range) or _is_plain_enum_or_array(kind):
         return " ".join(_short.repr(value).split())
     return f"<{kind.__name__}>"
+
+
+def _is_plain_enum_or_array(kind: type) -> bool:
+    is_compiled = not isinstance(getattr(kind, "__repr__", None), types.FunctionType)
+    return kind.__module__.split(".")[0] == "numpy" or (
+        is_compiled and hasattr(kind, "__members__")
+    )
 
 
 _short = reprlib.Repr()

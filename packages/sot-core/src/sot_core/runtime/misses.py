@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paddle.base import framework
@@ -30,9 +32,21 @@ def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
     """What a segment would return."""
     if not framework.in_dygraph_mode():
         return hand_over(continuation, state)
-    with _translating:
+    with _translating, _collector_paused():
         found = call_hooked(None, _find_or_translate, continuation, state)
     return found if type(found) is Pause else found[0](*found[1])
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many objects and no garbage, and no finaliser should run in the midst of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:

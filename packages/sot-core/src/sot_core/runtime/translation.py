@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from sot_core.backends import compile_graph
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, stops
+from sot_core.runtime.checks import compile_check
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
@@ -47,13 +49,21 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
         _report(continuation, stop)
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
-    check = Check(guards, segment.sources)
+    check = Check(guards, segment.sources, functools.partial(compile_check, implied=t.implied))
     seconds = time.perf_counter() - started
-    events.emit(events.Translated(continuation.location, graph, inputs, seconds))
+    on_run: list[Callable[[], None]] = []
+    events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
     if graph:
         events.count(graphs=1, ops=len(graph.statements))
         compiled = compile_graph(graph, inputs, options.backend, wait=options.wait)
-    return check, segment.function(compiled)
+    function = segment.function(compiled)
+    return check, functools.partial(_watched, on_run, function) if on_run else function
+
+
+def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], *loaded: Any) -> Any:
+    for callback in callbacks:
+        callback()
+    return segment(*loaded)
 
 
 def _trace(continuation: Continuation, state: Sequence[Any]) -> _Trace:

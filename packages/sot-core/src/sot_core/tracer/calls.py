@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import types
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -94,10 +95,21 @@ def _meaning_of_object(real: Any) -> Meaning | None:
     if folding.is_listed(real):
         return lambda t, /, *args, **kwargs: folding.fold(t, real, args, kwargs)
     if type(real) in (types.FunctionType, types.BuiltinFunctionType, *DESCRIPTORS) and (
-        name := operator_name(real)
+        name := _operator_name(real)
     ):
         return lambda t, /, *args, **kwargs: t.recorder.record(name, real, args, kwargs)
     return None
+
+
+_operator_names: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+
+def _operator_name(function: Any) -> str | None:
+    if type(function) is not types.FunctionType:
+        return operator_name(function)
+    if function not in _operator_names:
+        _operator_names[function] = operator_name(function)
+    return _operator_names[function]
 
 
 def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywords) -> Outcome:

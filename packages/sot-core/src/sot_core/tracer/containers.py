@@ -245,9 +245,9 @@ class Table:
             return
         self._known.add(key)
         template = "{1} in {0}" if self._owner.cls is self._base else "dict.__contains__({0}, {1})"
-        label = f"{key!r} {'in' if present else 'not in'} {source}"
+        shown = "{1} in {0}" if present else "{1} not in {0}"
         template = template if present else f"not {template}"
-        self._t.guards.append(holds(template, source, key, label=label))
+        self._t.guards.append(holds(template, source, key, shown=shown))
 
 
 def table_of(t: Tracer, mapping: Value, prefix: str | None = None) -> Table:

@@ -7,7 +7,10 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 from paddle.base.layer_helper_base import LayerHelperBase
-from sot_guards import Guard, Source, holds
+from sot_guards import Guard, Source, equals, holds
+
+from sot_core.backends.native.tensors import matcher
+from sot_core.sir.graph import Meta
 
 UNSET = "unset"
 """The place of a tensor that has no storage yet."""
@@ -32,12 +35,21 @@ def tensor_guards(source: Source, real: Any) -> list[Guard]:
     dtype = source.attribute("dtype")
     guards = [
         holds("{}.is_dense()", source),
-        holds(f"{{}} {_SAME_DTYPE} {{}}", dtype, real.dtype, label=f"{dtype} == {real.dtype}"),
+        holds(f"{{}} {_SAME_DTYPE} {{}}", dtype, real.dtype, shown=f"{{}} == {real.dtype}"),
         holds("{} is {}", source.attribute("stop_gradient"), real.stop_gradient),
     ]
     if _HAS_DEVICES:
         guards.append(holds("{} == {}", Source("str({}.place)", source), str(real.place)))
     return guards
+
+
+def quick_guard(source: Source, meta: Meta) -> Guard | None:
+    """One test in C for a tensor's kind, dtype, flag, rank and constant sizes, if there is one."""
+    shape = [size if type(size) is int else None for size in meta.shape]
+    test = matcher(shape, meta.dtype, meta.stop_gradient) if meta.place == "cpu" else None
+    return test and Guard(
+        Source("{}({})", test, source, shown="{1} has storage on the CPU"), source
+    )
 
 
 def is_autocast_on() -> bool:
@@ -46,13 +58,13 @@ def is_autocast_on() -> bool:
 
 def mode_guards() -> list[Guard]:
     grad = Source("{}()", core._has_grad, label="paddle.is_grad_enabled()")
-    dtype = Source("{}.get_default_dtype()", LayerHelperBase, label="paddle.get_default_dtype()")
+    dtype = Source("{}()", LayerHelperBase.get_default_dtype, label="paddle.get_default_dtype()")
     autocast = Source("{}()", _autocast_state, label="the state of paddle.amp.auto_cast")
     guards = [
         holds("{}", Source("{}()", framework.in_dygraph_mode, label="paddle.in_dynamic_mode()")),
         holds("{} is {}", grad, core._has_grad()),
-        holds("{} == {}", dtype, LayerHelperBase.get_default_dtype()),
-        holds("{} == {}", autocast, _autocast_state()),
+        equals(dtype, LayerHelperBase.get_default_dtype()),
+        holds("{} == {}" if is_autocast_on() else "{} is {}", autocast, _autocast_state()),
     ]
     if _HAS_DEVICES:
         device = Source(

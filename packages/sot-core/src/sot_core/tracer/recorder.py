@@ -66,6 +66,7 @@ class Recorder:
         if not real.is_dense():
             return Object(type(real))
         is_weight = source in self.buffers or isinstance(real, paddle.base.framework.EagerParamBase)
+        first_guard = len(t.guards)
         shape = self._open_shape(real.shape, source, is_weight)
         place = devices.place_name(real.place)
         if not real._is_initialized() and 0 not in shape:
@@ -73,6 +74,10 @@ class Recorder:
             place = devices.UNSET
         t.guards += devices.tensor_guards(source, real)
         meta = Meta(shape, dtype_name(real.dtype), real.stop_gradient, place)
+        if quick := devices.quick_guard(source, meta):
+            details = [guard.condition for guard in t.guards[first_guard:]]
+            t.implied.update(details[-3:] if any(symbols_in(shape)) else details)
+            t.guards.append(quick)
         tensor = Tensor(graph.Value(meta, origin=str(source), is_weight=is_weight), type(real))
         self.inputs[tensor.node] = tensor
         return tensor

@@ -38,6 +38,8 @@ class World:
     def __init__(self, history: History, open_tensor: Callable[[Any, Source], Object]) -> None:
         self.history, self._open_tensor = history, open_tensor
         self.guards: list[Guard] = []
+        self.implied: set[Source] = set()
+        """Conditions that only explain a miss, since a quicker one covers them."""
         self.effects: list[tuple[Any, ...]] = []
         """``(function, *values)`` for each change to an existing object, in order."""
         self.symbols: dict[str, tuple[Symbol, Source]] = {}
@@ -170,10 +172,10 @@ class World:
         if not is_mutable_class(cls):
             return None if real is UNBOUND else Constant(real)
         if real is UNBOUND:
-            self.guards.append(holds("{} is {}", source, UNBOUND, label=f"{source} is absent"))
+            self.guards.append(holds("{} is {}", source, UNBOUND, shown="{} is absent"))
             return None
         if type(real) in SCALARS:
-            self.guards.append(holds("{} is not {}", source, UNBOUND, label=f"{source} exists"))
+            self.guards.append(holds("{} is not {}", source, UNBOUND, shown="{} exists"))
             return self.read(real, source)
         return self.look(self.read(real, source))
 
@@ -219,9 +221,7 @@ class World:
             steady = is_plain and self.history.is_steady(source, real.tobytes())
             return equals(source, real) if steady else None
         if issubclass(kind, (*DTYPES, np.dtype)):
-            return holds(
-                "type({0}) is {1} and {0} == {2}", source, kind, real, label=f"{source} == {real}"
-            )
+            return holds("type({0}) is {1} and {0} == {2}", source, kind, real, shown="{0} == {2}")
         if kind in PLACES:
             return holds("type({0}) is {1} and str({0}) == {2}", source, kind, str(real))
         if issubclass(kind, KNOWN_BY_IDENTITY) or _is_plain_builtin(real):

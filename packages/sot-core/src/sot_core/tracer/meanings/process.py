@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import warnings
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode import operations
@@ -194,3 +195,13 @@ def _context_variable(t: Tracer, variable: Value, default: Value | None = None, 
         raise unsupported("a context variable without a value") from None
     found = t.read(variable.real.get(...), variable.source.apply(contextvars.ContextVar.get, ...))
     return default if t.is_singleton(found, ...) else found
+
+
+@means(weakref.ref.__call__)
+def _dereference(t: Tracer, reference: Value, /) -> Outcome:
+    reference = t.look(reference)
+    if not (isinstance(reference, Object) and reference.source):
+        raise unsupported("a new weak reference")
+    return t.read(
+        weakref.ref.__call__(reference.real), reference.source.apply(weakref.ref.__call__)
+    )

@@ -1,0 +1,176 @@
+/* Evaluates a cache entry's guards. A model has thousands, and they run on every call.
+ *
+ * A program is a straight line of steps (see checks.py). A step either loads a value into the next
+ * register, or tests some and ends the run with None. An operand below zero is a constant. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stddef.h>
+
+enum {
+    ARGUMENTS, ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL,
+    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS,
+};
+enum { REGISTERS_ON_STACK = 256 };
+
+typedef struct {
+    int kind, first, second, count; /* A call's `count` arguments begin at `operands[second]`. */
+} Step;
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *steps, *operands, *constants;
+    int registers, outputs; /* The outputs are the last of the operands. */
+} Program;
+
+#define VALUE(index) ((index) < 0 ? PyTuple_GET_ITEM(self->constants, ~(index)) : registers[index])
+
+static int is_plain_dict(PyObject *object) {
+    return PyDict_CheckExact(object) || PyODict_CheckExact(object);
+}
+
+static PyObject *referent(PyObject *reference) {
+#if PY_VERSION_HEX >= 0x030D0000
+    PyObject *object;
+    if (PyWeakref_GetRef(reference, &object)) return object;
+    Py_RETURN_NONE;
+#else
+    PyObject *object = PyWeakref_GetObject(reference);
+    Py_XINCREF(object);
+    return object;
+#endif
+}
+
+/* NULL without an error means that the key is missing. */
+static PyObject *item(PyObject *container, PyObject *key) {
+    if (!is_plain_dict(container)) return PyObject_GetItem(container, key);
+    PyObject *found = PyDict_GetItemWithError(container, key);
+    Py_XINCREF(found);
+    return found;
+}
+
+static PyObject *call(Program *self, const Step *step, PyObject **registers) {
+    const int *operands = (const int *)PyBytes_AS_STRING(self->operands) + step->second;
+    PyObject *arguments[step->count + 1];
+    for (int index = 0; index < step->count; index++) arguments[index + 1] = VALUE(operands[index]);
+    size_t count = step->count | PY_VECTORCALL_ARGUMENTS_OFFSET;
+    return PyObject_Vectorcall(VALUE(step->first), arguments + 1, count, NULL);
+}
+
+static inline PyObject *load(Program *self, const Step *step, PyObject **registers, PyObject *all) {
+    Py_ssize_t length;
+    switch (step->kind) {
+    case ARGUMENTS: Py_INCREF(all); return all;
+    case ARGUMENT: return PySequence_GetItem(all, step->first);
+    case ATTRIBUTE: return PyObject_GetAttr(VALUE(step->first), VALUE(step->second));
+    case ITEM: return item(VALUE(step->first), VALUE(step->second));
+    case REFERENT: return referent(VALUE(step->first));
+    case LENGTH:
+        length = PyObject_Length(VALUE(step->first));
+        return length < 0 ? NULL : PyLong_FromSsize_t(length);
+    default: return call(self, step, registers);
+    }
+}
+
+/* 1 if it holds, 0 if not, and -1 on an error. */
+static inline int test(int kind, PyObject *left, PyObject *right) {
+    int found;
+    switch (kind) {
+    case IS: return left == right;
+    case IS_NOT: return left != right;
+    case HAS_TYPE: return (PyObject *)Py_TYPE(left) == right;
+    case EQUALS:
+        if (left == right) return 1;
+        return Py_TYPE(left) == Py_TYPE(right) ? PyObject_RichCompareBool(left, right, Py_EQ) : 0;
+    case LACKS:
+        found = PyDict_Check(left) ? PyDict_Contains(left, right) : PySequence_Contains(left, right);
+        return found < 0 ? -1 : !found;
+    default: return left == Py_True || PyObject_IsTrue(left) > 0 ? 1 : -!!PyErr_Occurred();
+    }
+}
+
+static PyObject *outputs(Program *self, PyObject **registers) {
+    const char *end = PyBytes_AS_STRING(self->operands) + PyBytes_GET_SIZE(self->operands);
+    const int *operands = (const int *)end - self->outputs;
+    PyObject *result = PyTuple_New(self->outputs);
+    for (int index = 0; result && index < self->outputs; index++) {
+        PyObject *value = VALUE(operands[index]);
+        Py_INCREF(value);
+        PyTuple_SET_ITEM(result, index, value);
+    }
+    return result;
+}
+
+static PyObject *run(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords) {
+    Program *self = (Program *)callable;
+    if (PyVectorcall_NARGS(count) != 1 || keywords)
+        return PyErr_Format(PyExc_TypeError, "a check takes one sequence of arguments");
+    PyObject *on_stack[REGISTERS_ON_STACK], **registers = on_stack;
+    if (self->registers > REGISTERS_ON_STACK && !(registers = PyMem_New(PyObject *, self->registers)))
+        return PyErr_NoMemory();
+
+    const Step *step = (const Step *)PyBytes_AS_STRING(self->steps);
+    const Step *end = step + PyBytes_GET_SIZE(self->steps) / sizeof(Step);
+    int loaded = 0;
+    for (; step < end; step++) {
+        if (step->kind >= IS_TRUE) {
+            if (test(step->kind, VALUE(step->first), VALUE(step->second)) <= 0) break;
+        } else {
+            if (!(registers[loaded] = load(self, step, registers, args[0]))) break;
+            loaded++;
+        }
+    }
+    PyObject *result = step == end ? outputs(self, registers) : NULL;
+    while (loaded--) Py_DECREF(registers[loaded]);
+    if (registers != on_stack) PyMem_Free(registers);
+    if (result || PyErr_Occurred()) return result;
+    Py_RETURN_NONE;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *steps, *operands, *constants;
+    int registers, outputs;
+    if (!PyArg_ParseTuple(args, "SSO!ii", &steps, &operands, &PyTuple_Type, &constants, &registers,
+                          &outputs))
+        return NULL;
+    Program *self = (Program *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    Py_INCREF(steps), Py_INCREF(operands), Py_INCREF(constants);
+    self->vectorcall = run;
+    self->steps = steps, self->operands = operands, self->constants = constants;
+    self->registers = registers, self->outputs = outputs;
+    return (PyObject *)self;
+}
+
+static int traverse(Program *self, visitproc visit, void *arg) {
+    Py_VISIT(self->constants);
+    return 0;
+}
+
+static void destroy(Program *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->steps);
+    Py_XDECREF(self->operands);
+    Py_XDECREF(self->constants);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyTypeObject ProgramType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "sot_core.runtime._checks.Program",
+    .tp_basicsize = sizeof(Program),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Program, vectorcall),
+    .tp_call = PyVectorcall_Call,
+    .tp_new = create,
+    .tp_traverse = (traverseproc)traverse,
+    .tp_dealloc = (destructor)destroy,
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sot_core.runtime._checks", NULL, -1};
+
+PyMODINIT_FUNC PyInit__checks(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &ProgramType) < 0) Py_CLEAR(module);
+    return module;
+}
