@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
 
 from sot_core.inference.probe import silenced_warnings
-from sot_core.inference.static import static_program
+from sot_core.inference.static import static_mode_lock, static_program
 from sot_core.primitives.dtypes import dtype_name
 from sot_core.sir.graph import Graph, Statement, Value, leaves, map_leaves
 
@@ -20,7 +19,6 @@ _FLAGS_TO_CLEAR = (
     # This one makes equal outputs share their storage.
     "FLAGS_enable_cse_in_dy2st",
 )
-_lock = threading.RLock()
 
 
 class Program:
@@ -48,7 +46,7 @@ class Program:
 @contextlib.contextmanager
 def exact_passes() -> Iterator[None]:
     """Paddle reads these flags whenever it prepares a pass, which it does lazily."""
-    with _lock:
+    with static_mode_lock:
         previous = paddle.get_flags(list(_FLAGS_TO_CLEAR))
         paddle.set_flags(dict.fromkeys(_FLAGS_TO_CLEAR, False))
         try:
