@@ -1,11 +1,14 @@
 """The paddle backend runs real static programs, and no program can tell them from eager."""
 
+import concurrent.futures
+
 import numpy as np
 import paddle
 import pytest
 
 import sot_core
 from sot_core.backends.static import programs
+from sot_core.inference.static import static_program
 
 
 @pytest.fixture(autouse=True)
@@ -184,3 +187,9 @@ def test_paddles_flags_are_left_as_they_were():
     before = paddle.get_flags("FLAGS_pir_apply_inplace_pass")
     translate(lambda x: x * x)(leaf()).sum().backward()
     assert paddle.get_flags("FLAGS_pir_apply_inplace_pass") == before
+
+
+def test_a_thread_that_starts_while_a_program_is_built_stays_eager():
+    with static_program(), concurrent.futures.ThreadPoolExecutor() as pool:
+        assert not paddle.in_dynamic_mode()
+        assert pool.submit(lambda: (paddle.ones([1]) + 1).item()).result() == 2

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from sot_core.inference.probe import silenced_warnings
-from sot_core.inference.static import static_mode_lock, static_program
+from sot_core.inference.static import exclusive_static_mode, static_program
 from sot_core.primitives.dtypes import dtype_name
 from sot_core.sir.graph import Graph, Statement, Value, leaves, map_leaves
 
@@ -46,7 +46,7 @@ class Program:
 @contextlib.contextmanager
 def exact_passes() -> Iterator[None]:
     """Paddle reads these flags whenever it prepares a pass, which it does lazily."""
-    with static_mode_lock:
+    with exclusive_static_mode():
         previous = paddle.get_flags(list(_FLAGS_TO_CLEAR))
         paddle.set_flags(dict.fromkeys(_FLAGS_TO_CLEAR, False))
         try:
