@@ -121,6 +121,8 @@ typedef struct {
     job *job;
     int64_t first, tiles;
     planes in, out;
+    real *filters; /* If given, all the transformed filters are kept here for the next block. */
+    int has_filters;
 } block;
 
 /* An odd number of cache lines, or all the planes could fall in one set of the cache. */
@@ -238,10 +240,18 @@ static void collect_outputs(const block *b, planes sums, int64_t first, int64_t 
     note_if_not_finite(b->job, probe);
 }
 
+static int64_t filters_before(const job *j, int64_t in, int64_t out) {
+    return (out / PANEL * ceil_div(j->in.channels, CHUNK) + in / CHUNK) * PLANES * plane_size(CHUNK * PANEL);
+}
+
+/* Whether the transformed filters fit in the level 2 cache. */
+static int keeps_filters(const job *j) { return j->in.channels * j->out.channels <= 64 * 64; }
+
 static void compute_panels(void *context, int64_t begin, int64_t end) {
     const block *b = context;
     job *j = b->job;
-    const planes filters = allocate_planes(SOT_FILTERS, CHUNK, PANEL, PANEL);
+    planes filters = {b->filters, PANEL, plane_size(CHUNK * PANEL)};
+    if (!b->filters) filters = allocate_planes(SOT_FILTERS, CHUNK, PANEL, PANEL);
     const planes sums = allocate_planes(SOT_WORKSPACE, b->tiles, PANEL, PANEL);
     if (!filters.data || !sums.data) return set_failed(&j->failed);
     for (int64_t out = begin * PANEL; out < end * PANEL; out += PANEL) {
@@ -249,7 +259,8 @@ static void compute_panels(void *context, int64_t begin, int64_t end) {
                          .b = {.row = PANEL, .column = 1}, .c = {.row = PANEL, .column = 1}};
         for (int64_t in = 0; in < j->in.channels; in += CHUNK) {
             p.k = min(CHUNK, j->in.channels - in);
-            spread_filters(j, filters, in, p.k, out, p.n);
+            if (b->filters) filters.data = b->filters + filters_before(j, in, out);
+            if (!b->has_filters) spread_filters(j, filters, in, p.k, out, p.n);
             for (int plane = 0; plane < PLANES; plane++) {
                 p.a.data = channel_in(b->in, 0, in, CHUNK) + plane * b->in.plane;
                 p.b.data = filters.data + plane * filters.plane;
@@ -265,8 +276,12 @@ static void compute_panels(void *context, int64_t begin, int64_t end) {
 /* The loops inside run in parallel only if this one does not. */
 static void compute_blocks(void *context, int64_t begin, int64_t end) {
     job *j = context;
-    for (int64_t first = begin * j->block_size; first < end * j->block_size; first += j->block_size) {
-        block b = {j, first, min(j->block_size, j->tiles - first)};
+    real *filters = NULL;
+    if (keeps_filters(j) && !(filters = scratch(SOT_FILTERS, filters_before(j, 0, round_up(j->out.channels, PANEL)))))
+        return set_failed(&j->failed);
+    for (int64_t index = begin; index < end; index++) {
+        const int64_t first = index * j->block_size;
+        block b = {j, first, min(j->block_size, j->tiles - first), .filters = filters, .has_filters = filters && index > begin};
         if (!(b.in = allocate_planes(SOT_IMAGE, b.tiles, j->in.channels, CHUNK)).data) return set_failed(&j->failed);
         const int64_t size = PLANES * b.tiles * j->in.channels;
         sot_parallel(b.tiles, size / 2, spread_inputs, &b);
@@ -282,8 +297,8 @@ static void compute(job *j) {
         copy_run(addend, j->out.data, size);
         j->epilogue.addend = addend;
     }
-    /* Each block transforms the filters anew, which costs about as much as four more tiles. */
-    const int64_t largest = j->in.channels <= 64 ? 36 : 72;
+    /* To transform the filters anew for a block costs about as much as four more tiles. */
+    const int64_t largest = keeps_filters(j) ? 12 : j->in.channels <= 64 ? 36 : 72;
     int64_t blocks = ceil_div(j->tiles, largest);
     if (blocks > 1) blocks = round_up(blocks, threads);
     j->block_size = round_up(ceil_div(j->tiles, blocks), 2);
