@@ -6,7 +6,6 @@ Paddle still builds its own ``SymbolicStaticFunction``, and only the call of one
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -69,7 +68,7 @@ def _bind(static: Any, instance: Any, owner: Any = None, /) -> Any:
 
 @stands_for(_bind)
 def _bind_inline(static: Any, instance: Any, owner: Any = None, /) -> Any:
-    return static if instance is None else types.MethodType(static._dygraph_function, instance)
+    return static if instance is None else static._dygraph_function.__get__(instance)
 
 
 def _last_input_spec(static: Any) -> Any:

@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sot_guards import Check, Guard
-
 from sot_core import events, settings
 from sot_core.backends import compile_graph
 from sot_core.errors import BreakGraphError, InnerError
@@ -22,8 +20,9 @@ from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
 from sot_core.runtime.stops import Action, Stop
 from sot_core.sir import symbols
-from sot_core.tracer import devices, meanings  # noqa: F401
+from sot_core.tracer import devices, meanings, saved_tensors  # noqa: F401
 from sot_core.tracer.interpreter import Tracer
+from sot_guards import Check, Guard
 
 
 class _Trace(NamedTuple):
@@ -55,7 +54,8 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
     if graph:
         events.count(graphs=1, ops=len(graph.statements))
-        compiled = compile_graph(graph, inputs, options.backend, wait=options.wait)
+        backend = "replay" if saved_tensors.hooks.are_set else options.backend
+        compiled = compile_graph(graph, inputs, backend, wait=options.wait)
     function = segment.function(compiled)
     return check, functools.partial(_watched, on_run, function) if on_run else function
 

@@ -7,10 +7,11 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 from paddle.base.layer_helper_base import LayerHelperBase
-from sot_guards import Guard, Source, equals, holds
 
 from sot_core.backends.native.tensors import matcher
 from sot_core.sir.graph import Meta
+from sot_core.tracer.saved_tensors import hooks
+from sot_guards import Guard, Source, equals, holds
 
 UNSET = "unset"
 """The place of a tensor that has no storage yet."""
@@ -60,11 +61,13 @@ def mode_guards() -> list[Guard]:
     grad = Source("{}()", core._has_grad, label="paddle.is_grad_enabled()")
     dtype = Source("{}()", LayerHelperBase.get_default_dtype, label="paddle.get_default_dtype()")
     autocast = Source("{}()", _autocast_state, label="the state of paddle.amp.auto_cast")
+    saving = Source("{}.are_set", hooks, label="whether saved_tensors_hooks are set")
     guards = [
         holds("{}", Source("{}()", framework.in_dygraph_mode, label="paddle.in_dynamic_mode()")),
         holds("{} is {}", grad, core._has_grad()),
         equals(dtype, LayerHelperBase.get_default_dtype()),
         holds("{} == {}" if is_autocast_on() else "{} is {}", autocast, _autocast_state()),
+        holds("{} is {}", saving, hooks.are_set),
     ]
     if _HAS_DEVICES:
         device = Source(
