@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
+import os
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,6 +33,12 @@ def wait_until_compiled() -> None:
             graph.advance(wait=False)
         for graph in graphs:
             graph.advance(wait=True)
+
+
+def _describe(error: Exception) -> str:
+    """A fault of ours, with the place that a bug report needs."""
+    place = traceback.extract_tb(error.__traceback__)[-2:][0]
+    return f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
 
 
 @dataclass(eq=False)
@@ -76,7 +84,7 @@ class NativeGraph:
         except BuildError as error:
             cause = str(error)
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
+            cause = _describe(error)
         finally:
             self._lock.release()
         self._settle(self._graph.replay)
@@ -127,7 +135,7 @@ class NativeGraph:
             except checking.CannotReplay:
                 cause = ""
             except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
+                cause = _describe(error)
             if cause != "":
                 self._conclude(piece, compiled, cause)
         return (piece.function or piece.graph.replay)(*arguments)

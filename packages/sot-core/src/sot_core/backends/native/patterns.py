@@ -181,7 +181,7 @@ def fold_epilogues(roots: Sequence[Node]) -> None:
             elif not _absorb(parts, user, last, axis, uses):
                 break
             claimed.add(last := user)
-        if not parts.keys() & {"low", "high"} and (relu := _rectifier(last, uses)):
+        if not parts.keys() & {"low", "high"} and (relu := _rectifier(last, uses)) is not None:
             parts["rectifies"], last = True, relu
         if parts:
             if "addend" in parts:
@@ -194,14 +194,13 @@ def fold_epilogues(roots: Sequence[Node]) -> None:
 
 def _rectifier(value: Node, uses: _Uses) -> Node | None:
     """``where(value > 0, value, 0)``, if that is all that uses the value."""
-    users = uses.users[value]
-    if len(users) != 2 or not (users[0] and users[1]):
+    test, choice, *others = *uses.users[value], None, None
+    if test is None or choice is None or len(others) > 2:
         return None
-    test, choice = users[0], users[1]
     is_test = test.op == "gt" and test.inputs[0] is value and constant_value(test.inputs[1]) == 0
     is_choice = choice.op == "where" and choice.inputs[:2] == (test, value)
     is_zero = is_choice and repr(constant_value(choice.inputs[2])) in ("0", "0.0")
-    return choice if is_test and is_zero and uses.only_user(test) else None
+    return choice if is_test and is_zero and len(uses.users[test]) == 1 else None
 
 
 def _absorb(parts: dict[str, Any], user: Node, value: Node, axis: int, uses: _Uses) -> bool:
