@@ -1,0 +1,179 @@
+"""Captures a function as one graph of its arguments, in which the free axes are symbols."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from sot_core import (
+    BreakGraphError,
+    Graph,
+    Value,
+    allow_dynamic_shape_guard,
+    leaves,
+    translate_afresh,
+)
+from sot_export.errors import ExportError, error_at, summary
+
+Axis = tuple[int, int]
+"""An argument's index, and one of its axes."""
+
+
+@dataclass
+class Call:
+    """One call of the function. It has changed none of its tensors."""
+
+    args: list[Any]
+    graph: Graph
+    inputs: Sequence[Any]
+    results: list[Any]
+    """The tensors that the function returned, out of any lists, tuples and dicts."""
+    outputs: list[Value | None]
+    """The graph's value for each result, unless the result existed before the call."""
+
+
+def tensors_in(structure: Any) -> list[Any]:
+    return [leaf for leaf in leaves(structure) if isinstance(leaf, paddle.Tensor)]
+
+
+def free_axes(args: Sequence[Any], dynamic_axes: Mapping[int, Sequence[int]] | None) -> list[Axis]:
+    if not isinstance(dynamic_axes, (Mapping, type(None))):
+        raise TypeError(f"dynamic_axes must be a dict such as {{0: [0]}}, not {dynamic_axes!r}")
+    found = []
+    for index, axes in (dynamic_axes or {}).items():
+        if type(index) is not int or not 0 <= index < len(args):
+            raise ValueError(f"dynamic_axes names argument {index!r}, but there are {len(args)}")
+        if not isinstance(args[index], paddle.Tensor):
+            raise ValueError(f"dynamic_axes names argument {index}, which is not a tensor")
+        rank = args[index].ndim
+        for axis in [axes] if isinstance(axes, int) else axes:
+            if type(axis) is not int or not -rank <= axis < rank:
+                raise ValueError(
+                    f"dynamic_axes names axis {axis!r} of argument {index}, which has {rank} axes"
+                )
+            found.append((index, axis % rank))
+    return sorted(set(found))
+
+
+def capture(fn: Callable[..., Any], args: Sequence[Any], axes: Sequence[Axis]) -> list[Call]:
+    """Calls of ``fn``: on the arguments, then at other sizes. The last one has the general graph."""
+    # A tensor that is passed twice has to be two inputs of the model.
+    args = _detached(args)
+    with _evaluating(fn), paddle.no_grad(), allow_dynamic_shape_guard(True):
+        first = _Capturer(fn)(args)
+        if not axes:
+            return [first]
+        # A size becomes a symbol when it changes, so exactly the free ones are changed.
+        capturer = _Capturer(fn)
+        return [capturer(args), capturer(_resized(args, _other_sizes(fn, args, axes)))]
+
+
+class _Capturer:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._name = getattr(fn, "__qualname__", type(fn).__name__)
+        self._translated = translate_afresh(fn, self._backend, full_graph=True)
+        self._runs: list[tuple[Graph, Sequence[Any], Sequence[Any]]] = []
+
+    def __call__(self, args: list[Any]) -> Call:
+        self._runs.clear()
+        try:
+            returned = self._translated(*args)
+        except BreakGraphError as error:
+            problem = f"{self._name} cannot be saved as one model, because its graph breaks:"
+            raise ExportError(f"{problem}\n{error}") from None
+        if len(self._runs) > 1:
+            raise error_at(self._runs[1][0].statements[0], "a second graph begins here")
+        graph, inputs, outputs = self._runs[0] if self._runs else (Graph((), (), ()), (), ())
+        values = {id(real): value for value, real in zip(graph.outputs, outputs)}
+        results = [leaf for leaf in leaves(returned) if leaf is not None]
+        for result in results or [None]:
+            if not isinstance(result, paddle.Tensor):
+                raise ExportError(
+                    f"{self._name} returns a {type(result).__name__}, but a saved model can only "
+                    "return tensors, alone or in lists, tuples and dicts"
+                )
+        return Call(args, graph, inputs, results, [values.get(id(each)) for each in results])
+
+    def _backend(self, graph: Graph, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            with graph.rehearsal(inputs) as stand_ins:
+                outputs = graph.replay(*stand_ins)
+            self._runs.append((graph, inputs, outputs))
+            return outputs
+
+        return run
+
+
+@contextlib.contextmanager
+def _evaluating(fn: Any) -> Iterator[None]:
+    """As with ``paddle.jit.save``, a Layer is saved in evaluation mode."""
+    owner = getattr(fn, "__self__", fn)
+    layers = owner.sublayers(include_self=True) if isinstance(owner, paddle.nn.Layer) else []
+    modes = [layer.training for layer in layers]
+    for layer in layers:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer, mode in zip(layers, modes):
+            layer.training = mode
+
+
+def _other_sizes(fn: Callable[..., Any], args: list[Any], axes: Sequence[Axis]) -> dict[Axis, int]:
+    """New sizes that the function accepts. Equal sizes share a symbol, so few may be equal."""
+    sizes = {axis: args[axis[0]].shape[axis[1]] for axis in axes}
+    groups = collections.defaultdict(list)
+    for axis, size in sizes.items():
+        groups[size].append(axis)
+    failures: list[Exception] = []
+
+    def move(group: Sequence[Axis], size: int, attempts: int) -> bool:
+        nearby = (2 * size, size + 1, size - 1, size // 2, *(size * n for n in range(3, 9)))
+        unused = [n for n in dict.fromkeys(nearby) if n > 1 and n not in (size, *sizes.values())]
+        for candidate in unused[:attempts]:
+            try:
+                _Capturer(fn)(_resized(args, sizes | dict.fromkeys(group, candidate)))
+            except Exception as error:
+                failures.append(error)
+            else:
+                sizes.update(dict.fromkeys(group, candidate))
+                return True
+        return False
+
+    for size, group in groups.items():
+        if not move(group, size, attempts=6):
+            names = " and ".join(f"axis {axis} of argument {index}" for index, axis in group)
+            cause = f": {summary(failures[-1])}" if failures else ""
+            raise ExportError(f"{names} cannot be free: no other size that was tried works{cause}")
+        # The sizes were equal in the example, which may have been by chance.
+        positions = dict.fromkeys(position for _, position in group)
+        parts = [[axis for axis in group if axis[1] == position] for position in positions]
+        for part in [*parts, *([axis] for axis in group)]:
+            if sum(each == sizes[part[0]] for each in sizes.values()) > len(part):
+                move(part, size, attempts=3)
+    return sizes
+
+
+def _detached(args: Sequence[Any]) -> list[Any]:
+    def detach(item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(detach, item))
+        if type(item) is dict:
+            return {key: detach(each) for key, each in item.items()}
+        return item.detach() if isinstance(item, paddle.Tensor) else item
+
+    return [detach(each) for each in args]
+
+
+def _resized(args: list[Any], sizes: Mapping[Axis, int]) -> list[Any]:
+    """Repeats the example's own contents, which are valid indices, masks and so on."""
+    args = list(args)
+    for (index, axis), size in sizes.items():
+        array = args[index].numpy().take(range(size), axis, mode="wrap")
+        args[index] = paddle.to_tensor(array, place=args[index].place)
+    return args

@@ -1,0 +1,5 @@
+import sys
+
+from sot_psdb.cli import main
+
+sys.exit(main())

@@ -1,0 +1,80 @@
+"""The parts of a report. They are plain data, and hold none of the user's tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sot_core.reasons import BreakGraphReasonBase
+
+
+@dataclass
+class Finding:
+    filename: str
+    lineno: int
+
+
+@dataclass
+class Operator(Finding):
+    """A statement of a graph."""
+
+    name: str
+    text: str
+    seconds: float
+    """What one call of it takes in eager mode."""
+    replayed: str | None
+    """Why it is replayed, unless it is compiled."""
+
+
+@dataclass
+class CapturedGraph(Finding):
+    name: str
+    runs: int
+    backend: str
+    inputs: list[str]
+    statements: list[Operator]
+    outputs: list[str]
+    code: str
+    """What the backend generated, if it has anything to show."""
+
+    @property
+    def seconds(self) -> float:
+        """What all its runs would take in eager mode."""
+        return self.runs * sum(each.seconds for each in self.statements)
+
+    def __str__(self) -> str:
+        inputs = [f"    {each}" for each in self.inputs]
+        body = [f"    {each.text}" for each in self.statements]
+        ending = f"    return {', '.join(self.outputs)}"
+        return "\n".join([f"graph {self.name}(", *inputs, "):", *body, ending])
+
+
+@dataclass
+class Break(Finding):
+    reason: BreakGraphReasonBase
+    runs: int
+
+
+@dataclass
+class Fallback(Finding):
+    name: str
+    message: str
+    runs: int
+
+
+@dataclass
+class Recompile(Finding):
+    name: str
+    guards: list[str]
+    """For each earlier translation, the guard that failed and the value that it found."""
+    seconds: float
+    """What the new translation took, without compiling it."""
+
+
+@dataclass
+class Replayed(Finding):
+    """All calls of one operator on one line that were left out of compiled code."""
+
+    name: str
+    reason: str
+    runs: int
+    seconds: float
