@@ -33,3 +33,13 @@ def run_script(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture
+def fresh_translator():
+    """Empty caches and counters, and every graph compiled however small."""
+    import sot_core
+
+    sot_core.reset()
+    with sot_core.min_graph_size_guard(0):
+        yield

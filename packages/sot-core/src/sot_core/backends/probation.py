@@ -50,16 +50,24 @@ class OnProbation:
         return expected
 
     def _watched(self, *inputs: Any) -> Sequence[Any]:
+        versions = self._versions(inputs)
         try:
             return tuple(self._function(*inputs))
         except SotError:
             raise
         except Exception as error:
+            if self._versions(inputs) != versions:
+                raise
             failure = f"{type(error).__name__}: {error}"
         # If replay fails too, the error is the program's own.
         outputs = self._graph.replay(*inputs)
         self._demote(failure)
         return outputs
+
+    def _versions(self, inputs: Sequence[Any]) -> list[int]:
+        """Once an input has been changed in place, the graph cannot be run again."""
+        watched = () if self._is_repeatable else inputs
+        return [each.inplace_version for each in watched if isinstance(each, paddle.Tensor)]
 
     def _demote(self, cause: str) -> None:
         self.run = self._graph.replay

@@ -113,5 +113,6 @@ def _parse(template: str, count: int) -> tuple[Any, Any]:
     if re.fullmatch(r"\{\}\((\{\}(, \{\})*)?\)", template):
         return Step.CALL, None
     names = [f"o{index}" for index in range(count)]
-    function: Callable[..., Any] = eval(f"lambda {', '.join(names)}: {template.format(*names)}", {})
+    source = f"lambda {', '.join(names)}: {template.format(*names)}"
+    function: Callable[..., Any] = eval(compile(source, "<guards>", "eval"), {})
     return Step.CALL, function

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from sot_guards import pinned
 
 from sot_core.bytecode.composites import type_name
 from sot_core.errors import BreakGraphError
@@ -56,6 +57,8 @@ _ORDINARY_C_TYPES = (
     "numpy",
     "paddle",
     "_thread",
+    "_contextvars",
+    "itertools",
     "re",
 )
 
@@ -221,7 +224,7 @@ def _get_member(t: Tracer, descriptor: Any, owner: Value) -> Any:
         return pinned_class(t, t.type_of(owner))
     if name == "__dict__":
         if base is type:
-            raise unsupported("a class's __dict__")
+            return t.read(vars(owner.value), pinned(owner.value).apply(descriptor.__get__))  # type: ignore[attr-defined]
         attributes_of(t, owner)
         return instance_dict(t, owner)
     if isinstance(owner, Tensor) and not name.startswith("__") and base.__name__ == "Tensor":
@@ -230,6 +233,8 @@ def _get_member(t: Tracer, descriptor: Any, owner: Value) -> Any:
         )
     if isinstance(owner, Symbolic) or base in (int, float):
         return folding.fold(t, descriptor.__get__, [scalar_of(t, owner)])
+    if base is np.ndarray and name == "T":
+        return folding.fold(t, np.ndarray.transpose, [owner])
     if base is np.ndarray and name in _ARRAY_FACTS:
         return _array_fact(t, owner, name)
     is_stored = type(descriptor) is types.MemberDescriptorType or base in _TRANSPARENT

@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING
 
 from sot_core.errors import BreakGraphError, FallbackError
 from sot_core.reasons import BreakGraphReasonBase
-from sot_core.tracer.frames import Frame
+from sot_core.tracer.frames import Author, Frame
+from sot_core.tracer.values import unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 LOOP_ROUNDS = 20_000
+HELPER_ROUNDS = 1_000
+"""Of a loop without tensor work in a built-in or a library, which is quicker run for real."""
 CALL_DEPTH = 400
 STATEMENTS = 100_000
 STEPS = 5_000_000
-ITEMS = 100_000
+ITEMS = 8_000
 """The longest container that is unpacked item by item."""
 TRANSLATIONS = 64
 """Of one function, or one place after a break."""
@@ -42,6 +45,9 @@ class BreakEarlier(BreakGraphError):
 
 
 def check_loop(t: Tracer, frame: Frame) -> None:
+    is_idle_helper = frame.author is not Author.USER and t.work == frame.work_before
+    if is_idle_helper and frame.rounds > HELPER_ROUNDS and frame.called_at is not None:
+        raise unsupported(f"a loop of more than {HELPER_ROUNDS} rounds in a helper")
     if frame.rounds > LOOP_ROUNDS:
         # From the frame's start, which saves tracing all those rounds again.
         start = 0 if frame.called_at is None else frame.called_at + 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import sys
 import types
 import weakref
@@ -44,6 +45,15 @@ Keywords = dict[str, Value]
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
+# Operations that fail if their method is missing, without trying another.
+_OPERATIONS: dict[str, Any] = {
+    "__call__": lambda function: function(),
+    "__len__": len,
+    **{
+        f"__{name}__": getattr(operator, name)
+        for name in ("getitem", "setitem", "delitem", "neg", "pos", "invert", "abs")
+    },
+}
 _INPUT_AND_OUTPUT = ("print", "open", "input", "write", "warn", "flush")
 
 
@@ -68,6 +78,9 @@ def call_special(t: Tracer, owner: Value, name: str, args: Arguments, kwargs: Ke
     """Calls a special method, which is looked up on the type alone."""
     cls = t.type_of(owner)
     method = t.lookup(cls, name)
+    if method is None and name in _OPERATIONS:
+        operands = [] if name == "__call__" else args
+        raise folding.rejection(t, _OPERATIONS[name], owner, *operands)
     if method is None:
         raise unsupported(f"{cls.__name__}.{name}")
     return call_method(t, method, owner, args, kwargs)
@@ -174,6 +187,9 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
     code_value = t.look(get_field(t, function, "__code__") or NONE)
     assert isinstance(code_value, Constant)
     code = code_value.value
+    # Closures of a library are known by their code.
+    if meaning := meaning_of(code):
+        return meaning(t, function, *args, **kwargs)
     namespace = t.look(get_field(t, function, "__globals__") or NONE)
     real_namespace = namespace.value if isinstance(namespace, Constant) else namespace.real  # type: ignore[attr-defined]
     if real_namespace is None or code.co_flags & _ASYNC:

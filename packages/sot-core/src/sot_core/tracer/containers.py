@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import re
 import types
 from collections.abc import Hashable, Iterable
@@ -13,7 +14,9 @@ from sot_guards import Source, equals, exists, holds, is_comparable
 from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import budgets
 from sot_core.tracer.values import (
+    DESCRIPTORS,
     SCALARS,
+    Address,
     Constant,
     Object,
     Symbolic,
@@ -30,6 +33,7 @@ SEQUENCES = (list, tuple, collections.deque)
 MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
 SETS = (set, frozenset)
 _BASES = (*SEQUENCES, *MAPPINGS, *SETS, int, float, str)
+_LOWEST_ADDRESS = 1 << 22
 _LAYER_TABLE = re.compile(r"(?<=\.)_(parameters|sub_layers|buffers)$")
 
 
@@ -93,36 +97,102 @@ def scalar_of(t: Tracer, value: Value) -> Value:
     return t.look(value.contents)
 
 
+class _Compared:
+    """A key that is an object, but equal to others by its contents.
+
+    With a ``kind``, it equals only keys of that kind.
+    """
+
+    def __init__(self, value: Value, contents: Hashable, kind: type | None = None) -> None:
+        self.value, self.contents, self.kind = value, contents, kind
+
+    def __hash__(self) -> int:
+        return hash(self.contents)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is _Compared:
+            return self.kind is other.kind and self.contents == other.contents
+        return self.kind is None and self.contents == other
+
+
 def key_of(t: Tracer, value: Value) -> Hashable:
-    """What stands for a value in a table: constants themselves, and objects by identity."""
+    """What stands for a value in a table: constants themselves, and most objects by identity."""
     value = t.concrete(value)
     if isinstance(value, Constant):
         if type(value.value) is slice or value.value != value.value:
             raise unsupported("a slice or NaN as a key")
+        _keep_addresses_apart(t, value.value)
         return value.value  # type: ignore[no-any-return]
     assert isinstance(value, Object)
+    if isinstance(value, Address):
+        _keep_addresses_apart(t, value)
+        return value
     if value.cls is tuple:
         return tuple(key_of(t, item) for item in items_of(t, value))
     t.lookup(value.cls, "__eq__"), t.lookup(value.cls, "__hash__")
-    is_plain = all(
-        type_lookup(value.cls, n, None) is vars(object)[n] for n in ("__eq__", "__hash__")
+    methods = [type_lookup(value.cls, name, None) for name in ("__eq__", "__hash__")]
+    owners = {getattr(each, "__objclass__", None) for each in methods if type(each) in DESCRIPTORS}
+    base = owners.pop() if len(owners) == 1 and type(methods[0]) is type(methods[1]) else None
+    if base is object or isinstance(value, Tensor):
+        t.identify(value)
+        return value
+    if base is tuple:
+        return _Compared(value, key_of(t, new_tuple(*items_of(t, value))))
+    if base is frozenset:
+        return _Compared(value, frozenset(members_of(t, value)))
+    if base in (int, float, str):
+        return _Compared(value, key_of(t, scalar_of(t, value)))
+    if (fields := _compared_fields(t, value, methods)) is not None:
+        return _Compared(value, key_of(t, new_tuple(*fields)), value.cls)
+    raise unsupported(f"a {value.cls.__name__} as a key")
+
+
+def _compared_fields(t: Tracer, value: Object, methods: list[Any]) -> list[Any] | None:
+    """What a dataclass compares, if ``dataclasses`` wrote both its equality and its hash."""
+    own = vars(value.cls)
+    is_generated = all(
+        type(each) is types.FunctionType
+        and own.get(each.__name__) is each
+        and each.__code__.co_filename == "<string>"
+        for each in methods
     )
-    if not (is_plain or isinstance(value, Tensor)) or value.cls is types.MethodType:
-        raise unsupported(f"a {value.cls.__name__} as a key")
-    t.identify(value)
-    return value
+    if not is_generated or "__dataclass_fields__" not in own:
+        return None
+    names = [field.name for field in dataclasses.fields(value.cls) if field.compare]
+    fields = [t.call(Constant(getattr), value, Constant(name)) for name in names]
+    return fields if all(isinstance(field, Value) for field in fields) else None
+
+
+def _keep_addresses_apart(t: Tracer, key: Any) -> None:
+    """Nobody can tell yet whether an address equals a number that is already a key."""
+    if type(key) is tuple:
+        for part in key:
+            _keep_addresses_apart(t, part)
+    elif type(key) is Address or (type(key) is int and key >= _LOWEST_ADDRESS):
+        t.numeric_keys.add(type(key))
+        if len(t.numeric_keys) > 1:
+            raise unsupported("an id among keys that are numbers")
 
 
 def value_of_key(key: Hashable) -> Value:
     if type(key) is tuple:
         return new_tuple(*map(value_of_key, key))
+    if type(key) is _Compared:
+        return key.value
     return key if isinstance(key, Value) else Constant(key)
+
+
+def _plain_key(key: Hashable) -> Hashable:
+    if type(key) is _Compared:
+        return _plain_key(key.contents)
+    return tuple(map(_plain_key, key)) if type(key) is tuple else key
 
 
 def _load_keys(t: Tracer, keys: tuple[Any, ...], source: Source, listing: Source) -> list[Hashable]:
     if len(keys) > budgets.ITEMS:
         raise unsupported(f"a collection of {len(keys)} keys")
     if is_comparable(keys):
+        _keep_addresses_apart(t, keys)
         t.guards.append(equals(listing, keys))
         return list(keys)
     t.guards.append(equals(Source("len({})", listing, label=f"len({source})"), len(keys)))
@@ -186,6 +256,15 @@ class Table:
         self.version += 1
         self._log("__delitem__", key)
 
+    def move(self, key: Hashable, *, to_end: bool) -> None:
+        """Only for a key that is there, in an ``OrderedDict``."""
+        others = [each for each in self.keys() if each != key]
+        kept = next(each for each in self._entries if each == key)
+        order = [*others, kept] if to_end else [kept, *others]
+        self.version += order != self.keys()
+        self._entries = {each: self._entries[each] for each in order}
+        self._log("move_to_end", key, Constant(to_end))
+
     def keys(self) -> list[Hashable]:
         if self._known is not None:
             self._settle_keys()
@@ -222,7 +301,7 @@ class Table:
     def _load(self, key: Hashable) -> Value:
         owner = self._owner
         assert owner.source
-        real_key, operand = self._real_keys.get(key, (key, key))
+        real_key, operand = self._real_keys.get(key) or (_plain_key(key),) * 2
         label = f"{self._prefix}{key}" if self._prefix is not None and type(key) is str else ""
         source = owner.source.item(operand, label)
         if owner.cls not in (dict, collections.OrderedDict):

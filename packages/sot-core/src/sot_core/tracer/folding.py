@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import cmath
 import collections
+import functools
 import math
 import os
 import re
@@ -32,6 +33,7 @@ from sot_core.tracer.values import (
     PLACES,
     SCALARS,
     TYPE_EXPRESSIONS,
+    Address,
     Constant,
     Object,
     Symbolic,
@@ -39,9 +41,10 @@ from sot_core.tracer.values import (
     Value,
     error,
     is_constant,
+    is_written_in_python,
     unsupported,
 )
-from sot_core.tracer.world import call_source
+from sot_core.tracer.world import HIGHEST_SYMBOL, call_source
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -52,11 +55,13 @@ _IMMUTABLE += (np.dtype, re.Pattern, re.Match, *TYPE_EXPRESSIONS)
 _LIMITS = (np.finfo, np.iinfo, core.finfo, core.iinfo)
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _ARRAY_READERS = """__getitem__ __len__ __bool__ __float__ __int__ __index__ __neg__ __abs__ all any
-    argmax argmin astype copy cumsum flatten item max mean min prod round std sum tolist"""
+    argmax argmin astype copy cumsum flatten item max mean min prod ravel repeat reshape
+    round squeeze std sum swapaxes tolist transpose"""
 _NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array array_equal ceil clip
     concatenate cos cumprod cumsum exp eye finfo floor full iinfo isfinite isinf isnan isscalar
     issubdtype linspace log max mean median min ndim ones prod repeat round shape sin size sort
-    sqrt stack sum tile tril triu where zeros"""
+    sqrt stack sum tile tril triu where zeros asarray diag diff dot expand_dims flip full_like
+    identity isclose ones_like outer reshape roll squeeze transpose zeros_like"""
 _PURE = [
     *(
         getattr(builtins, name)
@@ -97,8 +102,9 @@ def fold(
     args: Sequence[Value],
     kwargs: dict[str, Value] | None = None,
 ) -> Value:
-    if (text := _deferred_text(t, function, args, kwargs)) is not None:
-        return text
+    for defer in (_deferred_text, _deferred_number):
+        if result := defer(t, function, args, kwargs):
+            return result  # type: ignore[no-any-return]
     copies = _Copies(t)
     real_args = [copies.to_real(arg) for arg in args]
     real_kwargs = {name: copies.to_real(arg) for name, arg in (kwargs or {}).items()}
@@ -111,11 +117,36 @@ def fold(
     except (ArithmeticError, LookupError, ValueError, TypeError) as raised:
         failure = raised
     else:
+        if type(result) is np.ndarray and result.base is not None:
+            return copies.to_view(result, function, real_args, real_kwargs)
         return copies.to_value(result)
     # Only the plainest errors are all in their arguments. For the rest, the real call decides.
     if type(failure) in (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError):
         raise error(type(failure), *failure.args)
     raise unsupported(f"{name} with these arguments")
+
+
+def rejection(t: Tracer, function: Callable[..., Any], *operands: Value) -> Exception:
+    """The error of an operation for which no operand has a method, in CPython's own words."""
+    try:
+        function(*(_namesake(t, t.type_of(operand)) for operand in operands))
+    except TypeError as raised:
+        return error(TypeError, *raised.args)
+    except Exception:
+        pass
+    return unsupported(f"{function.__name__} on these operands")
+
+
+def _namesake(t: Tracer, cls: type) -> Any:
+    """An instance of a class with the same name and built-in base, and no code of the user's."""
+    if cls in SCALARS or cls is base_of(cls):
+        return range(0) if cls is range else cls()
+    base = base_of(cls) or object
+    if t.lookup(cls, "__index__") or not all(
+        is_written_in_python(each) or each in base.__mro__ for each in cls.__mro__
+    ):
+        raise unsupported(f"this operation on a {cls.__name__}")
+    return type(cls.__name__, (base,), {})()
 
 
 def to_real(t: Tracer, value: Value) -> Any:
@@ -133,9 +164,29 @@ def _deferred_text(t: Tracer, function: Any, args: Sequence[Value], kwargs: Any)
         return None
     if function is str.join and t.type_of(args[-1]) in (list, tuple):
         function, args = _join, [args[0], *items_of(t, args[1])]
-    if not all(t.type_of(arg) in (str, int, float, bool) for arg in args):
+    return deferred(t, function, args) if _are_scalars(t, args) else None
+
+
+def _deferred_number(t: Tracer, function: Any, args: Sequence[Value], kwargs: Any) -> Value | None:
+    """A number made from symbols is a symbol too, whichever pure function makes it."""
+    is_numeric = getattr(function, "__objclass__", None) in (int, float) or (
+        getattr(function, "__module__", None) == "math" or function in (round, pow, hash)
+    )
+    if kwargs or not is_numeric or not _are_scalars(t, args):
         return None
-    return deferred(t, function, args)
+    if not any(isinstance(t.look(arg), Symbolic) for arg in args):
+        return None
+    result = deferred(t, function, [t.look(arg) for arg in args])
+    if not isinstance(result, Unread) or type(result.real) not in (int, float):
+        return result
+    if result.seen is None and abs(result.real) < HIGHEST_SYMBOL:
+        t.type_of(result)
+        result.seen = Symbolic(t.new_symbol(result.real, result.source), result.source)
+    return result
+
+
+def _are_scalars(t: Tracer, args: Sequence[Value]) -> bool:
+    return all(type(a) is not Address and t.type_of(a) in (str, int, float, bool) for a in args)
 
 
 def deferred(t: Tracer, function: Any, args: Sequence[Value]) -> Value | None:
@@ -217,6 +268,20 @@ class _Copies:
             value.contents = True
         return array
 
+    def to_view(self, view: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Value:
+        """The call is made again on the real array, so that the two go on sharing storage."""
+        if id(view) in self._originals or view.dtype.hasobject:
+            return self.to_value(view)
+        operands = [self.to_value(a) if type(a) is np.ndarray else Constant(a) for a in args]
+        if kwargs:
+            function = functools.partial(function, **kwargs)
+        arrays = [real for real, _ in self._originals.values() if type(real) is np.ndarray]
+        if not all(any(array is arg for arg in args) for array in arrays):
+            raise unsupported("a view of an array inside another argument")
+        array = Object(np.ndarray, recipe=(function, *operands))
+        array.real = view
+        return array
+
     def to_value(self, real: Any) -> Value:
         t, kind = self._t, type(real)
         if id(real) in self._originals:
@@ -229,7 +294,6 @@ class _Copies:
             return new_dict(t, ((key, self.to_value(item)) for key, item in real.items()))
         if kind is set:
             return Object(set, real)
-        # A view would have to stay one, so only arrays with storage of their own are kept.
         if kind is np.ndarray and real.base is None and not real.dtype.hasobject:
             array = Object(np.ndarray, recipe=(np.copy, Constant(real)))
             array.real = real

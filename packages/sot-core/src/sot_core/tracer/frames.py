@@ -21,6 +21,7 @@ from sot_core.tracer.values import NONE, Generator, Value
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
+_OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _PADDLES_LAYERS = ("paddle.nn.layer.", "paddle.vision.models.")
 # These manage state that only the real calls can keep right.
@@ -103,7 +104,10 @@ def program_of(code: CodeType) -> Program:
 
 
 def forget_programs() -> None:
-    _programs.clear()
+    """Our own code stays, since it never changes and most translations need it."""
+    for key, program in list(_programs.items()):
+        if not program.code.co_filename.startswith(_OWN_PACKAGE):
+            _programs.pop(key, None)
     _liveness.cache_clear()
 
 
@@ -123,7 +127,9 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
         return Author.SEALED if module.startswith(_SEALED_PADDLE) else Author.LIBRARY
     if "site-packages" in path or "dist-packages" in path:
         return Author.USER if _uses_paddle(package) else Author.LIBRARY
-    is_standard = path.startswith((_STANDARD_LIBRARY, "<frozen ")) and package != "test"
+    is_standard = (
+        path.startswith((_STANDARD_LIBRARY, "<frozen ", "<sot ", "<guards>")) and package != "test"
+    )
     return Author.LIBRARY if is_standard or package in ("sot_core", "sot_guards") else Author.USER
 
 

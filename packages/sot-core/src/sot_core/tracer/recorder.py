@@ -18,12 +18,21 @@ from sot_core.primitives.dtypes import dtype_name
 from sot_core.reasons import (
     DataDependencyOperationBreak,
     DygraphInconsistentWithStaticBreak,
+    UnsupportedOperationBreak,
 )
 from sot_core.sir import graph
 from sot_core.sir.graph import Graph, Meta, Statement, leaves, map_leaves
 from sot_core.sir.symbols import MIN_SIZE, Expr, Size, Symbol, specialize, symbols_in
 from sot_core.tracer import devices
-from sot_core.tracer.containers import base_of, items_of, new_dict, scalar_of, slice_parts, table_of
+from sot_core.tracer.containers import (
+    base_of,
+    items_of,
+    length_source,
+    new_dict,
+    scalar_of,
+    slice_parts,
+    table_of,
+)
 from sot_core.tracer.folding import to_real, to_value
 from sot_core.tracer.values import Constant, Object, Symbolic, Tensor, Value, number
 
@@ -172,6 +181,7 @@ class Recorder:
         if isinstance(value, Object):
             base = base_of(value.cls)
             if base in (list, tuple):
+                self._refuse_data(value)
                 return base(self._to_argument(item, tensors) for item in items_of(t, value))
             if value.cls is dict:
                 entries = table_of(t, value).items()
@@ -184,6 +194,17 @@ class Recorder:
                 reason = "sparse and distributed tensors are not captured"
                 raise BreakGraphError(DygraphInconsistentWithStaticBreak(reason))
         return to_real(t, value)
+
+    def _refuse_data(self, sequence: Object) -> None:
+        """Numbers in a long or growing list are data. A guard on each would cost more than a break."""
+        if sequence.source and sequence.contents is None and sequence.cls in (list, tuple):
+            items = sequence.real
+            is_numeric = items and type(items[0]) in (int, float, bool, list)
+            is_steady = self._t.history.is_steady(length_source(sequence), b"%d" % len(items))
+            if is_numeric and (len(items) > _LARGEST_KNOWN or not is_steady):
+                reason = UnsupportedOperationBreak("an operator is given a list of data")
+                reason.hint = "Make it a tensor or a NumPy array outside the translated function."
+                raise BreakGraphError(reason)
 
     def _array_input(self, array: Object) -> graph.Value:
         if array not in self._arrays:

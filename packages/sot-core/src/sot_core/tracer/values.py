@@ -137,6 +137,16 @@ class Generator(Object):
         """Whether its end is reported as ``EXHAUSTED``, instead of by ``StopIteration``."""
 
 
+class Address(Object):
+    """What ``id`` gives. It can be compared with another or be a key, but it has no digits yet."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Value) -> None:
+        super().__init__(int, recipe=(id, target))
+        self.target = target
+
+
 class Raised(Exception):
     """The simulated program raises this exception."""
 
@@ -174,6 +184,12 @@ def unsupported(what: str) -> BreakGraphError:
 def is_mutable_class(cls: type) -> bool:
     flags = type.__dict__["__flags__"].__get__(cls)
     return bool(flags & _HEAP_TYPE) and not flags & _IMMUTABLE_TYPE
+
+
+def is_written_in_python(cls: type) -> bool:
+    """Whether the class adds no compiled behaviour to its bases."""
+    compiled = (types.WrapperDescriptorType, types.BuiltinFunctionType)
+    return is_mutable_class(cls) and not any(type(each) in compiled for each in vars(cls).values())
 
 
 def is_constant(real: Any) -> bool:

@@ -22,6 +22,7 @@ from sot_core.tracer.values import (
     KNOWN_BY_IDENTITY,
     PLACES,
     SCALARS,
+    Address,
     Constant,
     Object,
     Symbolic,
@@ -31,7 +32,7 @@ from sot_core.tracer.values import (
     unsupported,
 )
 
-_HIGHEST_SYMBOL = 2**62
+HIGHEST_SYMBOL = 2**62
 
 
 class World:
@@ -45,6 +46,9 @@ class World:
         self.symbols: dict[str, tuple[Symbol, Source]] = {}
         self.written: set[Object] = set()
         self.class_writes: dict[tuple[int, str], Value] = {}
+        self.addresses: dict[Value | int, Address] = {}
+        self.numeric_keys: set[type] = set()
+        """Which kinds have been keys: ``Address``, and an ``int`` that might be one."""
         self._identified: set[Object] = set()
         self._objects: dict[int, Object] = {}
         self._values: dict[Source, Unread] = {}
@@ -182,7 +186,7 @@ class World:
     def _open(self, real: Any, source: Source) -> Value:
         kind = type(real)
         if kind is int or kind is float:
-            if abs(real) < _HIGHEST_SYMBOL and self.history.is_changing(source, real):
+            if abs(real) < HIGHEST_SYMBOL and self.history.is_changing(source, real):
                 self.guards.append(has_type(source, kind))
                 return Symbolic(self.new_symbol(real, source), source)
         elif (known := self._objects.get(id(real))) is not None:

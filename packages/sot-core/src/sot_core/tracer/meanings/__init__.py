@@ -11,4 +11,4 @@ from sot_core.tracer.meanings import (  # noqa: F401
     sequences,
     tensors,
 )
-from sot_core.tracer.polyfills import builtins, containers, itertools, paddle  # noqa: F401
+from sot_core.tracer.polyfills import builtins, containers, itertools, library, paddle  # noqa: F401

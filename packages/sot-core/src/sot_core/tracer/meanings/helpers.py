@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from sot_core.errors import BreakGraphError
 from sot_core.tracer import budgets, folding
 from sot_core.tracer.containers import items_of
 from sot_core.tracer.meanings.numbers import symbolic_call
-from sot_core.tracer.polyfills import builtins, containers, give_up, itertools
+from sot_core.tracer.polyfills import builtins, for_real, give_up, itertools, library
 from sot_core.tracer.registry import Outcome, means
-from sot_core.tracer.values import Symbolic, Value, unsupported
+from sot_core.tracer.values import Constant, Symbolic, Tensor, Value, unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
+_MERGED_FROM = 64
+"""The length from which CPython's sort does more than insert."""
 
-@means(give_up, containers.dict_entry)
+
+@means(give_up, for_real)
 def _give_up(t: Tracer, /, *args: Value) -> Outcome:
     raise unsupported("a built-in function with these arguments")
 
@@ -33,8 +37,20 @@ def _sum(start: Any, *numbers: Any) -> Any:
 
 
 @means(builtins.sort_order)
-def _sort_order(t: Tracer, /, *args: Value) -> Outcome:
-    return folding.fold(t, builtins.sort_order, args)
+def _sort_order(t: Tracer, ranks: Value, reverse: Value, /) -> Outcome:
+    try:
+        return folding.fold(t, builtins.sort_order, [ranks, reverse])
+    except BreakGraphError:
+        items = items_of(t, ranks)
+        # Each comparison of tensors would be a break of its own.
+        if len(items) >= _MERGED_FROM or any(isinstance(t.look(each), Tensor) for each in items):
+            raise
+    return t.inline(builtins.insertion_order, ranks, reverse)
+
+
+@means(library.has_plain_state)
+def _has_plain_state(t: Tracer, cls: Value) -> Outcome:
+    return Constant(library.has_plain_state(t.real_of(cls)))
 
 
 @means(itertools.index_patterns)

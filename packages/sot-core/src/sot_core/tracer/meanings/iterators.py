@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sot_guards import Source
+from sot_guards import holds
 
 from sot_core.bytecode import operations
 from sot_core.bytecode.instructions import EXHAUSTED
@@ -28,6 +28,7 @@ from sot_core.tracer.containers import (
     table_of,
     value_of_key,
 )
+from sot_core.tracer.folding import rejection
 from sot_core.tracer.meanings.mappings import VIEWS, viewed
 from sot_core.tracer.polyfills import iterators as polyfills
 from sot_core.tracer.recorder import Cut
@@ -157,7 +158,11 @@ for _view, (_, _part) in VIEWS.items():
 
 
 @means(iter)
-def _iter(t: Tracer, iterable: Value, /) -> Outcome:
+def _iter(t: Tracer, iterable: Value, sentinel: Value | None = None, /) -> Outcome:
+    if sentinel:
+        if not t.lookup(t.type_of(iterable), "__call__"):
+            raise unsupported("iter of what cannot be called")
+        return disguised(t, polyfills.until, polyfills.CALLABLE_ITERATOR, iterable, sentinel)
     cls, looked = t.type_of(iterable), t.look(iterable)
     if isinstance(looked, (Iterator, Generator)):
         return looked
@@ -171,6 +176,8 @@ def _iter(t: Tracer, iterable: Value, /) -> Outcome:
         return _indexed(t, looked, polyfills.SEQUENCE_ITERATOR, iter, row_at)
     if method is None and t.type_of(t.lookup(cls, "__getitem__") or NONE) is types.FunctionType:
         return disguised(t, polyfills.by_index, polyfills.SEQUENCE_ITERATOR, iterable)
+    if method is None and not t.lookup(cls, "__getitem__"):
+        raise rejection(t, iter, iterable)
     if method is None or t.is_singleton(method, None):
         raise unsupported(f"iterating over a {cls.__name__}")
     if not isinstance(method, Constant):
@@ -241,8 +248,8 @@ def _advance(t: Tracer, iterator: Value) -> Outcome:
     cls = t.type_of(iterator)
     if not isinstance(t.lookup(cls, "__next__") or NONE, Constant):
         return t.inline(polyfills.call_next, iterator)
-    if isinstance(iterator, Object) and iterator.source and (parts := _parts(iterator.real)):
-        return _peek(t, iterator, parts)
+    if isinstance(iterator, Object) and iterator.source and _parts(iterator.real):
+        return _peek(t, iterator)
     raise BreakGraphError(UnsupportedIteratorBreak(f"a {cls.__name__} cannot be looked into"))
 
 
@@ -256,21 +263,32 @@ def _parts(iterator: Any) -> list[Any] | None:
     return None if None in inner else [leaf for part in inner for leaf in part or ()]
 
 
-def _peek(t: Tracer, iterator: Object, parts: list[Any]) -> Value:
+def _peek(t: Tracer, iterator: Object) -> Value:
     """The next item of a real iterator, which the segment then takes for real."""
     assert iterator.source
-    touched = {id(each.real) for each in t.written}
-    reached = {id(referent) for referent in gc.get_referents(*parts)}
+    changed = [each for each in t.written if base_of(each.cls) in (list, *MAPPINGS)]
     # A second item starts a new segment, so that every round of a loop has the same guards.
     is_shared = any(
         other is iterator or {other.cls, iterator.cls} & {*_COMPOUND} for other in t.advanced
     )
-    if is_shared or touched & reached:
+    if is_shared or _draws_on(iterator.real, *(each.real for each in changed)):
         raise Cut
+    if changed:
+        sources = [each.source for each in changed]
+        t.guards.append(holds("not {}", iterator.source.apply(_draws_on, *sources)))
+    try:
+        upcoming = _upcoming(iterator.real)
+    except RuntimeError:
+        raise BreakGraphError(UnsupportedIteratorBreak("the container has changed size")) from None
     t.advanced.append(iterator)
     t.write(iterator, operations.advance)
     source = iterator.source.apply(_upcoming, label=f"next({iterator.source})")
-    return t.read(_upcoming(iterator.real), source)
+    return t.read(upcoming, source)
+
+
+def _draws_on(iterator: Any, *containers: Any) -> bool:
+    reached = set(map(id, gc.get_referents(*_parts(iterator) or ())))
+    return not reached.isdisjoint(map(id, containers))
 
 
 def _upcoming(iterator: Any) -> Any:

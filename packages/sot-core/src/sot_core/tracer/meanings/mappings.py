@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import types
 from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode import composites
@@ -25,10 +26,12 @@ from sot_core.tracer.registry import Outcome, means, methods
 from sot_core.tracer.values import (
     NONE,
     NOT_IMPLEMENTED,
+    TRUE,
     Constant,
     Object,
     Value,
     error,
+    new_list,
     unsupported,
 )
 
@@ -93,6 +96,33 @@ def _pop(t: Tracer, mapping: Value, key: Value, default: Value | None = None, /)
     elif default is None:
         raise error(KeyError, key)
     return found or default
+
+
+@means(collections.OrderedDict.move_to_end)
+def _move_to_end(t: Tracer, mapping: Value, /, key: Value, last: Value = TRUE) -> Outcome:
+    if t.type_of(last) is not bool:
+        raise unsupported("move_to_end with these arguments")
+    if not table_of(t, mapping).get(key_of(t, key)):
+        raise error(KeyError, key)
+    table_of(t, mapping).move(key_of(t, key), to_end=t.is_singleton(last, True))
+    return NONE
+
+
+@means(types.MappingProxyType)
+def _proxy(t: Tracer, mapping: Value, /) -> Outcome:
+    if not issubclass(t.type_of(mapping), dict):
+        raise unsupported("a proxy of this mapping")
+    return Object(types.MappingProxyType, mapping, recipe=(types.MappingProxyType, mapping))
+
+
+@means(polyfills.proxied)
+def _proxied(t: Tracer, proxy: Any) -> Outcome:
+    proxy = t.look(proxy)
+    if isinstance(proxy, Constant) or t.class_writes:
+        raise unsupported("this mappingproxy")
+    if proxy.source:
+        return t.read(polyfills.proxied(proxy.real), proxy.source.apply(polyfills.proxied))
+    return proxy.contents  # type: ignore[no-any-return]
 
 
 @means(dict.__len__)
@@ -194,16 +224,13 @@ def _register_set_method(method: Any) -> None:
         members = members_of(t, target)
         if name == "remove" and operands and operands[0] not in members:
             raise error(KeyError, *args)
+        # Listed now, since an operand may be the very set that changes.
+        logged = args if takes_item else [new_list(*map(value_of_key, keys)) for keys in operands]
         try:
             result = method(members, *operands)
         except TypeError:
             raise unsupported(f"{name} with these arguments") from None
         if changes:
-            logged = (
-                args
-                if takes_item
-                else [Object(list, list(map(value_of_key, keys))) for keys in operands]
-            )
             t.write(target, getattr(set, _IN_PLACE.get(name, name)), *logged)
         if result is members:
             return target  # type: ignore[no-any-return]

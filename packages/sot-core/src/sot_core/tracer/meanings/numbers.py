@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sot_core.sir import symbols
 from sot_core.tracer import folding
-from sot_core.tracer.containers import base_of, number_of, scalar_of
+from sot_core.tracer.containers import base_of, items_of, number_of, scalar_of
 from sot_core.tracer.registry import Outcome, means, methods
 from sot_core.tracer.values import NOT_IMPLEMENTED, Symbolic, Value, new_tuple, number
 
@@ -63,6 +63,8 @@ def _register_inherited(method: Any) -> None:
 
             return t.inline(join, *args)
         is_subclass = t.type_of(args[0]) is not method.__objclass__
+        if method is str.__mod__ and issubclass(t.type_of(args[-1]), tuple):
+            args = (*args[:-1], new_tuple(*items_of(t, args[-1])))
         plain = [scalar_of(t, arg) for arg in args] if is_subclass or function else list(args)
         if function and not kwargs and base_of(t.type_of(args[-1])) is method.__objclass__:
             if result := symbolic_call(t, function, *(plain[::-1] if is_reflected else plain)):

@@ -30,6 +30,7 @@ from sot_core.tracer.values import (
     NOTHING,
     SCALARS,
     TRUE,
+    Address,
     Constant,
     Object,
     Value,
@@ -125,7 +126,9 @@ def _find_special(t: Tracer, owner: Value, name: Value) -> Outcome:
 @means(*methods((types.FunctionType, property, classmethod, staticmethod), "__get__"))
 def _get(t: Tracer, member: Value, owner: Value, cls: Value = NONE, /) -> Outcome:
     if is_mutable_class(t.type_of(member)):
-        raise unsupported("the inherited __get__ of a descriptor")
+        if not issubclass(t.type_of(member), property) or t.is_singleton(owner, None):
+            raise unsupported("the inherited __get__ of a descriptor")
+        return t.call(get_field(t, t.look(member), "fget") or NONE, owner)
     instance = None if t.is_singleton(owner, None) else owner
     found = attributes.bind(t, member, instance, t.type_of(owner) if instance else class_in(t, cls))
     return found() if callable(found) else found  # type: ignore[no-any-return]
@@ -150,6 +153,14 @@ def _vars(t: Tracer, owner: Value | None = None, /) -> Outcome:
 @means(type)
 def _type(t: Tracer, value: Value, /) -> Outcome:
     return pinned_class(t, t.type_of(value))
+
+
+@means(id)
+def _id(t: Tracer, value: Value, /) -> Outcome:
+    value = t.look(value)
+    t.identify(value)
+    identity = id(value.value) if isinstance(value, Constant) else value
+    return t.addresses.setdefault(identity, Address(value))
 
 
 @means(callable)
@@ -346,6 +357,9 @@ def _with_traceback(t: Tracer, exception: Value, traceback: Value, /) -> Outcome
     return exception
 
 
+_PLAINLY_WORDED = tuple(cls for cls in _EXCEPTIONS if not issubclass(cls, (OSError, ImportError)))
+
+
 def _register_exception_text(method: Any) -> None:
     @means(method)
     def text(t: Tracer, exception: Value, /) -> Outcome:
@@ -354,7 +368,7 @@ def _register_exception_text(method: Any) -> None:
         return Constant(method(twin(*args)))
 
 
-for _method_of_exception in methods((BaseException, KeyError), "__str__", "__repr__"):
+for _method_of_exception in methods(_PLAINLY_WORDED, "__str__", "__repr__"):
     _register_exception_text(_method_of_exception)
 
 
@@ -401,9 +415,10 @@ def _call_unpacked(t: Tracer, function: Value, args: Value, kwargs: Value) -> Ou
 
 @means(functools.partial)
 def _partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    if issubclass(t.type_of(function), functools.partial) or not t.lookup(
-        t.type_of(function), "__call__"
-    ):
+    cls = t.type_of(function)
+    if cls is functools.partial and not t.look(function).source:
+        return t.inline(protocol.extend_partial, function, *args, **kwargs)
+    if not t.lookup(cls, "__call__") or issubclass(cls, functools.partial):
         raise unsupported("this partial")
     fields = {"func": function, "args": new_tuple(*args), "keywords": new_dict(t, kwargs.items())}
     return Object(

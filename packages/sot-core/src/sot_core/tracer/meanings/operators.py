@@ -20,6 +20,7 @@ from sot_core.tracer.values import (
     DTYPES,
     NONE,
     SCALARS,
+    Address,
     Constant,
     Symbolic,
     Tensor,
@@ -91,6 +92,8 @@ def _register_binary(
     @means(function)
     def binary(t: Tracer, left: Value, right: Value, /) -> Outcome:
         kinds = t.type_of(left), t.type_of(right)
+        if type(left) is type(right) is Address and symbol in ("==", "!="):
+            return Constant(are_identical(t, left.target, right.target) == (symbol == "=="))
         if result := symbolic_call(t, pure, left, right):
             return result
         is_in_place = function is not pure and kinds[0].__name__ == "ndarray"
@@ -103,7 +106,9 @@ def _register_binary(
                 kinds[0], reflected, 0
             )
             goes_first = kinds[0] in kinds[1].__mro__[1:] and (is_comparison or overrides)
-            tries.insert(len(names) - 1 if goes_first else len(names), mirror)
+            position = len(names) - 1 if goes_first else len(names)
+            # A list's += is no arithmetic, and so has to wait for any __radd__.
+            tries.insert(0 if kinds[0] is list and symbol == "+=" else position, mirror)
         willing = [
             (method, name, one, other)
             for method, name, one, other in tries
@@ -111,7 +116,7 @@ def _register_binary(
         ]
         if all(getattr(each[0], "value", None) is object.__eq__ for each in willing):
             if symbol not in ("==", "!="):
-                raise unsupported(f"{symbol} on these operands")
+                raise folding.rejection(t, function, left, right)
             return Constant(are_identical(t, left, right) == (symbol == "=="))
         method, _, one, other = willing[0]
         if _always_answers(t, method, one, other):
@@ -174,6 +179,7 @@ for _function in (
 ):
     _register_unary(_function, f"__{_function.__name__}__")
 _register_unary(operator.abs, "__abs__")
+_register_unary(operator.inv, "__invert__")
 for _function, _type in (
     (int, int),
     (float, float),
@@ -234,7 +240,9 @@ def _getitem(t: Tracer, container: Value, key: Value, /) -> Outcome:
     cls = t.type_of(container)
     if issubclass(cls, type) and not t.lookup(cls, "__getitem__"):
         if is_mutable_class(t.real_of(container)):
-            raise unsupported("subscripting a class")
+            if not t.lookup(t.real_of(container), "__class_getitem__"):
+                raise unsupported("subscripting a class")
+            return t.inline(protocol.subscript_class, container, key)
         return folding.fold(t, operator.getitem, [container, key])
     return call_special(t, container, "__getitem__", [key], {})
 

@@ -55,6 +55,23 @@ def _observe(function: Any, t: Tracer, /, *args: Value) -> Outcome:
 observer(threading.get_ident, sys.getrecursionlimit, os.getpid, os.getenv)
 
 
+observer(type.mro)
+
+
+@means(functools.singledispatch(len).dispatch.__code__)
+def _dispatch(t: Tracer, dispatch: Value, cls: Value, /) -> Outcome:
+    """Asked again with the guards, which so notice a new registration."""
+    return _observe(protocol.call_for_answer, t, dispatch, cls)
+
+
+@means(functools._lru_cache_wrapper.__call__)
+def _cached_call(t: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    """Only the caches of ``typing`` are known to hold pure functions."""
+    if kwargs or getattr(t.real_of(cached), "__module__", None) != "typing":
+        raise unsupported("a function with an lru_cache")
+    return _observe(protocol.call_for_answer, t, cached, *args)
+
+
 def _visible_frames(t: Tracer) -> list[Frame]:
     return [frame for frame in t.frames if frame.author is not Author.TRANSLATOR]
 

@@ -92,8 +92,28 @@ def _sorted(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
 
 
 def sort_order(ranks: list[Any], reverse: Any) -> list[int]:
-    """The indices in sorted order. The tracer needs the ranks to be constants."""
+    """The indices in sorted order. The tracer computes this outright for constant ranks."""
     return sorted(range(len(ranks)), key=ranks.__getitem__, reverse=reverse)
+
+
+def insertion_order(ranks: list[Any], reverse: Any) -> list[int]:
+    """The same for any ranks, as CPython sorts a short list: a first run, then insertions."""
+    order = list(range(len(ranks)))[:: -1 if reverse else 1]
+    if len(order) < 2:
+        return order
+    run, descends = 2, bool(ranks[order[1]] < ranks[order[0]])
+    while run < len(order) and bool(ranks[order[run]] < ranks[order[run - 1]]) is descends:
+        run += 1
+    ordered = order[:run][:: -1 if descends else 1]
+    for index in order[run:]:
+        low, high = 0, len(ordered)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (
+                (low, middle) if ranks[index] < ranks[ordered[middle]] else (middle + 1, high)
+            )
+        ordered.insert(low, index)
+    return ordered[:: -1 if reverse else 1]
 
 
 @stands_for(list.sort)

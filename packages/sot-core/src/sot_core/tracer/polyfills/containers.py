@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 from collections import OrderedDict, defaultdict, deque
+from types import MappingProxyType
 from typing import Any
 
 from sot_core.bytecode.instructions import EXHAUSTED
-from sot_core.tracer.polyfills import give_up
+from sot_core.tracer.polyfills import for_real, give_up
 from sot_core.tracer.registry import methods, stands_for
 
 _SEQUENCES = (list, tuple, deque)
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_KEYS: Any = type({}.keys())
 
 
 def _base(sequence: Any) -> Any:
@@ -62,17 +66,34 @@ def _extend_deque(queue: Any, iterable: Any, /) -> None:
         deque.append(queue, item)
 
 
+@stands_for(deque.extendleft)
+def _extend_deque_left(queue: Any, iterable: Any, /) -> None:
+    for item in list(queue) if iterable is queue else iterable:
+        deque.appendleft(queue, item)
+
+
+@stands_for(deque.copy, deque.__copy__)
+def _copy_deque(queue: Any, /) -> Any:
+    return type(queue)(queue) if queue.maxlen is None else type(queue)(queue, queue.maxlen)
+
+
+@stands_for(list.__imul__)
+def _repeat_in_place(items: list[Any], count: int, /) -> Any:
+    list.__setitem__(items, slice(None), list.__mul__(items, count))
+    return items
+
+
 def _position(sequence: Any, item: Any, start: int = 0) -> int:
     base, index = _base(sequence), start
     while index < base.__len__(sequence):
         each = base.__getitem__(sequence, index)
-        if _matches(each, item):
+        if matches(each, item):
             return index
         index += 1
     return -1
 
 
-def _matches(left: Any, right: Any) -> bool:
+def matches(left: Any, right: Any) -> bool:
     # For these, identity adds nothing to equality, and asking would only cost a guard.
     if type(left) in (int, str, tuple) or type(right) in (int, str, tuple):
         return bool(left == right)
@@ -86,8 +107,8 @@ def contains(sequence: Any, item: Any, /) -> bool:
 
 
 @stands_for(*methods(_SEQUENCES, "index"))
-def _index(sequence: Any, item: Any, /) -> int:
-    index = _position(sequence, item)
+def _index(sequence: Any, item: Any, start: int = 0, /) -> int:
+    index = _position(sequence, item, start if start >= 0 else max(len(sequence) + start, 0))
     if index < 0:
         if _base(sequence) is tuple:
             raise ValueError("tuple.index(x): x not in tuple")
@@ -111,6 +132,14 @@ def _remove(items: list[Any], item: Any, /) -> None:
     list.__delitem__(items, slice(index, index + 1))
 
 
+@stands_for(deque.remove)
+def _remove_from_deque(queue: Any, item: Any, /) -> None:
+    index = _position(queue, item)
+    if index < 0:
+        return for_real(deque.remove, queue, item)  # type: ignore[no-any-return]
+    deque.__delitem__(queue, index)
+
+
 def compare(comparison: Any, left: Any, right: Any) -> Any:
     base = _base(left)
     if not isinstance(right, base):
@@ -121,7 +150,7 @@ def compare(comparison: Any, left: Any, right: Any) -> Any:
     index = 0
     while index < base.__len__(left) and index < base.__len__(right):
         one, other = base.__getitem__(left, index), base.__getitem__(right, index)
-        if not _matches(one, other):
+        if not matches(one, other):
             return comparison is operator.ne if is_equality else comparison(one, other)
         index += 1
     return comparison(base.__len__(left), base.__len__(right))
@@ -134,7 +163,7 @@ def _register_comparison(name: str) -> None:
     )
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+for _name in _COMPARISONS:
     _register_comparison(_name)
 
 
@@ -146,16 +175,13 @@ def _fill(store: Any, mapping: Any, source: Any, keywords: dict[str, Any]) -> No
             store(mapping, key, source[key])
         source = ()
     for pair in source:
+        if isinstance(pair, (tuple, str)):
+            pair = tuple(pair)
         if type(pair) not in (tuple, list) or len(pair) != 2:
-            pair = dict_entry(pair)
+            pair = for_real(dict, [pair]).popitem()
         store(mapping, pair[0], pair[1])
     for key in keywords:
         store(mapping, key, keywords[key])
-
-
-def dict_entry(pair: Any) -> Any:
-    """Not simulated: a real dict takes the pair apart, or raises."""
-    return dict([pair]).popitem()
 
 
 @stands_for(dict.update, dict.__init__)
@@ -179,6 +205,31 @@ def _union(left: Any, right: Any, /) -> Any:
     if not isinstance(right, dict):
         return NotImplemented
     return _update_in_place(dict.copy(left), right)
+
+
+@stands_for(OrderedDict.__ior__)
+def _update_ordered_in_place(mapping: Any, source: Any, /) -> Any:
+    OrderedDict.update(mapping, source)
+    return mapping
+
+
+@stands_for(OrderedDict.__or__)
+def _ordered_union(left: Any, right: Any, /) -> Any:
+    if not isinstance(right, dict):
+        return NotImplemented
+    return _update_ordered_in_place(type(left)(left), right)
+
+
+@stands_for(OrderedDict.__ror__)
+def _reflected_ordered_union(right: Any, left: Any, /) -> Any:
+    if not isinstance(left, dict):
+        return NotImplemented
+    return _update_ordered_in_place(type(right)(left), right)
+
+
+@stands_for(defaultdict.copy, defaultdict.__copy__)
+def _copy_default(mapping: Any, /) -> Any:
+    return type(mapping)(mapping.default_factory, mapping)
 
 
 @stands_for(dict.setdefault)
@@ -207,12 +258,20 @@ def _pop_ordered(mapping: Any, /, key: Any, default: Any = EXHAUSTED) -> Any:
     return value
 
 
-@stands_for(dict.popitem, OrderedDict.popitem)
+@stands_for(dict.popitem)
 def _popitem(mapping: Any, /) -> Any:
     if not dict.__len__(mapping):
-        give_up(KeyError, "popitem(): dictionary is empty")
+        raise KeyError("popitem(): dictionary is empty")
     key = list(dict.keys(mapping))[-1]
     return key, dict.pop(mapping, key)
+
+
+@stands_for(OrderedDict.popitem)
+def _popitem_ordered(mapping: Any, /, last: Any = True) -> Any:
+    if not dict.__len__(mapping):
+        raise KeyError("dictionary is empty")
+    key = list(OrderedDict.keys(mapping))[-1 if last else 0]
+    return key, OrderedDict.pop(mapping, key)
 
 
 @stands_for(dict.clear, OrderedDict.clear)
@@ -244,7 +303,7 @@ def _equal_dicts(left: Any, right: Any, /) -> Any:
     if dict.__len__(left) != dict.__len__(right):
         return False
     for key, value in dict.items(left):
-        if not dict.__contains__(right, key) or not _matches(value, dict.get(right, key)):
+        if not dict.__contains__(right, key) or not matches(value, dict.get(right, key)):
             return False
     return True
 
@@ -252,6 +311,52 @@ def _equal_dicts(left: Any, right: Any, /) -> Any:
 @stands_for(dict.__ne__)
 def _unequal_dicts(left: Any, right: Any, /) -> Any:
     return not dict.__eq__(left, right) if isinstance(right, dict) else NotImplemented
+
+
+@stands_for(OrderedDict.__eq__)
+def _equal_ordered(left: Any, right: Any, /) -> Any:
+    equal = dict.__eq__(left, right)
+    if equal is not True or not isinstance(right, OrderedDict):
+        return equal
+    return list(OrderedDict.keys(left)) == list(OrderedDict.keys(right))
+
+
+@stands_for(OrderedDict.__ne__)
+def _unequal_ordered(left: Any, right: Any, /) -> Any:
+    return not _equal_ordered(left, right) if isinstance(right, dict) else NotImplemented
+
+
+def _register_set_operator(name: str) -> None:
+    """An operator of a view of keys, which acts as a set."""
+    method = getattr(set, name)
+    is_comparison = name.strip("_") in _COMPARISONS
+
+    @stands_for(getattr(_KEYS, name))
+    def apply(keys: Any, other: Any, /) -> Any:
+        is_set = type(other) in (set, frozenset) or isinstance(other, _KEYS)
+        if isinstance(keys, _KEYS) and (is_set or not is_comparison):
+            return method(set(keys), set(other))
+        return for_real(getattr(keys, name), other)
+
+
+for _name in (*_COMPARISONS, "and", "or", "sub", "xor", "rand", "ror", "rsub", "rxor"):
+    _register_set_operator(f"__{_name}__")
+_register_set_operator("isdisjoint")
+
+
+def proxied(proxy: Any) -> Any:
+    """The mapping that a ``mappingproxy`` shows."""
+    return gc.get_referents(proxy)[0]
+
+
+def _register_proxy_method(name: str) -> None:
+    stands_for(vars(MappingProxyType)[name])(
+        lambda proxy, /, *args: getattr(proxied(proxy), name)(*args)
+    )
+
+
+for _name in "__contains__ __getitem__ __iter__ __len__ copy get items keys values".split():
+    _register_proxy_method(_name)
 
 
 @stands_for(defaultdict.__missing__)

@@ -8,10 +8,12 @@ from typing import Any
 from sot_core.bytecode.composites import make_exception, type_name
 from sot_core.bytecode.instructions import EXHAUSTED, UNBOUND
 from sot_core.bytecode.operations import advance, find_special
-from sot_core.tracer.polyfills import give_up
+from sot_core.tracer.polyfills import for_real, give_up
 from sot_core.tracer.registry import stands_for
 
 SEQUENCE_ITERATOR = type(iter(type("Sequence", (), {"__getitem__": None})()))
+
+CALLABLE_ITERATOR = type(iter(int, 0))
 
 
 def disguise(cls: type, generator: Any) -> Any:
@@ -42,13 +44,24 @@ def by_index(sequence: Any) -> Any:
         index += 1
 
 
+def until(function: Any, sentinel: Any) -> Any:
+    while True:
+        try:
+            item = function()
+        except StopIteration:
+            return
+        if item is sentinel or sentinel == item:
+            return
+        yield item
+
+
 def backwards(sequence: Any) -> Any:
     if isinstance(sequence, dict) or type(sequence).__name__.endswith(
         ("_keys", "_values", "_items")
     ):
         return disguise(reversed, _from_the_end(list(sequence), len(sequence)))
     if find_special(sequence, "__getitem__") is UNBOUND or hasattr(type(sequence), "__reversed__"):
-        give_up(TypeError, f"'{type_name(type(sequence))}' object is not reversible")
+        return for_real(reversed, sequence)
     return disguise(reversed, _from_the_end(sequence, len(sequence)))
 
 
@@ -82,22 +95,31 @@ def throw(generator: Any, kind: Any, value: Any = None, traceback: Any = None) -
     if value is None:
         value = make_exception(kind)
     elif not isinstance(value, kind):
-        give_up(TypeError, "throw() needs an instance of the class")
+        value = kind(*value) if isinstance(value, tuple) else kind(value)
     if traceback is not None:
         value.__traceback__ = traceback
     return generator.throw(value)
 
 
-def close(generator: Any) -> None:
+def close(generator: Any) -> Any:
     try:
         generator.throw(GeneratorExit())
     except GeneratorExit:
         return None
     except StopIteration as stop:
-        if stop.value is not None:
-            give_up(RuntimeError, "what close() returns differs between Pythons")
-        return None
+        return stop.value if _CLOSE_GIVES_RESULT else None
     raise RuntimeError("generator ignored GeneratorExit")
+
+
+def _returning_when_closed() -> Any:
+    try:
+        yield
+    except GeneratorExit:
+        return True
+
+
+next(_sample := _returning_when_closed())
+_CLOSE_GIVES_RESULT = bool(_sample.close())
 
 
 @stands_for(enumerate)

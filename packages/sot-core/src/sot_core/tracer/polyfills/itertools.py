@@ -8,9 +8,12 @@ from typing import Any
 
 from sot_core.bytecode.instructions import EXHAUSTED
 from sot_core.bytecode.operations import advance
-from sot_core.tracer.polyfills import give_up
+from sot_core.tracer.polyfills import for_real, give_up
+from sot_core.tracer.polyfills.containers import matches
 from sot_core.tracer.polyfills.iterators import disguise
 from sot_core.tracer.registry import methods, stands_for
+
+_TEE = type(itertools.tee(())[0])
 
 
 @stands_for(itertools.chain)
@@ -32,7 +35,7 @@ def _flatten(iterables: Any) -> Any:
 @stands_for(itertools.count)
 def _count(start: Any = 0, step: Any = 1) -> Any:
     if type(start) not in (int, float) or type(step) not in (int, float):
-        give_up(TypeError, "a number is required")
+        return for_real(itertools.count, start, step)
     return disguise(itertools.count, _counting(start, step))
 
 
@@ -66,7 +69,7 @@ def _islice(iterable: Any, first: Any, /, *rest: Any) -> Any:
     bounds = slice(first, *rest)
     for bound in (bounds.start, bounds.stop, bounds.step):
         if bound is not None and (type(bound) is not int or bound < 0 or bounds.step == 0):
-            give_up(ValueError, "Indices for islice() must be None or an integer")
+            return for_real(itertools.islice, iterable, first, *rest)
     start, step = bounds.start or 0, bounds.step or 1
     return disguise(itertools.islice, _slicing(iter(iterable), start, bounds.stop, step))
 
@@ -168,6 +171,56 @@ def _pairing(iterator: Any) -> Any:
         if previous is not EXHAUSTED:
             yield previous, item
         previous = item
+
+
+@stands_for(itertools.tee)
+def _tee(iterable: Any, count: int = 2, /) -> Any:
+    # A tee of a tee is made by copying, which only a real one can do.
+    if type(count) is not int or count < 1 or hasattr(iterable, "__copy__"):
+        return for_real(itertools.tee, iterable, count)
+    iterator, seen = iter(iterable), []  # type: ignore[var-annotated]
+    branches = []
+    for _ in range(count):
+        branches.append(disguise(_TEE, _replaying(iterator, seen)))
+    return tuple(branches)
+
+
+def _replaying(iterator: Any, seen: list[Any]) -> Any:
+    index = 0
+    while True:
+        if index == len(seen):
+            seen.append(advance(iterator))
+        if seen[index] is EXHAUSTED:
+            return
+        yield seen[index]
+        index += 1
+
+
+@stands_for(itertools.groupby)
+def _groupby(iterable: Any, key: Any = None) -> Any:
+    return disguise(itertools.groupby, _grouping(iter(iterable), key))
+
+
+def _grouping(iterator: Any, key: Any) -> Any:
+    pending: list[Any] = []  # The item that has been read but not given, and its key.
+    current = target = EXHAUSTED
+
+    def has_pending() -> bool:
+        if not pending and (item := advance(iterator)) is not EXHAUSTED:
+            pending.append((item, item if key is None else key(item)))
+        return bool(pending)
+
+    def group(token: Any) -> Any:
+        while current is token and has_pending() and matches(target, pending[0][1]):
+            yield pending.pop()[0]
+
+    while has_pending():
+        if target is not EXHAUSTED and matches(target, pending[0][1]):
+            pending.pop()
+            continue
+        current, target = [], pending[0][1]  # type: ignore[assignment]
+        yield target, group(current)
+        current = EXHAUSTED
 
 
 def index_patterns(function: Any, *args: Any) -> list[tuple[int, ...]]:

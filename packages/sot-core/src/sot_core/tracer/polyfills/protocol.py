@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from typing import Any
 
 from sot_core.bytecode.composites import type_name
@@ -16,6 +17,10 @@ def call_descriptor(method: Any, owner: Any, args: Any, kwargs: Any) -> Any:
     if find_special(method, "__get__") is not UNBOUND:
         method = type(method).__get__(method, owner, type(owner))
     return method(*args, **kwargs)
+
+
+def call_for_answer(function: Any, *args: Any) -> Any:
+    return function(*args)
 
 
 def call_for_effect(function: Any, args: Any) -> None:
@@ -117,9 +122,14 @@ def is_false(value: Any) -> bool:
 
 def hash_by_method(value: Any) -> int:
     result = find_special(value, "__hash__")()
-    if type(result) is not int or not -(2**61) < result < 2**61:
+    if not isinstance(result, int):
         give_up(TypeError, "__hash__ method should return an integer")
-    return hash(result)
+    is_kept = result != -1 and -sys.maxsize - 1 <= result <= sys.maxsize
+    return int(result) if is_kept else int.__hash__(result)
+
+
+def subscript_class(cls: Any, key: Any) -> Any:
+    return cls.__class_getitem__(key)
 
 
 def contains(container: Any, item: Any) -> bool:
@@ -141,6 +151,10 @@ def exception_info(exception: BaseException | None) -> Any:
 
 def make_partial(function: Any, args: Any, keywords: Any) -> Any:
     return functools.partial(function, *args, **keywords)
+
+
+def extend_partial(inner: Any, /, *args: Any, **keywords: Any) -> Any:
+    return functools.partial(inner.func, *inner.args, *args, **{**inner.keywords, **keywords})
 
 
 def get_items(keys: Any, target: Any) -> Any:

@@ -1,0 +1,108 @@
+import gc
+import math
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+from sot_core import allow_dynamic_shape_guard, stats, symbolic_translate
+
+pytestmark = pytest.mark.usefixtures("fresh_translator")
+
+
+@pytest.mark.once
+def test_guards_need_no_paddle(run_script):
+    done = run_script("import sys, sot_guards; print('paddle' in sys.modules)")
+    assert done.stdout.strip() == "False", done.stderr
+
+
+def test_each_dtype_gets_its_own_translation():
+    translated = symbolic_translate(lambda x: x + 1)
+    for dtype in ("float32", "int32", "float32"):
+        x = paddle.ones([2], dtype)
+        assert translated(x).dtype == x.dtype
+    assert stats().translations == 2
+
+
+@pytest.mark.parametrize("shape", [(2,), (1024, 1024, 2)])
+def test_an_array_that_only_feeds_tensors_is_an_input(shape):
+    translated = symbolic_translate(lambda array: paddle.to_tensor(array) * 2)
+    array = np.ones(shape, "float32")
+    for _ in range(3):
+        np.testing.assert_array_equal(translated(array).numpy(), array * 2)
+        array += 1
+    assert (stats().translations, stats().fallbacks) == (1, 0)
+
+
+def test_an_array_that_steers_the_program_is_guarded_exactly():
+    def function(x, array):
+        return x * len(array) + (1 if array[0] > 0 else -1), str(array.dtype)
+
+    translated, x, array = symbolic_translate(function), paddle.ones([1]), np.array([1.0, 1.0])
+    for other in (array, array[:1], array.astype("int32"), np.array([np.nan, 1.0]), array):
+        assert translated(x, other) == function(x, other)
+    array[0] = -1
+    assert translated(x, array) == function(x, array)
+
+
+def test_sizes_that_change_become_symbols():
+    def function(x):
+        rows = x.shape[0]
+        return paddle.nn.functional.pad(x.reshape([rows * 2, -1]), [0, rows, 0, 0]) / rows
+
+    translated = symbolic_translate(function, wait=True)
+    for rows in range(2, 30):
+        x = paddle.randn([rows, 4])
+        assert paddle.allclose(translated(x), function(x))
+    assert stats().translations <= 2
+    assert stats().breaks + stats().fallbacks + stats().demotions == 0
+
+
+def test_dynamic_shapes_can_be_switched_off():
+    translated = symbolic_translate(lambda x: x + 1)
+    with allow_dynamic_shape_guard(False):
+        for rows in range(2, 6):
+            translated(paddle.ones([rows]))
+    assert stats().translations == 4
+
+
+def test_a_symbolic_int_mixes_with_floats_from_either_side():
+    def function(n):
+        return math.sin(n * 0.5), 0.5 * n, 7.5 // n, 2.0**n, n < 2.5, n / 2
+
+    translated = symbolic_translate(function)
+    with allow_dynamic_shape_guard(True):
+        for n in range(1, 30):
+            assert repr(translated(n)) == repr(function(n))
+    assert stats().translations <= 5
+
+
+def test_a_float_that_changes_every_step_does_not_recompile():
+    translated, x = symbolic_translate(lambda x, rate: x * rate + 1, wait=True), paddle.ones([4])
+    for step in range(50):
+        assert paddle.allclose(translated(x, 0.99**step), x * 0.99**step + 1)
+    assert stats().translations <= 2
+
+
+def test_the_cache_keeps_no_model_alive():
+    model = paddle.nn.Linear(4, 4)
+    symbolic_translate(lambda layer, x: layer(x), wait=True)(model, paddle.ones([1, 4]))
+    watched = weakref.ref(model), weakref.ref(model.weight)
+    del model
+    gc.collect()
+    assert [reference() for reference in watched] == [None, None]
+
+
+@pytest.mark.once
+def test_the_log_says_which_guard_failed(run_script):
+    source = """
+        import paddle, sot_core
+        scale = sot_core.symbolic_translate(lambda x, mode: x.mean() if mode == "mean" else x.sum())
+        for mode in ("mean", "mean", "sum"):
+            scale(paddle.ones([1]), mode)
+    """
+    log = run_script(source, SOT_LOG_LEVEL="2").stderr
+    assert "[Cache] Cache hit" in log
+    miss = log[log.index("[Cache] Cache miss") :]
+    assert "mode == 'mean'" in miss
+    assert "'sum'" in miss
