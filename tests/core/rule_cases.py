@@ -10,6 +10,7 @@ import paddle.nn.functional as F
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 1.0, -1.0, 0.5, 2.5, 3.0, -3.0, 6.0]
 
 
+@functools.cache
 def operands(n, m, *, special=False):
     """Arrays by name, for two sizes."""
     random = np.random.default_rng(n * 100 + m)
@@ -91,7 +92,7 @@ GENERAL = _lines("""
     assigned(a, mask, 0.5); assigned(a, slice(None, None, -1), b); assigned(t, (slice(None), [0]), row)
     assigned(a, (paddle.arange(a.shape[0]), label), 1.0); assigned(i, (0, 0), 3)
     paddle.slice(t, [1, 2], [1, -3], [99, -1]), paddle.strided_slice(a, [1], [0], [9], [2])
-    paddle.gather(a, cols, 1), paddle.index_select(t, cols, 2), paddle.gather(a, place); paddle.gather_nd(w, picks[:, :1])
+    paddle.gather(w, cols), paddle.gather(i, cols, 1), paddle.index_select(t, cols, 2), paddle.gather(a, place); paddle.gather_nd(w, picks[:, :1])
     paddle.take_along_axis(a, picks, 1), paddle.index_sample(a, picks); paddle.put_along_axis(a, picks, 2.0, 1)
     paddle.put_along_axis(a, picks, b[:, :1].tile([1, 2]), 1, "add"); paddle.scatter(w, label[:1], w[-1:] * 2)
     paddle.scatter_nd_add(w, label[:, None], square); paddle.index_add(a, label, 1, square)
@@ -167,3 +168,16 @@ def function_of(expression):
     names = [name for name in operands(1, 1) if name in used]
     scope = {"paddle": paddle, "F": F, **globals()}
     return eval(f"lambda {', '.join(names)}: ({expression})", scope), names
+
+
+def tensors_for(expression, *sizes, special=False, strided=False):
+    """Fresh operands. The floats need gradients."""
+    arrays, tensors = operands(*sizes, special=special), []
+    for array in map(arrays.get, function_of(expression)[1]):
+        if strided and array.ndim > 1 and array.dtype.kind == "f":
+            tensor = paddle.to_tensor(array.T.copy()).transpose(list(range(array.ndim))[::-1])
+        else:
+            tensor = paddle.to_tensor(array)
+        tensor.stop_gradient = array.dtype.kind != "f"
+        tensors.append(tensor)
+    return tensors

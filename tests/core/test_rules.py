@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import primitive_oracle
 import pytest
-from rule_cases import ELEMENTWISE, GENERAL, function_of, operands
+from rule_cases import ELEMENTWISE, GENERAL, function_of, tensors_for
 
 from sot_core import symbolic_translate
 from sot_core.primitives import Unlowerable, gradients, lower
@@ -88,12 +88,6 @@ def assert_close(ours, theirs, what):
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), what
     tolerance = {"float32": 2e-4, "float64": 1e-7}.get(ours.dtype.name, 0)
     np.testing.assert_allclose(ours, theirs, tolerance, tolerance / 4, err_msg=what)
-
-
-def tensors_for(expression, *sizes, **options):
-    arrays = operands(*sizes, **options)
-    chosen = [arrays[name] for name in function_of(expression)[1]]
-    return [paddle.to_tensor(x, stop_gradient=x.dtype.kind != "f") for x in chosen]
 
 
 def check(expression, *calls, dynamic=False):

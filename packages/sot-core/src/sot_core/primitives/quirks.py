@@ -37,8 +37,8 @@ def rounds_to_even() -> bool:
 
 @functools.cache
 def maximum_passes_any_nan() -> bool:
-    """Otherwise only the first operand's."""
-    return math.isnan(_C_ops.maximum(_tensor(1), _tensor(math.nan))[0])
+    """Otherwise only the second operand's."""
+    return math.isnan(_C_ops.maximum(_tensor(math.nan), _tensor(1))[0])
 
 
 @functools.cache

@@ -219,7 +219,7 @@ def _extremum(op: str, x: Node, y: Node) -> Node:
     def backward(g: Node) -> list[Node]:
         return list(map(sum_to, extremum_gradients(g, first, second, x.eq(y)), (x, y)))
 
-    return with_gradient(where(y.ne(y), x, call(op, x, y)), [x, y], backward)
+    return with_gradient(where(first, x, y), [x, y], backward)
 
 
 lowers("maximum _C_ops.maximum")(lambda x, y: _extremum("maximum", x, y))
