@@ -132,6 +132,12 @@ def double_precision(jit):
     return (jit(lambda x: (x * 0.1 + 1 / 3).exp() / 3)(x),)
 
 
+def mixed_dtypes(jit):
+    single, function = leaf().detach(), jit(lambda a, b: (a + b, b * a.exp()))
+    others = single.astype("float64").sum(), paddle.to_tensor(2)
+    return [output for other in others for output in function(single, other)]
+
+
 def unused_bad_index(jit):
     def function(x, index):
         paddle.gather(x, index)
@@ -146,7 +152,7 @@ def unused_bad_index(jit):
 
 SCENARIOS = [training, double_backward, retained_graph, outputs_that_part_ways, detached_input]
 SCENARIOS += [inputs_changed_before_backward, views_and_writes, random_draws, double_precision]
-SCENARIOS += [unused_bad_index]
+SCENARIOS += [mixed_dtypes, unused_bad_index]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

@@ -9,6 +9,7 @@ import paddle
 
 from sot_core.backends.static import derivatives
 from sot_core.backends.static.programs import can_build
+from sot_core.primitives.dtypes import is_floating
 from sot_core.sir.graph import Graph, Statement, Value, leaves
 
 _LARGEST_EXACT_INTEGER = 1 << 24
@@ -90,10 +91,17 @@ def _is_exact(statement: Statement) -> bool:
     places = {meta.place for meta in metas}
     if not statement.outputs or places != {paddle.get_device()} or any(0 in m.shape for m in metas):
         return False
-    if _may_round_otherwise(statement, {meta.dtype for meta in metas}):
+    if _promotes(statement) or _may_round_otherwise(statement, {meta.dtype for meta in metas}):
         return False
     needs_gradient = not all(value.meta.stop_gradient for value in statement.outputs)
     return (not needs_gradient or derivatives.can_join(statement)) and can_build(statement)
+
+
+def _promotes(statement: Statement) -> bool:
+    """Static mode has rules of its own for mixed dtypes, and legacy mode misreports them."""
+    dtypes = {value.meta.dtype for value in statement.inputs}
+    is_arithmetic = statement.name.endswith("__") and not statement.name.endswith("item__")
+    return len(dtypes if is_arithmetic else {*filter(is_floating, dtypes)}) > 1
 
 
 def _may_round_otherwise(statement: Statement, dtypes: set[str]) -> bool:

@@ -53,8 +53,6 @@ class StaticRun:
                 trained = [inputs[place] for place in self.trained]
                 autograd.join(_Tape(self, attempt, inputs), trained, (output,))
             output.stop_gradient = False
-            # A PyLayer's node drops what a hook on its output returns. A view's node does not.
-            outputs[self.output] = paddle._C_ops.reshape(output, output.shape)
         return outputs
 
     def _checked_program(self, inputs: Sequence[Any]) -> Program:
