@@ -3,7 +3,7 @@
     python benchmarks/kernels.py [PATTERN] [--threads 2]
 
 Each call meets a different copy of its weights, as the layers of a network do, so they are not in
-the core's own caches. Operations are counted as the textbook algorithm does them, which lets
+the caches. Operations are counted as the textbook algorithm does them, which lets
 Winograd's convolution and causal attention pass 100%.
 """
 
@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import math
+import mmap
 import os
 import re
 import time
@@ -22,7 +23,7 @@ import numpy as np
 from peak import peak_flops
 from sot_core.backends.native import library, toolchain
 
-WEIGHT_BYTES = 6 << 20
+WEIGHT_BYTES = 64 << 20
 CHANNELS_LAST, HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
 
 
@@ -38,9 +39,10 @@ class Memory:
     ) -> library.Operand:
         """``order`` lists the axes from the outermost in memory."""
         size = -(-math.prod(shape) // 16) * 16
-        copies = min(max(self.weight_bytes // (4 * size), 1), 64) if is_weight else 1
-        array = np.random.default_rng(0).standard_normal(copies * size + 16, "float32")
-        self.arrays.append(array[-array.ctypes.data % 64 // 4 :])
+        copies = min(max(self.weight_bytes // (4 * size), 1), 128) if is_weight else 1
+        # NumPy would ask for huge pages, which Paddle's tensors do not have.
+        array = np.frombuffer(mmap.mmap(-1, 4 * copies * size, mmap.MAP_PRIVATE), "float32")
+        self.arrays.append(np.random.default_rng(0).standard_normal(dtype="float32", out=array))
         strides, stride = [0] * len(shape), 1
         for axis in reversed(order or range(len(shape))):
             strides[axis], stride = stride, stride * shape[axis]

@@ -41,7 +41,7 @@ class Program:
     """Collects many calls, so that one run of the compiler serves them all."""
 
     def __init__(self, symbolic=False):
-        self.arrays, self.sizes, self.calls, self.helpers = [], [], [], []
+        self.arrays, self.sizes, self.calls = [], [], []
         self.guarded, self.expectations = [], []
         self.symbolic = symbolic
         self.random = np.random.default_rng(0)
@@ -102,30 +102,15 @@ class Program:
             fields |= {"low": -1.0, "high": 6.0}
         if "relu" in parts:
             fields["rectifies"] = True
-        if "finish" in parts:
-            fields |= {"finish": self._finisher(out.dtype, columns), "context": self.pointer(out)}
 
         def apply(value):
             value = value * scale.reshape(along) if "scale" in parts else value
             value = value + bias.reshape(along) if "bias" in parts else value
             value = value + addend if "addend" in fields else value
             value = np.clip(value, -1, 6) if "clamp" in parts else value
-            value = np.where(value > 0, value, 0) if "relu" in parts else value
-            return 1 - value / 2 if "finish" in parts else value
+            return np.where(value > 0, value, 0) if "relu" in parts else value
 
         return library.Epilogue(**fields), apply
-
-    def _finisher(self, dtype, columns):
-        name, real = f"finish{len(self.helpers)}", "float" if dtype == "float32" else "double"
-        self.helpers.append(f"""
-            static void {name}(void *out, int64_t i0, int64_t i1, int64_t j0, int64_t j1) {{
-                for (int64_t i = i0; i < i1; i++)
-                    for (int64_t j = j0; j < j1; j++) {{
-                        {real} *element = ({real} *)out + i * {columns} + j;
-                        *element = j0 % VD ? 0 : 1 - *element / 2;
-                    }}
-            }}""")
-        return name
 
     def add(self, call):
         self.calls.append(call)
@@ -139,7 +124,7 @@ class Program:
     def build(self):
         """Returns a function that makes the calls in a range."""
         cases = "\n".join(f"case {i}: {call.code} break;" for i, call in enumerate(self.calls))
-        source = f"""{"".join(self.helpers)}
+        source = f"""
             SOT_EXPORT int run(void **pointers, const int64_t *sizes, int begin, int end) {{
                 for (int i = begin; i < end; i++) switch (i) {{ {cases} }}
                 return 0;

@@ -26,8 +26,8 @@ EPILOGUES = [
     "bias",
     "scale bias addend clamp",
     "accumulate",
-    "bias finish",
-    "scale accumulate clamp finish",
+    "scale addend",
+    "scale accumulate clamp",
     "clamp",
     "bias relu",
 ]
@@ -63,10 +63,10 @@ def test_products_of_any_shape_and_layout_match_numpy(dtype, symbolic):
 def test_batches_broadcast(symbolic):
     program = Program(symbolic)
     for left, right, parts in [
-        ((3, 40, 50), (3, 50, 70), "bias finish"),
-        ((2, 3, 9, 20), (20, 33), "addend finish"),
+        ((3, 40, 50), (3, 50, 70), "bias"),
+        ((2, 3, 9, 20), (20, 33), "addend"),
         ((2, 3, 1, 40), (40, 33), "bias"),
-        ((2, 1, 7, 5), (1, 3, 5, 19), "accumulate finish"),
+        ((2, 1, 7, 5), (1, 3, 5, 19), "accumulate"),
         ((5, 1, 64), (5, 64, 9), "scale"),
         ((2, 1, 3, 1, 2, 4, 5), (1, 2, 1, 3, 1, 5, 6), "addend"),
         ((0, 4, 5), (0, 5, 6), ""),

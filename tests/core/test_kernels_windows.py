@@ -58,7 +58,7 @@ PATCHES = [
     Conv((3, 256, 4, 4), 64),
     Conv((1, 16, 4, 4), 1, (4, 4), padding=(0, 0)),
 ]
-EPILOGUES = ["", "scale bias addend clamp", "bias finish", "accumulate", "scale relu finish"]
+EPILOGUES = ["", "scale bias addend clamp", "bias", "accumulate", "scale relu"]
 
 
 def reference(case, x, weight, make_gradient):
@@ -149,7 +149,7 @@ def test_nan_and_infinity_reach_only_the_windows_that_hold_them():
     program = Program()
     with np.errstate(invalid="ignore"):
         for case in (DIRECT[1], DEPTHWISE[0], WINOGRAD[0]):
-            for parts in ("", "accumulate clamp finish", "addend relu"):
+            for parts in ("", "accumulate clamp", "addend relu"):
                 add_conv(program, case, "float32", parts, spoil=spoil)
     program.check()
 

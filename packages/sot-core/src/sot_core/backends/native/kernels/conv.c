@@ -129,10 +129,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
                      .a = {x.data, 0, 0, rows, columns},
                      .b = {c->weight, 1, depth, NULL, NULL},
                      .c = {c->y, c->out_channels, 1, NULL, NULL}};
-    if (c->groups > 1) p.epilogue.finish = NULL;
-    if (multiply_groups((grouped){p, in * x.channel, out * depth, out, 0}, c->groups)) return 1;
-    if (c->groups > 1) finish_whole(&c->epilogue, pixels, c->out_channels);
-    return 0;
+    return multiply_groups((grouped){p, in * x.channel, out * depth, out, 0}, c->groups);
 }
 
 #elif defined(SOT_INPUT_GRAD)
@@ -183,10 +180,8 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
                 .a = {y.data + y_start, 0, 0, y_pixels, y_taps},
                 .b = {(real *)c->weight + h.first_tap * c->w.size + w.first_tap, 0, taps, filter_taps, NULL},
                 .c = {(real *)c->x + x_start, 0, 1, x_pixels, NULL}};
-            p.epilogue.finish = NULL;
             if (multiply_groups((grouped){p, out, out * in * taps, in, 0}, c->groups)) return 1;
         }
-    finish_whole(&c->epilogue, pixels, c->in_channels);
     return 0;
 }
 

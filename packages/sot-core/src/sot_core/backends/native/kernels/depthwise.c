@@ -147,8 +147,6 @@ static void convolve_rows(void *context, int64_t begin, int64_t end) {
                     convolve_pixels(p, taps, count, source + i * p->source_step, offset, 1, 4);
             }
         }
-        if (c->epilogue.finish)
-            c->epilogue.finish(c->epilogue.context, row * p->width, (row + 1) * p->width, 0, p->channels);
     }
 }
 

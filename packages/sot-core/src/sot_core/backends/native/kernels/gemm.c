@@ -7,7 +7,7 @@
 
 enum {
     MAX_DEPTH = 512,     /* TILE_ROWS rows of a of this length stay in the level 1 cache. */
-    BAND_ROWS = 48,      /* The rows of a that are packed, and of c that are finished, at a time. */
+    BAND_ROWS = 48,      /* The rows of a that are packed at a time. */
     FEW_ROWS = 24,       /* Up to here, packing b would cost more than it saves. */
     SOME_ROWS = 192,     /* Up to here, waiting for b to come from memory is much of the time. */
     STREAMED_DEPTH = 16, /* The rows of an unpacked b that the hardware can fetch side by side. */
@@ -36,7 +36,7 @@ NOINLINE void narrow(sot_product *p, int64_t row, int64_t m, int64_t column, int
 
 /* The part that sums `depth` terms from `first`. Later parts add to what earlier ones left in c. */
 NOINLINE void narrow_depth(sot_product *p, int64_t first, int64_t depth) {
-    if (first + depth < p->k) p->epilogue.clamps = p->epilogue.rectifies = 0, p->epilogue.finish = NULL;
+    if (first + depth < p->k) p->epilogue.clamps = p->epilogue.rectifies = 0;
     if (first) p->epilogue.bias = NULL, p->epilogue.addend = p->c.data;
     p->k = depth;
     p->a = matrix_from(p->a, 0, first);
@@ -104,10 +104,10 @@ static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
     /* Smaller blocks, each in long runs of memory, are fetched while the one before is at work. */
     plan.fetches_b = plan.packs_b && p->m <= SOME_ROWS && !p->b.rows && min(p->b.row, p->b.column) == 1;
     if (plan.fetches_b) {
-        if (p->b.column == 1 && p->n > 4 * PANEL) plan.depth = even_piece(p->k, MAX_DEPTH / 5, LANES);
+        if (p->b.column == 1 && p->n > 4 * PANEL) plan.depth = even_piece(p->k, MAX_DEPTH / 4, LANES);
         plan.width = even_piece(p->n, budget / 3 / plan.depth, PANEL);
     }
-    if (!plan.packs_a && !p->epilogue.finish) plan.band = p->m;
+    if (!plan.packs_a) plan.band = p->m;
     return plan;
 }
 
@@ -121,8 +121,8 @@ static sot_ahead next_block(const sot_product *p, const blocking *plan, int64_t 
     return fetching(data, by_rows ? depth : width, by_rows ? width : depth, by_rows ? p->b.row : p->b.column, work);
 }
 
-/* On one thread. c starts at `row0` and `column0` of what `finish` takes for the whole. */
-static int multiply_blocks(const sot_gemm *g, const sot_product *p, int64_t row0, int64_t column0) {
+/* On one thread. */
+static int multiply_blocks(const sot_gemm *g, const sot_product *p) {
     const blocking plan = choose_blocking(g, p);
     real *packed_a = plan.packs_a ? scratch(SOT_PACKED_A, BAND_ROWS * plan.depth) : NULL;
     real *packed_b = plan.packs_b ? scratch(SOT_PACKED_B, plan.width * plan.depth) : NULL;
@@ -140,9 +140,6 @@ static int multiply_blocks(const sot_gemm *g, const sot_product *p, int64_t row0
                 narrow(&band, top, min(plan.band, p->m - top), 0, block.n);
                 if (plan.packs_a) pack_transposed_a(&band, packed_a);
                 g->multiply(&band);
-                if (band.epilogue.finish)
-                    band.epilogue.finish(band.epilogue.context, row0 + top, row0 + top + band.m,
-                                         column0 + left, column0 + left + band.n);
             }
         }
     return 0;
@@ -162,7 +159,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
         sot_product p = g->product;
         int64_t left = task % tasks->across * tasks->task_columns;
         int64_t top = task / tasks->across % tasks->down * tasks->task_rows;
-        int64_t item = task / tasks->across / tasks->down, row0 = item * p.m + top;
+        int64_t item = task / tasks->across / tasks->down;
         for (int axis = g->batch_rank - 1; axis >= 0; item /= g->batch[axis--].size) {
             int64_t index = item % g->batch[axis].size;
             p.a.data = (real *)p.a.data + index * g->batch[axis].a;
@@ -171,7 +168,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
             p.epilogue = epilogue_from(p.epilogue, 0, index * g->batch[axis].c);
         }
         narrow(&p, top, min(tasks->task_rows, p.m - top), left, min(tasks->task_columns, p.n - left));
-        if (multiply_blocks(g, &p, row0, left)) set_failed(&tasks->failed);
+        if (multiply_blocks(g, &p)) set_failed(&tasks->failed);
     }
 }
 
@@ -204,7 +201,7 @@ static void run_slices(void *context, int64_t begin, int64_t end) {
         narrow_depth(&p, slice * s->depth, min(s->depth, p.k - slice * s->depth));
         p.c = (sot_matrix){s->partial_sums + slice * p.m * p.n, p.n, 1, NULL, NULL};
         p.epilogue = (sot_epilogue){0};
-        if (multiply_blocks(s->gemm, &p, 0, 0)) set_failed(&s->failed);
+        if (multiply_blocks(s->gemm, &p)) set_failed(&s->failed);
     }
 }
 
@@ -223,7 +220,6 @@ static int multiply_in_slices(const sot_gemm *g, int64_t threads, int64_t cost) 
             sum = apply_epilogue(&p->epilogue, sum, j, offset, p->n - j);
             store_upto((real *)p->c.data + offset, sum, p->n - j);
         }
-    finish_whole(&p->epilogue, p->m, p->n);
     return s.failed;
 }
 
@@ -235,7 +231,7 @@ SOT_EXPORT int sot_entry(const sot_gemm *g) {
     /* With few rows or columns, the time goes in fetching the other operand. */
     const int64_t cost = fma_cycles(items * max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
     const int64_t threads = cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
-    if (items == 1 && threads == 1) return multiply_blocks(g, p, 0, 0);
+    if (items == 1 && threads == 1) return multiply_blocks(g, p);
     if (items == 1 && !p->c.rows && p->k >= 4 * threads * max(p->m, p->n))
         return multiply_in_slices(g, threads, cost);
     grid tasks = {.gemm = g};

@@ -60,9 +60,6 @@ typedef struct {
     const void *addend; /* Laid out as out, and may be out. */
     int clamps, rectifies; /* To rectify is to clamp below at 0, and to turn NaN into 0 too. */
     double low, high;
-    /* Called once on each finished block of out. */
-    void (*finish)(void *context, int64_t row0, int64_t row1, int64_t column0, int64_t column1);
-    void *context;
 } sot_epilogue;
 
 /* Element (i, j) is data[i * row + j * column]. Tables of offsets may stand in for the products. */

@@ -147,21 +147,6 @@ SOT_INLINE sot_epilogue epilogue_from(sot_epilogue e, int64_t column, int64_t of
     return e;
 }
 
-typedef struct {
-    const sot_epilogue *epilogue;
-    int64_t columns;
-} finishing;
-
-NOINLINE void finish_rows(void *context, int64_t begin, int64_t end) {
-    const finishing *f = context;
-    f->epilogue->finish(f->epilogue->context, begin, end, 0, f->columns);
-}
-
-/* For kernels that do not finish out block by block. */
-SOT_INLINE void finish_whole(const sot_epilogue *e, int64_t rows, int64_t columns) {
-    if (e->finish) sot_parallel(rows, rows * columns, finish_rows, &(finishing){e, columns});
-}
-
 /* How the pieces of a parallel loop report that they ran out of memory. */
 SOT_INLINE void set_failed(int *failed) { __atomic_store_n(failed, 1, __ATOMIC_RELAXED); }
 

@@ -303,7 +303,6 @@ static void compute(job *j) {
     if (blocks > 1) blocks = round_up(blocks, threads);
     j->block_size = round_up(ceil_div(j->tiles, blocks), 2);
     sot_parallel(ceil_div(j->tiles, j->block_size), SOT_PARALLEL_CYCLES, compute_blocks, j);
-    if (!j->failed && !j->not_finite) finish_whole(&j->epilogue, size / j->out.channels, j->out.channels);
 }
 
 #else

@@ -41,8 +41,7 @@ class Epilogue:
     """``out = clamp(value * scale[column] + bias[column] + addend[row, column], low, high)``.
 
     ``scale``, ``bias`` and ``addend`` are C pointers; ``addend`` is laid out as ``out``, and may be
-    ``out``. ``finish`` names a C function ``(context, row0, row1, column0, column1)``, which is
-    called once on each finished block of ``out``, from any thread.
+    ``out``.
     """
 
     scale: str | None = None
@@ -52,8 +51,6 @@ class Epilogue:
     high: float | None = None
     rectifies: bool = False
     """In place of the clamp, Paddle's relu, which turns NaN into 0."""
-    finish: str | None = None
-    context: str = "0"
 
     def fields(self) -> dict[str, object]:
         fields: dict[str, object] = {"scale": self.scale, "bias": self.bias, "addend": self.addend}
@@ -63,8 +60,6 @@ class Epilogue:
             fields["high"] = math.inf if self.high is None else float(self.high)
         if self.rectifies:
             fields["rectifies"] = 1
-        if self.finish:
-            fields |= {"finish": self.finish, "context": f"(void *)({self.context})"}
         return fields
 
 

@@ -49,8 +49,6 @@ def matmul(
     if m != 1 or (batch and batch[-1][2] == 0):
         rows = batch.pop()  # Together with the batch axes over which b stays the same.
     m, a_row, _, out_row = rows
-    if len(batch) > _BATCH_RANK and epilogue.finish:
-        raise ValueError(f"a matmul with `finish` takes at most {_BATCH_RANK} batch axes")
     loops, offsets = offsets_in_loops(batch[:-_BATCH_RANK], 3)
     real = "float" if dtype == "float32" else "double"
     a_data, b_data, out_data = (
@@ -71,11 +69,7 @@ def matmul(
     is_small = _at_most(product(k, b_column if by_dots else b_row, ITEM_SIZES[dtype]), _SMALL_BYTES)
     is_small &= _at_most(product(m, n, k), _SMALL_MULTIPLICATIONS)
     if is_small and not batch and (by_dots or b_column == 1):
-        direct = call(inner, "sot_product", arguments)
-        if not epilogue.finish or not m or not n:
-            return direct
-        finish = f"{epilogue.finish}((void *)({epilogue.context}), 0, {m}, 0, {n});"
-        return Call(f"{{ {direct.code} {finish} }}", direct.kernels)
+        return call(inner, "sot_product", arguments)
     batch = batch[-_BATCH_RANK:]
     fields = {"product": arguments, "multiply": inner.name, "in_place": by_dots}
     fields |= {"batch_rank": len(batch), "batch": batch}
