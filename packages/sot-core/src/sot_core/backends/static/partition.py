@@ -23,6 +23,7 @@ def partition(graph: Graph) -> list[Graph | Statement]:
     shared = _visibly_shared(graph)
     pieces: list[Graph | Statement] = []
     run: list[Statement] = []
+    has_gradient = False
     needed = set(graph.outputs)
     """What the pieces after the open run read."""
 
@@ -41,7 +42,6 @@ def partition(graph: Graph) -> list[Graph | Statement]:
     def count_gradients(statement: Statement) -> int:
         return sum(not value.meta.stop_gradient for value in results([statement]))
 
-    has_gradient = False
     for statement in reversed(graph.statements):
         is_static = shared.isdisjoint(statement.outputs) and _is_exact(statement)
         if not is_static or has_gradient + count_gradients(statement) > 1:
