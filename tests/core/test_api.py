@@ -5,6 +5,7 @@ import traceback
 import numpy as np
 import paddle
 import pytest
+
 from sot_core import stats, symbolic_translate
 
 pytestmark = pytest.mark.usefixtures("fresh_translator")

@@ -2,6 +2,7 @@ import contextlib
 
 import paddle
 import pytest
+
 import sot_core
 from sot_core import BreakGraphError, reasons, stats, symbolic_translate
 

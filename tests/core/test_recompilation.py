@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 import paddle
 import pytest
+
 from sot_core import allow_dynamic_shape_guard, stats, symbolic_translate
 
 pytestmark = pytest.mark.usefixtures("fresh_translator")

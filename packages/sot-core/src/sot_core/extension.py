@@ -8,19 +8,20 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sot_guards import is_object
+import paddle
 
 from sot_core import backends
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import Location, UnsupportedOperationBreak
 from sot_core.runtime.continuations import Context, Options
-from sot_core.runtime.wrappers import translated_function
+from sot_core.runtime.wrappers import translated_function, translated_layer
 from sot_core.sir.graph import Statement
 from sot_core.tracer import folding
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.registry import Outcome, means
 from sot_core.tracer.values import Object, Tensor, Value, unsupported
+from sot_guards import is_object
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -157,7 +158,12 @@ def translate_afresh(
     own = _options_of(fn)
     backend = own.backend if backend is None else backends.resolve(backend)
     dynamic = own.dynamic if dynamic is None else dynamic
-    return translated_function(fn, Context(Options(backend, full_graph, dynamic, wait=True)))
+    # Starting at forward gives inputs the user's names, but would leave hooks out of the graph.
+    is_plain_layer = isinstance(fn, paddle.nn.Layer) and not (
+        fn._forward_pre_hooks or fn._forward_post_hooks
+    )
+    wrap: Any = translated_layer if is_plain_layer else translated_function
+    return wrap(fn, Context(Options(backend, full_graph, dynamic, wait=True)))
 
 
 def _options_of(fn: Any) -> Options:

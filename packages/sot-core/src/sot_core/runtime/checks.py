@@ -14,9 +14,8 @@ from array import array
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from sot_guards import Source, exists
-
 from sot_core.runtime._checks import Program
+from sot_guards import Source, exists
 
 Step = enum.IntEnum(  # type: ignore[misc]
     "Step",

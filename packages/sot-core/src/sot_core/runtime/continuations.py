@@ -15,8 +15,6 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sot_guards import Cache, argument
-
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.reasons import Location
 from sot_core.tracer import budgets, calls
@@ -25,6 +23,7 @@ from sot_core.tracer.frames import Author, Frame, Place, author_of, program_of
 from sot_core.tracer.history import History
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.values import NONE, Constant, Value
+from sot_guards import Cache, argument
 
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 

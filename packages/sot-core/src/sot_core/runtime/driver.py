@@ -36,7 +36,7 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
     entry = context.entries.get(id(function.__code__))
     if entry is None:
         if function.__code__.co_flags & _SUSPENDS:
-            return function(*args, **kwargs)
+            return _with_callees_translated(context, function(*args, **kwargs))
         if meaning_of(function):
             return call(context, call_root, (function, args, kwargs), {})
         entry = context.entry(function)
@@ -124,6 +124,31 @@ def _unwind(continuation: Continuation, state: list[Any]) -> Continuation | None
             BaseException.with_traceback(state[-1], entry)
     del state[:-1]
     stubs.reraise(state.pop())
+
+
+def _with_callees_translated(context: Context, suspended: Any) -> Any:
+    """CPython runs the body of a generator or coroutine. What a generator calls is translated."""
+    if type(suspended) is not types.GeneratorType:
+        return suspended
+
+    def relay() -> Any:
+        return (yield from _Hooked(suspended, functools.partial(_offer, context)))
+
+    generator = relay()
+    generator.__name__, generator.__qualname__ = suspended.__name__, suspended.__qualname__
+    return generator
+
+
+class _Hooked:
+    def __init__(self, generator: Any, hook: Any) -> None:
+        for name in ("send", "throw", "close"):
+            setattr(self, name, functools.partial(call_hooked, hook, getattr(generator, name)))
+
+    def __iter__(self) -> _Hooked:
+        return self
+
+    def __next__(self) -> Any:
+        return vars(self)["send"](None)
 
 
 def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callable[[], Any] | None:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paddle.base import framework
-from sot_guards import Check, Source
 
 from sot_core import events
 from sot_core.errors import BreakGraphError, SotError
@@ -22,6 +21,7 @@ from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.pauses import Pause, hand_over
 from sot_core.runtime.translation import translate
 from sot_core.tracer import budgets
+from sot_guards import Check, Source
 
 # Calls that race wait for one translation, instead of each making their own.
 _translating = threading.RLock()

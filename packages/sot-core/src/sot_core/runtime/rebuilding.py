@@ -8,8 +8,6 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from sot_guards import Source, pinned
-
 from sot_core.bytecode.operations import make_function
 from sot_core.sir import graph
 from sot_core.tracer.containers import MAPPINGS, base_of, table_of, value_of_key
@@ -27,6 +25,7 @@ from sot_core.tracer.values import (
     is_constant,
     is_mutable_class,
 )
+from sot_guards import Source, pinned
 
 _MADE_WITH_FUNCTION = ("__code__", "__globals__", "__closure__")
 _READ_THEIR_ARGUMENTS = (StopIteration, SystemExit, ImportError)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddle.base import core
-from sot_guards import Source
 
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.errors import SotError
@@ -19,6 +18,7 @@ from sot_core.sir.graph import Graph
 from sot_core.tracer.frames import Author, Frame
 from sot_core.tracer.interpreter import Tracer, pop_call
 from sot_core.tracer.values import Constant, Generator, Value
+from sot_guards import Source
 
 # Enough for any stacklevel that a warning is given in practice.
 _CALLERS_SHOWN = 4
@@ -55,12 +55,14 @@ class Segment:
             if any(s.is_random for s in statements) and any(s.is_fallible for s in statements):
                 seed = "seed"
                 body.append(f"seed = {writer.call(_random_state)}")
+            # No statement that may fail comes after one that cannot be undone.
+            can_redo = self._t.recorder.can_redo or any(s.is_fallible for s in statements)
             targets = ", ".join(writer.tensors.values())
             body += [
                 "try:",
                 f"    [{targets}] = {writer.constant(compiled)}.run({self._arguments})",
                 "except Exception as error:",
-                f"    return {writer.call(_redo, 'error', repr(self._t.recorder.can_redo), seed)}",
+                f"    return {writer.call(_redo, 'error', repr(can_redo), seed)}",
             ]
         header = f"def segment({', '.join(writer.sources.values())}):"
         source = "\n    ".join([header, *body, *writer.lines])
@@ -128,7 +130,7 @@ def _random_state() -> Any:
 
 def _redo(error: Exception, can_redo: bool, seed: Any) -> Any:
     """CPython does the segment again, so that the error comes from its line, in its turn."""
-    if isinstance(error, SotError) or not can_redo:
+    if isinstance(error, (SotError, MemoryError)) or not can_redo:
         raise error
     if seed is not None:
         core.default_cpu_generator().set_state(seed)

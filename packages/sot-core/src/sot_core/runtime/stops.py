@@ -11,8 +11,6 @@ import traceback
 from dataclasses import dataclass, field, replace
 from types import CodeType
 
-from sot_guards import Guard
-
 from sot_core.bytecode.instructions import Op
 from sot_core.errors import BreakGraphError, FallbackError, SotError
 from sot_core.reasons import (
@@ -28,6 +26,7 @@ from sot_core.reasons import (
 from sot_core.tracer.frames import Author
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.recorder import Cut
+from sot_guards import Guard
 
 
 class Action(enum.Enum):

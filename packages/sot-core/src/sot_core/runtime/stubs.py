@@ -1,8 +1,8 @@
 """Real frames that bear the user's file, line and globals, for tracebacks and warnings."""
 
 from __future__ import annotations
-
 import __future__
+
 import ast
 import functools
 import types

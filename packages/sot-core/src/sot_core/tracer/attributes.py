@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sot_guards import pinned
 
 from sot_core.bytecode.composites import type_name
 from sot_core.errors import BreakGraphError
@@ -33,6 +32,7 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
+from sot_guards import pinned
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer

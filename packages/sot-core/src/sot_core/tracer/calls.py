@@ -10,8 +10,6 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from sot_guards import holds, is_object
-
 from sot_core.errors import BreakGraphError
 from sot_core.inference import operator_name
 from sot_core.reasons import (
@@ -36,6 +34,7 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
+from sot_guards import holds, is_object
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -197,6 +196,8 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
     author = author_of(code, real_namespace)
     if author is Author.TRANSLATOR:
         namespace = Constant(real_namespace)
+    elif isinstance(namespace, Constant):
+        namespace = t.pin(real_namespace)
     frame = enter(t, function, code, _bind(t, function, code, args, kwargs), namespace, author)
     if not code.co_flags & inspect.CO_GENERATOR:
         return frame

@@ -9,8 +9,6 @@ import types
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from sot_guards import Source, equals, exists, holds, is_comparable
-
 from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import budgets
 from sot_core.tracer.values import (
@@ -25,6 +23,7 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
+from sot_guards import Source, equals, exists, holds, is_comparable
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -117,18 +116,22 @@ class _Compared:
 
 def key_of(t: Tracer, value: Value) -> Hashable:
     """What stands for a value in a table: constants themselves, and most objects by identity."""
+    key = _key(t, value)
+    _keep_addresses_apart(t, key)
+    return key
+
+
+def _key(t: Tracer, value: Value) -> Hashable:
     value = t.concrete(value)
     if isinstance(value, Constant):
         if type(value.value) is slice or value.value != value.value:
             raise unsupported("a slice or NaN as a key")
-        _keep_addresses_apart(t, value.value)
         return value.value  # type: ignore[no-any-return]
     assert isinstance(value, Object)
     if isinstance(value, Address):
-        _keep_addresses_apart(t, value)
         return value
     if value.cls is tuple:
-        return tuple(key_of(t, item) for item in items_of(t, value))
+        return tuple(_key(t, item) for item in items_of(t, value))
     t.lookup(value.cls, "__eq__"), t.lookup(value.cls, "__hash__")
     methods = [type_lookup(value.cls, name, None) for name in ("__eq__", "__hash__")]
     owners = {getattr(each, "__objclass__", None) for each in methods if type(each) in DESCRIPTORS}
@@ -163,14 +166,13 @@ def _compared_fields(t: Tracer, value: Object, methods: list[Any]) -> list[Any] 
     return fields if all(isinstance(field, Value) for field in fields) else None
 
 
-def _keep_addresses_apart(t: Tracer, key: Any) -> None:
+def _keep_addresses_apart(t: Tracer, key: Any, path: tuple[int, ...] = ()) -> None:
     """Nobody can tell yet whether an address equals a number that is already a key."""
     if type(key) is tuple:
-        for part in key:
-            _keep_addresses_apart(t, part)
+        for index, part in enumerate(key):
+            _keep_addresses_apart(t, part, (*path, index))
     elif type(key) is Address or (type(key) is int and key >= _LOWEST_ADDRESS):
-        t.numeric_keys.add(type(key))
-        if len(t.numeric_keys) > 1:
+        if t.numeric_keys.setdefault(path, type(key)) is not type(key):
             raise unsupported("an id among keys that are numbers")
 
 
@@ -192,7 +194,8 @@ def _load_keys(t: Tracer, keys: tuple[Any, ...], source: Source, listing: Source
     if len(keys) > budgets.ITEMS:
         raise unsupported(f"a collection of {len(keys)} keys")
     if is_comparable(keys):
-        _keep_addresses_apart(t, keys)
+        for key in keys:
+            _keep_addresses_apart(t, key)
         t.guards.append(equals(listing, keys))
         return list(keys)
     t.guards.append(equals(Source("len({})", listing, label=f"len({source})"), len(keys)))

@@ -6,8 +6,6 @@ import threading
 import types
 from typing import TYPE_CHECKING, Any
 
-from sot_guards import Source, exists, holds, pinned
-
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.runtime._hook import type_lookup
 from sot_core.tracer.containers import Table, new_dict, table_of
@@ -22,6 +20,7 @@ from sot_core.tracer.values import (
     is_mutable_class,
     unsupported,
 )
+from sot_guards import Source, exists, holds, pinned
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer

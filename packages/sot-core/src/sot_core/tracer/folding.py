@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 from paddle.base import core
-from sot_guards import Source, equals, exists, is_comparable
 
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
@@ -45,6 +44,7 @@ from sot_core.tracer.values import (
     unsupported,
 )
 from sot_core.tracer.world import HIGHEST_SYMBOL, call_source
+from sot_guards import Source, equals, exists, is_comparable
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -65,7 +65,18 @@ _NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array ar
 _PURE = [
     *(
         getattr(builtins, name)
-        for name in "ascii bin bytes chr complex divmod hex oct ord pow".split()
+        for name in [
+            "ascii",
+            "bin",
+            "bytes",
+            "chr",
+            "complex",
+            "divmod",
+            "hex",
+            "oct",
+            "ord",
+            "pow",
+        ]
     ),
     *(each.fget for cls in _LIMITS for each in vars(cls).values() if type(each) is property),
     *(*_LIMITS, re.compile, re.escape, re.fullmatch, re.match, re.search, re.split, re.sub),
@@ -79,6 +90,7 @@ _PURE = [
     *(each for cls in (*DTYPES, *PLACES) for name, each in vars(cls).items() if "set" not in name),
 ]
 _PURE_IDS = frozenset(map(id, filter(None, _PURE)))
+_PLAIN_ERRORS = (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError, TypeError)
 _LARGEST_RESULT = 1 << 20
 
 
@@ -121,7 +133,7 @@ def fold(
             return copies.to_view(result, function, real_args, real_kwargs)
         return copies.to_value(result)
     # Only the plainest errors are all in their arguments. For the rest, the real call decides.
-    if type(failure) in (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError):
+    if type(failure) in _PLAIN_ERRORS:
         raise error(type(failure), *failure.args)
     raise unsupported(f"{name} with these arguments")
 

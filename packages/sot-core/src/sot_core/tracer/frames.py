@@ -133,7 +133,7 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
     return Author.LIBRARY if is_standard or package in ("sot_core", "sot_guards") else Author.USER
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _uses_paddle(package: str) -> bool:
     if package in ("sot_core", "sot_guards", ""):
         return not package

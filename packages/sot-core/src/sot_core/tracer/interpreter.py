@@ -17,7 +17,7 @@ from sot_core.tracer.fields import get_field, set_field
 from sot_core.tracer.frames import Author, Frame, program_of
 from sot_core.tracer.history import History
 from sot_core.tracer.polyfills import protocol
-from sot_core.tracer.recorder import Recorder
+from sot_core.tracer.recorder import Cut, Recorder
 from sot_core.tracer.registry import Outcome
 from sot_core.tracer.values import (
     FINISHED,
@@ -100,6 +100,9 @@ class Tracer(World):
                 frame.stack[last.handler.depth :] = [exception]
                 frame.index = last.handler.target
                 return
+            if frame.generator and frame.generator.cls is not types.GeneratorType:
+                # The built-in iterator that it stands for would live on after the error.
+                raise Cut(frame.generator.born)
             self._leave()
             if frame.generator and issubclass(self.type_of(exception), StopIteration):
                 exception = exceptions.generator_leak(self, exception)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
 from paddle.base import core
-from sot_guards import Source, equals, holds
 
 from sot_core.errors import BreakGraphError
 from sot_core.inference import infer
@@ -21,25 +18,26 @@ from sot_core.reasons import (
     UnsupportedOperationBreak,
 )
 from sot_core.sir import graph
-from sot_core.sir.graph import Graph, Meta, Statement, leaves, map_leaves
+from sot_core.sir.graph import Graph, Meta, Statement, leaves
 from sot_core.sir.symbols import MIN_SIZE, Expr, Size, Symbol, specialize, symbols_in
 from sot_core.tracer import devices
 from sot_core.tracer.containers import (
     base_of,
     items_of,
     length_source,
-    new_dict,
     scalar_of,
     slice_parts,
     table_of,
 )
 from sot_core.tracer.folding import to_real, to_value
-from sot_core.tracer.values import Constant, Object, Symbolic, Tensor, Value, number
+from sot_core.tracer.known import KnownContents, as_tensor
+from sot_core.tracer.values import Object, Symbolic, Tensor, Value, number
+from sot_guards import Source, holds
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-_LARGEST_KNOWN = 64
+_LONGEST_SETTING = 64
 
 
 class Cut(Exception):
@@ -62,8 +60,7 @@ class Recorder:
         self.reads_modes = False
         """Whether the trace depends on the gradient mode, the default dtype and so on."""
         self.grad_on_entry = self.grad_enabled
-        self._producers: dict[graph.Value, Statement] = {}
-        self._mutated: set[graph.Value] = set()
+        self.known = KnownContents()
         self._arrays: dict[Object, graph.Value] = {}
         self._sizes: dict[int, Symbol] = {}
         self.can_redo = True
@@ -134,11 +131,12 @@ class Recorder:
         try:
             statement = infer(name, function, *call, grad_enabled=self.grad_enabled)
         except BreakGraphError:
-            known = {node: found for node in tensors if (found := self._known(node)) is not None}
+            known = {node: found for node in tensors if (found := self.known.of(node)) is not None}
             if not known:
                 raise
             statement = infer(name, function, *call, grad_enabled=self.grad_enabled, known=known)
-        statement.is_opaque |= is_opaque
+        if is_opaque:
+            statement.is_opaque = statement.is_fallible = True
         return self.append(statement, tensors)
 
     def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
@@ -147,11 +145,11 @@ class Recorder:
         if statement.is_fallible and not self.can_redo:
             raise Cut
         written = {value.storage for value in statement.mutates}
-        self.can_redo &= not statement.is_opaque and written.isdisjoint(self.inputs)
-        self._mutated |= written
+        is_shown = statement.is_opaque and not statement.is_fallible
+        self.can_redo &= not is_shown and written.isdisjoint(self.inputs)
         statement.filename, statement.lineno, _ = self._t.location
         self.statements.append(statement)
-        self._producers.update(dict.fromkeys(statement.outputs, statement))
+        self.known.note(statement)
         for old, new in statement.updates:
             tensors[old].node = new
             if tensors[old].source:
@@ -201,7 +199,7 @@ class Recorder:
             items = sequence.real
             is_numeric = items and type(items[0]) in (int, float, bool, list)
             is_steady = self._t.history.is_steady(length_source(sequence), b"%d" % len(items))
-            if is_numeric and (len(items) > _LARGEST_KNOWN or not is_steady):
+            if is_numeric and (len(items) > _LONGEST_SETTING or not is_steady):
                 reason = UnsupportedOperationBreak("an operator is given a list of data")
                 reason.hint = "Make it a tensor or a NumPy array outside the translated function."
                 raise BreakGraphError(reason)
@@ -225,53 +223,10 @@ class Recorder:
 
     def contents(self, tensor: Tensor, purpose: str) -> Any:
         """A real tensor with the same contents, if those follow from shapes and constants."""
-        known = self._known(tensor.node)
+        known = self.known.of(tensor.node)
         if known is None:
             raise BreakGraphError(DataDependencyOperationBreak(f"{purpose} needs its value"))
-        return paddle.to_tensor(_definite(known, tensor.node))
-
-    def is_known(self, tensor: Tensor) -> bool:
-        return self._known(tensor.node) is not None
-
-    def _known(self, node: graph.Value, depth: int = 0) -> Any:
-        """The contents of a small tensor of sizes or flags, as an array that may hold symbols."""
-        statement, shape = self._producers.get(node), node.meta.shape
-        if statement is None or statement.is_random or statement.is_opaque or depth > 16:
-            return None
-        if node.storage in self._mutated or statement.result is not node:
-            return self._known_part(node, statement, depth)
-        if statement.name in ("paddle.shape", "paddle.Tensor.shape"):
-            sizes = statement.inputs[0].meta.shape
-            return np.array(sizes, object if any(symbols_in(sizes)) else node.meta.dtype)
-        return self._known_part(node, statement, depth)
-
-    def _known_part(self, node: graph.Value, statement: Statement, depth: int) -> Any:
-        shape = node.meta.shape
-        if node.storage in self._mutated or statement.mutates or "empty" in statement.name:
-            return None
-        if node.meta.dtype not in ("int32", "int64", "bool") or list(symbols_in(shape)):
-            return None
-        if math.prod(shape) > _LARGEST_KNOWN:
-            return None
-        inputs = {given: self._known(given, depth + 1) for given in statement.inputs}
-        if any(found is None for found in inputs.values()):
-            return None
-        if statement.name.endswith("__getitem__") and len(inputs) == 1:
-            # Picking from a shape keeps its symbols.
-            index = map_leaves(specialize, statement.args[1])
-            return np.array(inputs[statement.args[0]][index], inputs[statement.args[0]].dtype)
-
-        def real(leaf: Any) -> Any:
-            if isinstance(leaf, graph.Value):
-                return paddle.to_tensor(_definite(inputs[leaf], leaf))
-            return specialize(leaf)
-
-        try:
-            args, kwargs = map_leaves(real, (statement.args, statement.kwargs))
-            results = zip(leaves(statement.result), leaves(statement.function(*args, **kwargs)))
-            return next(found for result, found in results if result is node).numpy()
-        except Exception:
-            return None
+        return as_tensor(known, tensor.node)
 
     def finish(self, outputs: Sequence[graph.Value], name: str) -> tuple[Graph, list[Value]]:
         """The graph, and the tracer's value for each of its inputs."""
@@ -287,7 +242,7 @@ class Recorder:
         }
         for index, value in enumerate(tensors):
             value.name = f"x{index}"
-        for index, value in enumerate(self._producers):
+        for index, value in enumerate(value for each in self.statements for value in each.outputs):
             value.name = f"t{index}"
         captured = Graph(
             (*tensors, *symbols.values()),
@@ -301,8 +256,3 @@ class Recorder:
         # By source, since a tensor's node may have moved on from the input that it began as.
         given = [self.inputs[value] for value in tensors]
         return captured, [*given, *(Symbolic(symbol) for symbol in symbols.values())]
-
-
-def _definite(known: Any, node: graph.Value) -> Any:
-    sizes = [specialize(size) for size in known.ravel().tolist()]
-    return np.array(sizes, node.meta.dtype).reshape(known.shape)

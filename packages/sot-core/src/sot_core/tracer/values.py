@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 from paddle.base import core
-from sot_guards import Source
 
 from sot_core.bytecode.instructions import EXHAUSTED, UNBOUND, Marker
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
 from sot_core.sir import graph
 from sot_core.sir.symbols import Expr
+from sot_guards import Source
 
 if TYPE_CHECKING:
     from sot_core.tracer.frames import Frame

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from sot_guards import Guard, Source, distinct, equals, has_type, holds, is_object, pinned
 
 from sot_core.bytecode.instructions import UNBOUND, Marker
 from sot_core.runtime._hook import type_lookup
@@ -31,6 +30,7 @@ from sot_core.tracer.values import (
     is_mutable_class,
     unsupported,
 )
+from sot_guards import Guard, Source, distinct, equals, has_type, holds, is_object, pinned
 
 HIGHEST_SYMBOL = 2**62
 
@@ -47,8 +47,8 @@ class World:
         self.written: set[Object] = set()
         self.class_writes: dict[tuple[int, str], Value] = {}
         self.addresses: dict[Value | int, Address] = {}
-        self.numeric_keys: set[type] = set()
-        """Which kinds have been keys: ``Address``, and an ``int`` that might be one."""
+        self.numeric_keys: dict[tuple[int, ...], type] = {}
+        """For each place in a key, what has been there: an ``Address``, or a large ``int``."""
         self._identified: set[Object] = set()
         self._objects: dict[int, Object] = {}
         self._values: dict[Source, Unread] = {}

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import collections
 import gc
-import itertools
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from sot_guards import holds
 
 from sot_core.bytecode import operations
 from sot_core.bytecode.instructions import EXHAUSTED
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import UnsupportedIteratorBreak
-from sot_core.tracer.attributes import GETTERS
 from sot_core.tracer.calls import call_method
 from sot_core.tracer.containers import (
     MAPPINGS,
     SEQUENCES,
     SETS,
     base_of,
-    index_of,
     items_of,
     members_of,
     table_of,
@@ -34,7 +29,6 @@ from sot_core.tracer.polyfills import iterators as polyfills
 from sot_core.tracer.recorder import Cut
 from sot_core.tracer.registry import Outcome, means, methods
 from sot_core.tracer.values import (
-    FALSE,
     FINISHED,
     NONE,
     Constant,
@@ -48,6 +42,7 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
+from sot_guards import holds
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from sot_core.sir import symbols
 from sot_core.tracer import folding
 from sot_core.tracer.containers import base_of, items_of, number_of, scalar_of
-from sot_core.tracer.registry import Outcome, means, methods
-from sot_core.tracer.values import NOT_IMPLEMENTED, Symbolic, Value, new_tuple, number
+from sot_core.tracer.registry import Outcome, means
+from sot_core.tracer.values import Raised, Symbolic, Value, new_tuple, number, unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -71,7 +71,12 @@ def _register_inherited(method: Any) -> None:
                 return result
         if name in ("index", "int") and isinstance(t.look(plain[0]), Symbolic):
             return symbolic_call(t, int, plain[0])
-        return folding.fold(t, method, plain, kwargs)
+        try:
+            return folding.fold(t, method, plain, kwargs)
+        except Raised:
+            if is_subclass:
+                raise unsupported("an error that may name a subclass") from None
+            raise
 
 
 for _base in (int, float, str):

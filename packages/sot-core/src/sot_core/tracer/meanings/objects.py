@@ -11,20 +11,17 @@ import threading
 import types
 from typing import TYPE_CHECKING, Any
 
-from sot_guards import Source
-
 from sot_core.bytecode import composites, operations
 from sot_core.errors import FallbackError
 from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import attributes, folding
 from sot_core.tracer.attributes import MISSING, name_of, pinned_class
 from sot_core.tracer.calls import call_special
-from sot_core.tracer.containers import base_of, items_of, new_dict, scalar_of, table_of
-from sot_core.tracer.fields import attributes_of, get_field, instance_dict, set_field
+from sot_core.tracer.containers import items_of, new_dict, table_of
+from sot_core.tracer.fields import get_field, set_field
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means, methods
 from sot_core.tracer.values import (
-    FALSE,
     NONE,
     NOT_IMPLEMENTED,
     NOTHING,
@@ -38,6 +35,7 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
+from sot_guards import Source
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer

@@ -22,7 +22,6 @@ from sot_core.tracer.values import (
     SCALARS,
     Address,
     Constant,
-    Symbolic,
     Tensor,
     Unread,
     Value,

@@ -184,7 +184,7 @@ def _import(
     _: Value = NONE,
     names: Value = NONE,
     level: Value = Constant(0),
-    /,  # noqa: B008
+    /,
 ) -> Outcome:
     """An import of what is already loaded only reads ``sys.modules``."""
     path, wanted, dots = to_real(t, name), to_real(t, names), to_real(t, level)

@@ -6,8 +6,6 @@ import collections
 import operator
 from typing import TYPE_CHECKING, Any
 
-from sot_guards import holds
-
 from sot_core.bytecode import composites, operations
 from sot_core.tracer import budgets
 from sot_core.tracer.containers import (
@@ -36,6 +34,7 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
+from sot_guards import holds
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -214,7 +213,7 @@ def _repeat(t: Tracer, sequence: Value, count: Value, /) -> Outcome:
 @means(deque.__init__)
 def _init_deque(
     t: Tracer, queue: Any, /, iterable: Value = Constant(()), maxlen: Value = NONE
-) -> Outcome:  # noqa: B008
+) -> Outcome:
     limit = None if t.is_singleton(maxlen, None) else index_of(t, maxlen)
     if t.look(queue).source or not (limit is None or (type(limit) is int and limit >= 0)):
         raise unsupported("this deque")

@@ -13,9 +13,10 @@ from sot_core.errors import BreakGraphError
 from sot_core.reasons import DataDependencyControlFlowBreak
 from sot_core.sir import graph
 from sot_core.sir.graph import Statement
+from sot_core.sir.symbols import hint
 from sot_core.tracer import devices
 from sot_core.tracer.attributes import GETTERS, SETTERS
-from sot_core.tracer.containers import new_dict, number_of
+from sot_core.tracer.containers import new_dict
 from sot_core.tracer.folding import SIZE, to_real, to_value
 from sot_core.tracer.meanings.process import observer
 from sot_core.tracer.polyfills import paddle as polyfills
@@ -28,7 +29,6 @@ from sot_core.tracer.values import (
     Object,
     Tensor,
     Value,
-    new_list,
     number,
     unsupported,
 )
@@ -135,7 +135,7 @@ SETTERS[_MEMBERS["stop_gradient"]] = _set_stop_gradient
 
 @means(*methods((paddle.Tensor,), "__bool__", "__nonzero__"))
 def _truth(t: Tracer, tensor: Value, /) -> Outcome:
-    if not t.recorder.is_known(_tensor(t, tensor)):
+    if t.recorder.known.of(_tensor(t, tensor).node) is None:
         raise BreakGraphError(DataDependencyControlFlowBreak("a branch needs a tensor's value"))
     return _READERS["__bool__"](t, tensor)  # type: ignore[no-any-return]
 
@@ -144,6 +144,10 @@ def _reader(name: str) -> Any:
     method = _MEMBERS[name]
 
     def read(t: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+        numbers = t.recorder.known.of(_tensor(t, tensor).node)
+        if name in ("__int__", "__index__", "item") and numbers is not None and not args:
+            if numbers.size == 1 and type(hint(numbers.item())) is int:
+                return number(numbers.item())
         known = t.recorder.contents(_tensor(t, tensor), f"a tensor's {name.strip('_')}")
         if args or kwargs or (name not in ("numpy", "tolist") and known.size != 1):
             raise unsupported(f"{name} of this tensor")

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from sot_core.bytecode.instructions import EXHAUSTED
-from sot_core.tracer.polyfills import for_real, give_up
+from sot_core.tracer.polyfills import for_real
 from sot_core.tracer.registry import methods, stands_for
 
 _SEQUENCES = (list, tuple, deque)
@@ -355,7 +355,17 @@ def _register_proxy_method(name: str) -> None:
     )
 
 
-for _name in "__contains__ __getitem__ __iter__ __len__ copy get items keys values".split():
+for _name in [
+    "__contains__",
+    "__getitem__",
+    "__iter__",
+    "__len__",
+    "copy",
+    "get",
+    "items",
+    "keys",
+    "values",
+]:
     _register_proxy_method(_name)
 
 
