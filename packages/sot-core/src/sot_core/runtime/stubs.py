@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from sot_core.runtime._hook import skip_code
 from sot_core.tracer.frames import Place
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -34,7 +35,9 @@ def _moved(source: str, place: Place) -> types.CodeType:
     names = {
         key: getattr(original, key) for key in ("co_name", "co_qualname") if hasattr(code, key)
     }
-    return code.replace(**names)
+    # It has the user's globals, so the frame hook would take it for the user's.
+    skip_code(code := code.replace(**names))
+    return code
 
 
 def called_from(callers: Iterable[tuple[Place, dict[str, Any]]], call: Call) -> Call:
