@@ -61,7 +61,7 @@ def free_axes(args: Sequence[Any], dynamic_axes: Mapping[int, Sequence[int]] | N
 
 
 def capture(fn: Callable[..., Any], args: Sequence[Any], axes: Sequence[Axis]) -> list[Call]:
-    """Calls of ``fn``: on the arguments, then at other sizes. The last one has the general graph."""
+    """Calls of ``fn``, on the arguments and then at other sizes. The last graph is general."""
     # A tensor that is passed twice has to be two inputs of the model.
     args = _detached(args)
     with _evaluating(fn), paddle.no_grad(), allow_dynamic_shape_guard(True):

@@ -28,10 +28,8 @@ FORMAT_VERSION = 1
 """Of the Python file and its ``.npz``. Both carry it."""
 
 _SEED = 0
-_RESERVED = frozenset(
-    [*keyword.kwlist, *dir(builtins), *dir(paddle.nn.Layer())]
-    + ["self", "math", "np", "paddle", "constants", "default_dtype"]
-)
+_OWN_NAMES = ("self", "math", "np", "paddle", "constants", "default_dtype")
+_RESERVED = frozenset([*_OWN_NAMES, *keyword.kwlist, *dir(builtins), *dir(paddle.nn.Layer())])
 _DEFAULT_DTYPE = """
 
 class default_dtype:

@@ -8,17 +8,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 
 from sot_core import Expr, Statement, Value
 from sot_export.errors import error_at
 from sot_export.literals import Unwritable, dotted_name, literal
 
-OPERATORS = {
+_OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "div": "/", "floordiv": "//", "mod": "%",
     "pow": "**", "matmul": "@", "and": "&", "or": "|", "xor": "^",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
 _METHOD = "paddle.Tensor."
+_FUNCTIONAL = "paddle.nn.functional"
 
 
 class StatementWriter:
@@ -54,6 +56,7 @@ class StatementWriter:
         name, args, kwargs = statement.name, statement.args, statement.kwargs
         if statement.is_opaque and not name.startswith(_METHOD):
             name = dotted_name(statement.function)
+        name = _usual_name(name, statement.function)
         if name.startswith(_METHOD) and args and isinstance(args[0], Value):
             method, receiver, args = name[len(_METHOD) :], self.source(args[0]), args[1:]
             if not kwargs and (syntax := self._syntax(method, receiver, args)):
@@ -83,12 +86,12 @@ class StatementWriter:
         if len(args) != 1:
             return None
         operand = self.source(args[0])
-        if verb in OPERATORS:
-            return f"{receiver} {OPERATORS[verb]} {operand}"
+        if verb in _OPERATORS:
+            return f"{receiver} {_OPERATORS[verb]} {operand}"
         is_number = type(args[0]) in (int, float) or isinstance(args[0], Expr)
-        if verb[0] == "r" and verb[1:] in OPERATORS and is_number:
+        if verb[0] == "r" and verb[1:] in _OPERATORS and is_number:
             operand = f"({operand})" if operand.startswith("-") else operand
-            return f"{operand} {OPERATORS[verb[1:]]} {receiver}"
+            return f"{operand} {_OPERATORS[verb[1:]]} {receiver}"
         return None
 
     def _index(self, index: Any) -> str:
@@ -107,6 +110,15 @@ class StatementWriter:
             return self.source(result) if isinstance(result, Value) else "_"
         targets = ", ".join(map(self._target, result))
         return targets if is_outermost and len(result) > 1 else f"[{targets}]"
+
+
+def _usual_name(name: str, function: Any) -> str:
+    """Only recent releases have aliases such as ``paddle.layer_norm``."""
+    last, home = name.rpartition(".")[2], getattr(function, "__module__", None) or ""
+    is_alias = (
+        home.startswith(_FUNCTIONAL) and getattr(paddle.nn.functional, last, None) is function
+    )
+    return f"{_FUNCTIONAL}.{last}" if is_alias else name
 
 
 def _complaint(statement: Statement, culprit: Any) -> str:

@@ -205,7 +205,7 @@ _ON_SIZES = {
     "int": _on_sizes(int, lambda number: number.astype("int64")),
     "float": _on_sizes(float, lambda number: number.astype("float64")),
     "math": types.SimpleNamespace(
-        **{name: _real_function(name) for name in ["sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh"]},
+        **{name: _real_function(name) for name in ("sqrt", "exp", "log", "log2", "sin", "cos")},
         **{name: _real_function(name, "int64") for name in ("ceil", "floor", "trunc")},
     ),
 }

@@ -17,6 +17,8 @@ from sot_psdb.report import Report
 
 _TIMINGS = 3
 _NOT_COMPILED = "no backend compiled this graph"
+_END_OF_LOOP = "EXHAUSTED"
+"""What follows a loop with a break in it is found by a miss, but is translated only once."""
 
 
 def explain(
@@ -112,8 +114,8 @@ class Recording:
         for ending in counted:
             ending.runs -= 1
         if self._missed and self._missed.location == event.location:
-            guards = list(self._missed.guards)
-            self._recompiles.append(Recompile(*event.location, guards, event.seconds))
+            if guards := [each for each in self._missed.guards if _END_OF_LOOP not in each]:
+                self._recompiles.append(Recompile(*event.location, guards, event.seconds))
         self._missed, self._endings = None, []
         if event.graph:
             self._graphs[event.graph] = _describe(event, event.graph)

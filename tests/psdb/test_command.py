@@ -1,0 +1,97 @@
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import textwrap
+
+import pytest
+
+from sot_psdb.cli import main
+
+SCRIPT = """
+    import os, sys
+    import paddle
+    import neighbour
+    {imports}
+
+    {decorator}
+    def step(x):
+        return x * 2 if x.sum() > 0 else x
+
+    if __name__ == "__main__":
+        os.chdir("/")
+        for _ in range(3):
+            step(paddle.ones([2]))
+        print("arguments:", sys.argv[1:])
+        {ending}
+"""
+
+
+def explain(tmp_path, *arguments, imports="", decorator="", ending="pass"):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "neighbour.py").write_text("")
+    source = textwrap.dedent(SCRIPT).format(imports=imports, decorator=decorator, ending=ending)
+    (tmp_path / "code" / "train.py").write_text(source)
+    program = os.path.join(sysconfig.get_path("scripts"), "sot-psdb")
+    command = [program, "explain", "code/train.py", "--json", "out/report.json", *arguments]
+    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert [(each["lineno"], each["runs"]) for each in report["breaks"]] == [(9, 3)]
+    assert report["fallbacks"] == []
+    assert "return x * 2 if x.sum() > 0 else x" in process.stdout
+    return process
+
+
+@pytest.mark.once
+def test_a_translated_script_gets_its_arguments_and_its_report(tmp_path):
+    arguments = "--html", "report.html", "--", "--json", "a b", "--"
+    options = {"imports": "import sot_core", "decorator": "@sot_core.symbolic_translate"}
+    process = explain(tmp_path, *arguments, **options)
+    assert process.returncode == 0
+    assert "arguments: ['--json', 'a b', '--']" in process.stdout
+    assert "DataDependencyControlFlowBreak" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.once
+def test_a_script_for_paddles_jit_keeps_its_exit_status(tmp_path):
+    decorator = "@paddle.jit.to_static(full_graph=False)"
+    assert explain(tmp_path, decorator=decorator, ending="sys.exit(7)").returncode == 7
+
+
+@pytest.mark.once
+def test_an_eager_script_is_translated_and_reported_although_it_fails(tmp_path):
+    process = explain(tmp_path, ending="raise KeyError('lost')")
+    assert process.returncode == 1
+    assert "KeyError: 'lost'" in process.stderr
+    assert "runpy" not in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["explain", "missing.py"], "cannot open missing.py"),
+        (["explain", "train.py", "--html", "train.py"], "it is the input"),
+        (["explain", "train.py", "--html", "."], "it is a folder"),
+        (["explain", "train.py", "--json", "train.py/report"], "train.py is not a folder"),
+        (["explain", "train.py", "--epochs", "3"], "--epochs"),
+        (["show", "train.py"], "not a report"),
+        ([], "required"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_script_runs(
+    arguments, complaint, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("print('started')")
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(arguments))
+    printed = capsys.readouterr()
+    assert (complaint in printed.err, printed.out) == (True, "")
+
+
+def test_show_prints_and_converts_a_saved_report(tmp_path, capsys):
+    sample = os.path.join(os.path.dirname(__file__), "samples", "version_1.json")
+    assert main(["show", sample, "--html", str(tmp_path / "report.html")]) == 0
+    assert "Graph breaks" in capsys.readouterr().out
+    assert "Graph breaks" in (tmp_path / "report.html").read_text("utf-8")
