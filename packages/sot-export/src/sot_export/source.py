@@ -115,7 +115,7 @@ class _ModuleWriter:
                 yield value, name
 
     def _store_constant(self, array: Any) -> str:
-        self._constants[key := f"constant.{len(self._constants)}"] = array.copy()
+        self._constants[(key := f"constant.{len(self._constants)}")] = array.copy()
         return f'self.constants["{key}"]'
 
     def _store(self, key: str, real: Any) -> str:

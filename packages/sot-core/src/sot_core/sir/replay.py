@@ -23,7 +23,7 @@ def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
             items = "".join(f"{render(part)}, " for part in item)
             return f"[{items}]" if type(item) is list else f"({items})"
         if not any(isinstance(leaf, (Value, Expr)) for leaf in leaves(item)):
-            namespace[name := f"_{len(namespace)}"] = item
+            namespace[(name := f"_{len(namespace)}")] = item
             return name
         if isinstance(item, slice):
             return f"slice({render(item.start)}, {render(item.stop)}, {render(item.step)})"
