@@ -13,12 +13,12 @@ import paddle
 from sot_core import settings
 from sot_core.errors import BreakGraphError, FallbackError, SotError
 from sot_core.events import counters
-from sot_core.runtime import logs, stubs
+from sot_core.runtime import logs
 from sot_core.runtime._hook import call_handling, call_hooked, skip_code
 from sot_core.runtime.continuations import Arrival, Context, Continuation
 from sot_core.runtime.misses import give_up, miss
 from sot_core.runtime.pauses import REDO, Pause, Plan, hand_over
-from sot_core.tracer import budgets
+from sot_core.tracer import budgets, stubs
 from sot_core.tracer.frames import Author, author_of
 from sot_core.tracer.polyfills.protocol import call_root
 from sot_core.tracer.registry import meaning_of, means

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from sot_core.bytecode.resume import resume
 from sot_core.reasons import BreakGraphReasonBase
 from sot_core.runtime.continuations import Arrival, Continuation
-from sot_core.runtime.stubs import Call, traceback_entry
 from sot_core.tracer.frames import Author, Place
+from sot_core.tracer.stubs import Call, traceback_entry
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sot_core.runtime.stubs import traceback_entry
 from sot_core.tracer.fields import get_field, set_field
 from sot_core.tracer.frames import Author, Frame
+from sot_core.tracer.stubs import traceback_entry
 from sot_core.tracer.values import NONE, TRUE, Constant, Object, Value, error
 
 if TYPE_CHECKING:

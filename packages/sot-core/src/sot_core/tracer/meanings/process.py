@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 from sot_core.bytecode import operations
 from sot_core.errors import BreakGraphError, FallbackError
 from sot_core.reasons import BuiltinFunctionBreak, SideEffectBreak
-from sot_core.runtime.stubs import called_from
 from sot_core.tracer import exceptions
 from sot_core.tracer.budgets import BreakEarlier, HandOver
 from sot_core.tracer.containers import new_dict, table_of
@@ -26,6 +25,7 @@ from sot_core.tracer.folding import to_real
 from sot_core.tracer.frames import Author, Frame, Place
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means
+from sot_core.tracer.stubs import called_from
 from sot_core.tracer.values import NONE, Constant, Object, Value, unsupported
 from sot_core.tracer.world import call_source
 
