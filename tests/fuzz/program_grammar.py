@@ -263,12 +263,19 @@ class Writer:
         while self.statements_left > 0:
             if yields is not None and self.random.random() < 0.6:
                 lines.append(self.yielding())
-            lines.append(self.statement())
+            lines.append(self.sheltered() if yields is None else self.statement())
         lines += [self.yielding()] if yields is not None else []
         lines.append(self.fill(f"return {result}", 1))
         self.scope, self.statements_left = outer, left
         self.functions, self.generators, self.guarded_generators = known
         return _indent("\n".join(lines))
+
+    def sheltered(self):
+        """Mostly with a handler, or few programs would get far."""
+        if self.random.random() < 0.5:
+            return self.statement()
+        handler = "except Exception as error:\n    log.append(error)"
+        return f"try:\n{_indent(self.statement())}\n{handler}"
 
     def statement(self):
         self.statements_left -= 1
@@ -281,7 +288,12 @@ class Writer:
             return self.yielding()
         if self.nesting < 3 and self.statements_left >= 0 and chance() < 0.5:
             return self.compound()
-        return self.choose(RARE_STATEMENTS if chance() < 0.03 else SIMPLE_STATEMENTS, 2)
+        text = self.choose(RARE_STATEMENTS if chance() < 0.03 else SIMPLE_STATEMENTS, 2)
+        return (
+            f"log.append({text.partition('= ')[2]})"
+            if re.match(r"spare_\w+ .?= (?!.*=)", text)
+            else text
+        )
 
     def compound(self):
         template = self.random.choice(COMPOUND_STATEMENTS)

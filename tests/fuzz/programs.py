@@ -15,6 +15,8 @@ from program_grammar import write_program
 from program_runner import judge
 from program_shrinker import shrink
 
+MOST_FAILURES = 10
+
 
 def fuzz(seeds, backend="replay", on_failure=None):
     """Counts of what happened. A program that is no fair test is only counted as discarded."""
@@ -37,6 +39,8 @@ def fuzz(seeds, backend="replay", on_failure=None):
         )
         if difference and on_failure:
             on_failure(seed, source, difference)
+        if tally["failures"] == MOST_FAILURES:
+            break
     return tally
 
 
