@@ -99,16 +99,32 @@ class GPT2(nn.Layer):
 
 
 @paddle.no_grad()
-def generate(model, prompt, count):
-    """Takes the likeliest token each time, of those that repeat no earlier pair of tokens."""
-    tokens, fresh, cache = list(prompt), prompt, None
-    for _ in range(count):
-        logits, cache = model(paddle.to_tensor([fresh]), cache)
-        scores = logits.numpy()[0]
-        scores[[b for a, b in zip(tokens, tokens[1:]) if a == tokens[-1]]] = float("-inf")
-        fresh = [int(scores.argmax())]
-        tokens += fresh
-    return tokens
+def generate(model, prompt, count, batch):
+    """Continues the prompt in ``batch`` ways, which begin with the likeliest next tokens."""
+    texts, fresh, cache = [list(prompt) for _ in range(batch)], [prompt] * batch, None
+    for step in range(count):
+        logits, cache = model(paddle.to_tensor(fresh), cache)
+        for index, (text, scores) in enumerate(zip(texts, logits.numpy())):
+            # Left alone, so small a model soon repeats itself.
+            scores[[b for a, b in zip(text, text[1:]) if a == text[-1]]] = float("-inf")
+            text.append(int(scores.argmax() if step else (-scores).argsort()[index]))
+        fresh = [text[-1:] for text in texts]
+    return texts
+
+
+def compare(eager, translated, prompt, count, batch):
+    """The texts, and the tokens per second of each model: the best of three turns."""
+    first = generate(translated, prompt, count, batch)
+    sot_core.wait_until_compiled()
+    speeds = [0.0, 0.0]
+    for _ in range(3):
+        for index, model in enumerate([eager, translated]):
+            started = time.perf_counter()
+            texts = generate(model, prompt, count, batch)
+            speeds[index] = max(speeds[index], batch * count / (time.perf_counter() - started))
+            if texts != first:
+                sys.exit("The tokens differ from eager's.")
+    return first, *speeds
 
 
 def locate(name):
@@ -143,17 +159,12 @@ def load(folder):
     return model, tokenizer
 
 
-def timed(model, prompt, count):
-    started = time.perf_counter()
-    tokens = generate(model, prompt, count)
-    return tokens, count / (time.perf_counter() - started)
-
-
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--prompt", default="The old lighthouse keeper opened the door and")
-    parser.add_argument("--tokens", type=int, default=48, help="how many to generate")
+    parser.add_argument("--tokens", type=int, default=32, help="how many to generate")
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 4], help="texts at a time")
     options = parser.parse_args(arguments)
     eager, tokenizer = load(locate(options.model))
     prompt = tokenizer.encode(options.prompt).ids
@@ -161,28 +172,20 @@ def main(arguments=None):
         parser.error("the prompt is empty")
     if not 0 < options.tokens <= (room := eager.config.n_positions - len(prompt)):
         parser.error(f"--tokens must be at least 1, and this prompt leaves room for {max(room, 0)}")
+    if not all(0 < batch <= eager.config.vocab_size for batch in options.batch):
+        parser.error(f"--batch must be from 1 to {eager.config.vocab_size}")
 
     translated = sot_core.symbolic_translate(eager)
 
-    started = time.perf_counter()
-    results = [generate(translated, prompt, options.tokens)]
-    sot_core.wait_until_compiled()
-    print(f"The first run and its compilation took {time.perf_counter() - started:.1f} s.")
-    speeds = {"eager": 0.0, "translated": 0.0}
-    for _ in range(3):
-        for name, model in (("eager", eager), ("translated", translated)):
-            tokens, speed = timed(model, prompt, options.tokens)
-            speeds[name] = max(speeds[name], speed)
-            results.append(tokens)
-
+    for batch in options.batch:
+        texts, before, after = compare(eager, translated, prompt, options.tokens, batch)
+        print(*(repr(tokenizer.decode(text)) for text in texts), sep="\n")
+        print(
+            f"batch of {batch}: eager {before:.1f} tokens/s, translated {after:.1f} tokens/s, "
+            f"{after / before:.2f}x\n"
+        )
     stats = sot_core.stats()
-    print(f"\n{tokenizer.decode(results[-1])}\n")
-    for name, speed in speeds.items():
-        print(f"{name:<12}{speed:.1f} tokens/s")
-    print(f"speed-up    {speeds['translated'] / speeds['eager']:.2f}x (best of 3 runs each)")
-    print(f"captured    {stats.graphs} graphs, {stats.breaks} breaks, {stats.fallbacks} fallbacks")
-    if any(tokens != results[0] for tokens in results):
-        sys.exit("The tokens differ from eager's.")
+    print(f"{stats.graphs} graphs, {stats.breaks} breaks, {stats.fallbacks} fallbacks.")
     print("The tokens equal eager's.")
 
 

@@ -121,9 +121,9 @@ def test_the_compiled_model_is_gpt2_at_every_length_of_its_cache(gpt2, checkpoin
 
 
 def test_generation_prints_the_text_and_both_speeds(gpt2, checkpoint, capsys):
-    gpt2.main(["--model", str(checkpoint), "--prompt", "a cat", "--tokens", "12"])
+    gpt2.main(["--model", str(checkpoint), "--prompt", "a cat", "--tokens", "12", "--batch", "3"])
     output = capsys.readouterr().out
-    assert re.search(r"^a cat[a-z ]{12}$", output, re.MULTILINE)
+    assert len(set(re.findall(r"'a cat[a-z ]{12}'", output))) == 3
     assert len(re.findall(r"[\d.]+ tokens/s", output)) == 2
     assert "The tokens equal eager's." in output
     assert_captured()
