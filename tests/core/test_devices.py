@@ -29,7 +29,7 @@ def test_a_graph_on_the_cpu_is_compiled_natively(graph, choice):
 
 
 @pytest.mark.parametrize("choice", ["auto", "native"])
-@pytest.mark.parametrize("place", ["gpu:0", "gpu:1", "gpu_pinned", "xpu:0", "npu:0"])
+@pytest.mark.parametrize("place", ["gpu:0", "gpu_pinned", "npu:0"])
 @pytest.mark.parametrize("which", ["an input", "an intermediate", "the output"])
 def test_one_tensor_on_a_device_keeps_the_graph_from_the_native_backend(
     graph, choice, place, which

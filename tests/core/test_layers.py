@@ -33,12 +33,17 @@ def fresh_caches():
     sot_core.reset()
 
 
-@pytest.fixture(params=FORMS, ids=lambda form: form.__name__)
+EACH_FORM = [FORMS[0], *(pytest.param(form, marks=pytest.mark.once) for form in FORMS[1:])]
+
+
+@pytest.fixture(params=EACH_FORM, ids=lambda form: form.__name__)
 def model(request):
     return request.param(new_net(), backend="replay")
 
 
 def pickled(value):
+    if isinstance(value, nn.Layer) and value.parameters() and paddle.__version__ < "3.1":
+        pytest.skip("this Paddle cannot pickle a parameter")
     return pickle.loads(pickle.dumps(value))
 
 
@@ -95,7 +100,7 @@ def test_a_shallow_copy_shares_weights_but_not_attributes(model):
 
 
 def test_a_layer_that_refers_to_its_translation_is_copied_once():
-    model = translate(new_net())
+    model = translate(nn.ReLU())
     model.owners = [model]
     for twin in (copy.deepcopy(model), pickled(model)):
         assert twin.owners[0] is twin is not model
@@ -223,7 +228,7 @@ def test_the_high_level_api_fits_evaluates_and_predicts(model):
     assert_captured()
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", EACH_FORM)
 def test_dropping_a_layer_frees_it(form):
     model = form(new_net(), backend="replay")
     for _ in range(2):

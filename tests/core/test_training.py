@@ -1,5 +1,7 @@
 """Training recipes give eager's weights, and stop being translated after the first steps."""
 
+from unittest import mock
+
 import paddle
 import pytest
 from interop_harness import (
@@ -87,16 +89,20 @@ def accumulated(net):
 
 def mixed_precision(net):
     optimizer = paddle.optimizer.SGD(0.1, parameters=net.parameters())
-    scaler = paddle.amp.GradScaler(init_loss_scaling=128, incr_every_n_steps=2)
+    # On a CPU, Paddle switches both off. The scaler can be made to work, and the casts cannot.
+    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer"):
+        scaler = paddle.amp.GradScaler(init_loss_scaling=128, use_dynamic_loss_scaling=False)
 
     def step(x):
         with paddle.amp.auto_cast(dtype="bfloat16"):
             loss = net(x).astype("float32").square().mean()
-        scaler.scale(loss).backward()
+        scaled = scaler.scale(loss)
+        scaled.backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.clear_grad()
-        return loss
+        assert scaled == 128 * loss
+        return scaled
 
     return step
 
@@ -128,6 +134,7 @@ def test_a_translated_layer_trains_as_the_eager_one(recipe, options):
     assert_ran_on(options)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("form", FORMS[1:])
 def test_so_does_a_layer_that_is_translated_in_part(form):
     model, reference = form(new_net(), backend="replay"), new_net()
