@@ -28,10 +28,16 @@ class Draw(NamedTuple):
 
     node: Node
 
+    @property
+    def function(self) -> Any:
+        return self.node.attrs["recipe"][0]
+
+    def arguments(self, symbols: Mapping[str, Any]) -> Any:
+        return map_leaves(lambda leaf: evaluate(leaf, symbols), self.node.attrs["recipe"][1])
+
     def make(self, symbols: Mapping[str, Any]) -> Any:
         """The tensor, given each symbol's value by name."""
-        function, args = self.node.attrs["recipe"]
-        return function(*map_leaves(lambda leaf: evaluate(leaf, symbols), args))
+        return self.function(*self.arguments(symbols))
 
 
 class Lowered(NamedTuple):
@@ -101,6 +107,8 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     results = {new: writes[old] for old, new in statement.updates}
     for value, node in pair_up(statement.result, applied.result):
         if isinstance(value, Value):
+            is_leaf = not (statement.grad_enabled or value in statement.returns_argument)
+            require(value.meta.stop_gradient or not is_leaf, "the result is a leaf of the gradient")
             results[value] = fitted(value, node)
     return Lowered(results, writes, applied.draws)
 

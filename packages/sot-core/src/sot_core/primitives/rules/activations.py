@@ -192,18 +192,19 @@ def dropout(
         return x if p == 0 or is_upscaled else x * (1 - p)
     require(p != 1, "dropping everything is not compiled")
     if axis is None:
-        is_kept = prim.drawn(x.shape, "float32", _kept_elements, x.shape, p).ne(0)
+        is_kept = prim.drawn(x.shape, "bool", keep_mask, x.shape, p)
         return where(is_kept, x * (1 / (1 - p)) if is_upscaled else x, 0)
     shape: Sequence[Any] = [1] * x.ndim
     for each in listed(axis):
         shape = resized(shape, axis_of(each, x.ndim), x.shape[each])
-    is_kept = prim.drawn(shape, "float32", paddle.uniform, shape, "float32", 0.0, 1.0) >= p
+    is_kept = prim.drawn(shape, "bool", keep_mask, shape, p)
     return (scale(x, 1 / (1 - p)) if is_upscaled else x) * cast(is_kept, x.dtype)
 
 
-def _kept_elements(shape: Sequence[int], p: float) -> Any:
-    ones = _C_ops.full(list(shape), 1.0, paddle.float32, paddle.CPUPlace())
-    return paddle.nn.functional.dropout(ones, p)
+def keep_mask(shape: Sequence[int], p: float) -> Any:
+    """Which elements dropout keeps. It takes one uniform number for each, as its kernel does."""
+    numbers = _C_ops.uniform(list(shape), paddle.float32, 0.0, 1.0, 0, paddle.CPUPlace())
+    return numbers >= p
 
 
 @lowers("F.dropout2d F.dropout3d")

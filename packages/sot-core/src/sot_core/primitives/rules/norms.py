@@ -95,6 +95,7 @@ def group_norm(
     bias: Node | None = None,
     data_format: str = "NCHW",
 ) -> Node:
+    require(weight is not None, "without a weight, Paddle's gradient is not the true one")
     x = channels_first(x, data_format)
     grouped = reshape(x, resized(x.shape, 1, num_groups, x.shape[1] // num_groups))
     y = _standardised(grouped, range(2, grouped.ndim), epsilon)[0]

@@ -1,0 +1,75 @@
+"""The rules' expressions as generated code, against eager Paddle. Many share one compilation."""
+
+import numpy as np
+import paddle
+import pytest
+from rule_cases import ELEMENTWISE, GENERAL, function_of, tensors_for
+
+import sot_core
+from sot_core.sir.graph import leaves
+
+_GROUP = 16
+
+
+def groups(expressions):
+    starts = range(0, len(expressions), _GROUP)
+    return [pytest.param(expressions[start : start + _GROUP], id=str(start)) for start in starts]
+
+
+def run_all(functions, arguments):
+    return [function(*tensors) for function, tensors in zip(functions, arguments)]
+
+
+def observe(run, expressions, sizes, *, special=False, strided=False):
+    """For each expression, its outputs and then its gradients."""
+    arguments = [
+        tensors_for(each, *sizes, special=special, strided=strided) for each in expressions
+    ]
+    paddle.seed(1)
+    results = run([function_of(each)[0] for each in expressions], arguments)
+    roots = [t for t in leaves(results) if not t.stop_gradient and t.is_floating_point()]
+    if not special:
+        random = np.random.default_rng(0)
+        seeds = [np.array(random.uniform(0.5, 2, root.shape)) for root in roots]
+        paddle.autograd.backward(
+            roots, [paddle.to_tensor(s, r.dtype) for s, r in zip(seeds, roots)]
+        )
+    return [
+        [each.numpy() for each in (*leaves(result), *(t.grad for t in tensors)) if each is not None]
+        for result, tensors in zip(results, arguments)
+    ]
+
+
+def check(expressions, *size_sets, **options):
+    sot_core.reset()
+    is_dynamic = len(size_sets) > 1
+    compiled = sot_core.symbolic_translate(run_all, backend="native", dynamic=is_dynamic, wait=True)
+    with sot_core.strict_mode_guard(True):
+        for sizes in (size_sets[0], *size_sets):
+            found = observe(compiled, expressions, sizes, **options)
+            wanted = observe(run_all, expressions, sizes, **options)
+            for expression, ours, eagers in zip(expressions, found, wanted):
+                assert [(a.shape, a.dtype) for a in ours] == [(a.shape, a.dtype) for a in eagers]
+                for pair in zip(ours, eagers):
+                    np.testing.assert_allclose(*pair, rtol=5e-4, atol=2e-4, err_msg=expression)
+    stats = sot_core.stats()
+    assert stats.native_ops > stats.ops / 3
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("expressions", groups(ELEMENTWISE + GENERAL))
+def test_compiled_rules_agree_with_eager(expressions):
+    check(expressions, (3, 19))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("expressions", groups(ELEMENTWISE))
+def test_compiled_rules_agree_on_special_values(expressions):
+    with paddle.no_grad():
+        check(expressions, (19, 7), special=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expressions", groups(ELEMENTWISE + GENERAL))
+def test_compiled_rules_agree_on_strided_inputs_of_changing_sizes(expressions):
+    check(expressions, (3, 5), (17, 9), strided=True)
