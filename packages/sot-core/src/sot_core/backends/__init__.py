@@ -22,8 +22,9 @@ _registered: dict[str, Backend] = {}
 
 
 class Compiled(Protocol):
-    run: Runner
-    """Read anew for each call: it changes when code is ready, or is demoted."""
+    @property
+    def run(self) -> Runner:
+        """Read anew for each call: it changes when code is ready, or is demoted."""
 
 
 def register_backend(name: str, backend: Backend | None = None) -> Any:

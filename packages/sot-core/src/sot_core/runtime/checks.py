@@ -17,14 +17,16 @@ from typing import Any
 from sot_core.runtime._checks import Program
 from sot_guards import Source, exists
 
-Step = enum.IntEnum(  # type: ignore[misc]
-    "Step",
-    "ARGUMENTS ARGUMENT ATTRIBUTE ITEM LENGTH REFERENT CALL IS_TRUE IS IS_NOT HAS_TYPE EQUALS LACKS",
-    start=0,
-)
+
+class Step(enum.IntEnum):
+    """In the order of the enum in ``_checks.c``."""
+
+    ARGUMENTS, ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL = range(7)
+    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS = range(7, 13)
+
 
 # For each condition, its tests and the operands that they take.
-_TESTS = {
+_TESTS: dict[str, list[tuple[int, int, int | None]]] = {
     "{} is {}": [(Step.IS, 0, 1)],
     "{} is not {}": [(Step.IS_NOT, 0, 1)],
     "{} is {} is not None": [(Step.IS, 0, 1), (Step.IS_NOT, 1, None)],
@@ -72,7 +74,7 @@ class _Assembler:
         key = item if type(item) is Source else id(item)
         index = self._known.get(key)
         if index is None:
-            if key is item:
+            if type(item) is Source:
                 index = self._load(item)
             else:
                 index = ~len(self.constants)

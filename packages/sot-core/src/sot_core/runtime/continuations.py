@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.reasons import Location
-from sot_core.tracer import budgets, calls
+from sot_core.tracer import budgets, calls, lifetimes
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.frames import Author, Frame, Place, author_of, program_of
 from sot_core.tracer.history import History
@@ -104,6 +104,7 @@ class Continuation:
         """Gives a new tracer its frames."""
         values = [t.read(state[i], argument(i, name)) for i, name in enumerate(self._names())]
         self.history.fresh_results = frozenset(value.source for value in values)
+        t.mortals = [real for real in state if lifetimes.is_mortal(real)]
         for place, start in self.spans:
             count = len(place.program.slots)
             namespace, handled, *rest = values[start : start + 2 + count + place.depth]

@@ -82,9 +82,11 @@ def run(continuation: Any, state: Any) -> Any:
             raise FallbackError(plan.fallback)
         hook = functools.partial(_offer, continuation.context) if plan.translates_callees else None
         continuation = plan.then
+        if pending is None:
+            continue
         if continuation is None:
             return call_hooked(hook, pending[0], *pending[1])
-        if pending and not _perform(plan, hook, pending, state):
+        if not _perform(plan, hook, pending, state):
             pending = None
             continuation = _unwind(continuation, state)
         pending = None

@@ -42,6 +42,7 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     trace = _trace(continuation, state)
     if history.fixed:
         # Sizes that the program needed as constants give better code as constants throughout.
+        trace.t.release()
         trace = _trace(continuation, state)
     t, stop, segment, guards = trace
     if stop and stop.reason:
@@ -49,6 +50,7 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
     check = Check(guards, segment.sources, functools.partial(compile_check, implied=t.implied))
+    t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], None]] = []
     events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
@@ -77,6 +79,7 @@ def _trace(continuation: Continuation, state: Sequence[Any]) -> _Trace:
                 # Other arguments may well be accepted, and should not inherit the break.
                 outcome = dataclasses.replace(outcome, guards=_guards(t, assumed))
             stop = outcome
+            t.release()
             continue
         stop, segment = outcome
         if segment.graph:

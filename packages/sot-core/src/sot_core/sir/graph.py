@@ -153,7 +153,7 @@ class Graph:
         def use(structure: Any, user: object) -> None:
             for leaf in leaves(structure):
                 for part in [leaf] if isinstance(leaf, Value) else symbols_in(leaf):
-                    if part.name not in defined:  # type: ignore[attr-defined]
+                    if part.name not in defined:
                         raise ValueError(f"{part} is not defined before {user}")
 
         for value in self.inputs:

@@ -93,7 +93,7 @@ def builtin_getattribute(t: Tracer, base: type, owner: Value, name: str) -> Outc
     found = _find(t, base, t.look(owner), name)
     if found is MISSING:
         raise no_attribute(t, owner, name)
-    return found() if callable(found) else found  # type: ignore[no-any-return]
+    return found() if callable(found) else found
 
 
 def no_attribute(t: Tracer, owner: Value, name: str) -> Raised:
@@ -264,6 +264,9 @@ def set_attribute(t: Tracer, base: type, owner: Value, name: str, value: Value) 
         assert isinstance(owner, Constant)
         if value is NOTHING or name.startswith("__") or not is_mutable_class(owner.value):
             raise unsupported(f"changing {name} of a class")
+        # Such as the default dtype, which operators read from the real class.
+        if str(owner.value.__module__).startswith("paddle."):
+            raise unsupported("changing a setting of Paddle")
         t.class_writes[id(owner.value), name] = value
         t.effects.append((type.__setattr__, owner, Constant(name), value))
         return NONE

@@ -126,9 +126,9 @@ def _operator_name(function: Any) -> str | None:
 
 def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywords) -> Outcome:
     real = function.value
-    if type(real) in DESCRIPTORS and type(real) is not types.ClassMethodDescriptorType:
-        if not args or not issubclass(t.type_of(args[0]), real.__objclass__):
-            raise unsupported(f"{real.__qualname__} on another type")
+    needs_instance = type(real) in DESCRIPTORS and type(real) is not types.ClassMethodDescriptorType
+    if needs_instance and not (args and issubclass(t.type_of(args[0]), real.__objclass__)):
+        raise unsupported(f"{real.__qualname__} on another type")
     if meaning := _meaning_of_object(real):
         return _run_meaning(t, meaning, real, args, kwargs)
     if type(real) is types.FunctionType:
@@ -169,10 +169,10 @@ def _split_method(t: Tracer, method: Object) -> tuple[Value, Value]:
     # A built-in method tells only its name; equality then proves which function it runs.
     real = method.real
     owner = t.type_of(receiver)
-    if issubclass(owner, type) and (unbound := type_lookup(real.__self__, real.__name__, None)):
-        if type(unbound) is types.ClassMethodDescriptorType:
-            t.guards.append(holds("{}.__name__ == {}", method.source, real.__name__))
-            return Constant(unbound), receiver
+    unbound: Any = issubclass(owner, type) and type_lookup(real.__self__, real.__name__, None)
+    if type(unbound) is types.ClassMethodDescriptorType:
+        t.guards.append(holds("{}.__name__ == {}", method.source, real.__name__))
+        return Constant(unbound), receiver
     for cls in owner.__mro__:
         unbound = vars(cls).get(real.__name__)
         if type(unbound) in DESCRIPTORS and unbound.__get__(real.__self__, owner) == real:

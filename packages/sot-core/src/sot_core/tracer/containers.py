@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from sot_core.runtime._hook import type_lookup
-from sot_core.tracer import budgets
+from sot_core.tracer import budgets, lifetimes
 from sot_core.tracer.values import (
     DESCRIPTORS,
     SCALARS,
@@ -126,7 +126,7 @@ def _key(t: Tracer, value: Value) -> Hashable:
     if isinstance(value, Constant):
         if type(value.value) is slice or value.value != value.value:
             raise unsupported("a slice or NaN as a key")
-        return value.value  # type: ignore[no-any-return]
+        return value.value
     assert isinstance(value, Object)
     if isinstance(value, Address):
         return value
@@ -285,6 +285,8 @@ class Table:
         if self._known is not None:
             self._known.add(key)
         if self._owner.source:
+            replaced = dict.get(self._owner.real, key) if type(key) in SCALARS else None
+            self._t.must_end |= lifetimes.is_mortal(replaced) and method != "move_to_end"
             self._t.write(self._owner, getattr(self._base, method), value_of_key(key), *values)
 
     def _settle_keys(self) -> None:

@@ -30,7 +30,7 @@ def set_context(t: Tracer, exception: Value) -> None:
     if t.is_singleton(context, None):
         return
     link = t.look(context)
-    t.identify(link), t.identify(raised)
+    t.identify(link, raised)
     if link is raised:
         return
     chain = set()

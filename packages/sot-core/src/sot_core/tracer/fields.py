@@ -85,8 +85,10 @@ def instance_dict(t: Tracer, owner: Value) -> Object | None:
 
 def attributes_of(t: Tracer, owner: Value) -> Table | None:
     found = instance_dict(t, owner)
-    if found is None or found.contents is not None:
-        return found and found.contents
+    if found is None:
+        return None
+    if found.contents is not None:
+        return table_of(t, found)
     return table_of(t, found, prefix=f"{owner.source}.")
 
 

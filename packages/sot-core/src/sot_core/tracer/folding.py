@@ -50,8 +50,22 @@ if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 SIZE: type = getattr(paddle, "Size", list)
-_IMMUTABLE = (str, bytes, int, bool, float, complex, range, slice, frozenset, type(None))
-_IMMUTABLE += (np.dtype, re.Pattern, re.Match, *TYPE_EXPRESSIONS)
+_IMMUTABLE = (
+    str,
+    bytes,
+    int,
+    bool,
+    float,
+    complex,
+    range,
+    slice,
+    frozenset,
+    type(None),
+    np.dtype,
+    re.Pattern,
+    re.Match,
+    *TYPE_EXPRESSIONS,
+)
 _LIMITS = (np.finfo, np.iinfo, core.finfo, core.iinfo)
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _ARRAY_READERS = """__getitem__ __len__ __bool__ __float__ __int__ __index__ __neg__ __abs__ all any
@@ -116,12 +130,14 @@ def fold(
 ) -> Value:
     for defer in (_deferred_text, _deferred_number):
         if result := defer(t, function, args, kwargs):
-            return result  # type: ignore[no-any-return]
+            return result
     copies = _Copies(t)
     real_args = [copies.to_real(arg) for arg in args]
     real_kwargs = {name: copies.to_real(arg) for name, arg in (kwargs or {}).items()}
     name = getattr(function, "__name__", "a built-in function")
-    if "out" in real_kwargs or (type(function) is np.ufunc and len(args) > function.nin):
+    # From here on, an array among the positional arguments is one to write into.
+    first_output = function.nin if type(function) is np.ufunc else 2 + (function is np.where)
+    if "out" in real_kwargs or np.ndarray in map(type, real_args[first_output:]):
         raise unsupported(f"{name} writing into an array")
     try:
         with np.errstate(all="raise"):

@@ -11,7 +11,7 @@ from typing import Any
 from sot_core.bytecode.instructions import UNBOUND, Op
 from sot_core.errors import FallbackError
 from sot_core.reasons import Location
-from sot_core.tracer import budgets, calls, exceptions
+from sot_core.tracer import budgets, calls, exceptions, lifetimes
 from sot_core.tracer.containers import items_of, table_of
 from sot_core.tracer.fields import get_field, set_field
 from sot_core.tracer.frames import Author, Frame, program_of
@@ -69,6 +69,8 @@ class Tracer(World):
             instruction = frame.instructions[frame.index]
             frame.index += 1
             self.step += 1
+            if self.must_end or (self.mortals and self._has_dropped_mortal()):
+                raise Cut
             if self._log and frame.author is Author.USER:
                 self._log(f"{frame.place.location}: {instruction.op.name} {instruction.argument}")
             try:
@@ -129,6 +131,9 @@ class Tracer(World):
         if self.sealed:
             raise unsupported("tensor work")
         self.work += 1
+
+    def _has_dropped_mortal(self) -> bool:
+        return self.step > 1 and not all(lifetimes.is_held(m, self.frames) for m in self.mortals)
 
     def _push(self, *frames: Frame) -> None:
         for frame in frames:

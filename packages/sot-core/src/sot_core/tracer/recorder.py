@@ -194,7 +194,7 @@ class Recorder:
         return to_real(t, value)
 
     def _refuse_data(self, sequence: Object) -> None:
-        """Numbers in a long or growing list are data. A guard on each would cost more than a break."""
+        """Numbers in a long or growing list are data: a guard on each costs more than a break."""
         if sequence.source and sequence.contents is None and sequence.cls in (list, tuple):
             items = sequence.real
             is_numeric = items and type(items[0]) in (int, float, bool, list)
@@ -230,7 +230,6 @@ class Recorder:
 
     def finish(self, outputs: Sequence[graph.Value], name: str) -> tuple[Graph, list[Value]]:
         """The graph, and the tracer's value for each of its inputs."""
-        t = self._t
         used = dict.fromkeys(value for each in self.statements for value in each.inputs)
         tensors = [value for value in used if value in self.inputs]
         sizes = {

@@ -34,8 +34,16 @@ DESCRIPTORS = (
     types.MemberDescriptorType,
 )
 TYPE_EXPRESSIONS = (types.GenericAlias, getattr(types, "UnionType", types.GenericAlias))
-KNOWN_BY_IDENTITY = (type, enum.Enum, types.CodeType, re.Pattern, np.dtype, np.ufunc, *DESCRIPTORS)
-KNOWN_BY_IDENTITY += TYPE_EXPRESSIONS
+KNOWN_BY_IDENTITY = (
+    type,
+    enum.Enum,
+    types.CodeType,
+    re.Pattern,
+    np.dtype,
+    np.ufunc,
+    *DESCRIPTORS,
+    *TYPE_EXPRESSIONS,
+)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 

@@ -49,6 +49,12 @@ class World:
         self.addresses: dict[Value | int, Address] = {}
         self.numeric_keys: dict[tuple[int, ...], type] = {}
         """For each place in a key, what has been there: an ``Address``, or a large ``int``."""
+        self.changes: collections.Counter[Object] = collections.Counter()
+        """How often each object has been changed, be it new or not."""
+        self.mortals: list[Any] = []
+        """The real objects in the frames whose end the program can see."""
+        self.must_end = False
+        """Whether an effect has results that only the next segment can read."""
         self._identified: set[Object] = set()
         self._objects: dict[int, Object] = {}
         self._values: dict[Source, Unread] = {}
@@ -59,6 +65,14 @@ class World:
         if value is None:
             value = self._values[source] = Unread(real, source)
         return value
+
+    def release(self) -> None:
+        """Lets go of the real objects at once. The trace itself has cycles, and so lingers."""
+        self.mortals.clear()
+        for value in self._values.values():
+            value.real = None
+            if isinstance(value.seen, Object):
+                value.seen.real = None
 
     def observe(self, function: Callable[..., Any], *args: Any) -> Unread:
         """The result of a call that only reads the state of the process."""
@@ -104,13 +118,13 @@ class World:
             return is_flag and bool(value.expr) is singleton
         return type(value) is Constant and value.value is singleton
 
-    def identify(self, value: Value) -> None:
-        """Notes that the program can tell whether this object is another one."""
-        if isinstance(value, Object) and value.source:
-            self._identified.add(value)
+    def identify(self, *values: Value) -> None:
+        """Notes that the program can tell whether these objects are other ones."""
+        self._identified.update(each for each in values if isinstance(each, Object) and each.source)
 
     def write(self, target: Object, function: Callable[..., Any], *values: Value) -> None:
         """Logs ``function(target, *values)``. A new object needs no log: it is built complete."""
+        self.changes[target] += 1
         if target.source:
             self.written.add(target)
             self.effects.append((function, target, *values))

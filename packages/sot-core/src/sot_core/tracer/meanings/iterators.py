@@ -27,7 +27,7 @@ from sot_core.tracer.folding import rejection
 from sot_core.tracer.meanings.mappings import VIEWS, viewed
 from sot_core.tracer.polyfills import iterators as polyfills
 from sot_core.tracer.recorder import Cut
-from sot_core.tracer.registry import Outcome, means, methods
+from sot_core.tracer.registry import Outcome, meaning_of, means, methods
 from sot_core.tracer.values import (
     FINISHED,
     NONE,
@@ -47,8 +47,16 @@ from sot_guards import holds
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-_SAMPLES = ([], (), range(0), {}, {}.values(), {}.items(), collections.OrderedDict())
-_SIMPLE = {type(iter(sample)) for sample in _SAMPLES} | {type(reversed([]))}
+_SAMPLES: tuple[Any, ...] = (
+    [],
+    (),
+    range(0),
+    {},
+    {}.values(),
+    {}.items(),
+    collections.OrderedDict(),
+)
+_SIMPLE: set[type] = {type(iter(sample)) for sample in _SAMPLES} | {type(reversed([]))}
 _COMPOUND = (enumerate, zip)
 
 
@@ -78,8 +86,18 @@ def _iterate_sequence(t: Tracer, sequence: Value, /) -> Outcome:
         raise unsupported("iterating over a subclass of str")
     items = items_of(t, sequence)
     if base is collections.deque:
-        return _over_snapshot(t, sequence, base.__iter__, list(items), lambda: len(items))
+        return _over_snapshot(t, sequence, base.__iter__, list(items), _changes(t, sequence))
     return _indexed(t, sequence, type(iter(base())), base.__iter__, _over(lambda: items))
+
+
+@means(collections.deque.__reversed__)
+def _reverse_deque(t: Tracer, queue: Value, /) -> Outcome:
+    items = list(items_of(t, queue))[::-1]
+    return _over_snapshot(t, queue, collections.deque.__reversed__, items, _changes(t, queue))
+
+
+def _changes(t: Tracer, container: Value) -> Callable[[], int]:
+    return lambda: t.changes[t.look(container)]  # type: ignore[index]
 
 
 @means(range.__iter__)
@@ -143,13 +161,15 @@ def _register_table_iterator(method: Any, part: str) -> None:
                 return new_tuple(value_of_key(key), table.get(key))  # type: ignore[arg-type]
             return value_of_key(key) if part == "keys" else table.get(key)
 
-        return _over_snapshot(t, owner, method, table.keys(), lambda: table.version, load)
+        keys = table.keys()[:: -1 if method.__name__ == "__reversed__" else 1]
+        return _over_snapshot(t, owner, method, keys, lambda: table.version, load)
 
 
-for _method in methods(MAPPINGS, "__iter__"):
+for _method in methods(MAPPINGS, "__iter__", "__reversed__"):
     _register_table_iterator(_method, "keys")
 for _view, (_, _part) in VIEWS.items():
-    _register_table_iterator(vars(_view)["__iter__"], _part)
+    for _method in methods((_view,), "__iter__", "__reversed__"):
+        _register_table_iterator(_method, _part)
 
 
 @means(iter)
@@ -208,7 +228,7 @@ def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
     if cls is range:
         return _iter(t, Constant(t.look(sequence).value[::-1]))  # type: ignore[attr-defined]
     method = t.lookup(cls, "__reversed__")
-    if method and not isinstance(method, Constant):
+    if method and (not isinstance(method, Constant) or meaning_of(method.value)):
         return call_method(t, method, sequence, [], {})
     if base_of(cls) in (list, tuple) and (method or cls is tuple):
         items = items_of(t, sequence)

@@ -122,7 +122,7 @@ def _proxied(t: Tracer, proxy: Any) -> Outcome:
         raise unsupported("this mappingproxy")
     if proxy.source:
         return t.read(polyfills.proxied(proxy.real), proxy.source.apply(polyfills.proxied))
-    return proxy.contents  # type: ignore[no-any-return]
+    return proxy.contents
 
 
 @means(dict.__len__)
@@ -187,7 +187,7 @@ def _set_contains(t: Tracer, members: Value, item: Value, /) -> Outcome:
 
 
 @means(frozenset)
-def _frozenset(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:  # noqa: B008
+def _frozenset(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:
     keys = _keys_in(t, iterable)
     if keys is None:
         return t.inline(polyfills.with_listed, Constant(frozenset), iterable)
@@ -218,7 +218,7 @@ def _register_set_method(method: Any) -> None:
         target = t.look(target)
         if is_operator and not all(base_of(t.type_of(arg)) in SETS for arg in args):
             return NOT_IMPLEMENTED
-        operands = [key_of(t, arg) if takes_item else _keys_in(t, arg) for arg in args]
+        operands: list[Any] = [key_of(t, arg) if takes_item else _keys_in(t, arg) for arg in args]
         if not takes_item and None in operands:
             return t.inline(polyfills.with_listed, Constant(method), target, *args)
         members = members_of(t, target)
@@ -233,7 +233,7 @@ def _register_set_method(method: Any) -> None:
         if changes:
             t.write(target, getattr(set, _IN_PLACE.get(name, name)), *logged)
         if result is members:
-            return target  # type: ignore[no-any-return]
+            return target
         return Object(type(result), result) if type(result) in SETS else Constant(result)
 
 

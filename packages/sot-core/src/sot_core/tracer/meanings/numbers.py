@@ -66,9 +66,13 @@ def _register_inherited(method: Any) -> None:
         if method is str.__mod__ and issubclass(t.type_of(args[-1]), tuple):
             args = (*args[:-1], new_tuple(*items_of(t, args[-1])))
         plain = [scalar_of(t, arg) for arg in args] if is_subclass or function else list(args)
-        if function and not kwargs and base_of(t.type_of(args[-1])) is method.__objclass__:
-            if result := symbolic_call(t, function, *(plain[::-1] if is_reflected else plain)):
-                return result
+        is_arithmetic = (
+            function and not kwargs and base_of(t.type_of(args[-1])) is method.__objclass__
+        )
+        if is_arithmetic and (
+            result := symbolic_call(t, function, *plain[:: -1 if is_reflected else 1])
+        ):
+            return result
         if name in ("index", "int") and isinstance(t.look(plain[0]), Symbolic):
             return symbolic_call(t, int, plain[0])
         try:
@@ -81,6 +85,11 @@ def _register_inherited(method: Any) -> None:
 
 for _base in (int, float, str):
     for _method in vars(_base).values():
-        if getattr(_method, "__objclass__", None) is _base and callable(_method):
-            if _method.__name__ not in ("__getattribute__", "__iter__", "from_bytes", "fromhex"):
-                _register_inherited(_method)
+        is_method = getattr(_method, "__objclass__", None) is _base and callable(_method)
+        if is_method and _method.__name__ not in (
+            "__getattribute__",
+            "__iter__",
+            "from_bytes",
+            "fromhex",
+        ):
+            _register_inherited(_method)

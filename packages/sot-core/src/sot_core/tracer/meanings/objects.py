@@ -129,7 +129,7 @@ def _get(t: Tracer, member: Value, owner: Value, cls: Value = NONE, /) -> Outcom
         return t.call(get_field(t, t.look(member), "fget") or NONE, owner)
     instance = None if t.is_singleton(owner, None) else owner
     found = attributes.bind(t, member, instance, t.type_of(owner) if instance else class_in(t, cls))
-    return found() if callable(found) else found  # type: ignore[no-any-return]
+    return found() if callable(found) else found
 
 
 @means(types.MethodType)
@@ -260,10 +260,10 @@ def _blank(t: Tracer, cls_value: Value, base: Any) -> Object:
 
 @means(object.__new__)
 def _new_object(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    real = class_in(t, cls)
+    real: Any = class_in(t, cls)
     if (args or kwargs) and (
         real.__new__ is not object.__new__ or real.__init__ is object.__init__
-    ):  # type: ignore[misc]
+    ):
         raise unsupported("a call with surplus arguments")
     return _blank(t, cls, object)
 
@@ -290,7 +290,7 @@ for _base in (dict, list, set, collections.deque, types.SimpleNamespace):
 
 
 @means(tuple.__new__)
-def _new_tuple(t: Tracer, cls: Value, items: Value = Constant(()), /) -> Outcome:  # noqa: B008
+def _new_tuple(t: Tracer, cls: Value, items: Value = Constant(()), /) -> Outcome:
     if t.type_of(items) not in (tuple, list):
         return t.inline(protocol.new_tuple, cls, items)
     instance = _blank(t, cls, tuple)
@@ -343,7 +343,7 @@ def _init_exception(t: Tracer, exception: Value, /, *args: Value) -> Outcome:
 def _stop_value(t: Tracer, stop: Object) -> Outcome:
     if stop.source:
         return get_field(t, stop, "value")
-    return next(iter(items_of(t, stop.fields["args"])), NONE)  # type: ignore[no-any-return]
+    return next(iter(items_of(t, stop.fields["args"])), NONE)
 
 
 attributes.GETTERS[vars(StopIteration)["value"]] = _stop_value
@@ -471,7 +471,7 @@ def are_identical(t: Tracer, left: Value, right: Value) -> bool:
     for one, other in ((left, right), (right, left)):
         if isinstance(one, Constant):
             return t.pin(one.value) is other
-    t.identify(left), t.identify(right)
+    t.identify(left, right)
     return False
 
 

@@ -179,15 +179,10 @@ for _function in (
     _register_unary(_function, f"__{_function.__name__}__")
 _register_unary(operator.abs, "__abs__")
 _register_unary(operator.inv, "__invert__")
-for _function, _type in (
-    (int, int),
-    (float, float),
-    (operator.index, int),
-    (str, str),
-    (repr, str),
-    (format, str),
-):
-    _register_unary(_function, f"__{_function.__name__}__", _type)
+_CONVERSIONS: dict[Any, type] = {int: int, float: float, operator.index: int}
+_CONVERSIONS |= dict.fromkeys((str, repr, format), str)
+for _conversion, _type in _CONVERSIONS.items():
+    _register_unary(_conversion, f"__{_conversion.__name__}__", _type)
 
 
 @means(ascii)
@@ -207,7 +202,7 @@ def truth(t: Tracer, value: Value = NONE, /) -> Outcome:
     if is_foldable(t, value):
         return folding.fold(t, bool, [value])
     if fixed := getattr(t.look(value), "fields", {}).get("__bool__"):
-        return fixed  # type: ignore[no-any-return]
+        return fixed
     if method := t.lookup(cls, "__bool__"):
         if isinstance(t.look(value), Tensor):
             return call_method(t, method, value, [], {})

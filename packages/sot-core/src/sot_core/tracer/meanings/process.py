@@ -23,6 +23,7 @@ from sot_core.tracer.containers import new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
 from sot_core.tracer.frames import Author, Frame, Place
+from sot_core.tracer.lifetimes import is_held
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means
 from sot_core.tracer.stubs import called_from
@@ -131,7 +132,7 @@ def _dir(t: Tracer, /, *args: Value) -> Outcome:
 
 
 @means(sys._getframe)
-def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:  # noqa: B008
+def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:
     if t.frames[-1].author is not Author.USER:
         # Libraries ask for their caller's module or line, which a break provides.
         raise unsupported("sys._getframe")
@@ -151,7 +152,7 @@ def _warn(
     /,
     message: Value,
     category: Value = NONE,
-    stacklevel: Value = Constant(1),  # noqa: B008
+    stacklevel: Value = Constant(1),
 ) -> Outcome:
     """A warning that is only shown is a side effect like any other."""
     frames, level, kind = _visible_frames(t), max(to_real(t, stacklevel), 1), to_real(t, category)
@@ -161,6 +162,9 @@ def _warn(
         raise BreakGraphError(SideEffectBreak("this warning needs the real call"))
     origin = frames[-level]
     t.effects.append((_warn_from, Constant(origin.place), origin.namespace, message, category))
+    # The list of ``catch_warnings(record=True)`` is one that the program may go on to read.
+    recorder = getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
+    t.must_end |= type(recorder) is list and is_held(recorder, t.frames)
     return NONE
 
 
@@ -168,7 +172,7 @@ def _may_raise(category: type[Warning]) -> bool:
     for action, text, kind, module, line in warnings.filters:
         if issubclass(category, kind) and (action == "error" or not (text or module or line)):
             return action == "error"
-    return warnings.defaultaction == "error"  # type: ignore[attr-defined, no-any-return]
+    return warnings.defaultaction == "error"  # type: ignore[attr-defined]
 
 
 def _warn_from(place: Place, namespace: dict[str, Any], *args: Any) -> None:

@@ -75,7 +75,7 @@ def _list(t: Tracer, iterable: Value | None = None, /) -> Outcome:
 
 
 @means(tuple)
-def _tuple(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:  # noqa: B008
+def _tuple(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:
     if t.type_of(iterable) is tuple:
         return iterable
     items = unpack(t, iterable)
@@ -110,7 +110,9 @@ def _getitem(t: Tracer, sequence: Value, key: Value, /) -> Outcome:
     if type(index) is slice:
         if base is deque or index.step == 0:
             raise unsupported("this slice")
-        return Object(base, items_of(t, sequence)[index])
+        items = items_of(t, sequence)
+        is_all = index.step in (None, 1) and len(items[index]) == len(items)
+        return sequence if is_all and t.type_of(sequence) is tuple else Object(base, items[index])
     index = operator.index(index)
     if isinstance(sequence, Object) and _is_unloaded(sequence):
         # One item of a long or growing list is no reason to guard its length.

@@ -137,7 +137,7 @@ SETTERS[_MEMBERS["stop_gradient"]] = _set_stop_gradient
 def _truth(t: Tracer, tensor: Value, /) -> Outcome:
     if t.recorder.known.of(_tensor(t, tensor).node) is None:
         raise BreakGraphError(DataDependencyControlFlowBreak("a branch needs a tensor's value"))
-    return _READERS["__bool__"](t, tensor)  # type: ignore[no-any-return]
+    return _READERS["__bool__"](t, tensor)
 
 
 def _reader(name: str) -> Any:
@@ -145,9 +145,9 @@ def _reader(name: str) -> Any:
 
     def read(t: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Outcome:
         numbers = t.recorder.known.of(_tensor(t, tensor).node)
-        if name in ("__int__", "__index__", "item") and numbers is not None and not args:
-            if numbers.size == 1 and type(hint(numbers.item())) is int:
-                return number(numbers.item())
+        only = numbers.item() if numbers is not None and numbers.size == 1 else None
+        if name in ("__int__", "__index__", "item") and type(hint(only)) is int and not args:
+            return number(only)
         known = t.recorder.contents(_tensor(t, tensor), f"a tensor's {name.strip('_')}")
         if args or kwargs or (name not in ("numpy", "tolist") and known.size != 1):
             raise unsupported(f"{name} of this tensor")
@@ -199,7 +199,7 @@ def _element_size(t: Tracer, tensor: Value, /) -> Outcome:
 if SIZE is not list:
 
     @means(SIZE)
-    def _new_size(t: Tracer, items: Value = Constant(()), /) -> Outcome:  # noqa: B008
+    def _new_size(t: Tracer, items: Value = Constant(()), /) -> Outcome:
         from sot_core.tracer.meanings.sequences import unpack
 
         sizes = unpack(t, items)

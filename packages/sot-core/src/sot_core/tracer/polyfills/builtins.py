@@ -38,7 +38,8 @@ def _any(iterable: Any, /) -> bool:
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if isinstance(start, (str, bytes, bytearray)):
         give_up(TypeError, "sum() can't sum strings")
-    total, floats = start, []
+    total = start
+    floats: list[Any] = []
     for item in iterable:
         # Newer Pythons compensate a run of floats for rounding, which the built-in has to do.
         if type(total) in (int, float) and (type(item) is float or (floats and type(item) is int)):
@@ -119,11 +120,23 @@ def insertion_order(ranks: list[Any], reverse: Any) -> list[int]:
 @stands_for(list.sort)
 def _sort(items: list[Any], /, *, key: Any = None, reverse: Any = False) -> None:
     unsorted = list.copy(items)
-    ranks = unsorted if key is None else list(map(key, unsorted))
+    ranks = unsorted if key is None else _ranks(items, unsorted, key)
     ordered = list(map(unsorted.__getitem__, sort_order(ranks, reverse)))
-    if list.__len__(items) != len(ordered):
-        give_up(ValueError, "list modified during sort")
     list.__setitem__(items, slice(None), ordered)
+
+
+def _ranks(items: list[Any], unsorted: list[Any], key: Any) -> list[Any]:
+    """While a list is sorted, it looks empty."""
+    list.clear(items)
+    ranks = []
+    try:
+        for item in unsorted:
+            ranks.append(key(item))
+        if list.__len__(items):
+            give_up(ValueError, "list modified during sort")
+    finally:
+        list.__setitem__(items, slice(None), unsorted)
+    return ranks
 
 
 def join(separator: str, parts: Any) -> str:

@@ -136,7 +136,7 @@ def _remove(items: list[Any], item: Any, /) -> None:
 def _remove_from_deque(queue: Any, item: Any, /) -> None:
     index = _position(queue, item)
     if index < 0:
-        return for_real(deque.remove, queue, item)  # type: ignore[no-any-return]
+        return for_real(deque.remove, queue, item)
     deque.__delitem__(queue, index)
 
 

@@ -15,14 +15,6 @@ from sot_core.tracer.registry import stands_for
 SEQUENCE_ITERATOR = type(iter(type("Sequence", (), {"__getitem__": None})()))
 
 CALLABLE_ITERATOR = type(iter(int, 0))
-_LISTED_BACKWARDS = (
-    *(dict, OrderedDict, defaultdict, deque),
-    *(
-        type(view)
-        for d in ({}, OrderedDict[int, int]())
-        for view in (d.keys(), d.values(), d.items())
-    ),
-)
 
 
 def disguise(cls: type, generator: Any) -> Any:
@@ -65,18 +57,9 @@ def until(function: Any, sentinel: Any) -> Any:
 
 
 def backwards(sequence: Any) -> Any:
-    if type(sequence) in _LISTED_BACKWARDS:
-        return disguise(reversed, _listed_from_the_end(sequence, list(sequence)))
     if find_special(sequence, "__getitem__") is UNBOUND or hasattr(type(sequence), "__reversed__"):
         return for_real(reversed, sequence)
     return disguise(reversed, _from_the_end(sequence, len(sequence)))
-
-
-def _listed_from_the_end(container: Any, items: list[Any]) -> Any:
-    for item in items[::-1]:
-        if len(container) != len(items):
-            raise RuntimeError("the container has changed size during iteration")
-        yield item
 
 
 def _from_the_end(sequence: Any, length: int) -> Any:

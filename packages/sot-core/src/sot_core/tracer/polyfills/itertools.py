@@ -13,7 +13,7 @@ from sot_core.tracer.polyfills.containers import matches
 from sot_core.tracer.polyfills.iterators import disguise
 from sot_core.tracer.registry import methods, stands_for
 
-_TEE = type(itertools.tee(())[0])
+_TEE: type = type(itertools.tee(())[0])
 
 
 @stands_for(itertools.chain)

@@ -127,7 +127,7 @@ def _bisect(high: int, is_beyond: Any) -> int:
 @stands_for(heapq.heappush)
 def _heappush(heap: list[Any], item: Any, /) -> None:
     if type(heap) is not list:
-        return for_real(heapq.heappush, heap, item)  # type: ignore[no-any-return]
+        return for_real(heapq.heappush, heap, item)
     heap.append(item)
     _heap._siftdown(heap, 0, len(heap) - 1)
 
@@ -144,7 +144,7 @@ def _register_heap(heapify: Any, replace: Any, sift: Any) -> None:
     @stands_for(heapify)
     def arrange(heap: list[Any], /) -> None:
         if type(heap) is not list:
-            return for_real(heapify, heap)  # type: ignore[no-any-return]
+            return for_real(heapify, heap)
         for index in range(len(heap) // 2 - 1, -1, -1):
             sift(heap, index)
 
@@ -180,7 +180,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 @stands_for(*methods((BaseException,), "add_note"))
 def _add_note(exception: Any, note: str, /) -> None:
     if type(note) is not str or type(getattr(exception, "__notes__", [])) is not list:
-        return for_real(exception.add_note, note)  # type: ignore[no-any-return]
+        return for_real(exception.add_note, note)
     if not hasattr(exception, "__notes__"):
         exception.__notes__ = []
     exception.__notes__.append(note)
