@@ -107,7 +107,12 @@ def mixed_precision(net):
     return step
 
 
-RECIPES = [plain, clipped_and_scheduled, accumulated, mixed_precision]
+RECIPES = [
+    clipped_and_scheduled,
+    mixed_precision,
+    pytest.param(plain, marks=pytest.mark.once),
+    pytest.param(accumulated, marks=pytest.mark.once),
+]
 
 
 def train_side_by_side(step, eager_step):
