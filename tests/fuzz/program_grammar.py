@@ -289,11 +289,7 @@ class Writer:
         if self.nesting < 3 and self.statements_left >= 0 and chance() < 0.5:
             return self.compound()
         text = self.choose(RARE_STATEMENTS if chance() < 0.03 else SIMPLE_STATEMENTS, 2)
-        return (
-            f"log.append({text.partition('= ')[2]})"
-            if re.match(r"spare_\w+ .?= (?!.*=)", text)
-            else text
-        )
+        return re.sub(r"^spare_\w+ .?= ([^=]*)$", r"log.append((\1))", text)
 
     def compound(self):
         template = self.random.choice(COMPOUND_STATEMENTS)
