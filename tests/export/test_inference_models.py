@@ -22,6 +22,11 @@ def writes(x):
     return F.relu_(y.detach().clone())
 
 
+def reuses_a_value(x):
+    y = x * x + 1
+    return y.pow(3) - y.log() * F.silu(y) + y
+
+
 FUNCTIONS = {
     "no weights": lambda x: x * 2 + 1,
     "sizes in shapes": lambda x: x.reshape([x.shape[0] * 2, -1]) + paddle.ones([2 * len(x), 1]),
@@ -157,6 +162,7 @@ def check_elsewhere(cases, tmp_path):
             *inputs, wanted = np.load(prefix + ".npz").values()
             loaded = paddle.jit.load(prefix)(*map(paddle.to_tensor, inputs))
             config = inference.Config(prefix + sys.argv[1], prefix + ".pdiparams")
+            config.disable_glog_info()
             predictor = inference.create_predictor(config)
             for name, array in zip(predictor.get_input_names(), inputs):
                 predictor.get_input_handle(name).copy_from_cpu(array)
@@ -176,6 +182,7 @@ def test_paddle_inference_runs_models_without_our_packages(tmp_path):
     cases = [
         (lenet, [paddle.randn([2, 1, 28, 28])], [paddle.randn([5, 1, 28, 28])], {0: [0]}),
         (text, [paddle.randint(0, 9, [2, 2])], [paddle.randint(0, 9, [3, 11])], {0: [0, 1]}),
+        (reuses_a_value, [paddle.randn([2, 8])], [paddle.randn([3, 8])], {0: [0]}),
         (FUNCTIONS["no weights"], [paddle.randn([1])], [paddle.randn([4])], {0: [0]}),
     ]
     check_elsewhere(cases, tmp_path)

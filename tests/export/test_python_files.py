@@ -233,7 +233,7 @@ def test_a_value_that_cannot_be_written_is_named_with_its_line(tmp_path):
 
 def test_the_functions_own_error_comes_through(tmp_path):
     arguments = paddle.ones([2, 2]), paddle.to_tensor([5])
-    with pytest.raises(ValueError, match="(?i)embedding"):
+    with pytest.raises(ValueError, match=r"(?i)embedding"):
         export(lambda table, ids: F.embedding(ids, table), arguments, directory=tmp_path)
     assert not files_in(tmp_path)
 
@@ -272,7 +272,7 @@ def test_a_folder_that_cannot_be_written_is_a_clear_error(tmp_path, monkeypatch)
     with pytest.raises(ExportError, match="taken: it is not a folder"):
         export(lambda x: x + 1, (paddle.ones([1]),), directory=folder)
     with (
-        pytest.raises(ExportError, match="cannot write to .*below"),
+        pytest.raises(ExportError, match=r"cannot write to .*below"),
         export_guard(folder / "below"),
     ):
         pass
@@ -300,7 +300,8 @@ def test_every_graph_of_the_benchmark_checks_itself_without_our_packages(tmp_pat
     models = load(HERE.parents[1] / "benchmarks" / "paddle_models.py")["MODELS"]
     paths = []
     for name, build in models.items():
-        assert (found := export(*build(), directory=tmp_path / name))
+        found = export(*build(), directory=tmp_path / name)
+        assert found
         paths += found
     assert len(models) == 9
     source = "import runpy\nfor path in sys.argv[1:]: runpy.run_path(path, run_name='__main__')"

@@ -3,6 +3,7 @@
 Run it as a program to check it against the outputs that were recorded with it.
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -30,9 +31,7 @@ class Model(paddle.nn.Layer):
             t1 = self.calls.add_(t0)
 
         # net.py:12: hidden = F.relu(self.fc(features))[..., 1::2]
-        t2 = paddle.nn.functional.linear(
-            x=features, weight=self.fc_weight, bias=self.fc_bias, name=None
-        )
+        t2 = paddle.nn.functional.linear(x=features, weight=self.fc_weight, bias=self.fc_bias, name=None)
         t3 = paddle.nn.functional.relu(t2)
         t4 = t3[..., 1::2]
 
@@ -44,7 +43,9 @@ class Model(paddle.nn.Layer):
 
 def example_inputs():
     data = load_data()
-    return (paddle.to_tensor(data["input.features"]),)
+    return (
+        paddle.to_tensor(data["input.features"]),
+    )
 
 
 def load_data():

@@ -15,10 +15,7 @@ from sot_export.files import PathLike, install, refuse_existing, staging
 from sot_export.inference import save_checked, verify
 from sot_export.static_program import input_names
 
-_CONVERT = (
-    "import sys, paddle2onnx; "
-    "paddle2onnx.export(*sys.argv[1:4], opset_version=int(sys.argv[4]), optimize_tool=None)"
-)
+_CONVERTER = Path(__file__).with_name("onnx_converter.py")
 _LINES_SHOWN = 8
 
 
@@ -61,7 +58,7 @@ def _convert(folder: Path, opset_version: int) -> Path:
     paths = [(folder / name).absolute() for name in (program, "model.pdiparams", "model.onnx")]
     # In a process of its own: paddle2onnx aborts on some models, and leaves Paddle in static mode.
     process = subprocess.run(
-        [sys.executable, "-c", _CONVERT, *paths, str(opset_version)],
+        [sys.executable, "-c", _CONVERTER.read_text(), *paths, str(opset_version)],
         cwd=folder,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

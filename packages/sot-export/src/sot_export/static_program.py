@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.autograd.backward_utils import ValueSet
 from paddle.base import framework, unique_name
 
 from sot_core import Expr, Statement, Value, leaves, map_leaves
@@ -20,6 +21,10 @@ from sot_export.errors import error_at, summary
 from sot_export.source import symbol_names
 
 _METHOD = "paddle.Tensor."
+_ONEDNN_OPERATORS = (
+    "add", "subtract", "multiply", "divide", "scale", "cast", "relu", "sigmoid", "tanh", "softmax",
+    "reshape", "transpose", "squeeze", "flatten",
+)  # fmt: skip
 
 
 def input_names(call: Call) -> list[str]:
@@ -61,6 +66,8 @@ def save_program(call: Call, axes: Sequence[Axis], prefix: Path) -> None:
             # Paddle would write no file of weights, and Paddle Inference asks for one.
             zero = weight(np.zeros([], "float32"), "float32")
             results[0] = paddle.where(zero == 0, results[0], results[0])
+        if isinstance(program, paddle.pir.Program):
+            _protect_shared_values(program)
         paddle.static.save_inference_model(
             str(prefix),
             [known[key] for key in feeds],
@@ -79,6 +86,23 @@ def _new_program() -> Iterator[tuple[Any, Any]]:
         program, startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.scope_guard(scope), paddle.static.program_guard(program, startup):
             yield program, scope
+
+
+def _protect_shared_values(program: Any) -> None:
+    """Gives a copy to each operator that might overwrite a value that is still needed.
+
+    Paddle Inference 3.3 runs an operator in place after it has changed the input's layout from
+    oneDNN's, but that change makes no copy. ``y.pow(2) + y`` then adds the square twice.
+    """
+    needed = ValueSet()
+    for operator in reversed(program.global_block().ops):
+        name, sources = operator.name().removeprefix("pd_op."), operator.operands_source()
+        is_risky = hasattr(paddle._C_ops, f"{name}_") and name not in _ONEDNN_OPERATORS
+        if is_risky and sources and sources[0] in needed and sources[0].dtype == paddle.float32:
+            paddle.pir.set_insertion_point(operator)
+            operator.operand(0).set_source(paddle.scale(sources[0], 1.0))
+        needed.update(each for each in sources if each.initialized())
+    paddle.pir.reset_insertion_point_to_end()
 
 
 class _Builder:

@@ -113,9 +113,10 @@ class Recording:
         counted: list[Any] = [ending for number, ending in self._endings if number == current]
         for ending in counted:
             ending.runs -= 1
-        if self._missed and self._missed.location == event.location:
-            if guards := [each for each in self._missed.guards if _END_OF_LOOP not in each]:
-                self._recompiles.append(Recompile(*event.location, guards, event.seconds))
+        missed = self._missed
+        failed = missed.guards if missed and missed.location == event.location else ()
+        if guards := [each for each in failed if _END_OF_LOOP not in each]:
+            self._recompiles.append(Recompile(*event.location, guards, event.seconds))
         self._missed, self._endings = None, []
         if event.graph:
             self._graphs[event.graph] = _describe(event, event.graph)

@@ -147,13 +147,14 @@ def _graph_from_json(entries: dict[str, Any]) -> CapturedGraph:
 
 
 def _break_from_json(entries: dict[str, Any]) -> Break:
-    *calls, location = [reasons.Location(**each) for each in entries["chain"]] or [None]
+    calls = [reasons.Location(**each) for each in entries["chain"]]
+    location = calls.pop() if calls else None
     reason = _reason_class(entries["reason"])(entries["message"])
     reason.location, reason.hint = location, entries["hint"]
     if entries["wrapper"]:
         reason = _reason_class(entries["wrapper"])(reason, calls)
     elif isinstance(reason, reasons.InlineCallBreak):
-        reason.calls = tuple(filter(None, calls))
+        reason.calls = tuple(calls)
     return Break(entries["filename"], entries["lineno"], reason, entries["runs"])
 
 

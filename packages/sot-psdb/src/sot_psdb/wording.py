@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -38,7 +38,7 @@ def totals(report: Report) -> list[tuple[str, str, str]]:
     """The kind, figure and label of each number in the report's heading."""
     operators = [each for graph in report.graphs for each in graph.statements]
     compiled = sum(not each.replayed for each in operators)
-    counts = {
+    counts: dict[str, Sized] = {
         "graph": report.graphs,
         "break": report.breaks,
         "fallback": report.fallbacks,
