@@ -65,7 +65,7 @@ def test_a_clamped_slice_is_assumed_to_stay_clamped(assumed):
 
 
 def test_an_operator_without_a_rule_has_its_sizes_made_constant(assumed):
-    assert call(paddle.diag, tensor(N)).result.meta.shape == (6, 6)
+    assert call(paddle.diagflat, tensor(N)).result.meta.shape == (6, 6)
     assert not holds_for(assumed, n=7)
 
 
@@ -151,7 +151,11 @@ def test_a_call_that_warns_is_opaque():
         (paddle.unique, (tensor(3),), reasons.DataDependencyDynamicShapeBreak),
         (paddle.zeros, (tensor(2, dtype="int64"),), reasons.DataDependencyDynamicShapeBreak),
         (paddle.topk, (tensor(9), tensor(dtype="int64")), reasons.DataDependencyDynamicShapeBreak),
-        (paddle.tril_indices, (tensor(dtype="int64"), 3), reasons.DataDependencyDynamicShapeBreak),
+        (
+            paddle.diagflat,
+            (tensor(3), tensor(dtype="int64")),
+            reasons.DataDependencyDynamicShapeBreak,
+        ),
         (
             T.__getitem__,
             (tensor(3), tensor(3, dtype="bool")),

@@ -17,44 +17,66 @@ SCOPE = {"paddle": paddle, "F": F}
 # Operands: x and y are floats, i and j integers, m is a mask, and t is of any dtype. The first one
 # in a line leads: the others broadcast with it, and a, b and order are its axes.
 _KEEP_EXACT = """
-    {x} + {y}; {x} - {y}; {x} * {y}; {x} * {c}; {c} - {x}; {x} / 4; -{x}; {x}.square(); {x}.scale({c}, 1.0)
-    {i} + {j}; {i} * {j}; {i} - {k}; {i} * 0.5; {i} // {k}; {i} % {k}; {i} // ({j} * 2 + 1); {i} & {j}; -{i}
-    {m} & {n}; {m} | {n}; ~{m}; {m}.any({a}); {m}.all({a}, keepdim={flag}); {m}.sum({a}); {m}.astype("float32")
-    {i}.astype("float32"); {i}.astype("{integer}"); {x}.astype("{real}"); {i}.sum({a}); {i}.cumsum({a})
-    paddle.where({m}, {x}, {y}); {x}.masked_fill({m}, {c}); {x}.detach(); {t}.clone(); {x}.contiguous()
+    {x} + {y}; {x} - {y}; {x} * {y}; {x} * {c}; {c} - {x}; {x} / 4; -{x}; {x}.square()
+    {x}.scale({c}, 1.0)
+    {i} + {j}; {i} * {j}; {i} - {k}; {i} * 0.5; {i} // {k}; {i} % {k}; {i} // ({j} * 2 + 1)
+    {i} & {j}; -{i}
+    {m} & {n}; {m} | {n}; ~{m}; {m}.any({a}); {m}.all({a}, keepdim={flag}); {m}.sum({a})
+    {m}.astype("float32")
+    {i}.astype("float32"); {i}.astype("{integer}"); {x}.astype("{real}"); {i}.sum({a})
+    {i}.cumsum({a})
+    paddle.where({m}, {x}, {y}); {x}.masked_fill({m}, {c}); {x}.detach(); {t}.clone()
+    {x}.contiguous()
     {x}.sum({a}); {x}.sum({a}, keepdim=True); {x}.sum(); {x}.sum([{a}, {b}]); {x}.cumsum({a})
     {t}.transpose({order}); {t}.flatten(); {t}.flatten({a}); {t}.unsqueeze({a}); {t}.squeeze({a})
-    {t}.reshape([-1, {t}.shape[{a}]]); {t}.reshape({t}.shape[::-1]); {t}.flip([{a}]); {x}.roll({k}, {a})
+    {t}.reshape([-1, {t}.shape[{a}]]); {t}.reshape({t}.shape[::-1]); {t}.flip([{a}])
+    {x}.roll({k}, {a})
     {t}[{index}]; {t}[{index}]; {t}[{index}]; {t}.expand([2, *{t}.shape]); {x}.tile([{count}])
-    {x}.repeat_interleave({count}, {a}); {x}.chunk(2, {a})[{bit}]; {x}.unbind({a})[-1]; {x}.tril({k})
-    paddle.concat([{x}, {y}], {a}); paddle.concat([{x}, {x}[{index}]], {a}); paddle.stack([{x}, {y}], {a})
-    F.pad({x}.unsqueeze({a}), [{bit}, {count}] * ({x}.ndim + 1), value={c}); paddle.full_like({t}, 2); {x} * {x}.shape[{a}]
+    {x}.repeat_interleave({count}, {a}); {x}.chunk(2, {a})[{bit}]; {x}.unbind({a})[-1]
+    {x}.tril({k})
+    paddle.concat([{x}, {y}], {a}); paddle.concat([{x}, {x}[{index}]], {a})
+    paddle.stack([{x}, {y}], {a})
+    F.pad({x}.unsqueeze({a}), [{bit}, {count}] * ({x}.ndim + 1), value={c})
+    paddle.full_like({t}, 2); {x} * {x}.shape[{a}]
     {x} + paddle.arange({x}.shape[-1], dtype={x}.dtype); {x}[{any_i} % {x}.shape[0]]
     paddle.index_select({x}, {any_i}.flatten()[:5] % {x}.shape[{a}], {a}); F.one_hot({i} % 3, 3)
-    F.embedding({any_i} % {x}.shape[0], {x}); {x} @ {any_y}; {x} @ {y}.mT; {x}.mT @ {y}; F.linear({x}, {any_y})
+    F.embedding({any_i} % {x}.shape[0], {x}); {x} @ {any_y}; {x} @ {y}.mT; {x}.mT @ {y}
+    F.linear({x}, {any_y})
     F.conv2d({x}[None], {x}[None, :, :2, :3].tile([{count}, 1, 1, 1]), stride={count}, padding={bit})
     F.conv2d({x}[None], {x}[:, None, :3, :3], padding=1, groups={x}.shape[0])
     F.conv2d_transpose({x}[None], {x}[:, None, :2, :2], stride={count})
     F.interpolate({x}[None], scale_factor=2)
 """
 _NEED_EXACT = """
-    F.relu({x}); {x}.abs(); {x}.clip(-1, {count}); F.relu6({x}); F.leaky_relu({x}, 0.25); {x}.floor(); {x}.sign()
-    paddle.maximum({x}, {y}); paddle.minimum({x}, {y}); {x}.max({a}); {x}.min({a}, keepdim=True); {x}.amax()
-    {x} > {y}; {x} <= {c}; {x} == {y}; {i} != {j}; {i}.max({a}); {x}.argmax({a}); {x}.argmin({a}, keepdim=True)
-    {x}.detach().astype("{integer}"); {x} % 2; {x} // 2; paddle.take_along_axis({x}, {x}.argmax({a}, keepdim=True), {a})
+    F.relu({x}); {x}.abs(); {x}.clip(-1, {count}); F.relu6({x}); F.leaky_relu({x}, 0.25)
+    {x}.floor(); {x}.sign()
+    paddle.maximum({x}, {y}); paddle.minimum({x}, {y}); {x}.max({a}); {x}.min({a}, keepdim=True)
+    {x}.amax()
+    {x} > {y}; {x} <= {c}; {x} == {y}; {i} != {j}; {i}.max({a}); {x}.argmax({a})
+    {x}.argmin({a}, keepdim=True)
+    {x}.detach().astype("{integer}"); {x} % 2; {x} // 2
+    paddle.take_along_axis({x}, {x}.argmax({a}, keepdim=True), {a})
     F.max_pool2d({x}[None], 2, {count}, {bit})
 """
 _ROUND = """
-    {x}.tanh(); F.sigmoid({x}); {x}.tanh().exp(); {x}.sin(); {x}.cos(); {x}.erf(); F.gelu({x}); F.silu({x})
-    ({x} * {x} + 1).log(); ({x} * {x} + 1).sqrt(); ({x} * {x} + 1).rsqrt(); {x} / ({y} * {y} + 1); {x} / 3
-    ({x} * {x} + 1) ** -0.7; {x} * 0.1 + {y}; {i} / 3; {x}.mean({a}); {x}.mean({a}, keepdim=True); {x}.mean()
-    F.softmax({x}, {a}); F.log_softmax({x}, {a}); {x}.logsumexp({a}); {x}.var({a}); {x} - {x}.mean({a}, keepdim=True)
-    F.layer_norm({x}, {x}.shape[-1:], epsilon=0.1); F.softmax({x} @ {y}.mT * 0.125) @ {y}; F.dropout({x}, 0.25)
-    F.avg_pool2d({x}[None], 3, {count}, 1); F.adaptive_avg_pool2d({x}[None], [2, 3]); {x} + paddle.rand({x}.shape)
-    F.interpolate({x}[None], [5, 7], mode="bilinear"); F.cross_entropy({x}, {i}[..., 0].astype("int64") % {x}.shape[-1])
+    {x}.tanh(); F.sigmoid({x}); {x}.tanh().exp(); {x}.sin(); {x}.cos(); {x}.erf(); F.gelu({x})
+    F.silu({x})
+    ({x} * {x} + 1).log(); ({x} * {x} + 1).sqrt(); ({x} * {x} + 1).rsqrt(); {x} / ({y} * {y} + 1)
+    {x} / 3
+    ({x} * {x} + 1) ** -0.7; {x} * 0.1 + {y}; {i} / 3; {x}.mean({a}); {x}.mean({a}, keepdim=True)
+    {x}.mean()
+    F.softmax({x}, {a}); F.log_softmax({x}, {a}); {x}.logsumexp({a}); {x}.var({a})
+    {x} - {x}.mean({a}, keepdim=True)
+    F.layer_norm({x}, {x}.shape[-1:], epsilon=0.1); F.softmax({x} @ {y}.mT * 0.125) @ {y}
+    F.dropout({x}, 0.25)
+    F.avg_pool2d({x}[None], 3, {count}, 1); F.adaptive_avg_pool2d({x}[None], [2, 3])
+    {x} + paddle.rand({x}.shape)
+    F.interpolate({x}[None], [5, 7], mode="bilinear")
+    F.cross_entropy({x}, {i}[..., 0].astype("int64") % {x}.shape[-1])
 """
 _WRITE = """
-    {x}.add_({y}); {x}.scale_({c}); {x}.subtract_({y}); {x}[{index}] = {c}; {x}[{index}] = {y}[{index}]
+    {x}.add_({y}); {x}.scale_({c}); {x}.subtract_({y}); {x}[{index}] = {c}
+    {x}[{index}] = {y}[{index}]
     {x}[{m}] = {c}; {i}[{index}] = {k}; {x}.zero_(); {x}[{index}].scale_(2.0); {x}.unsqueeze_(0)
 """
 _KINDS = {"x": "f", "y": "f", "i": "i", "j": "i", "m": "b", "n": "b", "t": "fib"}
@@ -62,7 +84,22 @@ _CONSTANTS = {
     "c": [2, -1, 0.5, -1.5, 0], "k": [1, 2, -3, 5], "count": [1, 2, 3], "bit": [0, 1],
     "flag": [True, False], "integer": ["int32", "int64"], "real": ["float32", "float64"],
 }  # fmt: skip
-_SUBSCRIPTS = ":  :  0  -1  1:  :-1  ::2  1::2  ::-1  -2:  :3  None  1:2  [0,-1]".split()
+_SUBSCRIPTS = [
+    ":",
+    ":",
+    "0",
+    "-1",
+    "1:",
+    ":-1",
+    "::2",
+    "1::2",
+    "::-1",
+    "-2:",
+    ":3",
+    "None",
+    "1:2",
+    "[0,-1]",
+]
 
 
 def _templates(text):

@@ -86,7 +86,7 @@ def observe(call: Statement) -> Observation:
 def _observe(call: Statement) -> Observation:
     shapes = rule_shapes(call)
     every = [*(value.meta.shape for value in call.inputs), *filter(None, shapes.results)]
-    if any(math.prod(shape) > _MOST_ELEMENTS for shape in every):  # type: ignore[type-var]
+    if any(math.prod(shape) > _MOST_ELEMENTS for shape in every):
         with contextlib.suppress(Unlowerable, BreakGraphError):
             if (seen := _cached(_observe_in_full, _miniature(call))).follows_rule:
                 return with_shapes(seen, shapes)
@@ -126,7 +126,7 @@ def _observe_blindly(call: Statement, contents: Mapping[Value, Any] = {}) -> Obs
     integers = [value.meta for value in unknown if not is_floating(value.meta.dtype)]
     # A few integers may be sizes or axes, and then other contents give other shapes.
     may_be_sizes = any(
-        meta.dtype != "bool" and len(meta.shape) < 2 and math.prod(meta.shape) <= _LARGEST_KEPT  # type: ignore[type-var]
+        meta.dtype != "bool" and len(meta.shape) < 2 and math.prod(meta.shape) <= _LARGEST_KEPT
         for meta in integers
     )
     if may_be_sizes:
@@ -167,7 +167,7 @@ def _place_name() -> str:
     return str(framework._current_expected_place_())
 
 
-def _signature(item: Any, numbers: dict[Value, int]) -> Hashable:
+def _signature(item: Any, numbers: dict[Value, int]) -> Any:
     if isinstance(item, Value):
         return numbers.setdefault(item, len(numbers)), item.meta
     if isinstance(item, (list, tuple)):

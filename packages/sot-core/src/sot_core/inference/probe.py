@@ -17,9 +17,9 @@ import paddle
 from paddle.base import core, framework
 
 from sot_core.errors import BreakGraphError
+from sot_core.primitives.dtypes import dtype_name, is_floating
 from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
 from sot_core.sir.graph import Meta, Statement, Value, leaves, map_leaves
-from sot_core.primitives.dtypes import dtype_name, is_floating
 
 _DIVIDES = re.compile(r"div|mod(?!e)|remainder|gcd|lcm|pow|reciprocal")
 _VIEWS = re.compile(r"reshape|view|flatten|getitem|split|chunk|unbind")
@@ -189,7 +189,7 @@ def _array(call: Statement, value: Value, contents: Mapping[Value, Any], filling
             array[:1] = call.inputs[1].meta.shape[0]
         return array
     if filling and len(shape) >= 2:
-        return np.full(shape, 0.5, dtype) + np.eye(*shape[-2:], dtype=dtype)
+        return np.full(shape, 0.5, dtype) + np.eye(shape[-2], shape[-1], dtype=dtype)
     # Pages of zeros cost nothing until they are read, which a view never does.
     is_view = math.prod(shape) > _LARGE and _VIEWS.search(call.name)
     return np.zeros(shape, dtype) if is_view else np.full(shape, 0.5, dtype)
@@ -219,7 +219,7 @@ def restored_random_state() -> Iterator[list[bool]]:
                 drew.append(True)
 
 
-class _ThisThread(list):  # type: ignore[type-arg]
+class _ThisThread(list):
     """Stands for the pattern of a warning filter, and collects what this thread warns of."""
 
     def __init__(self) -> None:

@@ -65,7 +65,9 @@ def _symbolically(call: Statement) -> Observation:
     seen = observe(with_numbers(call, hint))
     if not seen.follows_rule:
         raise Unlowerable("Paddle departs from the rule")
-    return with_shapes(seen, shapes)
+    # Empty tensors behave differently in many ways, so a size is either always 0 or never.
+    results = map_leaves(lambda size: size if size is None or size > 0 else 0, shapes.results)
+    return with_shapes(seen, shapes._replace(results=results))
 
 
 def _with_constants(call: Statement, known: Known) -> Statement:

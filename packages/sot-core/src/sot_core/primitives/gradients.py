@@ -90,7 +90,7 @@ _SLOPES: dict[str, Callable[[Node, Node, Node], Node]] = {
 def sum_to(gradient: Node, source: Node) -> Node:
     """The gradient of a ``source`` that was broadcast to the gradient's shape."""
     shape = (1,) * (gradient.ndim - source.ndim) + source.shape
-    axes = [axis for axis, size in enumerate(gradient.shape) if not same(size, 1)]
+    axes = [axis for axis, size in enumerate(gradient.shape) if not same(size, shape[axis])]
     total = prim.reduce("sum", gradient, [axis for axis in axes if shape[axis] == 1])
     return prim.reshape(total, source.shape)
 

@@ -21,14 +21,62 @@ INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 
 FLOAT_FUNCTIONS = frozenset(
-    """exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid tanh erf sin cos tan asin acos atan
-    sinh cosh asinh acosh atanh floor ceil trunc round rint pow atan2 copysign""".split()
+    [
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+        "sqrt",
+        "rsqrt",
+        "sigmoid",
+        "tanh",
+        "erf",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "floor",
+        "ceil",
+        "trunc",
+        "round",
+        "rint",
+        "pow",
+        "atan2",
+        "copysign",
+    ]
 )
 """As in C: ``round`` takes halves away from zero, and ``rint`` to the even neighbour."""
-ARITHMETIC = frozenset("neg abs add sub mul div rem maximum minimum not and or xor shl shr".split())
+ARITHMETIC = frozenset(
+    [
+        "neg",
+        "abs",
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "rem",
+        "maximum",
+        "minimum",
+        "not",
+        "and",
+        "or",
+        "xor",
+        "shl",
+        "shr",
+    ]
+)
 """``div`` and ``rem`` truncate on integers, as in C, and fail on a zero divisor. ``maximum`` and
 ``minimum`` pass NaN on. ``not``, ``and``, ``or`` and ``xor`` are logical on bool, else bitwise."""
-COMPARISONS = frozenset("eq ne lt le gt ge".split())
+COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 ELEMENTWISE = FLOAT_FUNCTIONS | ARITHMETIC | COMPARISONS | {"cast", "where", "checked"}
 VIEWS = frozenset({"reshape", "permute", "broadcast", "slice"})
 REDUCTIONS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
@@ -56,7 +104,7 @@ class Node:
 
     @property
     def size(self) -> Size:
-        return math.prod(self.shape)  # type: ignore[arg-type]
+        return math.prod(self.shape)
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"

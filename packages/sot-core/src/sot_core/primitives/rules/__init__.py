@@ -7,6 +7,7 @@ does not cover, and need not reject what Paddle rejects at every size: inference
 from sot_core.primitives.rules import (  # noqa: F401
     activations,
     arithmetic,
+    composites,
     creation,
     indexing,
     losses,
@@ -17,6 +18,7 @@ from sot_core.primitives.rules import (  # noqa: F401
     reductions,
     resizing,
     shapes_only,
+    volumes,
     windows,
 )
 from sot_core.primitives.rules.arguments import DataDependent, NeedsContents

@@ -34,7 +34,7 @@ def number(given: Any, role: str = "a size") -> Any:
 
 def integer(given: Any, role: str = "a size") -> Size:
     require(type(hint(number(given, role))) is int, f"{role} is no int")
-    return given  # type: ignore[no-any-return]
+    return given
 
 
 def integers(given: Any, role: str = "a size") -> list[Size]:

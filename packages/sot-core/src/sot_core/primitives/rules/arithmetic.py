@@ -37,6 +37,17 @@ def _binary(paths: str, method: str = "") -> Callable[[Rule], Rule]:
     return register
 
 
+@lowers("scale _C_ops.scale")
+def scale(
+    x: Node, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True, act: None = None
+) -> Node:
+    """Adding a bias of zero is no idle step: it turns -0.0 into 0.0."""
+    require(act is None and x.dtype != "bool", "this scaling is not compiled")
+    factor = scalar(prim.detach(scale) if isinstance(scale, Node) else scale, x.dtype)
+    offset = scalar(bias, x.dtype)
+    return x * factor + offset if bias_after_scale else (x + offset) * factor
+
+
 def _of_floats(op: str, x: Node) -> Node:
     return call(op, floating(x))
 
@@ -45,8 +56,30 @@ def _rounded(op: str, x: Node) -> Node:
     return call(op, x) if x.dtype in FLOATS else x
 
 
-for _op in """exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid tanh erf sin cos tan asin acos atan
-    sinh cosh asinh acosh atanh""".split():
+for _op in [
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sqrt",
+    "rsqrt",
+    "sigmoid",
+    "tanh",
+    "erf",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+]:
     _unary(f"{_op} F.{_op} _C_ops.{_op}", functools.partial(_of_floats, _op))
 for _op in ("floor", "ceil", "trunc"):
     _unary(f"{_op} _C_ops.{_op}", functools.partial(_rounded, _op))
@@ -115,17 +148,6 @@ def to(x: Node, *targets: Any, **options: Any) -> Node:
         except TypeError:
             continue  # A device or a flag.
     return x
-
-
-@lowers("scale _C_ops.scale")
-def scale(
-    x: Node, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True, act: None = None
-) -> Node:
-    """Adding a bias of zero is no idle step: it turns -0.0 into 0.0."""
-    require(act is None and x.dtype != "bool", "this scaling is not compiled")
-    factor = scalar(prim.detach(scale) if isinstance(scale, Node) else scale, x.dtype)
-    offset = scalar(bias, x.dtype)
-    return x * factor + offset if bias_after_scale else (x + offset) * factor
 
 
 def _arithmetic(op: str, x: Any, y: Any) -> Node:

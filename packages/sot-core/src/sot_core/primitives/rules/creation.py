@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -66,23 +68,23 @@ def _shape_and_dtype(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[An
     return args[0] if args else options.pop("shape"), args[1] if len(args) == 2 else dtype
 
 
-def _filled(name: str, value: int) -> None:
-    @lowers(name)
-    def fresh(*args: Any, **options: Any) -> Node:
+def _family(name: str, make: Callable[..., Node]) -> None:
+    """Registers ``zeros``, ``new_zeros`` and ``zeros_like``, or their like."""
+
+    def fresh(args: tuple[Any, ...], options: dict[str, Any], default: str | None = None) -> Node:
         shape, dtype = _shape_and_dtype(args, options)
-        return full(shape, value, dtype_or(dtype), **options)
+        _plain(options)
+        return make(shape=shape_of(shape), dtype=dtype_or(dtype, default))
 
-    @lowers(f"Tensor.new_{name}")
-    def related(x: Node, *args: Any, **options: Any) -> Node:
-        shape, dtype = _shape_and_dtype(args, options)
-        return full(shape, value, dtype_or(dtype, x.dtype), **options)
-
-    lowers(f"{name}_like")(lambda x, dtype=None, **options: full_like(x, value, dtype, **options))
+    lowers(name)(lambda *args, **options: fresh(args, options))
+    lowers(f"Tensor.new_{name}")(lambda x, *args, **options: fresh(args, options, x.dtype))
+    lowers(f"{name}_like")(lambda x, *args, **options: fresh((x.shape, *args), options, x.dtype))
 
 
-_filled("zeros", 0)
-_filled("ones", 1)
-_filled("empty", 0)
+_family("zeros", functools.partial(constant, 0))
+_family("ones", functools.partial(constant, 1))
+# What these happen to hold could never be compared with a replay.
+_family("empty", prim.opaque)
 
 
 @lowers("Tensor.new_full")
@@ -197,6 +199,12 @@ def uniform(shape: Any, dtype: Any = None, min: Any = -1.0, max: Any = 1.0, seed
     shape, dtype = shape_of(shape), dtype_or(dtype)
     bounds = number(min, "a bound"), number(max, "a bound")
     return prim.drawn(shape, dtype, paddle.uniform, shape, dtype, *bounds, seed)
+
+
+@lowers("normal")
+def normal(mean: Any = 0.0, std: Any = 1.0, shape: Any = None) -> Node:
+    mean, std, shape = number(mean, "a mean"), number(std, "a deviation"), shape_of(shape)
+    return prim.drawn(shape, default_float(), paddle.normal, mean, std, shape)
 
 
 @lowers("randint")

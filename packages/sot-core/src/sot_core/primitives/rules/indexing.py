@@ -95,13 +95,15 @@ def _parse(x: Node, item: Any) -> _Subscript:
     unnamed = [slice(None)] * (x.ndim - sum(part is not None and part is not ... for part in parts))
     place = next((i for i, part in enumerate(parts) if part is ...), len(parts))
     parts[place : place + 1] = unnamed
-    found = _Subscript([], [], [], [], {})
+    found, has_new_axis = _Subscript([], [], [], [], {}), False
     for part in parts:
         if part is None:
             found.shape.append(1)
+            has_new_axis = True
             continue
         size = x.shape[len(found.starts)]
         if isinstance(part, Node):
+            require(not (has_new_axis and part.ndim), "after None, Paddle indexes another axis")
             found.indices[len(found.shape)], part = _wrapped(part, size), slice(None)
         if isinstance(part, slice):
             start, length, step = _span(part, size)

@@ -17,7 +17,7 @@ from sot_core.primitives.rules.table import lowers
 
 def _reduced(loss: Node, reduction: str) -> Node:
     require(loss.size > 0, "a loss of nothing")
-    return {"none": lambda x: x, "mean": mean, "sum": sum_}[reduction](loss)  # type: ignore[no-any-return,operator]
+    return {"none": lambda x: x, "mean": mean, "sum": sum_}[reduction](loss)
 
 
 def _alike(x: Node, label: Node) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot_core.primitives import node as prim
@@ -13,23 +13,26 @@ from sot_core.primitives.rules.rearranging import as_format, channels_first
 from sot_core.primitives.rules.reductions import count, p_norm
 from sot_core.primitives.rules.table import Written, lowers
 
+_Average = Callable[[Node], Node]
 
-def _standardised(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
+
+def _standardised(x: Node, average: _Average, epsilon: float) -> tuple[Node, Node, Node]:
     """``x`` with a mean of 0 and a variance of 1, and the mean and variance that it had."""
-    require(x.size > 0 and axes, "nothing is normalised")
-
-    def average(node: Node) -> Node:
-        return reduce("sum", node, axes) / count(x, axes)
-
+    require(x.size > 0, "nothing is normalised")
     mean = average(x)
     centred = x - mean
     variance = average(centred * centred)
     scale = 1 / call("sqrt", variance + epsilon)
     y = centred * scale
-    y_with_gradient = with_gradient(
-        y, [x], lambda g: [(g - average(g) - y * average(g * y)) * scale]
-    )
-    return y_with_gradient, mean, variance
+
+    def backward(g: Node) -> list[Node]:
+        return [(g - average(g) - y * average(g * y)) * scale]
+
+    return with_gradient(y, [x], backward), mean, variance
+
+
+def _over(axes: Sequence[int]) -> _Average:
+    return lambda x: reduce("sum", x, axes) / count(x, axes)
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None, shape: Sequence[Any]) -> Node:
@@ -51,7 +54,7 @@ def layer_norm(
 ) -> Node:
     first = x.ndim - len(shape := integers(normalized_shape))
     require(first >= 0 and list(x.shape[first:]) == shape, "the shapes differ")
-    return _affine(_standardised(x, range(first, x.ndim), epsilon)[0], weight, bias, shape)
+    return _affine(_standardised(x, _over(range(first, x.ndim)), epsilon)[0], weight, bias, shape)
 
 
 @lowers("F.batch_norm")
@@ -77,7 +80,7 @@ def batch_norm(
 
     axes = [each for each in range(x.ndim) if each != axis]
     require(count(x, axes) > 1, "Paddle passes a batch of one element through")
-    y, mean, variance = _standardised(x, axes, epsilon)
+    y, mean, variance = _standardised(x, _over(axes), epsilon)
 
     def moved(old: Node, new: Node) -> Node:
         return old * momentum + prim.detach(reshape(new, old.shape)) * (1 - momentum)
@@ -97,9 +100,16 @@ def group_norm(
 ) -> Node:
     require(weight is not None, "without a weight, Paddle's gradient is not the true one")
     x = channels_first(x, data_format)
-    grouped = reshape(x, resized(x.shape, 1, num_groups, x.shape[1] // num_groups))
-    y = _standardised(grouped, range(2, grouped.ndim), epsilon)[0]
-    return as_format(_per_channel(reshape(y, x.shape), weight, bias), data_format)
+    groups = x.shape[0], num_groups, x.shape[1] // num_groups
+
+    def average(node: Node) -> Node:
+        # Only the channels' means are regrouped, so the image can keep any layout.
+        channels = _over(range(2, x.ndim))(node)
+        return reshape(
+            prim.broadcast(_over([2])(reshape(channels, groups)), groups), channels.shape
+        )
+
+    return as_format(_per_channel(_standardised(x, average, epsilon)[0], weight, bias), data_format)
 
 
 @lowers("F.instance_norm")
@@ -115,7 +125,7 @@ def instance_norm(
     data_format: str = "NCHW",
 ) -> Node:
     """Paddle ignores the running statistics and the format."""
-    return _per_channel(_standardised(x, range(2, x.ndim), eps)[0], weight, bias)
+    return _per_channel(_standardised(x, _over(range(2, x.ndim)), eps)[0], weight, bias)
 
 
 @lowers("F.normalize")

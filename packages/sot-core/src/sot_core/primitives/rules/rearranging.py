@@ -36,7 +36,7 @@ def _completed(sizes: list[Size], total: Size) -> list[Size]:
     free = [axis for axis, size in enumerate(sizes) if size < 0]
     if free:
         require(len(free) == 1 and sizes[free[0]] == -1, "a size is negative")
-        rest: Any = math.prod(resized(sizes, free[0]))  # type: ignore[type-var]
+        rest: Any = math.prod(resized(sizes, free[0]))
         require(rest > 0, "a size of -1 is ambiguous")
         sizes[free[0]] = total // rest
     return sizes
@@ -60,7 +60,7 @@ lowers("ravel")(lambda x: prim.reshape(x, [x.size]))
 @lowers("flatten _C_ops.flatten")
 def flatten(x: Node, start_axis: int = 0, stop_axis: int = -1) -> Node:
     start, stop = axis_of(start_axis, x.ndim), axis_of(stop_axis, x.ndim) + 1
-    merged: Any = math.prod(x.shape[start:stop])  # type: ignore[type-var]
+    merged: Any = math.prod(x.shape[start:stop])
     return prim.reshape(x, [*x.shape[:start], merged, *x.shape[stop:]])
 
 

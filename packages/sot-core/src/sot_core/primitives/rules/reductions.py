@@ -15,7 +15,7 @@ from sot_core.primitives.rules.table import lowers
 
 
 def count(x: Node, axes: Sequence[int]) -> Any:
-    return math.prod(x.shape[axis] for axis in axes)  # type: ignore[type-var]
+    return math.prod(x.shape[axis] for axis in axes)
 
 
 def _finish(kept: Node, axes: Sequence[int], keepdim: Any) -> Node:

@@ -12,8 +12,7 @@ from sot_core.sir.graph import leaves
 
 @lowers(
     """sort argsort erfinv lgamma digamma logit i0 i1 sinc angle conj real imag signbit
-    F.hardshrink F.softshrink F.thresholded_relu F.rrelu F.alpha_dropout F.local_response_norm
-    F.gumbel_softmax F.label_smooth rand_like randn_like
+    F.rrelu F.alpha_dropout F.gumbel_softmax rand_like randn_like
     incubate.softmax_mask_fuse_upper_triangle"""
 )
 def same_shape(x: Node, *options: Any, **keywords: Any) -> Node:

@@ -175,7 +175,7 @@ def avg_pool(
     def covered(axis: int) -> Any:
         """How many elements each window counts along an axis."""
         (before, after), size, n = way.pads[axis], way.size[axis], way.image.shape[2 + axis]
-        if not ceil_mode and not (exclusive and before + after):
+        if not ceil_mode and not (before + after if exclusive else after > before):
             return size
         starts = positions(total.shape, 2 + axis, x.dtype) * way.stride[axis] - before
         ends = call("minimum", starts + size, n if exclusive else n + before)
@@ -209,7 +209,7 @@ def adaptive_avg_pool(x: Node, output_size: Any, data_format: str = "NCHW") -> N
     x = channels_first(x, data_format)
     bins = _bins(x, output_size)
     if all(count == 1 for count in bins):
-        area: Any = math.prod(x.shape[2:])  # type: ignore[type-var]
+        area: Any = math.prod(x.shape[2:])
         return as_format(reduce("sum", x, range(2, x.ndim)) / area, data_format)
     for axis, count in enumerate(bins, 2):
         x = _averaged(x, axis, count)

@@ -1,0 +1,67 @@
+"""Windows, resizing and subscripts with seeded random arguments, whose corners are many."""
+
+import random
+import re
+
+import pytest
+from rule_cases import function_of, tensors_for
+from test_rules import check
+
+from sot_core.primitives import Unlowerable
+
+CHOICES = {
+    "size": ["1", "2", "3", "[2, 3]", "[4, 1]"],
+    "stride": ["1", "2", "3", "[2, 1]"],
+    "padding": ["0", "1", "[1, 0]", "[0, 1, 1, 2]", "'SAME'", "'valid'"],
+    "flag": ["True", "False"],
+    "mode": ["'nearest'", "'bilinear'", "'bicubic'"],
+    "length": ["1", "2", "5", "8", "11", "16", "23"],
+    "scale": ["0.5", "1.0", "1.1", "1.5", "2", "2.3", "3"],
+    "bit": ["0", "1"],
+    "part": ["0", "-1", ":", "None", "1:", ":-1", "::2", "::-1", "5:1:-2", "-20:20"],
+    # Paddle reads out of bounds if these meet a negative step.
+    "fancy": ["0", ":", "None", "1:", "::2", "[1, 0]", "[[0], [-1]]", "place % 2"],
+    "plain": [
+        "0",
+        "-1",
+        "slice(None)",
+        "slice(1, None)",
+        "slice(None, None, 2)",
+        "slice(3, 0, -2)",
+    ],
+}
+TEMPLATES = [
+    "F.conv2d(img, filters, None, <stride>, <padding>, <stride>)",
+    "F.conv2d_transpose(img, grouped, None, <stride>, <padding>, <bit>, dilation=<stride>, groups=2)",
+    "F.max_pool2d(img, <size>, <stride>, <padding>, ceil_mode=<flag>)",
+    "F.avg_pool2d(img, <size>, <stride>, <padding>, <flag>, <flag>)",
+    "F.avg_pool1d(seq, 3, <bit> + 1, <bit>, <flag>, <flag>)",
+    "F.avg_pool3d(img[None], 3, 2, <bit>, <flag>, <flag>)",
+    "F.adaptive_avg_pool2d(img, [<length>, <length>])",
+    "F.interpolate(img, [<length>, <length>], None, <mode>, <flag>, <bit>)",
+    "F.interpolate(img, None, [<scale>, <scale>], <mode>, <flag>, <bit>)",
+    "img[<part>, <part>, <part>]",
+    "img[<part>, ..., <part>]",
+    "img[<fancy>, <fancy>, <fancy>, <fancy>]",
+    "assigned(img, (<plain>, <plain>, <plain>), s)",
+]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_rule_agrees_with_eager_or_declines(template, count=20):
+    source, compared = random.Random(template), 0
+    for _ in range(count):
+        expression = re.sub(r"<(\w+)>", lambda key: source.choice(CHOICES[key[1]]), template)
+        try:
+            function_of(expression)[0](*tensors_for(expression, 3, 5))
+        except Exception:
+            continue  # Paddle rejects these arguments.
+        try:
+            check(expression, tensors_for(expression, 3, 5))
+            compared += 1
+        except Unlowerable:
+            continue
+        except AssertionError as error:
+            raise AssertionError(expression) from error
+    assert compared >= count / 4
