@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import math
 import os
@@ -35,6 +36,7 @@ FUNCTIONS = {
         x[: x.shape[0] - 1] + paddle.arange(len(x) - 1)[:, None].cast("float32")
     ),
     "writes": writes,
+    "views": lambda x: x.view([len(x), 2, 2]).view_as(x) + 1,
     "several results": lambda x: {"same": x, "twice": [y := x.sum(-1), y], "none": None},
     "arrays": lambda x: x + paddle.to_tensor(np.arange(4, dtype="float32")),
 }
@@ -68,6 +70,22 @@ def test_a_layer_is_saved_for_evaluation_and_left_as_it_was(batch, tmp_path):
         assert_same(model(x := paddle.randn([size, 4])), layer(x), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Conv2D(2, 4, 3, dilation=2), nn.BatchNorm(4)), [2, 6, 6]),
+        (lambda: nn.Conv2D(2, 2, 3, stride=2, groups=2), [2, 6, 6]),
+        (lambda: nn.Conv3D(2, 2, 2), [2, 3, 3, 3]),
+        (lambda: nn.LSTM(2, 3), [4, 2]),
+    ],
+    ids=["conv2d", "depthwise", "conv3d", "lstm"],
+)
+def test_layers_that_call_kernels_directly_are_saved_in_either_mode(build, shape, tmp_path):
+    layer, x = build(), paddle.randn([3, *shape])
+    layer.eval()
+    assert_same(saved(layer, (x[:2],), tmp_path, dynamic_axes={0: [0]})(x), layer(x), 1e-5)
+
+
 def test_axes_that_are_equal_only_by_chance_stay_apart(tmp_path):
     def function(a, b, scale):
         scores = a.reshape([*a.shape, 1]) * b.reshape([a.shape[0], 1, b.shape[1]])
@@ -77,6 +95,12 @@ def test_axes_that_are_equal_only_by_chance_stay_apart(tmp_path):
     model = saved(function, (example, example, 3), tmp_path, dynamic_axes={0: [0, 1], 1: [0, -1]})
     a, b = paddle.randn([3, 5]), paddle.randn([3, 7])
     assert_same(model(a, b), function(a, b, 3), 1e-5)
+
+
+def test_unused_inputs_stay_and_dataclasses_are_flattened(tmp_path):
+    output = dataclasses.make_dataclass("Output", ["logits", "loss"])
+    a, b = paddle.ones([2]), paddle.ones([3])
+    assert_same(saved(lambda a, b: output(b * 2, None), (a, b), tmp_path)(a, b), b * 2)
 
 
 def test_a_break_is_reported_with_its_place_and_reason(tmp_path):

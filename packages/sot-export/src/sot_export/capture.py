@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -24,7 +24,7 @@ Axis = tuple[int, int]
 """An argument's index, and one of its axes."""
 
 
-@dataclass
+@dataclasses.dataclass
 class Call:
     """One call of the function. It has changed none of its tensors."""
 
@@ -32,7 +32,7 @@ class Call:
     graph: Graph
     inputs: Sequence[Any]
     results: list[Any]
-    """The tensors that the function returned, out of any lists, tuples and dicts."""
+    """The tensors that the function returned, out of any containers."""
     outputs: list[Value | None]
     """The graph's value for each result, unless the result existed before the call."""
 
@@ -90,12 +90,12 @@ class _Capturer:
             raise error_at(self._runs[1][0].statements[0], "a second graph begins here")
         graph, inputs, outputs = self._runs[0] if self._runs else (Graph((), (), ()), (), ())
         values = {id(real): value for value, real in zip(graph.outputs, outputs)}
-        results = [leaf for leaf in leaves(returned) if leaf is not None]
+        results = list(_flattened(returned))
         for result in results or [None]:
             if not isinstance(result, paddle.Tensor):
                 raise ExportError(
                     f"{self._name} returns a {type(result).__name__}, but a saved model can only "
-                    "return tensors, alone or in lists, tuples and dicts"
+                    "return tensors, alone or in lists, tuples, dicts and dataclasses"
                 )
         return Call(args, graph, inputs, results, [values.get(id(each)) for each in results])
 
@@ -157,6 +157,14 @@ def _other_sizes(fn: Callable[..., Any], args: list[Any], axes: Sequence[Axis]) 
             if sum(each == sizes[part[0]] for each in sizes.values()) > len(part):
                 move(part, size, attempts=3)
     return sizes
+
+
+def _flattened(returned: Any) -> Iterator[Any]:
+    for leaf in leaves(returned):
+        if dataclasses.is_dataclass(leaf):
+            yield from _flattened([getattr(leaf, each.name) for each in dataclasses.fields(leaf)])
+        elif leaf is not None:
+            yield leaf
 
 
 def _detached(args: Sequence[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from paddle.autograd.backward_utils import ValueSet
 from paddle.base import framework, unique_name
 
 from sot_core import Expr, Statement, Value, leaves, map_leaves
+from sot_export import legacy
 from sot_export.capture import Axis, Call, tensors_in
 from sot_export.errors import error_at, summary
 from sot_export.source import symbol_names
@@ -74,6 +75,9 @@ def save_program(call: Call, axes: Sequence[Axis], prefix: Path) -> None:
             results,
             paddle.static.Executor(place),
             program=program,
+            # Pruning refuses an unused input, and a clipped legacy program may not load again.
+            skip_prune_program=True,
+            clip_extra=False,
         )
 
 
@@ -172,6 +176,13 @@ class _Builder:
         is_method = statement.name.startswith(_METHOD)
         if name == "__setitem__":
             return paddle.static.setitem(*args)
+        if name == "view" and isinstance(statement.args[-1], (list, tuple, int, Expr)):
+            return paddle.reshape(args[0], list(leaves(args[1:])))
+        if name == "view_as":
+            return paddle.reshape(args[0], paddle.shape(args[1]))
+        if name == "shape":
+            # A legacy program would give int32.
+            return paddle.shape(*args, **kwargs).astype(statement.result.meta.dtype)
         if name in _IDENTITIES:
             return paddle.assign(args[0])
         if name.startswith("__") and name != "__getitem__" and len(args) == 2:
@@ -184,6 +195,8 @@ class _Builder:
                     return getattr(module, name[:-1])(*args, **kwargs)
         if is_method:
             return getattr(args[0], _RENAMED.get(name, name))(*args[1:], **kwargs)
+        if statement.name.startswith("paddle._C_ops.") and not framework.in_pir_mode():
+            return legacy.stand_in(name)(*args, **kwargs)
         return statement.function(*args, **kwargs)
 
 
@@ -217,7 +230,7 @@ def _real_function(name: str, dtype: str = "float64") -> Callable[..., Any]:
 
 
 _IDENTITIES = ("clone", "contiguous", "cpu", "detach")
-_RENAMED = {"__div__": "__truediv__", "__rdiv__": "__rtruediv__"}
+_RENAMED = {"__abs__": "abs", "__div__": "__truediv__", "__rdiv__": "__rtruediv__"}
 _FILLS: dict[str, Callable[..., Any]] = {
     "zero_": lambda x: paddle.zeros_like(x),
     "fill_": lambda x, value: paddle.full_like(x, value),
