@@ -89,7 +89,8 @@ def test_writes_draws_and_prints_happen_once_and_are_no_fault(capsys):
     paddle.seed(3)
     step(wanted := paddle.zeros([2]))
     paddle.seed(3)
-    assert psdb.bisect(step, (total := paddle.zeros([2]),), backend="replay") is None
+    total = paddle.zeros([2])
+    assert psdb.bisect(step, (total,), backend="replay") is None
     assert (total.tolist(), capsys.readouterr().out) == (wanted.tolist(), "once\n" * 2)
     culprit = psdb.bisect(step, (total,), backend=replacing("paddle.Tensor.add_", paddle.add))
     assert culprit.name == "paddle.Tensor.add_"
@@ -105,7 +106,7 @@ def test_a_backend_that_demotes_itself_has_departed():
 
 
 def test_wrong_arguments_are_named():
-    with pytest.raises(ValueError, match="native.*'nativ'"):
+    with pytest.raises(ValueError, match=r"native.*'nativ'"):
         psdb.bisect(function, (paddle.ones([1]),), backend="nativ")
     with pytest.raises(TypeError, match="args must be a tuple"):
         psdb.bisect(function, paddle.ones([1]), backend="replay")
