@@ -136,11 +136,12 @@ class RandomNodes:
         return prim.conv(x, weight, window, groups, output)
 
 
-_STEPS = [
-    getattr(RandomNodes, name)
-    for name in """unary unary binary binary binary select permute permute reshape reshape slice
-    slice pad concat reduce reduce softmax cumsum gather scatter matmul windowed""".split()
-]
+_WEIGHTS = {
+    "unary": 2, "binary": 3, "select": 1, "permute": 2, "reshape": 2, "slice": 2, "pad": 1,
+    "concat": 1, "reduce": 2, "softmax": 1, "cumsum": 1, "gather": 1, "scatter": 1, "matmul": 1,
+    "windowed": 1,
+}  # fmt: skip
+_STEPS = [getattr(RandomNodes, name) for name, weight in _WEIGHTS.items() for _ in range(weight)]
 
 
 class CompiledNodes:

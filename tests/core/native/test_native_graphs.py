@@ -193,7 +193,7 @@ class TestAutograd:
         x, factor = noise(4, trains=True), noise(4)
         loss = native(lambda x, factor: (x * factor).sum())(x, factor)
         factor.add_(factor)
-        with pytest.raises(Exception, match="modified by an inplace operation"):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
 
 

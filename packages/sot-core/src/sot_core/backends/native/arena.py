@@ -33,11 +33,18 @@ def shared(calls: Sequence[Call], homes: Sequence[str]) -> dict[Buffer, Slot]:
     last_use = {buffer: place for place, buffers in enumerate(touched) for buffer in buffers}
     slots: dict[Buffer, Slot] = {}
     free: list[Slot] = []
-    for place, buffers in enumerate(touched):
+    for place, (call, buffers) in enumerate(zip(calls, touched)):
+        dying = [buffer for buffer in dict.fromkeys(buffers) if last_use[buffer] == place]
         for buffer in sorted(dict.fromkeys(buffers), key=lambda each: -hint(each.bytes)):
-            if buffer not in slots:
-                slots[buffer] = _take(free, hint(buffer.bytes)).hold(buffer)
-        free += [slots[buffer] for buffer in dict.fromkeys(buffers) if last_use[buffer] == place]
+            if buffer in slots:
+                continue
+            # Writing over what has just been read saves fetching other memory, only to replace it.
+            operands = [b for b in call.overwrites.get(buffer, ()) if b in dying and b in slots]
+            if operands:
+                dying.remove(operands[0])
+            slot = slots[operands[0]] if operands else _take(free, hint(buffer.bytes))
+            slots[buffer] = slot.hold(buffer)
+        free += [slots[buffer] for buffer in dying]
     return slots
 
 

@@ -25,10 +25,19 @@ _HELPERS = (
     "_ZNK3egr12GradNodeBase10OutputMetaEv",
     f"_ZN3egr12GradNodeBase18ApplyGradientHooksERKN{_GRADIENTS}",
     "_ZN6paddle12small_vectorISt6vectorINS_6TensorESaIS2_EELj15EED2Ev",
+    "__cxa_allocate_exception",
+    "_ZN6common7enforce13EnforceNotMetC2ERKNS_12ErrorSummaryEPKci",
+    "_ZTIN6common7enforce13EnforceNotMetE",
+    "_ZN6common7enforce13EnforceNotMetD2Ev",
+    "__cxa_throw",
 )
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _LONGEST_NODE = 4096
 _PROBING_HOOKS = 23
+
+
+class StaleTensor(Exception):
+    """A tape raises it if a tensor that it reads has changed since the forward pass."""
 
 
 class Tape:
@@ -42,15 +51,19 @@ class Tape:
         raise NotImplementedError
 
 
-class Compiled(paddle.autograd.PyLayer):  # type: ignore[misc]
+class Compiled(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, tape: Tape, inputs: list[Any]) -> Any:
-        context.tape, tape.context = tape, context
+        context.tape, context.count, tape.context = tape, len(inputs), context
         return tape.outputs
 
     @staticmethod
     def backward(context: Any, *seeds: Any) -> Any:
-        return (context.tape.gradients(seeds, create_graph=core._has_grad()),)
+        try:
+            return (context.tape.gradients(seeds, create_graph=core._has_grad()),)
+        except StaleTensor:
+            _call.report_stale_tensor()
+            return ([None] * context.count,)
 
 
 def join(tape: Tape, inputs: list[Any], outputs: tuple[Any, ...]) -> None:

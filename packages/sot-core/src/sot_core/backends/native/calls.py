@@ -30,6 +30,8 @@ class Call:
     writes: list[Buffer] = field(default_factory=list)
     pointers: dict[tuple[Buffer, Size], int] = field(default_factory=dict)
     numbers: list[Argument] = field(default_factory=list)
+    overwrites: dict[Buffer, list[Buffer]] = field(default_factory=dict)
+    """For a buffer that it writes, those that it reads and that may lie in the same memory."""
     _places: dict[str, int] = field(default_factory=dict)
 
     def pointer(self, buffer: Buffer, offset: Size, *, write: bool = False) -> int:

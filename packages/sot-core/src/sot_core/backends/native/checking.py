@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,11 +17,12 @@ from sot_core.sir.graph import Graph, map_leaves
 
 # Gradients get more room: one rounding can flip a ReLU, or a maximum, upstream of many elements.
 _RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 5e-2
-_NOISE = 1e-4
-"""Below this share of the largest gradient, one that should be 0 is all rounding."""
+_NOISE, _LEAST_GRADIENT = 1e-4, 1e-5
+"""Below that share of the largest gradient, or that size, one that should be 0 is all rounding."""
 _FLIPS = 0.005
 """The share of comparisons, indices and the like that rounding may change."""
 _WORSE_THAN_EAGER = 8
+_LARGEST_SAMPLE = 1 << 17
 
 
 class _Observed(NamedTuple):
@@ -63,7 +65,7 @@ def _observe(
         tensor = given.detach().clone() if value in run.writes else given.detach()
         inputs[value] = tensor = _widened(tensor) if widen else tensor
         tensor.stop_gradient = value.meta.stop_gradient
-    with restored_random_state():
+    with restored_random_state() if run.draws else contextlib.nullcontext():
         outputs = dict(zip(run.outputs, function(*inputs.values(), *arguments[len(inputs) :])))
     written = {value: inputs[value] for value in run.writes}
     results = {f"the result {value}": t.numpy() for value, t in (outputs | written).items()}
@@ -73,11 +75,16 @@ def _observe(
     if roots:
         paddle.autograd.backward(roots, [seed.astype(r.dtype) for seed, r in zip(seeds, roots)])
     gradients = {
-        f"the gradient of {value.origin or value}": grad.numpy()
+        f"the gradient of {value.origin or value}": _sample(grad.numpy())
         for value, tensor in inputs.items()
         if (grad := tensor._grad_ivar()) is not None
     }
     return _Observed(results, gradients)
+
+
+def _sample(array: Any) -> Any:
+    """Evenly spread elements of a large gradient, lest the check need more memory than a step."""
+    return array.ravel()[:: 6 * (array.size // _LARGEST_SAMPLE) + 1].copy()
 
 
 def _differences(found: _Observed, wanted: _Observed) -> dict[str, float]:
@@ -86,7 +93,7 @@ def _differences(found: _Observed, wanted: _Observed) -> dict[str, float]:
     def errors() -> Iterator[tuple[str, float, float]]:
         for name, array in wanted.results.items():
             yield name, _error(found.results[name], array, 1e-6), _RESULT_TOLERANCE
-        floor = _NOISE * max(map(_size, wanted.gradients.values()), default=0)
+        floor = max([_LEAST_GRADIENT, *(_NOISE * _size(g) for g in wanted.gradients.values())])
         for name in {**wanted.gradients, **found.gradients}:
             pair = found.gradients.get(name), wanted.gradients.get(name)
             is_missing = any(each is None for each in pair)

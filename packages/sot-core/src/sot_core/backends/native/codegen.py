@@ -57,6 +57,7 @@ class _Writer:
         call.cycles = product(loop.sizes) * work // (8 if self.vector_bit else 1)
         lines = [*self.declarations.values(), "int failed = 0;", *self.scopes[0].lines]
         call.code = "\n".join([*lines, "return failed;"])
+        call.overwrites = loop.overwritable()
 
     def _suits_vectors(self) -> bool:
         loop = self.loop
@@ -66,12 +67,17 @@ class _Writer:
         for each in varying:
             if each.op == "cumsum" and loop.reduced[-1]:
                 return False
-            if each.op in STORES and each.args[1:] and each.index:
-                if self.dependence[each.args[1]] >> self.last or same(each.index.strides[-1], 0):
-                    return False
+            if each.op in STORES and each.args[1:] and self._may_collide(each):
+                return False
         return all(each.dtype in ("float32", "int32", "bool") for each in varying) or any(
             each.dtype == "float32" and not each.buffer for each in varying
         )
+
+    def _may_collide(self, scatter: Instruction) -> bool:
+        """Whether two lanes could write to one element."""
+        assert scatter.index
+        is_computed = self.dependence[scatter.args[1]] >> self.last
+        return bool(is_computed) or same(scatter.index.strides[-1], 0)
 
     def _is_lanes(self, variable: int) -> bool:
         return bool(self.vector_bit >> variable & 1)
@@ -199,9 +205,8 @@ class _Writer:
                     )
                     term = self._define(scope, each.dtype, True, chosen)
                 dtypes = [each.dtype] * 2
-                self._line(
-                    f"{total} = {_apply(_COMBINE[each.op], dtypes, each.dtype, [total, term], is_vector)};"
-                )
+                combined = _apply(_COMBINE[each.op], dtypes, each.dtype, [total, term], is_vector)
+                self._line(f"{total} = {combined};")
                 if each.op == "cumsum":
                     scope.names[number] = total
             for number in effects:
@@ -266,9 +271,9 @@ class _Writer:
         if each.op in ("maximum", "minimum") and each.dtype == "float32" and is_vector:
             for fixed, other in (0, 1), (1, 0):
                 bound = self.code[each.args[fixed]]
-                if bound.op == "constant" and not isinstance(bound.value, Expr):
-                    if not math.isnan(bound.value):
-                        return f"vf_{each.op[:3]}({operands[fixed]}, {operands[other]})"
+                is_known = bound.op == "constant" and not isinstance(bound.value, Expr)
+                if is_known and not math.isnan(bound.value):
+                    return f"vf_{each.op[:3]}({operands[fixed]}, {operands[other]})"
         return _apply(each.op, dtypes, each.dtype, operands, is_vector)
 
     def _load(self, each: Instruction, offsets: Sequence[int], is_vector: bool) -> str:

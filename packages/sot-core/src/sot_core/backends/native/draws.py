@@ -60,7 +60,7 @@ def _masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
     *settings, engine = old.__getstate__()
     text = ctypes.create_string_buffer(bytes(engine), _STATE_BYTES)
     library.sot_draw_masks(text, ctypes.c_void_p(table.ctypes.data), ctypes.c_int64(len(rows)))
-    new = type(old).__new__(type(old))
+    new = old.__new__(old.__class__)
     new.__setstate__((*settings, list(text.value)))
     generator.set_state(new)
     return [from_array(array) for array in arrays]

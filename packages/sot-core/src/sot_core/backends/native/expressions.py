@@ -10,6 +10,7 @@ _OPERATORS = {
     "eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}",
     "le": "{0} <= {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}",
 }  # fmt: skip
+_HALVES = {"int64": "vl", "float64": "vd"}
 _ON_BOOL = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "sub": "xor"}
 _SCALAR = _OPERATORS | {
     "where": "{0} ? {1} : {2}",
@@ -25,8 +26,10 @@ _ON_INTEGERS = _SCALAR | {
     "shl": "(uint64_t){0} << ({1} & 63)",
     "shr": "(int64_t){0} >> ({1} & 63)",
 }
-_IN_VMATH = """exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid tanh erf sin cos floor ceil
-    trunc round rint""".split()
+_IN_VMATH = (
+    "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "sigmoid", "tanh", "erf",
+    "sin", "cos", "floor", "ceil", "trunc", "round", "rint",
+)  # fmt: skip
 _ON_FLOAT_VECTORS = {name: f"vf_{name}({{0}})" for name in (*_IN_VMATH, "abs")} | {
     name: f"vf_{name}({{0}}, {{1}})" for name in ("pow", "copysign", "maximum", "minimum")
 }
@@ -62,6 +65,10 @@ def vector(op: str, dtype: str, result: str) -> str | None:
     """``None`` if the work has to be done lane by lane."""
     if op == "cast":
         return _cast(dtype, result)
+    if dtype in _HALVES and op == "where":
+        return f"SELECT_WIDE({dtype}, {_HALVES[dtype]}, {{0}}, {{1}}, {{2}})"
+    if dtype in _HALVES and op in COMPARISONS:
+        return f"COMPARE_WIDE({dtype}, {_HALVES[dtype]}, {{0}}, {_OPERATORS[op].split()[1]}, {{1}})"
     if op == "where":
         select = {"float32": "vf_select", "int32": "vi_select", "bool": "vi_select"}.get(dtype)
         return select and f"{select}({{0}}, {{1}}, {{2}})"
@@ -79,6 +86,8 @@ def _cast(source: str, result: str) -> str | None:
     if source in ("bool", "uint8"):
         number = "-{0}" if source == "bool" else "widened({0})"
         return f"{number} != 0" if result == "bool" else f"CONVERT({number}, {result})"
+    if result == "bool" and source in _HALVES:
+        return f"COMPARE_WIDE({source}, {_HALVES[source]}, {{0}}, !=, SPLAT({source}, 0))"
     if result == "bool":
         return "CONVERT({0} != 0, bool)"
     is_narrowing = source in FLOATS and result in ("int8", "uint8", "int16")

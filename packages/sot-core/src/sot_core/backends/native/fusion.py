@@ -23,6 +23,7 @@ Step = Union[Loop, Call]
 
 _LONGEST_CODE = 200
 _SMALL_LOOP = 4096
+_WIDE_ROW = 64
 _COLUMN_BLOCK, _ROW_BLOCK = 32, 8192
 """How many elements a long reduction adds up at a time, down a column and along a row."""
 
@@ -105,7 +106,7 @@ def _merged(host: Loop, guest: Loop) -> Loop | None:
     sweep = max((sweeps[source] for source in sources.values()), default=0)
     inner = sum(1 << variable for variable in host.variables(reduced=True))
     is_inner = any(bits & inner for bits in guest.dependence())
-    if _block(host) and (any(sweeps) and is_inner and sweep or max(sweeps) > 1):
+    if _block(host) and ((is_inner and sweep) or max(sweeps) > 1):
         return None
     numbers: list[int] = []
     for number, each in enumerate(guest.code):
@@ -253,6 +254,28 @@ def _in_blocks(step: Step) -> Iterator[Step]:
     inner = sum(1 << v for v in step.variables(reduced=True))
     dependence = step.dependence()
     late = [n for n in step.effects() if sweeps[n] or not dependence[n] & inner]
-    yield first.pruned(n for n in first.effects() if n not in late)
+    yield from _row_by_row(first.pruned(n for n in first.effects() if n not in late))
     outer = outer.pruned(numbers[n] for n in late)
     yield from _in_blocks(outer.reordered(range(len(outer.sizes))))
+
+
+def _row_by_row(loop: Loop) -> Iterator[Loop]:
+    """Sums wide blocks in memory, a row at a time: walking down columns defeats prefetching."""
+    code = loop.code
+    operands = {number: code[each.args[0]] for number, each in enumerate(code) if each.args}
+    sums = {number: operand for number, operand in operands.items() if operand.op in REDUCERS}
+    is_plain = all(code[n].op == "store" and total.op == "sum" for n, total in sums.items())
+    if loop.reduced[-1] or hint(loop.sizes[-1]) < _WIDE_ROW or not is_plain:
+        yield loop
+        return
+    rows = Loop(loop.sizes, [False] * len(loop.sizes), list(code), ragged=loop.ragged)
+    clearing = Loop([], [])
+    for number, total in sums.items():
+        store = code[number]
+        assert store.buffer
+        rows.code[number] = store._replace(op="accumulate", args=total.args)
+        clearing.sizes, clearing.reduced = [store.buffer.size], [False]
+        zero = clearing.add(Instruction("constant", store.dtype, value=0))
+        clearing.add(Instruction("store", store.dtype, (zero,), store.buffer, Index(0, (1,))))
+    yield clearing
+    yield rows.pruned(rows.effects())

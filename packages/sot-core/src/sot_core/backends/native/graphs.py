@@ -17,7 +17,7 @@ from sot_core import events
 from sot_core.backends.demotion import demote
 from sot_core.backends.native import autograd, checking, passes, runs, tensors
 from sot_core.backends.native.partition import Run, partition
-from sot_core.backends.native.toolchain import BuildError
+from sot_core.backends.native.toolchain import BuildError, wait_all
 from sot_core.backends.native.units import Build
 from sot_core.sir import symbols
 from sot_core.sir.graph import Graph, Statement
@@ -33,12 +33,23 @@ def wait_until_compiled() -> None:
             graph.advance(wait=False)
         for graph in graphs:
             graph.advance(wait=True)
+    wait_all()
 
 
 def _describe(error: Exception) -> str:
     """A fault of ours, with the place that a bug report needs."""
-    place = traceback.extract_tb(error.__traceback__)[-2:][0]
+    place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
+
+
+def _report_failure(graph: Graph, error: Exception) -> None:
+    if not isinstance(error, BuildError):
+        demote(graph, "native", _describe(error))
+        return
+    # A missing compiler fails every graph alike, and deserves one message.
+    is_new = str(error) not in _reported_failures
+    _reported_failures.add(str(error))
+    demote(graph, "native", str(error), warn=is_new)
 
 
 @dataclass(eq=False)
@@ -75,24 +86,24 @@ class NativeGraph:
         if not self._lock.acquire(blocking=wait):
             return
         try:
-            if self in _unfinished:
-                self._build = self._build or self._settings.run(self._start)
-                if not (wait or self._build.is_done()):
-                    return
-                self._finish(self._build)
-            return
-        except BuildError as error:
-            cause = str(error)
+            report = self._settings.run(self._advance, wait) if self in _unfinished else None
         except Exception as error:
-            cause = _describe(error)
+            self._settle(self._graph.replay)
+            report = functools.partial(_report_failure, self._graph, error)
         finally:
             self._lock.release()
-        self._settle(self._graph.replay)
-        is_new = cause not in _reported_failures
-        _reported_failures.add(cause)
-        demote(
-            self._graph, "native", cause, warn=is_new or not self._build and tensors.is_connected()
-        )
+        if report:
+            report()
+
+    def _advance(self, wait: bool) -> Callable[[], None] | None:
+        build = self._build = self._build or self._start()
+        if not (wait or build.is_done()):
+            return None
+        build.wait()
+        self._settle(self._assemble(lambda piece: self._on_probation(piece, build)))
+        events.count(native_ops=len(self._graph.statements) - len(self._reasons))
+        event = events.Compiled(self._graph, "native", build.source, self._reasons)
+        return functools.partial(events.emit, event)
 
     def _start(self) -> Build:
         if not tensors.is_connected():
@@ -108,46 +119,44 @@ class NativeGraph:
         self._assumptions = list(assumed.values())
         return Build(call for piece in self._runs() for call in runs.calls_of(piece.plan))
 
-    def _finish(self, build: Build) -> None:
-        build.wait()
-        checks = {}
-        for piece in self._runs():
-            names = {each.name for each in piece.graph.inputs}
-            assumptions = [
-                condition
-                for condition in self._assumptions
-                if all(symbol.name in names for symbol in symbols.symbols_in(condition))
-            ]
-            compiled = runs.CompiledRun(piece.run, piece.graph, piece.plan, assumptions, build)
-            checks[piece] = functools.partial(self._check_and_run, piece, compiled)
-        self._settle(self._assemble(checks.__getitem__))
-        events.count(native_ops=len(self._graph.statements) - len(self._reasons))
-        events.emit(events.Compiled(self._graph, "native", build.source, self._reasons))
-
     def _settle(self, function: Callable[..., Any]) -> None:
-        self.run = function
+        self.run, self._build = function, None
         _unfinished.discard(self)
 
-    def _check_and_run(self, piece: _Piece, compiled: runs.CompiledRun, *arguments: Any) -> Any:
-        if piece.function is None:
-            try:
-                cause = checking.disagreement(piece.run, piece.graph, compiled, arguments)
-            except checking.CannotReplay:
-                cause = ""
-            except Exception as error:
-                cause = _describe(error)
-            if cause != "":
-                self._conclude(piece, compiled, cause)
-        return (piece.function or piece.graph.replay)(*arguments)
+    def _on_probation(self, piece: _Piece, build: Build) -> Callable[..., Any]:
+        names = {each.name for each in piece.graph.inputs}
+        assumptions = [
+            condition
+            for condition in self._assumptions
+            if all(symbol.name in names for symbol in symbols.symbols_in(condition))
+        ]
+        compiled = runs.CompiledRun(piece.run, piece.graph, piece.plan, assumptions, build)
 
-    def _conclude(self, piece: _Piece, compiled: runs.CompiledRun, cause: str | None) -> None:
+        def check_and_run(*arguments: Any) -> Any:
+            with self._lock:
+                cause = None if piece.function else self._check(piece, compiled, arguments)
+            if cause:
+                events.count(native_ops=-sum(s not in self._reasons for s in piece.run.statements))
+                demote(self._graph, "native", cause)
+            return (piece.function or piece.graph.replay)(*arguments)
+
+        return check_and_run
+
+    def _check(
+        self, piece: _Piece, compiled: runs.CompiledRun, arguments: Sequence[Any]
+    ) -> str | None:
+        """Chooses the run's function for good, if the inputs allow, and returns any fault."""
+        try:
+            cause = checking.disagreement(piece.run, piece.graph, compiled, arguments)
+        except checking.CannotReplay:
+            return None
+        except Exception as error:
+            cause = _describe(error)
         piece.function = piece.graph.replay if cause else compiled.function
         if all(each.function for each in self._runs()):
             self.run = self._assemble(lambda each: each.function)
             self._pieces = []
-        if cause:
-            events.count(native_ops=-sum(s not in self._reasons for s in piece.run.statements))
-            demote(self._graph, "native", cause)
+        return cause
 
     def _runs(self) -> Sequence[_Piece]:
         return [piece for piece in self._pieces if isinstance(piece, _Piece)]

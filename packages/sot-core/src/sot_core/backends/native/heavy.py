@@ -26,7 +26,7 @@ Results = tuple[library.Call, Sequence[View]]
 
 def _epilogue(node: Node, call: Call, layouts: Layouts, order: Sequence[int] | None) -> Any:
     """The operands that ``patterns.fold_epilogues`` put after the first two."""
-    pointers = {
+    pointers: dict[str, Any] = {
         name: call.address(layouts.in_order(operand, order if name == "addend" else None))
         for name, operand in zip(node.attrs.get("epilogue", ()), node.inputs[2:])
     }
@@ -96,7 +96,7 @@ def _attention(node: Node, call: Call, layouts: Layouts) -> Results:
     scale = node.attrs["scale"]
     if isinstance(scale, Expr):
         scale = f"n[{call.number(scale, is_real=True)}].real"
-    tail = rows(query), rows(key), rows(value), mask, scale, node.attrs["causal"]
+    tail: Any = rows(query), rows(key), rows(value), mask, scale, node.attrs["causal"]
     if is_forward:
         out = View.allocate((*query.shape[:3], value.shape[3]), node.dtype, _HEADS_INSIDE)
         # The kernel keeps two numbers for each row, which only its gradient reads.

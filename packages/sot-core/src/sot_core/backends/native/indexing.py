@@ -16,7 +16,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = math.prod(sizes)  # type: ignore[arg-type]
+    result: Size = math.prod(sizes)
     return result
 
 
@@ -131,7 +131,10 @@ class View(NamedTuple):
             if runs and same(taken, runs[-1][0]):
                 taken = 1
                 runs.pop()
-        return None if runs else View(self.buffer, shape, tuple(strides[::-1]), self.offset)
+        if not runs:
+            return View(self.buffer, shape, tuple(strides[::-1]), self.offset)
+        # The sizes may be equal only by assumption, as `n` and `2 * (n // 2)` can be.
+        return self._replace(shape=shape, strides=dense_strides(shape)) if self.is_dense() else None
 
     def through(self, node: Node) -> View | None:
         """The result of a view primitive whose input is this."""

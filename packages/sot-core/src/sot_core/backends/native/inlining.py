@@ -33,6 +33,7 @@ class Memory(Protocol):
     def view_of(self, node: Node) -> View | None: ...
     def in_memory(self, node: Node) -> View: ...
     def realize(self, node: Node) -> View: ...
+    def reshape_by_copy(self, node: Node) -> View: ...
 
 
 class Variable(NamedTuple):
@@ -109,7 +110,7 @@ def draft(
     *,
     may_cut: bool = True,
 ) -> list[Draft]:
-    """Drafts that together cover nodes of one shape. ``preferred`` orders the axes in a tie."""
+    """Drafts that together cover nodes of one shape. ``preferred`` orders the axes."""
     rank = {axis: place for place, axis in enumerate(preferred or range(nodes[0].ndim))}
     drafts: list[Draft] = []
     pending: list[tuple[Region, int | None]] = [(Region.whole(nodes[0].shape), None)]
@@ -122,13 +123,16 @@ def draft(
         except _Refine as refine:
             if len(refine.regions) == 1 or (refine.regions and has_room):
                 pending += [(part, unrolled) for part in reversed(refine.regions)]
+            elif refine.node is nodes[0] and refine.node.op == "reshape":
+                memory.reshape_by_copy(refine.node)
+                pending.append((region, unrolled))
             else:
                 memory.realize(refine.node)
                 pending.append((region, unrolled))
             continue
         loop, variables = inliner.loop, region.variables
         default = sorted(range(len(variables)), key=lambda v: rank[variables[v].axis])
-        order = loop.memory_order(default)
+        order = default if preferred else loop.memory_order(default)
         short = _short_variable(loop, order) if has_room and unrolled is None else None
         if short is None:
             drafts.append(Draft(region, loop, values, order, unrolled))

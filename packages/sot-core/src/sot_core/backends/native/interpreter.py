@@ -40,12 +40,12 @@ def _elementwise(op: str, dtype: str) -> Callable[..., Any]:
     if dtype == "bool":
         op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}.get(op, op)
     if op in ("not", "and", "or", "xor"):
-        return getattr(paddle, f"bitwise_{op}")  # type: ignore[no-any-return]
+        return getattr(paddle, f"bitwise_{op}")
     if op == "div" and dtype not in FLOATS:
         return lambda x, y: x.abs() // y.abs() * x.sign() * y.sign()
     if op in (*COMPARISONS, "add", "sub", "mul"):
-        return getattr(operator, op)  # type: ignore[no-any-return]
-    return _SPELT_OTHERWISE.get(op) or getattr(paddle, op)  # type: ignore[no-any-return]
+        return getattr(operator, op)
+    return _SPELT_OTHERWISE.get(op) or getattr(paddle, op)
 
 
 _SPELT_OTHERWISE: dict[str, Callable[..., Any]] = {
@@ -182,8 +182,8 @@ def _attention(
 
 
 def _attention_grad(*inputs: Any, scale: float, causal: bool, **_: Any) -> Any:
-    grad, output, _statistics, query, key, value, mask = (*inputs, None)[:7]
-    weights = _weights(query, key, mask, scale, causal)
+    grad, output, _statistics, query, key, value, *masks = inputs
+    weights = _weights(query, key, next(iter(masks), None), scale, causal)
     centred = paddle.matmul(grad, value, transpose_y=True) - (grad * output).sum(-1, keepdim=True)
     scores = weights * centred * scale
     transposed = (

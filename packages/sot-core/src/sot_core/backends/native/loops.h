@@ -69,6 +69,20 @@ DEFINE_VECTOR(uint8);
         else LANES(count) (p)[l * (step)] = stored[l];                           \
     })
 
+/* gcc takes comparisons of vectors wider than a register apart lane by lane, so these use halves. */
+#define EVEN_LANE(i, unused) (2 * (i))
+#define DOUBLED_LANE(i, first) ((first) + (i) / 2)
+#define HALVES(T, Half, v) ((union { v_##T whole; Half half[2]; }){v})
+#define COMPARE_WIDE(T, Half, a, op, b)                                               \
+    VF_SHUFFLE((vi)(HALVES(T, Half, a).half[0] op HALVES(T, Half, b).half[0]),        \
+               (vi)(HALVES(T, Half, a).half[1] op HALVES(T, Half, b).half[1]), EVEN_LANE, 0)
+#define SELECT_HALF(T, Half, mask, a, b, which)                                       \
+    Half##_select((vl)VF_SHUFFLE(mask, mask, DOUBLED_LANE, which * VF / 2),           \
+                  HALVES(T, Half, a).half[which], HALVES(T, Half, b).half[which])
+#define SELECT_WIDE(T, Half, mask, a, b)                                              \
+    ((union { Half half[2]; v_##T whole; }){                                          \
+        {SELECT_HALF(T, Half, mask, a, b, 0), SELECT_HALF(T, Half, mask, a, b, 1)}}).whole
+
 #define LANE_OF(i, v) (v)[i]
 SOT_INLINE vi widened(v_uint8 bytes) { return (vi){VF_LANES(LANE_OF, bytes)}; }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -161,6 +162,28 @@ class Loop:
             each = self.code[number]
             numbers[number] = loop.add(each._replace(args=tuple(numbers[a] for a in each.args)))
         return loop
+
+    def overwritable(self) -> dict[Buffer, list[Buffer]]:
+        """For each stored buffer, the operands whose every element it may replace after use."""
+        accesses = collections.Counter(each.buffer for each in self.code)
+        sweeps, result = self.sweeps(), {}
+        loads: list[frozenset[int]] = []
+        for number, each in enumerate(self.code):
+            args = () if each.op in REDUCERS else each.args
+            used = frozenset[int]().union(*(loads[arg] for arg in args))
+            loads.append(used | {number} if each.op == "load" and not each.args else used)
+            if each.op != "store" or len(each.args) > 1 or sweeps[number] < max(sweeps):
+                continue
+            assert each.buffer and each.index
+            if accesses[each.buffer] == 1 and not any(same(step, 0) for step in each.index.strides):
+                operands = (self.code[load] for load in sorted(used))
+                result[each.buffer] = [
+                    operand.buffer
+                    for operand in operands
+                    if operand.buffer and accesses[operand.buffer] == 1
+                    if repr((operand.index, operand.dtype)) == repr((each.index, each.dtype))
+                ]
+        return result
 
     def effects(self) -> list[int]:
         return [n for n, each in enumerate(self.code) if each.op in STORES or each.op == "checked"]

@@ -7,6 +7,7 @@ tell: before a write that another tensor would see, and where gradients can part
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -57,28 +58,30 @@ class _Uses:
                 self._first_names[new] = self.tensor(old)
         self.last.update(dict.fromkeys(graph.outputs, len(graph.statements)))
 
-        seen = [
-            *graph.outputs,
-            *(v for each in graph.statements if each.is_opaque for v in each.inputs),
-        ]
+        opaque = [value for each in graph.statements if each.is_opaque for value in each.inputs]
         mutated = [value for each in graph.statements for value in each.mutates]
-        self.exposed = {value.storage for value in (*seen, *mutated)}
+        self.exposed = {value.storage for value in (*graph.outputs, *opaque, *mutated)}
         """Storage of which the program can tell who shares it."""
 
         self._sinks: dict[Value, int] = collections.defaultdict(int)
-        for bit, value in enumerate([*seen, *(v for v in mutated if v.storage in graph.inputs)]):
-            self._sinks[self.tensor(value)] |= (not value.meta.stop_gradient) << bit
+        bits = (1 << place for place in itertools.count())
+        changed_inputs = [value for value in mutated if value.storage in graph.inputs]
+        for value in (*graph.outputs, *opaque, *changed_inputs):
+            self._reach([value], next(bits))
         self.sinks: dict[Statement, int] = {}
         """For each statement, the tensors from which a backward pass can reach it, as bits."""
         for statement in reversed(graph.statements):
-            changed = [
-                *statement.outputs,
-                *(v.storage for v in statement.mutates),
-                *statement.mutates,
-            ]
-            bits = self.sinks[statement] = self.sinks_of(changed) * statement.grad_enabled
-            for value in statement.inputs:
-                self._sinks[self.tensor(value)] |= bits * (not value.meta.stop_gradient)
+            written = [*statement.mutates, *(value.storage for value in statement.mutates)]
+            if written and not self.sinks_of([*statement.outputs, *written]):
+                self._reach(written, next(bits))  # Without a history, Paddle would refuse it.
+            sinks = self.sinks_of([*statement.outputs, *written]) if statement.grad_enabled else 0
+            self.sinks[statement] = sinks
+            self._reach(statement.inputs, sinks)
+
+    def _reach(self, values: Iterable[Value], sinks: int) -> None:
+        for value in values:
+            if not value.meta.stop_gradient:
+                self._sinks[self.tensor(value)] |= sinks
 
     def tensor(self, value: Value) -> Value:
         """The first name of the tensor object."""

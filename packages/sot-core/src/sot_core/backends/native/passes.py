@@ -11,7 +11,7 @@ from sot_core.backends.native.codegen import generate
 from sot_core.backends.native.fusion import fuse
 from sot_core.backends.native.indexing import Buffer, View
 from sot_core.backends.native.partition import Run
-from sot_core.backends.native.saving import choose_saved
+from sot_core.backends.native.saving import choose_saved, recompute_activations
 from sot_core.backends.native.schedule import Schedule
 from sot_core.backends.native.simplify import simplify
 from sot_core.primitives import gradients
@@ -71,6 +71,7 @@ def plan(run: Run) -> Plan:
     weights = {
         node for value, node in run.inputs.items() if value.is_weight and value not in run.writes
     }
+    recompute_activations([*results, *checks], grads)
     saved, direct = choose_saved(
         [*results, *checks], grads, weights | {*sources[len(run.inputs) :]}
     )

@@ -18,6 +18,7 @@ from sot_core.primitives import node as prim
 from sot_core.primitives.node import Node, same_shape, topological
 from sot_core.sir.symbols import hint, same
 
+_ABSORBS_ANY_SCORE = -1e30
 _SHORT_PRODUCT = 64
 """With fewer terms in each sum, a matrix product spends its time on writing the result."""
 
@@ -49,34 +50,57 @@ def recognise_attention(roots: Sequence[Node], needs_gradient: Callable[[Node], 
         weights = _plain(node.inputs[0])
         if weights.attrs.get("softmax") != node.ndim - 1:
             continue
-        scores, masks, scale = _plain(weights.inputs[1]), [], 1.0
-        while scores.op in ("add", "mul", "div"):
-            left, right = map(_plain, scores.inputs)
-            if scores.op != "div" and (needs_gradient(right), _has_product(right)) > (
-                needs_gradient(left),
-                _has_product(left),
-            ):
-                left, right = right, left
-            factor = constant_value(right)
-            if scores.op == "add" and factor == 0:
-                pass  # Eager's `x * c` is `x * c + 0`.
-            elif scores.op == "add" and not needs_gradient(right):
-                masks.append(right if scale == 1 else right * scale)
-            elif scores.op != "add" and factor and math.isfinite(factor):
-                scale = scale * factor if scores.op == "mul" else scale / factor
-            else:
+        scores, scale, masks = _unmasked(weights.inputs[1], needs_gradient)
+        if scores.op != "matmul" or not same_shape(scores.shape, weights.shape):
+            continue
+        queries, factor = _unscaled(scores.inputs[0])
+        mask = [functools.reduce(Node.__add__, masks)] if masks else []
+        q, k, v, *mask = (
+            prim.reshape(each, (1,) * (4 - node.ndim) + each.shape)
+            for each in (queries, prim.swap_last(scores.inputs[1]), node.inputs[1], *mask)
+        )
+        _become(node, prim.attention(q, k, v, next(iter(mask), None), scale * factor, False)[0])
+
+
+def _unmasked(
+    scores: Node, needs_gradient: Callable[[Node], bool]
+) -> tuple[Node, float, list[Node]]:
+    """The scores as ``node * scale + sum(masks)``."""
+    masks, scale = [], 1.0
+    while True:
+        scores, factor = _unscaled(scores)
+        scale *= factor
+        if scores.op == "add":
+            inner, mask = sorted(map(_plain, scores.inputs), key=_has_product, reverse=True)
+        elif scores.op == "where" and scale > 0:
+            condition, first, second = scores.inputs
+            inner, filling = (first, second) if _has_product(first) else (second, first)
+            # A row with nothing but a finite filling passes no gradient on, unlike a sum with it.
+            highest = -math.inf if needs_gradient(inner) else _ABSORBS_ANY_SCORE
+            if (lowest := constant_value(filling)) is None or not lowest <= highest:
                 break
-            scores = left
-        if scores.op == "matmul" and same_shape(scores.shape, weights.shape):
-            keys = prim.permute(
-                scores.inputs[1], [*range(node.ndim - 2), node.ndim - 1, node.ndim - 2]
-            )
-            mask = [functools.reduce(Node.__add__, masks)] if masks else []
-            q, k, v, *mask = (
-                prim.reshape(each, (1,) * (4 - node.ndim) + each.shape)
-                for each in (scores.inputs[0], keys, node.inputs[1], *mask)
-            )
-            _become(node, prim.attention(q, k, v, next(iter(mask), None), scale, False)[0])
+            choices = (0, filling) if inner is first else (filling, 0)
+            mask = prim.where(condition, *choices)
+        else:
+            break
+        if needs_gradient(mask):
+            break
+        scores = inner
+        masks.append(mask if scale == 1 else mask * scale)
+    return scores, scale, masks
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    """The node as another one times a number. Eager's ``x * c`` is ``x * c + 0``."""
+    scale = 1.0
+    while (node := _plain(node)).op in ("add", "mul", "div"):
+        inner, number = node.inputs[0], constant_value(node.inputs[1])
+        if number is None and node.op == "mul":
+            inner, number = node.inputs[1], constant_value(node.inputs[0])
+        if number is None or not math.isfinite(number) or (number == 0) != (node.op == "add"):
+            break
+        node, scale = inner, scale / number if node.op == "div" else scale * (number or 1)
+    return node, scale
 
 
 def _plain(node: Node) -> Node:
@@ -86,10 +110,10 @@ def _plain(node: Node) -> Node:
     return node
 
 
-def _has_product(node: Node) -> bool:
-    while node.op in ("add", "mul", "div", "reshape"):
-        node = node.inputs[0]
-    return node.op == "matmul"
+def _has_product(node: Node, depth: int = 8) -> bool:
+    is_passed = depth and node.op in ("add", "mul", "div", "reshape", "where")
+    parts = node.inputs if is_passed else ()
+    return node.op == "matmul" or any(_has_product(each, depth - 1) for each in parts)
 
 
 def merge_sums(roots: Sequence[Node]) -> None:

@@ -7,8 +7,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from paddle.base import core
+
 from sot_core.backends.native import _call, arena, autograd, interpreter
 from sot_core.backends.native.calls import Call
+from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.passes import Derivative, Plan
 from sot_core.backends.native.programs import Template
@@ -17,6 +20,7 @@ from sot_core.sir.graph import Graph, Statement, leaves
 from sot_core.sir.symbols import Expr, Symbol, evaluate, symbols_in
 
 _MOST_BINDINGS = 128
+_version = core.eager.Tensor._inplace_version
 
 
 def subgraph(run: Run, whole: Graph) -> Graph:
@@ -64,7 +68,8 @@ class CompiledRun:
         self, run: Run, graph: Graph, plan: Plan, assumptions: Sequence[Expr], build: Build
     ) -> None:
         self.sources, self.derivative = plan.sources, plan.derivative
-        self._replay, self._draws, self._assumptions = graph.replay, run.draws, assumptions
+        self._replay, self._assumptions = graph.replay, assumptions
+        self._draws = Draws(run.draws) if run.draws else None
         self._count = len(run.inputs)
         symbols = [each for each in graph.inputs if isinstance(each, Symbol)]
         self._names = [symbol.name for symbol in symbols]
@@ -100,7 +105,7 @@ class CompiledRun:
             return binding.forward(*arguments)
         inputs = arguments[: self._count]
         if self._draws:
-            inputs += tuple(draw.make(binding.symbols) for draw in self._draws)
+            inputs += self._draws.make(binding.symbols)
         outputs = binding.forward(*inputs)
         if outputs is None:
             return self._replay(*arguments)
@@ -130,15 +135,13 @@ class _Tape(autograd.Tape):
         self.sources, self.derivative, self.binding = sources, derivative, binding
         self.inputs, self.saved = inputs, saved
         self.read = [inputs[place] for place in derivative.read]
-        self.versions = [tensor.inplace_version for tensor in self.read]
+        self.versions = list(map(_version, self.read))
 
     def gradients(self, seeds: Sequence[Any], *, create_graph: bool) -> Sequence[Any]:
-        if [tensor.inplace_version for tensor in self.read] != self.versions:
-            raise RuntimeError(
-                "A tensor used in gradient computation has been modified by an inplace operation."
-            )
+        if list(map(_version, self.read)) != self.versions:
+            raise autograd.StaleTensor
         program, derivative = self.binding.backward, self.derivative
         if program and not create_graph and (found := program(self.saved, *self.read, *seeds)):
-            return found  # type: ignore[no-any-return]
+            return found
         given = dict(zip((*self.sources, *derivative.seeds), (*self.inputs, *seeds)))
         return tuple(interpreter.evaluate(derivative.gradients, given, self.binding.symbols))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Container, Sequence
 
 from sot_core.backends.native.heavy import HEAVY
@@ -10,7 +11,33 @@ from sot_core.backends.native.loops import cost
 from sot_core.backends.native.schedule import ALWAYS_IN_MEMORY, beneath_views
 from sot_core.primitives.node import ELEMENTWISE, Node, topological
 
-_MOST_CYCLES = 96
+_MOST_CYCLES, _CYCLES_OF_A_LOAD = 96, 8
+
+
+def recompute_activations(outputs: Sequence[Node], gradients: Sequence[Node]) -> None:
+    """Has loops compute an activation again, if they have to load what it came from in any case.
+
+    So it is for the ReLU after a batch norm. It rewrites the gradients' nodes in place.
+    """
+    forward = set(topological(outputs))
+    loops = [node for node in topological(gradients, forward) if node.op in ELEMENTWISE]
+    readers: dict[Node, list[Node]] = collections.defaultdict(list)
+    origins: dict[Node, Node] = {}
+    for node in loops:
+        for each in node.inputs:
+            readers[each].append(node)
+    for node in readers:
+        if node in forward and node.op in ELEMENTWISE:
+            sources, cycles = _sources(node, ())
+            large = [each for each in sources if 2 * estimate(each.shape) > estimate(node.shape)]
+            if len(large) == 1 and cycles <= _CYCLES_OF_A_LOAD:
+                origins[node] = large[0]
+    uses = collections.Counter(origins.values())
+    for node, origin in origins.items():
+        if uses[origin] > 1 and node.op in ("where", "maximum", "minimum"):
+            twin = Node(node.op, node.inputs, node.shape, node.dtype)
+            for reader in readers[node]:
+                reader.inputs = tuple(twin if each is node else each for each in reader.inputs)
 
 
 def choose_saved(

@@ -21,13 +21,14 @@ from sot_core.backends.native.indexing import (
 from sot_core.backends.native.inlining import Draft, draft, indirect_offset
 from sot_core.backends.native.loops import REDUCERS, Instruction, Loop, cost
 from sot_core.primitives import node as prim
-from sot_core.primitives.node import ELEMENTWISE, VIEWS, Node, topological
+from sot_core.primitives.node import ELEMENTWISE, VIEWS, Node, same_shape, topological
 from sot_core.sir.symbols import hint, same
 
 ALWAYS_IN_MEMORY = frozenset({*HEAVY, *REDUCERS, "result", "cumsum", "scatter", "checked"})
 _CHEAP_TO_REPEAT, _LONGEST_EXPRESSION = 5, 40
 _MOST_INLINED_PARTS = 4
-_LARGE_COPY = 1024
+_FEWEST_CHANNELS = 8
+_LARGE_COPY, _TRANSPOSED_TILE = 1024, 16
 
 
 def beneath_views(node: Node) -> Node:
@@ -37,7 +38,7 @@ def beneath_views(node: Node) -> Node:
 
 
 class Schedule:
-    """``steps`` fill the buffers of ``outputs``, and leave each of ``kept`` in memory of its own."""
+    """``steps`` fill the buffers of ``outputs``, and leave each of ``kept`` in its own memory."""
 
     def __init__(
         self,
@@ -59,10 +60,7 @@ class Schedule:
                 self._targets.setdefault(node, target)
         nodes = _by_depth([*(node for node, _ in outputs), *kept], given)
         self._stored = _worth_storing(nodes, {*self._targets, *kept})
-        for node in nodes:
-            if node.op in IMAGE_OPS:
-                images = node.inputs[: 2 if node.op in ("conv_weight_grad", "pool_grad") else 1]
-                self._preferred.update(dict.fromkeys(images, CHANNELS_LAST))
+        self._preferred.update(dict.fromkeys(_images(nodes), CHANNELS_LAST))
         for node in nodes:
             if node in self._stored:
                 self.realize(node)
@@ -71,8 +69,9 @@ class Schedule:
 
     def view_of(self, node: Node) -> View | None:
         view = self.views.get(node)
-        if view is None and node.op in VIEWS and (source := self.view_of(node.inputs[0])):
-            if view := source.through(node):
+        if view is None and node.op in VIEWS:
+            source = self.view_of(node.inputs[0])
+            if view := source and source.through(node):
                 self.views[node] = view
         return view
 
@@ -118,7 +117,7 @@ class Schedule:
         self.views[node] = view
         return view
 
-    def copy(self, source: View, target: View, *, is_ordered: bool = False) -> None:
+    def copy(self, source: View, target: View) -> None:
         axes = {source.innermost(), target.innermost()}
         if len(axes - {None}) == 2 and estimate(source.shape) >= _LARGE_COPY:
             call = Call("transpose")
@@ -127,7 +126,7 @@ class Schedule:
         else:
             node = prim.placeholder(source.shape, source.buffer.dtype)
             self.views[node] = source
-            self._store(draft(self, [node], may_cut=False), target, is_ordered=is_ordered)
+            self._store(draft(self, [node], may_cut=False), target)
 
     def _deliver(self, node: Node, output: View) -> None:
         while node.op == "reshape" and node not in self._targets:
@@ -136,12 +135,18 @@ class Schedule:
         if view.buffer is not output.buffer:
             self.copy(view, View(output.buffer, node.shape, dense_strides(node.shape)))
 
+    def reshape_by_copy(self, node: Node) -> View:
+        source, view = self.in_memory(node.inputs[0]), self.destination(node)
+        self.copy(source, View(view.buffer, source.shape, dense_strides(source.shape)))
+        self.views[node] = view
+        return view
+
     def _pointwise(self, node: Node) -> View:
-        if node.op == "reshape" and (source := self.view_of(node.inputs[0])):
-            view = self.destination(node)
-            self.copy(source, View(view.buffer, source.shape, dense_strides(source.shape)))
-            return view
+        if node.op == "reshape" and self.view_of(node.inputs[0]):
+            return self.reshape_by_copy(node)
         drafts = draft(self, [node], preferred=self._preferred.get(node))
+        if view := self.views.get(node):  # No loop could index it, so it was copied.
+            return view
         view = self._allocate(node, drafts)
         self._store(drafts, view)
         return view
@@ -166,23 +171,30 @@ class Schedule:
 
     def _scatter(self, node: Node) -> View:
         original, updates, *indices = node.inputs
-        view = self.destination(node)
-        self._store(draft(self, [original]), view)
-        spread = indices[0].shape + (1,) * (updates.ndim - indices[0].ndim)
+        rank = indices[0].ndim
+        spread = indices[0].shape + (1,) * (updates.ndim - rank)
         indices = [prim.broadcast(prim.reshape(index, spread), updates.shape) for index in indices]
         (each,) = draft(self, [updates, *indices], may_cut=False)
+        # The updates are applied in their order; within one, memory decides.
+        axes = [variable.axis for variable in each.region.variables]
+        order = sorted(each.order, key=lambda v: v if axes[v] < rank else len(axes))
+        walked = [axes[v] - rank + len(indices) for v in order if axes[v] >= rank]
+        layout = sorted(range(node.ndim), key=lambda a: walked.index(a) if a in walked else -1)
+        view = self.destination(node, layout)
+        self._store(draft(self, [original]), view)
         rest = view.strides[len(indices) :]
         position = each.position(view._replace(strides=(0,) * (updates.ndim - len(rest)) + rest))
         args = each.values[0], indirect_offset(each.loop, each.values[1:], view.strides)
         op = "accumulate" if node.attrs["add"] else "store"
         each.loop.add(Instruction(op, node.dtype, args, view.buffer, position))
         each.loop.is_ordered = True
-        self.steps.append(each.loop.reordered(range(len(each.order))))
+        self.steps.append(each.loop.reordered(order))
         return view
 
     def _reduce(self, node: Node) -> View:
         is_scan = node.op == "cumsum"
-        drafts = draft(self, node.inputs, [node.attrs["axis"]] if is_scan else node.attrs["axes"])
+        axes = [node.attrs["axis"]] if is_scan else node.attrs["axes"]
+        drafts = draft(self, node.inputs, axes, self._preferred.get(node.inputs[0]))
         view = self._allocate(node, drafts)
         strides = [0 if same(size, 1) else step for size, step in zip(view.shape, view.strides)]
         for each in drafts:
@@ -223,18 +235,20 @@ class Schedule:
             self._append(loop.reordered(order))
 
     def _append(self, loop: Loop) -> None:
-        """Adds a loop, after packing each small operand that it would keep gathering."""
+        """Adds a loop, after packing each operand that is quicker to copy than to gather."""
         for number, each in enumerate(loop.code):
             if each.op != "load" or each.args or not each.index or not loop.sizes:
                 continue
             varying = [v for v, stride in enumerate(each.index.strides) if not same(stride, 0)]
             sizes = tuple(loop.sizes[variable] for variable in varying)
             is_reused = estimate(loop.sizes) >= max(8 * estimate(sizes), _LARGE_COPY)
-            if hint(each.index.strides[-1]) in (0, 1) or not is_reused:
+            if hint(each.index.strides[-1]) in (0, 1):
                 continue
             steps = tuple(each.index.strides[variable] for variable in varying)
             assert each.buffer
             source = View(each.buffer, sizes, steps, each.index.offset)
+            if not is_reused and not _transposes_well(source):
+                continue
             if source not in self._copies:
                 self._copies[source] = View.allocate(sizes, each.dtype)
                 self.copy(source, self._copies[source])
@@ -243,6 +257,35 @@ class Schedule:
             index = Index(0, tuple(strides.get(v, 0) for v in range(len(loop.sizes))))
             loop.code[number] = each._replace(buffer=packed.buffer, index=index)
         self.steps.append(loop)
+
+
+def _images(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes that are best laid out as convolutions want them: all that touch one's images."""
+    neighbours: dict[Node, list[Node]] = collections.defaultdict(list)
+    pending: list[Node] = []
+    for node in nodes:
+        if node.op in IMAGE_OPS:
+            pending += node.inputs[: 2 if node.op in ("conv_weight_grad", "pool_grad") else 1]
+            pending += [node] if node.op != "conv_weight_grad" else []
+        elif node.op in ELEMENTWISE or node.op in ("concat", "pad", "slice", "reshape"):
+            for each in node.inputs:
+                if node.op != "reshape" or same_shape(node.shape, each.shape):
+                    neighbours[node].append(each)
+                    neighbours[each].append(node)
+    found: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in found and hint(node.shape[1]) >= _FEWEST_CHANNELS:
+            found.add(node)
+            pending += neighbours[node] if node.op != "broadcast" else []
+    return found
+
+
+def _transposes_well(source: View) -> bool:
+    axis = source.innermost()
+    if axis is None or estimate(source.shape) < 4 * _LARGE_COPY:
+        return False
+    return min(hint(source.shape[axis]), hint(source.shape[-1])) >= _TRANSPOSED_TILE
 
 
 def _merges_axes(node: Node) -> bool:
@@ -278,6 +321,10 @@ def _worth_storing(nodes: Sequence[Node], required: set[Node]) -> set[Node]:
             elements = demand[node] + size * (node in operands or node in stored)
         if node.op == "concat" and len(node.inputs) > _MOST_INLINED_PARTS:
             stored.add(node)
+        if _merges_axes(node) and elements >= 8 * size:
+            # Or the large loop that reads it would be split into as many pieces as it has axes.
+            stored.add(node)
+            elements = size
         if node.op not in VIEWS and elements > size:
             repeats[node], elements = elements / size, size
         for place, each in enumerate(node.inputs):

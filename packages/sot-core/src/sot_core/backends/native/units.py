@@ -77,4 +77,5 @@ def _name(code: str) -> str:
 
 
 def _step(call: Call) -> str:
-    return f"/* {call.name} */\nSTEP({_name(call.code)}) {{\n{textwrap.indent(call.code, '    ')}\n}}\n"
+    body = textwrap.indent(call.code, "    ")
+    return f"/* {call.name} */\nSTEP({_name(call.code)}) {{\n{body}\n}}\n"

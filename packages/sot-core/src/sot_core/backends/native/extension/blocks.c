@@ -44,6 +44,13 @@ void free_spare_memory(void) {
     return_scratch((Memory){NULL, 0});
 }
 
+/* Gradients are freed and allocated again in every step. glibc hands their pages back to the kernel
+ * in between, until the process has once freed a block of about this size. */
+void keep_freed_pages(void) {
+    void *volatile untouched = malloc(31 << 20);
+    free(untouched);
+}
+
 static Memory take_block(int64_t bytes) {
     if (bytes < SMALLEST_SPARE) return allocate(bytes);
     Memory *best = NULL;

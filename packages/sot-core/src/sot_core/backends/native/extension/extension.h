@@ -53,11 +53,13 @@ Memory take_scratch(int64_t bytes);
 void return_scratch(Memory memory);
 PyObject *block_new(int64_t bytes);
 void free_spare_memory(void);
+void keep_freed_pages(void);
 extern PyTypeObject BlockType;
 
 /* ---- Autograd nodes (nodes.c) ---- */
 
 PyObject *bind_nodes(PyObject *module, PyObject *words);
+PyObject *report_stale_tensor(PyObject *module, PyObject *unused);
 PyObject *make_reusable(PyObject *module, PyObject *context);
 
 #pragma GCC visibility pop

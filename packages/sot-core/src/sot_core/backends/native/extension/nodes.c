@@ -26,14 +26,43 @@ typedef struct {
     size_t size;
 } Map;
 
+/* A code, and a std::string. */
+typedef struct {
+    int code;
+    const char *text;
+    size_t length, capacity[2];
+} ErrorSummary;
+
 static struct {
     void **methods;
     void (*mark_cleared)(void *node);
     bool ***(*input_is_stopped)(void *node);
     void (*apply_hooks)(Gradients *result, void *node, void *grads);
     void (*destroy)(Gradients *grads);
+    void *(*allocate_exception)(size_t bytes);
+    void (*make_error)(void *error, const ErrorSummary *summary, const char *file, int line);
+    void *error_type, *destroy_error;
+    void (*throw_exception)(void *error, void *type, void *destructor);
     size_t node_offset, context_offset, hook_count_offset;
 } paddle;
+
+/* Paddle would turn any Python exception into OSError, and eager raises RuntimeError for this. */
+static _Thread_local bool found_stale_tensor;
+
+PyObject *report_stale_tensor(PyObject *module, PyObject *unused) {
+    found_stale_tensor = true;
+    Py_RETURN_NONE;
+}
+
+static void throw_for_stale_tensor(void) {
+    enum { PERMISSION_DENIED = 7, ERROR_BYTES = 1024 };
+    static const char text[] = "A tensor used in gradient computation has been modified by an "
+                               "inplace operation since the forward pass.";
+    ErrorSummary summary = {PERMISSION_DENIED, text, sizeof text - 1, {sizeof text - 1}};
+    void *error = paddle.allocate_exception(ERROR_BYTES);
+    paddle.make_error(error, &summary, __FILE__, __LINE__);
+    paddle.throw_exception(error, paddle.error_type, paddle.destroy_error);
+}
 
 /* `paddle.grad` works on copies of nodes, which share the context and so must not clear it. */
 static void *table[PREFIX + METHODS], *table_of_copies[PREFIX + METHODS];
@@ -82,7 +111,13 @@ static void *call(void *result, void *node, void *grads, bool create_graph, bool
     PyGILState_Release(state);
     /* Only the first of a list of inputs is checked. An unused gradient has no edge to follow. */
     ***paddle.input_is_stopped(node) = false;
-    return ((Call *)paddle.methods[CALL])(result, node, grads, create_graph, is_new_grad);
+    found_stale_tensor = false;
+    ((Call *)paddle.methods[CALL])(result, node, grads, create_graph, is_new_grad);
+    if (found_stale_tensor) {
+        paddle.destroy(result);
+        throw_for_stale_tensor();
+    }
+    return result;
 }
 
 static void *copy(void ****result, void *node) {

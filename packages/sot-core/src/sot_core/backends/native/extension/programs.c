@@ -176,12 +176,14 @@ static PyMethodDef functions[] = {
     {"bind_tensors", bind_tensors, METH_VARARGS, "Takes the addresses of Paddle's functions."},
     {"bind_nodes", bind_nodes, METH_O, "Takes the layout of Paddle's autograd nodes."},
     {"make_reusable", make_reusable, METH_O, "Mends the node of a PyLayer's context."},
+    {"report_stale_tensor", report_stale_tensor, METH_NOARGS, "Fails the node that is running."},
     {NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_call", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__call(void) {
+    keep_freed_pages();
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *types[] = {&ProgramType, &MatcherType, &BlockType};
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)
