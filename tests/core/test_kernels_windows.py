@@ -48,6 +48,7 @@ WINOGRAD = [
     Conv((3, 80, 26, 25), 32),
     Conv((4, 144, 4, 4), 80),
     Conv((1, 32, 13, 10), 32, padding=(0, 2)),
+    Conv((1, 112, 7, 11), 96),
     Conv((1, 32, 1, 1), 32),
     Conv((0, 32, 8, 8), 32),
 ]
@@ -148,7 +149,7 @@ def test_nan_and_infinity_reach_only_the_windows_that_hold_them():
 
     program = Program()
     with np.errstate(invalid="ignore"):
-        for case in (DIRECT[1], DEPTHWISE[0], WINOGRAD[0]):
+        for case in (DIRECT[1], DEPTHWISE[0], WINOGRAD[0], WINOGRAD[3], PATCHES[1]):
             for parts in ("", "accumulate clamp", "addend relu"):
                 add_conv(program, case, "float32", parts, spoil=spoil)
     program.check()

@@ -8,91 +8,9 @@
  * The transforms would smear NaN and infinity over a whole tile, so a result that holds one is
  * computed again by conv.c, which also takes the shapes that would not gain.
  */
-#include "real.h"
+#include "winograd.h"
 
-/* The polynomials are evaluated at 0, +-P, +-Q and infinity. These lose fewer bits than 1 and 2. */
-#define P ((real)0.625)
-#define Q ((real)1.5)
-/* Lagrange's denominators. They are applied to the outputs, because those are fewer than weights. */
-#define AT_0 (1 / (P * P * Q * Q))
-#define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
-#define AT_Q (1 / (2 * Q * Q * (Q * Q - P * P)))
-
-enum { TILE = 4, SIDE = 6, PLANES = SIDE * SIDE, TAPS = 9 };
 enum { CHUNK = TILE_VECTORS == 2 ? 64 : 32 }; /* The channels whose filters are held at a time. */
-
-/* ---- The transforms along one axis, from in[i * from] to out[i * to] ---- */
-
-SOT_INLINE void spread_image(vec *out, int to, const vec *in, int from) {
-    vec even_p = in[4 * from] - Q * Q * in[2 * from], odd_p = in[3 * from] - Q * Q * in[from];
-    vec even_q = in[4 * from] - P * P * in[2 * from], odd_q = in[3 * from] - P * P * in[from];
-    out[0] = even_p - P * P * (in[2 * from] - Q * Q * in[0]);
-    out[to] = even_p + P * odd_p, out[2 * to] = even_p - P * odd_p;
-    out[3 * to] = even_q + Q * odd_q, out[4 * to] = even_q - Q * odd_q;
-    out[5 * to] = (in[5 * from] - Q * Q * in[3 * from]) - P * P * odd_p;
-}
-
-SOT_INLINE void spread_filter(vec *out, int to, const vec *in, int from) {
-    vec even_p = in[0] + P * P * in[2 * from], even_q = in[0] + Q * Q * in[2 * from];
-    out[0] = in[0], out[5 * to] = in[2 * from];
-    out[to] = even_p + P * in[from], out[2 * to] = even_p - P * in[from];
-    out[3 * to] = even_q + Q * in[from], out[4 * to] = even_q - Q * in[from];
-}
-
-SOT_INLINE void collect_image(vec *out, int to, const vec *in, int from) {
-    vec even_p = in[from] + in[2 * from], odd_p = in[from] - in[2 * from];
-    vec even_q = in[3 * from] + in[4 * from], odd_q = in[3 * from] - in[4 * from];
-    out[0] = AT_0 * in[0] + AT_P * even_p + AT_Q * even_q;
-    out[to] = AT_P * P * odd_p + AT_Q * Q * odd_q;
-    out[2 * to] = AT_P * P * P * even_p + AT_Q * Q * Q * even_q;
-    out[3 * to] = in[5 * from] + AT_P * P * P * P * odd_p + AT_Q * Q * Q * Q * odd_q;
-}
-
-/* The transpose of collect_image. */
-SOT_INLINE void spread_gradient(vec *out, int to, const vec *in, int from) {
-    vec even_p = AT_P * in[0] + AT_P * P * P * in[2 * from], odd_p = in[from] + P * P * in[3 * from];
-    vec even_q = AT_Q * in[0] + AT_Q * Q * Q * in[2 * from], odd_q = in[from] + Q * Q * in[3 * from];
-    out[0] = AT_0 * in[0], out[5 * to] = in[3 * from];
-    out[to] = even_p + AT_P * P * odd_p, out[2 * to] = even_p - AT_P * P * odd_p;
-    out[3 * to] = even_q + AT_Q * Q * odd_q, out[4 * to] = even_q - AT_Q * Q * odd_q;
-}
-
-/* The transpose of spread_filter. */
-SOT_INLINE void collect_filter(vec *out, int to, const vec *in, int from) {
-    vec even_p = in[from] + in[2 * from], even_q = in[3 * from] + in[4 * from];
-    out[0] = in[0] + even_p + even_q;
-    out[to] = P * (in[from] - in[2 * from]) + Q * (in[3 * from] - in[4 * from]);
-    out[2 * to] = in[5 * from] + P * P * even_p + Q * Q * even_q;
-}
-
-#define EACH(i, count) SOT_UNROLL for (int i = 0; i < (count); i++)
-
-/* Transforms a square of `size`, whose (i, j) is `element`, and stores it in the planes. */
-#define SPREAD(transform, size, element, planes, plane)           \
-    do {                                                          \
-        vec line[SIDE], half[SIDE][size];                         \
-        EACH(j, size) {                                           \
-            EACH(i, size) line[i] = (element);                    \
-            transform(&half[0][j], size, line, 1);                \
-        }                                                         \
-        real *next = (planes);                                    \
-        EACH(i, SIDE) {                                           \
-            transform(line, 1, half[i], 1);                       \
-            EACH(j, SIDE) store(next, line[j]), next += (plane);  \
-        }                                                         \
-    } while (0)
-
-/* Loads from the planes, and transforms them to the square out[size][size]. */
-#define COLLECT(transform, size, out, planes, plane)              \
-    do {                                                          \
-        vec line[SIDE], half[SIDE][size];                         \
-        const real *next = (planes);                              \
-        EACH(i, SIDE) {                                           \
-            EACH(j, SIDE) line[j] = load(next), next += (plane);  \
-            transform(half[i], 1, line, 1);                       \
-        }                                                         \
-        EACH(j, size) transform(&out[0][j], size, &half[0][j], size); \
-    } while (0)
 
 /* ---- Tiles of images ---- */
 
@@ -102,10 +20,10 @@ typedef struct {
     int64_t top, left; /* The padding. */
 } view;
 
-/* Planes of [tile][channel], kept apart by groups of `width` channels so that each is read in order. */
+/* Planes of [tile][channel], kept apart by groups of channels so that each is read in order. */
 typedef struct {
     real *data;
-    int64_t width, plane;
+    int64_t group, plane, tile; /* Strides. */
 } planes;
 
 typedef struct {
@@ -129,12 +47,12 @@ typedef struct {
 SOT_INLINE int64_t plane_size(int64_t count) { return (ceil_div(count, LINE) | 1) * LINE; }
 
 SOT_INLINE real *channel_in(planes p, int64_t tile, int64_t channel, const int64_t width) {
-    return p.data + channel / width * PLANES * p.plane + tile * width + channel % width;
+    return p.data + channel / width * p.group + tile * p.tile + channel % width;
 }
 
 static planes allocate_planes(enum sot_slot slot, int64_t tiles, int64_t channels, int64_t width) {
     const int64_t plane = plane_size(tiles * width);
-    return (planes){scratch(slot, ceil_div(channels, width) * PLANES * plane), width, plane};
+    return (planes){scratch(slot, ceil_div(channels, width) * PLANES * plane), PLANES * plane, plane, width};
 }
 
 /* The offset of each pixel of a tile's square, or -1 where it lies outside the image. */
@@ -180,39 +98,52 @@ SOT_INLINE void note_if_not_finite(job *j, vec probe) {
 
 #ifdef SOT_FORWARD
 
+/* The filters from LANES channels at `in` to LANES at `out`, as [in][tap] with a lane for each out. */
+NOINLINE void load_filters(vec *taps, const job *job, int64_t in, int64_t out) {
+    const int64_t stride = job->in.channels * TAPS;
+    const real *from = (const real *)job->conv->weight + out * stride + in * TAPS;
+    for (int t = 0; t < TAPS; t++) transpose_square((real *)&taps[t * LANES], LANES, from + t * LANES, stride);
+}
+
+/* Those filters are LANES runs of memory. This is where one of them starts. */
+SOT_INLINE int64_t run_of_filters(const job *j, int64_t in, int64_t out, int run) {
+    return ((out + run) * j->in.channels + in) * TAPS;
+}
+
+#else
+
+SOT_INLINE int64_t run_of_filters(const job *j, int64_t in, int64_t out, int run) {
+    return ((in + run) * j->out.channels + out) * TAPS;
+}
+
+/* For the input's gradient the channels swap roles, and each filter is turned round. */
+NOINLINE void load_filters(vec *taps, const job *job, int64_t in, int64_t out) {
+    for (int c = 0; c < LANES; c++, taps += TAPS) {
+        const real *from = (const real *)job->conv->weight + run_of_filters(job, in, out, c);
+        vec rows[TAPS + LANES];
+        SOT_UNROLL for (int t = 0; t < TAPS - 1; t += LANES) {
+            EACH(lane, LANES) rows[t + lane] = load_upto(from + lane * TAPS + t, (LANES - lane) * TAPS - t);
+            transpose(rows + t);
+        }
+        if (LANES < TAPS) rows[TAPS - 1] = VEC(gather)(from + TAPS - 1, TAPS);
+        EACH(t, TAPS) taps[t] = rows[TAPS - 1 - t];
+    }
+}
+
+#endif
+
 /* The filters from `count` channels at `in` to `width` channels at `out`, as planes of [in][PANEL]. */
 static void spread_filters(const job *job, planes to, int64_t in, int64_t count, int64_t out, int64_t width) {
-    const int64_t stride = job->in.channels * TAPS;
-    for (int64_t o = 0; o < width; o += LANES)
-        for (int64_t c = 0; c < count; c += LANES) {
-            const real *from = (const real *)job->conv->weight + (out + o) * stride + (in + c) * TAPS;
+    for (int64_t c = 0; c < count; c += LANES)
+        for (int64_t o = 0; o < width; o += LANES) {
             vec taps[LANES * TAPS];
-            for (int t = 0; t < TAPS; t++) transpose_square((real *)&taps[t * LANES], LANES, from + t * LANES, stride);
+            load_filters(taps, job, in + c, out + o);
             for (int lane = 0; lane < LANES; lane++)
                 SPREAD(spread_filter, 3, taps[lane * TAPS + i * 3 + j], to.data + (c + lane) * PANEL + o, to.plane);
         }
 }
 
-#else
-
-/* The same for the input's gradient: the channels swap roles, and each filter is turned round. */
-static void spread_filters(const job *job, planes to, int64_t in, int64_t count, int64_t out, int64_t width) {
-    for (int64_t c = 0; c < count; c++)
-        for (int64_t o = 0; o < width; o += LANES) {
-            const real *from = (const real *)job->conv->weight + ((in + c) * job->out.channels + out + o) * TAPS;
-            vec taps[TAPS + LANES];
-            SOT_UNROLL for (int t = 0; t < TAPS - 1; t += LANES) {
-                EACH(lane, LANES) taps[t + lane] = load_upto(from + lane * TAPS + t, TAPS - t);
-                transpose(taps + t);
-            }
-            if (LANES < TAPS) taps[TAPS - 1] = VEC(gather)(from + TAPS - 1, TAPS);
-            SPREAD(spread_filter, 3, taps[TAPS - 1 - i * 3 - j], to.data + c * PANEL + o, to.plane);
-        }
-}
-
-#endif
-
-static void collect_outputs(const block *b, planes sums, int64_t first, int64_t width) {
+NOINLINE void collect_outputs(const block *b, planes sums, int64_t first, int64_t width) {
     const view y = b->job->out;
     const sot_epilogue e = b->job->epilogue;
     const real *scale = e.scale, *bias = e.bias, *addend = e.addend;
@@ -223,7 +154,7 @@ static void collect_outputs(const block *b, planes sums, int64_t first, int64_t 
         locate(offsets, b->job, &y, b->first + tile, TILE);
         for (int64_t c = first; c < first + width; c += LANES) {
             vec square[TILE][TILE], total = splat(0);
-            COLLECT(collect_image, TILE, square, sums.data + tile * PANEL + (c - first), sums.plane);
+            COLLECT(collect_image, TILE, square, sums.data + tile * sums.tile + (c - first), sums.plane);
             const vec factor = scale ? load(scale + c) : splat(1), term = bias ? load(bias + c) : splat(0);
             for (int i = 0; i < TILE * TILE; i++) {
                 if (offsets[i] < 0) continue;
@@ -250,7 +181,7 @@ static int keeps_filters(const job *j) { return j->in.channels * j->out.channels
 static void compute_panels(void *context, int64_t begin, int64_t end) {
     const block *b = context;
     job *j = b->job;
-    planes filters = {b->filters, PANEL, plane_size(CHUNK * PANEL)};
+    planes filters = {b->filters, .plane = plane_size(CHUNK * PANEL)};
     if (!b->filters) filters = allocate_planes(SOT_FILTERS, CHUNK, PANEL, PANEL);
     const planes sums = allocate_planes(SOT_WORKSPACE, b->tiles, PANEL, PANEL);
     if (!filters.data || !sums.data) return set_failed(&j->failed);
@@ -289,6 +220,94 @@ static void compute_blocks(void *context, int64_t begin, int64_t end) {
     }
 }
 
+/* ---- With few tiles, storing the transformed filters would cost more than using them ---- */
+
+enum { FEW_TILES = SOT_REGISTERS == 32 ? 12 : 24 };
+enum { TILE_GROUP = 4, PLANE_GROUP = SOT_REGISTERS == 32 ? 3 : 1 };
+enum { DEPTH = 16, VECTORS = 2, WIDTH = VECTORS * LANES }; /* The channels in and out at a time. */
+
+/* One row of the planes of `count` filters, as [in][SIDE]: little enough for the level 1 cache. */
+static void spread_filter_row(vec *out, const vec *taps, int64_t count, int row) {
+    const real point = (row % 2 ? 1 : -1) * (row < 3 ? P : Q);
+    const int is_edge = row == 0 || row == SIDE - 1;
+    taps += row == SIDE - 1 ? 6 : 0;
+    for (; count; count--, out += SIDE, taps += TAPS) {
+        vec half[3];
+        if (is_edge)
+            EACH(j, 3) half[j] = taps[j];
+        else
+            EACH(j, 3) half[j] = (taps[6 + j] * point + taps[3 + j]) * point + taps[j];
+        spread_filter(out, 1, half, 1);
+    }
+}
+
+/* Inputs are [tile][plane][CHUNK], and sums [tile][plane][VECTORS]. Weights are too many to stay
+ * in any cache, so meanwhile it fetches a line of each run in `later`. */
+SOT_INLINE void multiply_group(vec *sums, const real *inputs, const vec *filters, int64_t count,
+                               const real *const *later, int64_t fetched) {
+#define EACH_SUM EACH(j, PLANE_GROUP) EACH(t, TILE_GROUP) EACH(v, VECTORS)
+    vec held[PLANE_GROUP][TILE_GROUP][VECTORS];
+    EACH_SUM held[j][t][v] = sums[(t * PLANES + j) * VECTORS + v];
+    for (int64_t c = 0; c < count; c++, filters += SIDE, inputs++) {
+        if (fetched < LANES * TAPS + LINE) EACH(v, VECTORS) __builtin_prefetch(later[v * DEPTH + c] + fetched, 0, 2);
+        EACH(j, PLANE_GROUP) {
+            vec filter[VECTORS];
+            EACH(v, VECTORS) filter[v] = in_register(filters[v * DEPTH * SIDE + j]);
+            EACH(t, TILE_GROUP) {
+                const vec input = splat(inputs[(t * PLANES + j) * CHUNK]);
+                EACH(v, VECTORS) held[j][t][v] = fmadd(input, filter[v], held[j][t][v]);
+            }
+        }
+    }
+    EACH_SUM sums[(t * PLANES + j) * VECTORS + v] = held[j][t][v];
+}
+
+/* Adds the share of DEPTH channels at `in` to the sums of WIDTH channels at `out`. */
+static void add_channels(const block *b, vec *sums, int64_t in, int64_t out) {
+    const job *j = b->job;
+    const int64_t count = min(DEPTH, j->in.channels - in), is_last = in + count == j->in.channels;
+    const int64_t next_in = is_last ? 0 : in + DEPTH, next_out = out + is_last * WIDTH;
+    vec taps[VECTORS][DEPTH * TAPS], filters[VECTORS][DEPTH * SIDE];
+    const real *later[VECTORS * DEPTH];
+    for (int v = 0; v < VECTORS; v++)
+        for (int c = 0; c < count; c += LANES) {
+            load_filters(taps[v] + c * TAPS, j, in + c, out + v * LANES);
+            for (int run = 0; run < LANES; run++)
+                later[v * DEPTH + c + run] = (const real *)j->conv->weight + run_of_filters(j, next_in + c, next_out + v * LANES, run);
+        }
+    for (int64_t row = 0, fetched = 0; row < SIDE; row++) {
+        for (int v = 0; v < VECTORS; v++) spread_filter_row(filters[v], taps[v], count, row);
+        for (int64_t tile = 0; tile < b->tiles; tile += TILE_GROUP)
+            for (int column = 0; column < SIDE; column += PLANE_GROUP, fetched += LINE) {
+                const int64_t plane = row * SIDE + column;
+                multiply_group(sums + (tile * PLANES + plane) * VECTORS, channel_in(b->in, tile, in, CHUNK) + plane * CHUNK,
+                               (vec *)filters + column, count, later, fetched);
+            }
+    }
+}
+
+static void compute_widths(void *context, int64_t begin, int64_t end) {
+    const block *b = context;
+    const int64_t size = round_up(b->tiles, TILE_GROUP) * PLANES * WIDTH;
+    const planes sums = {scratch(SOT_WORKSPACE, size), 0, WIDTH, PLANES * WIDTH};
+    if (!sums.data) return set_failed(&b->job->failed);
+    for (int64_t out = begin * WIDTH; out < end * WIDTH; out += WIDTH) {
+        clear_run(sums.data, size);
+        for (int64_t in = 0; in < b->job->in.channels; in += DEPTH) add_channels(b, (vec *)sums.data, in, out);
+        collect_outputs(b, sums, out, WIDTH);
+    }
+}
+
+static void compute_few_tiles(job *j) {
+    const int64_t group = round_up(j->tiles, TILE_GROUP) * PLANES * CHUNK;
+    const int64_t size = ceil_div(j->in.channels, CHUNK) * group;
+    block b = {j, 0, j->tiles, {scratch(SOT_IMAGE, size), group, CHUNK, PLANES * CHUNK}};
+    if (!b.in.data) return set_failed(&j->failed);
+    if (j->tiles % TILE_GROUP) clear_run(b.in.data, size);
+    sot_parallel(b.tiles, size / 2, spread_inputs, &b);
+    sot_parallel(j->out.channels / WIDTH, fma_cycles(size * j->out.channels), compute_widths, &b);
+}
+
 static void compute(job *j) {
     const int64_t size = j->conv->batch * j->out.image, threads = sot_threads();
     if (j->epilogue.addend == j->out.data) { /* It would be gone if conv.c had to start again. */
@@ -297,6 +316,7 @@ static void compute(job *j) {
         copy_run(addend, j->out.data, size);
         j->epilogue.addend = addend;
     }
+    if (j->tiles <= FEW_TILES && j->out.channels % WIDTH == 0) return compute_few_tiles(j);
     /* To transform the filters anew for a block costs about as much as four more tiles. */
     const int64_t largest = keeps_filters(j) ? 12 : j->in.channels <= 64 ? 36 : 72;
     int64_t blocks = ceil_div(j->tiles, largest);

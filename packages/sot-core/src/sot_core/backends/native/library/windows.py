@@ -22,9 +22,10 @@ _POOL_KINDS = ("max", "sum", "avg", "avg_padded")
 # With fewer channels, Winograd's transforms cost more than the multiplications that they save.
 _WINOGRAD_CHANNELS = 32
 _WIDEST_VECTOR = 16
-# Up to so many pixels, it is cheaper to unfold the image than to transpose the weights, or to
-# transform them for Winograd's method.
-_FEW_PIXELS, _FEW_PIXELS_FOR_WINOGRAD = 16, 64
+# Up to so many pixels, unfolding the image beats any rearranging of the weights.
+_FEW_PIXELS = 16
+# Winograd's method writes the weights' gradient slowly, so there it needs more pixels to win.
+_FEW_PIXELS_FOR_WEIGHT_GRAD = 64
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def conv(
 
     if how.is_pointwise():
         return multiply(_pixels(x))
-    if how.suits_patches(_FEW_PIXELS):
+    if how.suits_patches("forward"):
         return how.with_patches(how.move_patches("forward"), multiply(how.patches))
     return how.call("forward", epilogue)
 
@@ -72,7 +73,7 @@ def conv_input_grad(
     if how.is_pointwise():
         return matmul(dtype, _pixels(dx), _pixels(dy), _filters(weight), epilogue)
     only_adds = epilogue == Epilogue(bias=epilogue.bias, addend=epilogue.addend)
-    if only_adds and how.suits_patches(weight.shape[0]):
+    if only_adds and how.suits_patches("input_grad"):
         multiply = matmul(dtype, how.patches, _pixels(dy), _filters(weight))
         return how.with_patches(multiply, how.move_patches("input_grad", epilogue))
     return how.call("input_grad", epilogue)
@@ -89,7 +90,7 @@ def conv_weight_grad(
 
     if how.is_pointwise():
         return multiply(_pixels(x))
-    if how.suits_patches(dweight.shape[0]):
+    if how.suits_patches("weight_grad"):
         return how.with_patches(how.move_patches("forward"), multiply(how.patches))
     return how.call("weight_grad", NO_EPILOGUE)
 
@@ -153,17 +154,19 @@ class _Convolution:
         )
         return self.groups == 1 and is_one_to_one and x.shape[2:] == self.y.shape[2:] and is_dense
 
-    def suits_patches(self, most_pixels: Size) -> bool:
+    def suits_patches(self, direction: str) -> bool:
         """Whether unfolding the image is cheaper than rearranging the weights."""
-        pixels, channels = self.patches.shape[0], self.x.shape[1]
-        if not (isinstance(pixels, int) and isinstance(channels, int)):
+        pixels, (filters, channels, *size) = self.patches.shape[0], self.weight.shape
+        if not (isinstance(pixels, int) and isinstance(filters, int) and isinstance(channels, int)):
             return False
-        if not isinstance(most_pixels, int) or self.weight.shape[2:] == (1, 1):
-            return False
-        if self._suits_winograd():
-            most_pixels = min(most_pixels, _FEW_PIXELS_FOR_WINOGRAD)
+        if direction == "forward":
+            most = _FEW_PIXELS
+        elif self._suits_winograd():
+            most = _FEW_PIXELS if direction == "input_grad" else _FEW_PIXELS_FOR_WEIGHT_GRAD
+        else:
+            most = filters
         is_in_vectors = self.x.strides[1] == 1 and channels % _WIDEST_VECTOR == 0
-        return self.groups == 1 and is_in_vectors and pixels <= most_pixels
+        return self.groups == 1 and size != [1, 1] and is_in_vectors and pixels <= most
 
     @property
     def patches(self) -> Operand:
