@@ -29,6 +29,8 @@ PACKAGES = {
     "psdb": ["guards", "core"],
 }
 TEST_TOOLS = ["pytest", "hypothesis", "pexpect", "coverage", "tqdm"]
+GPT2_TOOLS = ["huggingface_hub", "safetensors", "tokenizers>=1"]
+NATIVE_TESTS = [*map(str, sorted(ROOT.glob("tests/core/test_kernels_*.py"))), "tests/core/native"]
 RUFF, MYPY = "ruff==0.17.8", "mypy==2.5.0"
 
 
@@ -62,6 +64,7 @@ class Environment:
         self.session = session
         self.folder = ROOT / ".nox" / "shared" / f"{name or mode}-{session.python}"
         self.python = self.folder / "bin" / "python"
+        self.is_main = (session.python, mode) == (MAIN_PYTHON, "pir")
         self.variables = {
             "FLAGS_enable_pir_api": "1" if mode == "pir" else "0",
             "SOT_TEST_MODE": mode,
@@ -75,9 +78,18 @@ class Environment:
             editables = [f"--editable=packages/sot-{package}" for package in PACKAGES]
             # Reinstalling rebuilds the C extensions.
             self.install("--reinstall-package=sot-core", PADDLES[mode], *editables, *TEST_TOOLS)
+            if self.is_main and not name:
+                self.install(PADDLES[mode], *editables, *GPT2_TOOLS, "sot-export[onnx]")
 
     def install(self, *requirements: str) -> None:
         uv(self.session, "pip", "install", "--python", self.python, *requirements)
+
+    def test(self, markers: str, *targets: str, **variables: str) -> None:
+        selection = markers if self.is_main else f"({markers}) and not once"
+        arguments = ["-q", "-m", selection, *targets, *self.session.posargs]
+        # 5 means that no test was selected, which is in order only if the caller narrowed them.
+        codes = (0, 5) if self.session.posargs else (0,)
+        self.run("-m", "pytest", *arguments, success_codes=codes, **variables)
 
     def run(self, *args: str, success_codes: Sequence[int] = (0,), **variables: str) -> None:
         env = {**self.variables, **variables}
@@ -93,18 +105,20 @@ def base_python(session: nox.Session) -> Path:
 @nox.parametrize("mode", list(PADDLES))
 def tests(session: nox.Session, package: str, mode: str) -> None:
     """One package's tests, on one Python, in PIR or legacy mode."""
-    is_main = (session.python, mode) == (MAIN_PYTHON, "pir")
-    selection = "not slow" if is_main else "not slow and not once"
-    arguments = ["-q", "-m", selection, f"tests/{package}", *session.posargs]
-    # 5 means that no test was selected, which is in order only for a selection of the caller's.
-    codes = (0, 5) if session.posargs else (0,)
-    Environment(session, mode).run("-m", "pytest", *arguments, success_codes=codes)
+    Environment(session, mode).test("not slow", f"tests/{package}")
 
 
 @nox.session(python=PYTHONS)
 def slow(session: nox.Session) -> None:
     """The tests that take too long for CI."""
-    Environment(session).run("-m", "pytest", "-q", "-m", "slow", *session.posargs)
+    Environment(session).test("slow")
+
+
+@nox.session(python=MAIN_PYTHON)
+@nox.parametrize("compiler", ["gcc -march=x86-64-v3", "clang"], ids=["avx2", "clang"])
+def compilers(session: nox.Session, compiler: str) -> None:
+    """The native backend's tests, for a narrower processor or with another compiler."""
+    Environment(session).test("slow or not slow", *NATIVE_TESTS, CC=compiler)
 
 
 @nox.session(python=MAIN_PYTHON)
@@ -150,7 +164,7 @@ def build(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS)
 def sanitize(session: nox.Session) -> None:
-    """The tests of the C extensions, under AddressSanitizer and UBSan."""
+    """The tests of the C extensions and the kernels, under AddressSanitizer and UBSan."""
     flags = "-g -fsanitize=address,undefined -fno-sanitize-recover=undefined"
     # Not editable, which would leave instrumented extensions in the checkout.
     packages = ["--no-cache", "--no-deps", "packages/sot-core", "packages/sot-guards"]
@@ -167,7 +181,9 @@ def sanitize(session: nox.Session) -> None:
         # CPython and Paddle do not free everything at exit; test_hook.py looks for our own leaks.
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
     }
-    targets = session.posargs or ["tests/core/test_hook.py", "tests/core/test_resume.py"]
+    env["CC"] = f"gcc {flags}"
+    targets = ["tests/core/test_hook.py", "tests/core/test_resume.py", "tests/core/test_checks.py"]
+    targets = session.posargs or targets + NATIVE_TESTS * (session.python == MAIN_PYTHON)
     session.run("python", "-m", "pytest", "-q", "--capture=sys", *targets, env=env)
 
 
@@ -175,6 +191,20 @@ def sanitize(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Trains a small transformer, eagerly and translated."""
     Environment(session).run("examples/char_transformer.py", *session.posargs)
+
+
+@nox.session(python=MAIN_PYTHON)
+def generate(session: nox.Session) -> None:
+    """Generates text with DistilGPT2, which it downloads."""
+    Environment(session).run("examples/distilgpt2.py", *session.posargs)
+
+
+@nox.session(python=MAIN_PYTHON, venv_backend="venv")
+def report(session: nox.Session) -> None:
+    """Measures everything, beside torch.compile too, and rewrites docs/performance.md."""
+    session.install("torch==2.13.0", "numpy")
+    torch = ["--torch-python", str(Path(session.bin, "python"))]
+    Environment(session).run("benchmarks/report.py", *torch, *session.posargs)
 
 
 @nox.session(python=MAIN_PYTHON)
