@@ -17,6 +17,7 @@ NAMES = {
     "list": ("xs", "ys"),
     "dict": ("d", "e"),
     "set": ("s",),
+    "queue": ("q",),
     "box": ("o", "p"),
     "iterator": ("it",),
 }
@@ -33,6 +34,7 @@ LEAVES = {
     "list": "xs ¦ ys ¦ xs ¦ ys ¦ o.items",
     "dict": "d ¦ e",
     "set": "s",
+    "queue": "q",
     "box": "o ¦ p",
     "iterator": "it",
     "iterable": "xs ¦ ys ¦ range(2) ¦ (1, 2) ¦ it",
@@ -57,7 +59,12 @@ EXPRESSIONS = {
         $call ¦ $call ¦ Pair($int, $int).second ¦ Record($int).a ¦ Mode($int % 3).value
         bool($bool) ¦ divmod($int, 3)[1] ¦ math.floor($float) ¦ ($int, $int)[$int % 2]
         functools.reduce(operator.add, $iterable, 0) ¦ functools.partial(max, $int)($int)
-        collections.Counter($iterable)[1] ¦ len(collections.deque($iterable, 2))""",
+        collections.Counter($iterable)[1] ¦ len(collections.deque($iterable, 2))
+        $queue.popleft() ¦ $queue[$int] ¦ heapq.heappop($list) ¦ {Key($int): 1}.get(Key($int), 0)
+        len({id($box), id($box), id($list)}) ¦ len({Pair($int, 1), ($int, 1)}) ¦ $list.index($int)
+        math.gcd($int, $int) ¦ ($int).bit_length() ¦ vars($box).get($key, 0) ¦ len($any)
+        sorted([Key($int), Key($int), Key(1)])[1].a ¦ $tensor.size ¦ ($int >> ($int % 3))
+        (lambda f: f(f, $int % 3))(lambda f, m: m and f(f, m - 1) + $int) ¦ int($bool)""",
     "float": """($float + $float) ¦ ($float * $int) ¦ ($int / $int) ¦ ($int - $float) ¦ (-$float)
         float($int) ¦ math.sin($float) ¦ math.sqrt($float) ¦ max($float, $float) ¦ ($float % 2)
         ($float // 0.5) ¦ sum([$float, $int, $float]) ¦ ($float if $bool else $int)""",
@@ -74,27 +81,33 @@ EXPRESSIONS = {
         [$int for n in range(2) for m in $bounded] ¦ sorted($iterable) ¦ $list.copy()
         sorted($list, key=lambda n: $int) ¦ [*$bounded, $int] ¦ ($list if $bool else $list)
         ([$int] * ($int % 3)) ¦ [f() for f in [lambda: $int for n in range(2)]] ¦ $list[:$int]
-        Record($int, $list).items ¦ (@list := $list)""",
+        Record($int, $list).items ¦ (@list := $list) ¦ copy.copy($list) ¦ list($queue)
+        copy.deepcopy([$list, $list])[1] ¦ heapq.nsmallest(2, $iterable) ¦ list($tensor.shape)""",
     "dict": """{$key: $int} ¦ {'a': $int, 'b': $int} ¦ {**$dict, $key: $int} ¦ dict($dict, c=$int)
         {w: $int for w in list($dict)} ¦ $dict.copy() ¦ ($dict | $dict) ¦ dict(zip('ab', $iterable))
         collections.OrderedDict($dict) ¦ collections.defaultdict(int, $dict) ¦ d ¦ e ¦ d ¦ e""",
     "set": """{$int, $int} ¦ set($iterable) ¦ ($set | $set) ¦ ($set - {$int}) ¦ s ¦ s
         {$int for n in $bounded}""",
-    "box": "o ¦ p ¦ o ¦ p ¦ Box($int, $list) ¦ Child($int, $list) ¦ Slotted($int, $list)",
+    "queue": "q ¦ q ¦ q ¦ collections.deque($bounded, 3) ¦ $queue.copy()",
+    "box": """o ¦ p ¦ o ¦ p ¦ Box($int, $list) ¦ Child($int, $list) ¦ Slotted($int, $list)
+        copy.copy($box)""",
     "iterator": """iter($iterable) ¦ reversed($list) ¦ map(lambda n: $int, $bounded) ¦ it ¦ it
         filter(lambda m: $bool, $bounded) ¦ ($int for n in $bounded) ¦ Countdown($int % 4)
         itertools.chain($iterable, $iterable) ¦ itertools.islice($iterable, 2) ¦ $generator
         (n + m for n, m in zip($iterable, $iterable)) ¦ (n - m for n, m in enumerate($iterable))
-        itertools.accumulate($iterable) ¦ $generator""",
+        itertools.accumulate($iterable) ¦ $generator ¦ itertools.tee($iterable)[1]
+        (n + len([*g]) for n, g in itertools.groupby($iterable, lambda m: $int)) ¦ reversed($queue)
+        reversed($dict.values()) ¦ itertools.takewhile(lambda n: $bool, $iterable)
+        map(sum, zip($iterable, $iterable)) ¦ map(sum, enumerate($iterable, $int))""",
     "iterable": """$list ¦ $list ¦ range($int % 4) ¦ $iterator ¦ $iterator ¦ $dict.values()
-        sorted($set) ¦ ($int, $int) ¦ Pair($int, $int)""",
+        sorted($set) ¦ $queue ¦ ($int, $int) ¦ Pair($int, $int)""",
     "bool": """($int $comparison $int) ¦ ($int $comparison $int) ¦ ($float $comparison $int)
         ($int < $int <= $int) ¦ (not $bool) ¦ ($bool and $bool) ¦ ($bool or $bool) ¦ $int ¦ $list
         $dict ¦ ($int in $iterable) ¦ ($key in $dict) ¦ ($int not in $set) ¦ ($list is $list)
         ($box is $box) ¦ ($tensor is $tensor) ¦ ($dict is not $dict) ¦ ($list $comparison $list)
         ($dict == $dict) ¦ ($str == $str) ¦ isinstance($box, Child) ¦ hasattr($box, $key)
         any($bool for n in $bounded) ¦ all($iterable) ¦ ($any is None) ¦ ($set <= $set)
-        (sys.exc_info()[0] is None) ¦ $decision""",
+        (sys.exc_info()[0] is None) ¦ $decision ¦ ($dict.keys() & {$key}) ¦ (id($list) == id($list))""",
     "any": "$int ¦ $list ¦ $tensor ¦ $box ¦ $dict ¦ $float ¦ $str ¦ $set ¦ ($any, $any)",
 }
 SIMPLE_STATEMENTS = """@int = $int ¦ @int += $int ¦ @int, @int = $int, $int ¦ @float = $float
@@ -108,11 +121,14 @@ SIMPLE_STATEMENTS = """@int = $int ¦ @int += $int ¦ @int, @int = $int, $int ¦
     $set.add($int) ¦ $set.discard($int) ¦ $set.update($iterable) ¦ $box.a = $int ¦ $box.b += $int
     $box.size = $int ¦ $box.items = $list ¦ $box.t = $tensor[:1] ¦ setattr($box, $key, $int)
     Box.k = $int ¦ $tensor[0] = $float ¦ $tensor.add_($tensor) ¦ $tensor[1:].scale_(2.0)
+    $queue.append($int) ¦ $queue.rotate($int) ¦ $queue.extendleft($bounded) ¦ @queue = $queue
+    heapq.heappush($list, $int) ¦ $list.sort(key=lambda n: $int) ¦ e.move_to_end($key, $bool)
+    vars($box).update($dict) ¦ log.append(sys.exc_info()[1]) ¦ log.append(lambda: $int)
     log.append($any) ¦ log.append($any) ¦ log.append($any) ¦ $call ¦ $call ¦ log.append($call)"""
 RARE_STATEMENTS = """del @int ¦ del $box.b ¦ $list.clear() ¦ $dict.clear() ¦ assert $bool, $str
     raise ¦ log.append(sorted(locals().keys() & {'n', 'xs', 'o'})) ¦ globals()['m'] = $int"""
 RAISES = """raise $error ¦ raise $error($int) ¦ raise $error($int) from None
-    raise $error($str) from $error($int)"""
+    raise $error($str) from $error($int) ¦ raise problem ¦ raise $error from problem"""
 COMPOUND_STATEMENTS = [
     "if $bool:\n$block",
     "if $bool:\n$block\nelse:\n$block",
@@ -134,6 +150,9 @@ COMPOUND_STATEMENTS = [
     "with Manager(log), changed($box, $int):\n$block",
     "with contextlib.suppress($caught):\n$risky",
     "with paddle.no_grad():\n$block",
+    "with contextlib.ExitStack() as stack:\n    stack.enter_context(Manager(log, $caught))\n"
+    "    stack.callback(lambda: log.append($int))\n$risky",
+    "try:\n$risky\nfinally:\n    if $bool: return $int",
     "$closure",
     "$closure",
     "$conversation",
@@ -159,16 +178,18 @@ GENERATOR_USES = """log.append(next(g, None)) ¦ log.append(next(g)) ¦ log.appe
 CHANGES = """n = $digit ¦ m = $digit ¦ n = $digit ¦ m = $digit ¦ n += 1 ¦ n, m = m, n ¦ m = True
     r = $digit / 4 ¦ r = $digit / 4 ¦ r = -0.0 ¦ w = $key ¦ ys = xs ¦ ys = [$digit, $digit]
     xs = [$digit, $digit, $digit] ¦ xs.append($digit) ¦ o.items = xs ¦ e = d ¦ d = {'b': $digit}
-    d = dict(reversed(d.items())) ¦ e = collections.OrderedDict(e) ¦ s = {$digit, $digit} ¦ p = o
+    d = dict(reversed(d.items())) ¦ e = dict(e) ¦ q.append(1) ¦ s = {$digit, $digit} ¦ p = o
     o, p = p, o ¦ p = Child($digit, ys) ¦ o = Slotted($digit, xs) ¦ o.a = $digit ¦ Box.k = $digit
     y = x ¦ y = x[:] ¦ y = x + 1 ¦ x, y = vector(4, $digit), vector(4, 1) ¦ it = iter(xs)
     x, y = vector(5, -3), vector(5, $digit) ¦ x, y = vector(1, $digit), vector(1, 2)
-    it = iter(range(4)) ¦ it = Countdown(3) ¦ it = reversed(ys) ¦ Child.k = $digit"""
+    it = iter(range(4)) ¦ it = Countdown(3) ¦ it = reversed(ys) ¦ Child.k = $digit
+    it = iter(d.values()) ¦ it = (n for n in xs) ¦ it = iter(q)"""
 SETTING = """
 n, m, r, w = $digit, $digit, 1.5, 'b'
 x, y = vector(3, -1), vector(3, 2)
 xs, ys, d, e, s = [1, 2, 3], [2, 0], {'a': 1, 'b': 2}, {'c': 3, 'a': 0}, {1, 2}
 o, p, it, log = Box(1, [3]), Child(2, xs), iter([3, 1, 2, 0]), []
+e, q, problem = collections.OrderedDict(e), collections.deque([2, 1], 4), Oops(7)
 """
 CLASSES = """
 class Box:
@@ -223,14 +244,16 @@ class Writer:
         self.in_method = False
         parts = [self.fill(CLASSES.replace("$method", _indent(method)), 0)]
         for _ in range(self.random.randrange(3)):
-            parts.append(self.function(statements=3))
+            parts.append(self.function(statements=2))
         parameters = self.random.sample(ALL_NAMES, self.random.randint(4, 10))
         parameters += ["x"] * ("x" not in parameters)
         parts.append(f"def main({', '.join(parameters)}):")
-        parts.append(self.body(parameters, self.random.randint(2, 7), result="x + 1, $any, $any"))
+        parts.append(self.body(parameters, self.random.randint(1, 4), result="x + 1, $any"))
         parts.append(self.fill(SETTING, 0))
-        for _ in range(self.random.randint(3, 4)):
-            parts.append(f"call(main, {', '.join(parameters)})")
+        for _ in range(3):
+            call = f"call(main, {', '.join(parameters)})"
+            is_handling = self.random.random() < 0.1
+            parts.append(f"try: 1 / 0\nexcept Exception: {call}" if is_handling else call)
             parts += [self.choose(CHANGES, 0) for _ in range(self.random.randrange(4))]
         return "\n".join(parts) + "\n"
 

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
+import heapq
 import itertools
 import math
 import operator
@@ -14,7 +16,7 @@ import paddle
 
 import sot_core
 
-MODULES = (collections, contextlib, functools, itertools, math, operator, paddle, sys)
+MODULES = (collections, contextlib, copy, functools, heapq, itertools, math, operator, paddle, sys)
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -35,6 +37,11 @@ class Oops(Exception):
 class Record:
     a: int
     items: list = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Key:
+    a: int
 
 
 class Slotted:

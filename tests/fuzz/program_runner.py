@@ -11,6 +11,7 @@ import types
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 import program_props
 
@@ -20,6 +21,7 @@ from sot_core import events
 FILENAME = "<program>"
 OUR_FAULTS = ("the translator failed", "a guard failed at once")
 _PROPS = {name: value for name, value in vars(program_props).items() if not name.startswith("_")}
+_CODE = (type, types.ModuleType, types.FunctionType)
 _EAGER_SECONDS, _TRANSLATED_SECONDS = 0.5, 30
 
 
@@ -41,10 +43,12 @@ class Snapshot:
 
     def __call__(self, value):
         kind = type(value).__name__
-        if value is None or isinstance(value, (int, float, str, range, type)):
+        if value is None or isinstance(value, (int, float, complex, str, bytes, range, type)):
             return f"{kind} {_without_addresses(repr(value))}"
         if isinstance(value, tuple):
             return (kind, *map(self, value))
+        if issubclass(type(value), types.ModuleType):
+            return kind
         if id(value) in self.seen:
             return f"object {self.seen[id(value)][0]}"
         self.seen[id(value)] = len(self.seen), value
@@ -69,20 +73,28 @@ class Snapshot:
             chain = self(value.__cause__), self(value.__context__), value.__suppress_context__
             return self(value.args), " ".join(lines), *chain, self(vars(value))
         if isinstance(value, (types.FunctionType, types.GeneratorType)):
-            return [value.__qualname__]
-        if hasattr(value, "__length_hint__"):
+            return [value.__qualname__, bool(getattr(value, "gi_frame", None))]
+        if isinstance(value, (np.ndarray, np.generic)):
+            return str(value.dtype), repr(value.tolist())
+        if hasattr(type(value), "__length_hint__"):
             return [value.__length_hint__()]
-        names = getattr(value, "__slots__", None) or getattr(value, "__dict__", ())
-        return [(name, self(getattr(value, name, "unset"))) for name in names]
+        if names := getattr(type(value), "__slots__", None):
+            return [(name, self(getattr(value, name, "unset"))) for name in names]
+        return (
+            self.parts(object.__getattribute__(value, "__dict__"))
+            if type(value).__dictoffset__
+            else ()
+        )
 
 
 def _without_addresses(text):
     return re.sub(r"0x[0-9a-f]+", "", text) if "0x" in text else text
 
 
-def observe(source, wrap):
+def observe(source, wrap, setting):
     """For each call: its outcome, the printed text and all the globals after it."""
-    namespace = {**_PROPS, "__name__": "program"}
+    given = setting()
+    namespace = {**given, "__name__": "program"}
     observations, printed = [], io.StringIO()
 
     def call(function, *args, **kwargs):
@@ -91,7 +103,7 @@ def observe(source, wrap):
         except Exception as error:
             result = "raised", error
         describe = Snapshot()
-        state = [(name, describe(namespace[name])) for name in _own_names(namespace)]
+        state = [(name, describe(namespace[name])) for name in _data_names(namespace)]
         classes = [getattr(namespace.get(name), "k", None) for name in ("Box", "Child")]
         observations.append((describe(result), printed.getvalue(), repr(classes), *state))
         observations.append(paddle.is_grad_enabled())
@@ -103,8 +115,12 @@ def observe(source, wrap):
     return tuple(observations)
 
 
-def _own_names(namespace):
-    return [name for name in namespace if name not in _PROPS and not name.startswith("__")]
+def _data_names(namespace):
+    return [
+        name
+        for name, value in namespace.items()
+        if not (name.startswith("_") or name.isupper() or issubclass(type(value), _CODE))
+    ]
 
 
 def first_difference(got, expected, where=""):
@@ -142,7 +158,8 @@ def _unraisable_errors():
         sys.unraisablehook = previous
 
 
-def judge(source, backend="replay"):
+def judge(source, backend="replay", dynamic=None, setting=_PROPS.copy):
+    """`setting()` gives the globals that the program starts with."""
     faults = []
 
     def note(event):
@@ -150,13 +167,13 @@ def judge(source, backend="replay"):
             faults.append(event.message)
 
     def translate(function):
-        return sot_core.symbolic_translate(function, backend=backend, wait=True)
+        return sot_core.symbolic_translate(function, backend=backend, dynamic=dynamic, wait=True)
 
     with warnings.catch_warnings(), _unraisable_errors() as ignored:
         warnings.simplefilter("ignore")
         try:
             with _time_limit(_EAGER_SECONDS):
-                expected = observe(source, lambda function: function)
+                expected = observe(source, lambda function: function, setting)
         except (Exception, TooLong):
             return Verdict()
         if ignored:
@@ -164,7 +181,7 @@ def judge(source, backend="replay"):
         sot_core.reset()
         try:
             with events.listen(note), _time_limit(_TRANSLATED_SECONDS):
-                got = observe(source, translate)
+                got = observe(source, translate, setting)
         except (Exception, TooLong) as error:
             return Verdict(f"the caller got {error!r}", sot_core.stats())
     return Verdict(faults[0] if faults else first_difference(got, expected), sot_core.stats())

@@ -7,6 +7,7 @@ Program N of a run is written from the seed plus N, so `--seed N --count 1 --sho
 
 import argparse
 import collections
+import functools
 import gc
 import sys
 import time
@@ -18,12 +19,17 @@ from program_shrinker import shrink
 MOST_FAILURES = 10
 
 
+def judge_seed(seed, source, backend):
+    """One program in four has symbols for its numbers from the first call."""
+    return judge(source, backend, dynamic=seed % 4 == 0 or None)
+
+
 def fuzz(seeds, backend="replay", on_failure=None):
     """Counts of what happened. A program that is no fair test is only counted as discarded."""
     tally = collections.Counter()
     for seed in seeds:
         source = write_program(seed)
-        difference, stats = judge(source, backend)
+        difference, stats = judge_seed(seed, source, backend)
         if stats is None:
             tally["discarded"] += 1
             continue
@@ -69,8 +75,9 @@ def main():
         print(f"seed {seed}: {difference}", flush=True)
         options.shrink -= 1
         if options.shrink >= 0:
-            small = shrink(source, lambda text: bool(judge(text, options.backend).difference))
-            print(f"{small}# {judge(small, options.backend).difference}\n", flush=True)
+            verdict = functools.partial(judge_seed, seed, backend=options.backend)
+            small = shrink(source, lambda text: bool(verdict(text).difference))
+            print(f"{small}# {verdict(small).difference}\n", flush=True)
 
     if options.show:
         print(*map(write_program, seeds), sep="\n")

@@ -15,14 +15,14 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from sot_core.runtime._checks import Program
-from sot_guards import Source, exists
+from sot_guards import Source, exists, identical
 
 
 class Step(enum.IntEnum):
     """In the order of the enum in ``_checks.c``."""
 
     ARGUMENTS, ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL = range(7)
-    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS = range(7, 13)
+    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS, IDENTICAL = range(7, 14)
 
 
 # For each condition, its tests and the operands that they take.
@@ -59,7 +59,10 @@ class _Assembler:
 
     def test(self, condition: Source) -> None:
         operands = condition.operands
-        if condition.template not in _TESTS:
+        if condition.template == "{1}({0}, {2})" and operands[1] is identical:
+            value, function, expected = map(self.operand, operands)
+            self.steps.extend((Step.IDENTICAL, value, expected, function))
+        elif condition.template not in _TESTS:
             holds = self.operand(condition)
             self.steps.extend((Step.IS_TRUE, holds, holds, 0))
         elif operands[1] is _NEVER_FOUND:

@@ -16,6 +16,7 @@ from sot_core.runtime.stops import Action, Stop
 from sot_core.sir.graph import Graph
 from sot_core.tracer.frames import Author, Frame
 from sot_core.tracer.interpreter import Tracer, pop_call
+from sot_core.tracer.meanings.tensors import quicker_call
 from sot_core.tracer.stubs import reraise
 from sot_core.tracer.values import Constant, Generator, Value
 from sot_guards import Source
@@ -84,6 +85,8 @@ class Segment:
             op, argument = top.instructions[top.index][:2]
             top.index += 1
             function, args, kwargs = pop_call(top, op, argument)
+            if stop.is_branch:
+                function = quicker_call(self._t, function, args)
             keywords = [f"{writer.constant(k)}: {writer.value(v)}" for k, v in kwargs.items()]
             call = f"({writer.value(function)}, {writer.values(args)}, {{{', '.join(keywords)}}})"
         elif stop.action is Action.FALL_BACK:
@@ -99,7 +102,7 @@ class Segment:
     def _plan(self, stop: Stop, frames: Sequence[Frame]) -> Plan:
         arrival = Arrival.NOTHING if stop.action is Action.CUT else Arrival.RESULT
         then = self._context.continuation(tuple(frame.place for frame in frames), arrival)
-        spans = then.spans if then and stop.shows_callers else []
+        spans = then.spans if then and stop.reason and not stop.is_branch else []
         visible = [(p, start) for p, start in spans if p.author is not Author.TRANSLATOR]
         return Plan(
             then,

@@ -57,10 +57,9 @@ class Stop:
         return self.action is Action.CALL and isinstance(root, InferMetaBreak)
 
     @property
-    def shows_callers(self) -> bool:
-        """Whether the real call might look at its callers. The commonest break does not."""
-        root = self.reason and self.reason.root
-        return bool(root) and not isinstance(root, DataDependencyControlFlowBreak)
+    def is_branch(self) -> bool:
+        """The commonest break, whose real call needs no frames of callers around it."""
+        return isinstance(self.reason and self.reason.root, DataDependencyControlFlowBreak)
 
 
 def stop_for(t: Tracer, failure: Exception) -> Stop:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ from sot_core.tracer.values import (
     Value,
     error,
     is_mutable_class,
+    is_written_in_python,
     new_tuple,
     unsupported,
 )
@@ -122,6 +124,8 @@ def _find(t: Tracer, base: type, owner: Value, name: str) -> Any:
     member = t.lookup(cls, name)
     if member and _is_data_descriptor(t, member):
         return bind(t, member, owner, cls)
+    if base is threading.local and name == "__dict__":
+        return instance_dict(t, owner)
     if base is type:
         assert isinstance(owner, Constant)
         if own := t.lookup(owner.value, name):
@@ -259,7 +263,7 @@ def set_attribute(t: Tracer, base: type, owner: Value, name: str, value: Value) 
     if member and (
         t.lookup(t.type_of(member), "__set__") or t.lookup(t.type_of(member), "__delete__")
     ):
-        return _set_through(t, t.look(member), owner, value)
+        return _set_through(t, t.look(member), owner, name, value)
     if base is type:
         assert isinstance(owner, Constant)
         if value is NOTHING or name.startswith("__") or not is_mutable_class(owner.value):
@@ -271,13 +275,31 @@ def set_attribute(t: Tracer, base: type, owner: Value, name: str, value: Value) 
         t.effects.append((type.__setattr__, owner, Constant(name), value))
         return NONE
     table = attributes_of(t, owner)
-    if table is None or issubclass(cls, type) or (value is NOTHING and not table.get(name)):
+    if issubclass(cls, type):
         raise unsupported(f"changing {name} of a {cls.__name__}")
+    if table is None or (value is NOTHING and not table.get(name)):
+        members: dict[str, Any] = {name: None} if member else {}
+        raise _refusal(t, owner, name, value, members if table else {"__slots__": (), **members})
     table.delete(name) if value is NOTHING else table.set(name, value)
     return NONE
 
 
-def _set_through(t: Tracer, member: Value, owner: Value, value: Value) -> Outcome:
+def _refusal(t: Tracer, owner: Value, name: str, value: Value, members: Any) -> Exception:
+    """CPython's own error, which a class with the same name and these members gives too."""
+    cls = t.type_of(owner)
+    if all(is_written_in_python(each) or each in (object, tuple) for each in cls.__mro__):
+        namesake = type(cls.__name__, (), {"__qualname__": cls.__qualname__, **members})()
+        try:
+            delattr(namesake, name) if value is NOTHING else setattr(namesake, name, None)
+        except AttributeError as real:
+            raised = error(AttributeError, *real.args)
+            if getattr(real, "name", None):
+                raised.exception.fields |= {"name": Constant(name), "obj": owner}  # type: ignore[attr-defined]
+            return raised
+    return unsupported(f"changing {name} of a {cls.__name__}")
+
+
+def _set_through(t: Tracer, member: Value, owner: Value, name: str, value: Value) -> Outcome:
     kind = t.type_of(member)
     args = [] if value is NOTHING else [value]
     if kind in _MEMBERS:
@@ -285,6 +307,8 @@ def _set_through(t: Tracer, member: Value, owner: Value, value: Value) -> Outcom
     method = t.lookup(kind, "__delete__" if value is NOTHING else "__set__")
     if getattr(getattr(method, "value", None), "__objclass__", None) is property:
         method = get_field(t, member, "fdel" if value is NOTHING else "fset")
+        if method is None or t.is_singleton(method, None):
+            raise _refusal(t, owner, name, value, {name: property()})
     else:
         owner, args = member, [owner, *args]
     if method is None or t.is_singleton(method, None):
@@ -319,6 +343,10 @@ def _set_member(t: Tracer, descriptor: Any, owner: Value, value: Value) -> Outco
     name, base = descriptor.__name__, descriptor.__objclass__
     if meaning := SETTERS.get(descriptor):
         return meaning(t, owner, value)
+    if name == "__dict__" and type(owner) is Object and not (owner.source or owner.recipe):
+        if t.type_of(value) is dict or (value is owner and issubclass(owner.cls, dict)):
+            owner.fields[name] = value
+            return NONE
     is_slot = type(descriptor) is types.MemberDescriptorType and "__slots__" in vars(base)
     if value is NOTHING:
         allowed = is_slot and get_field(t, owner, name) is not None

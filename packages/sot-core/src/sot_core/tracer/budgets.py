@@ -18,6 +18,8 @@ HELPER_ROUNDS = 1_000
 CALL_DEPTH = 400
 STATEMENTS = 100_000
 STEPS = 5_000_000
+IDLE_STEPS = 250_000
+"""Instructions since the last statement. Plain Python is quicker run than simulated."""
 ITEMS = 8_000
 """The longest container that is unpacked item by item."""
 TRANSLATIONS = 64
@@ -62,6 +64,10 @@ def check_call(t: Tracer) -> None:
 
 
 def _check_size(t: Tracer) -> None:
+    if t.step - t.recorder.last_step > IDLE_STEPS:
+        message = f"more than {IDLE_STEPS} instructions in a row do no tensor work"
+        entered = [f.called_at + 1 for f in t.frames if (f.called_at or -1) >= t.recorder.last_step]
+        raise HandOver(message, min(entered, default=t.recorder.last_step))
     if t.step > STEPS:
         raise HandOver(f"it takes more than {STEPS} instructions", 0, recursive=True)
     if len(t.recorder.statements) > STATEMENTS:

@@ -7,6 +7,7 @@ import cmath
 import collections
 import functools
 import math
+import operator
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -75,7 +76,7 @@ _NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array ar
     concatenate cos cumprod cumsum exp eye finfo floor full iinfo isfinite isinf isnan isscalar
     issubdtype linspace log max mean median min ndim ones prod repeat round shape sin size sort
     sqrt stack sum tile tril triu where zeros asarray diag diff dot expand_dims flip full_like
-    identity isclose ones_like outer reshape roll squeeze transpose zeros_like"""
+    identity isclose ones_like outer pad reshape roll squeeze transpose zeros_like"""
 _PURE = [
     *(
         getattr(builtins, name)
@@ -188,7 +189,10 @@ def to_value(t: Tracer, real: Any) -> Value:
 
 def _deferred_text(t: Tracer, function: Any, args: Sequence[Value], kwargs: Any) -> Value | None:
     """Text made from changing values is computed with the guards, and so needs none itself."""
-    if kwargs or function not in _TEXT_FUNCTIONS:
+    if function in (operator.add, operator.mod) and t.type_of(args[0]) is str:
+        if function is operator.mod and t.type_of(args[1]) is tuple:
+            function, args = _interpolate, [args[0], *items_of(t, args[1])]
+    elif kwargs or function not in _TEXT_FUNCTIONS:
         return None
     if function is str.join and t.type_of(args[-1]) in (list, tuple):
         function, args = _join, [args[0], *items_of(t, args[1])]
@@ -238,6 +242,10 @@ def _real_and_operand(t: Tracer, value: Value) -> tuple[Any, Any]:
     if isinstance(value, Symbolic):
         return value.expr.hint, t.source_of(value.expr)
     return t.real_of(value), t.real_of(value)
+
+
+def _interpolate(template: str, *parts: Any) -> str:
+    return template % parts
 
 
 def _join(separator: str, *parts: str) -> str:
@@ -308,6 +316,7 @@ class _Copies:
             raise unsupported("a view of an array inside another argument")
         array = Object(np.ndarray, recipe=(function, *operands))
         array.real = view
+        self._t.shared_arrays.update([array, *operands])
         return array
 
     def to_value(self, real: Any) -> Value:

@@ -15,6 +15,7 @@ from sot_core.primitives.dtypes import dtype_name
 from sot_core.reasons import (
     DataDependencyOperationBreak,
     DygraphInconsistentWithStaticBreak,
+    InferMetaBreak,
     UnsupportedOperationBreak,
 )
 from sot_core.sir import graph
@@ -63,6 +64,7 @@ class Recorder:
         self.known = KnownContents()
         self._arrays: dict[Object, graph.Value] = {}
         self._sizes: dict[int, Symbol] = {}
+        self.last_step = 0
         self.can_redo = True
         """Whether the statements so far could simply run again after a failure."""
 
@@ -141,6 +143,7 @@ class Recorder:
 
     def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
         self._t.count_work()
+        self._refuse_writes_to_leaves(statement)
         # A failed graph is redone by CPython, which must not repeat what cannot be undone.
         if statement.is_fallible and not self.can_redo:
             raise Cut
@@ -149,6 +152,7 @@ class Recorder:
         self.can_redo &= not is_shown and written.isdisjoint(self.inputs)
         statement.filename, statement.lineno, _ = self._t.location
         self.statements.append(statement)
+        self.last_step = self._t.step
         self.known.note(statement)
         for old, new in statement.updates:
             tensors[old].node = new
@@ -160,6 +164,16 @@ class Recorder:
             if given in tensors
         }
         return self._to_value(statement.result, same)
+
+    def _refuse_writes_to_leaves(self, statement: Statement) -> None:
+        """Paddle raises for a leaf that needs a gradient, but only after it has written to it."""
+        writes_contents = statement.grad_enabled and not statement.name.endswith("__setattr__")
+        for value in statement.mutates if writes_contents else ():
+            given = self.inputs.get(value.storage)
+            if given and given.source and not value.meta.stop_gradient:
+                is_leaf = self._t.read(given.real.is_leaf, given.source.attribute("is_leaf"))
+                if self._t.is_singleton(is_leaf, True):
+                    raise BreakGraphError(InferMetaBreak("a leaf that needs a gradient is changed"))
 
     def to_arguments(
         self, args: Sequence[Value], kwargs: dict[str, Value], tensors: dict[graph.Value, Tensor]

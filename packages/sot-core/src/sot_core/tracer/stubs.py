@@ -17,6 +17,7 @@ Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 _PARAMETERS = ("_callee", "_args", "_kwargs")
 _CALLER = "lambda _callee, _args, _kwargs: _callee(*_args, **_kwargs)"
+_SPAN = ("lineno", "end_lineno", "col_offset", "end_col_offset")
 _BYSTANDER = "lambda: (yield)"
 _OWN_PACKAGES = ("sot_core.runtime", "sot_core.bytecode", "sot_core.tracer")
 
@@ -25,9 +26,10 @@ _OWN_PACKAGES = ("sot_core.runtime", "sot_core.bytecode", "sot_core.tracer")
 def _moved(source: str, place: Place) -> types.CodeType:
     """A lambda's code, under the name of the place's function and on the place's line."""
     original, tree = place.program.code, ast.parse(source, mode="eval")
+    span = place.program.span(place.position - 1)
     for node in ast.walk(tree):
-        line = original.co_firstlineno if node is tree.body else place.location.lineno
-        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+        first = original.co_firstlineno
+        vars(node).update(zip(_SPAN, (first, first, -1, -1) if node is tree.body else span))
     # What exec and compile inherit from their caller must be the user's, not ours.
     flags = original.co_flags & __future__.annotations.compiler_flag
     module = compile(tree, original.co_filename, "eval", flags, dont_inherit=True)

@@ -53,6 +53,8 @@ class World:
         """How often each object has been changed, be it new or not."""
         self.mortals: list[Any] = []
         """The real objects in the frames whose end the program can see."""
+        self.shared_arrays: set[Value] = set()
+        """NumPy views, and the arrays that they were taken of."""
         self.must_end = False
         """Whether an effect has results that only the next segment can read."""
         self._identified: set[Object] = set()

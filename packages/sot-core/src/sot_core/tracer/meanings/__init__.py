@@ -1,6 +1,7 @@
 """What built-in functions and Paddle's own mean to the tracer. Importing this registers them."""
 
 from sot_core.tracer.meanings import (  # noqa: F401
+    arrays,
     helpers,
     iterators,
     mappings,

@@ -60,7 +60,7 @@ _SIMPLE: set[type] = {type(iter(sample)) for sample in _SAMPLES} | {type(reverse
 _COMPOUND = (enumerate, zip)
 
 
-def _indexed(
+def indexed(
     t: Tracer, container: Value, cls: type, start: Any, item_at: Callable[[int], Outcome]
 ) -> Iterator:
     """An iterator that is made real by ``start(container)`` and skipping what it has given."""
@@ -87,7 +87,7 @@ def _iterate_sequence(t: Tracer, sequence: Value, /) -> Outcome:
     items = items_of(t, sequence)
     if base is collections.deque:
         return _over_snapshot(t, sequence, base.__iter__, list(items), _changes(t, sequence))
-    return _indexed(t, sequence, type(iter(base())), base.__iter__, _over(lambda: items))
+    return indexed(t, sequence, type(iter(base())), base.__iter__, _over(lambda: items))
 
 
 @means(collections.deque.__reversed__)
@@ -107,7 +107,7 @@ def _iterate_range(t: Tracer, numbers: Value, /) -> Outcome:
     def item_at(index: int) -> Value:
         return Constant(real[index]) if real[index:] else FINISHED
 
-    return _indexed(t, numbers, type(iter(real)), iter, item_at)
+    return indexed(t, numbers, type(iter(real)), iter, item_at)
 
 
 def _over_snapshot(
@@ -125,7 +125,7 @@ def _over_snapshot(
             raise Cut(iterator.born)
         return FINISHED if index >= len(items) else load(items[index]) if load else items[index]  # type: ignore[no-any-return]
 
-    iterator = _indexed(t, owner, type(start(_blank_for(start))), start, item_at)
+    iterator = indexed(t, owner, type(start(_blank_for(start))), start, item_at)
     iterator.is_intact = lambda: version() == expected
     return iterator
 
@@ -188,7 +188,7 @@ def _iter(t: Tracer, iterable: Value, sentinel: Value | None = None, /) -> Outco
         def row_at(index: int) -> Outcome:
             return t.call(getitem, looked, Constant(index)) if index < rows else FINISHED
 
-        return _indexed(t, looked, polyfills.SEQUENCE_ITERATOR, iter, row_at)
+        return indexed(t, looked, polyfills.SEQUENCE_ITERATOR, iter, row_at)
     if method is None and t.type_of(t.lookup(cls, "__getitem__") or NONE) is types.FunctionType:
         return disguised(t, polyfills.by_index, polyfills.SEQUENCE_ITERATOR, iterable)
     if method is None and not t.lookup(cls, "__getitem__"):
@@ -237,7 +237,7 @@ def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
         def item_at(index: int) -> Value:
             return items[last - index] if 0 <= last - index < len(items) else FINISHED  # type: ignore[no-any-return]
 
-        iterator = _indexed(t, sequence, type(reversed(base_of(cls)())), reversed, item_at)
+        iterator = indexed(t, sequence, type(reversed(base_of(cls)())), reversed, item_at)
         iterator.is_intact = lambda: len(items) == last + 1
         return iterator
     return t.inline(polyfills.backwards, sequence)

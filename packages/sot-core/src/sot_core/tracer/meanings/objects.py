@@ -141,11 +141,7 @@ def _method(t: Tracer, function: Value, owner: Value, /) -> Outcome:
 
 @means(vars)
 def _vars(t: Tracer, owner: Value | None = None, /) -> Outcome:
-    return (
-        t.call(Constant(getattr), owner, Constant("__dict__"))
-        if owner
-        else t.call(Constant(locals))
-    )
+    return t.inline(protocol.own_variables, owner) if owner else t.call(Constant(locals))
 
 
 @means(type)
@@ -355,18 +351,17 @@ def _with_traceback(t: Tracer, exception: Value, traceback: Value, /) -> Outcome
     return exception
 
 
-_PLAINLY_WORDED = tuple(cls for cls in _EXCEPTIONS if not issubclass(cls, (OSError, ImportError)))
-
-
 def _register_exception_text(method: Any) -> None:
     @means(method)
     def text(t: Tracer, exception: Value, /) -> Outcome:
+        if t.look(exception).source and method.__objclass__ in (OSError, ImportError):
+            raise unsupported("the text of an exception with fields")
         args = folding.to_real(t, get_field(t, t.look(exception), "args") or NONE)
         twin = type(t.type_of(exception).__name__, (method.__objclass__,), {})
         return Constant(method(twin(*args)))
 
 
-for _method_of_exception in methods(_PLAINLY_WORDED, "__str__", "__repr__"):
+for _method_of_exception in methods(_EXCEPTIONS, "__str__", "__repr__"):
     _register_exception_text(_method_of_exception)
 
 
@@ -426,9 +421,15 @@ def _partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Ou
 
 def _register_getter(cls: type, call: Any) -> None:
     @means(cls)
-    def make(t: Tracer, /, *keys: Value) -> Outcome:
+    def make(t: Tracer, /, *keys: Value, **keywords: Value) -> Outcome:
         if not keys or (cls is not operator.itemgetter and t.type_of(keys[0]) is not str):
             raise unsupported(f"this {cls.__name__}")
+        if keywords and cls is not operator.methodcaller:
+            raise unsupported(f"this {cls.__name__}")
+        if keywords:
+            named = new_dict(t, keywords.items())
+            recipe = (protocol.call_root, Constant(cls), new_tuple(*keys), named)
+            return Object(cls, list(keys), {"keywords": named}, recipe)
         return Object(cls, list(keys), recipe=(cls, *keys))
 
     @means(vars(cls)["__call__"])
@@ -436,7 +437,7 @@ def _register_getter(cls: type, call: Any) -> None:
         getter = t.look(getter)
         assert isinstance(getter, Object)
         if getter.source is None:
-            return t.inline(call, new_tuple(*getter.contents), target)
+            return t.inline(call, new_tuple(*getter.contents), target, **getter.fields)
         if getter.real.__reduce__()[0] is not cls:
             raise unsupported(f"this {cls.__name__}")
         keys = t.read(getter.real.__reduce__()[1], getter.source.apply(cls.__reduce__).item(1))

@@ -238,6 +238,10 @@ def _getitem(t: Tracer, container: Value, key: Value, /) -> Outcome:
                 raise unsupported("subscripting a class")
             return t.inline(protocol.subscript_class, container, key)
         return folding.fold(t, operator.getitem, [container, key])
+    if cls in (list, tuple, str) and not is_foldable(t, key) and not base_of(t.type_of(key)):
+        is_tensor = isinstance(t.look(key), Tensor)
+        if not is_tensor and t.type_of(key) is not slice and t.lookup(t.type_of(key), "__index__"):
+            return t.inline(protocol.get_at_index, container, key)
     return call_special(t, container, "__getitem__", [key], {})
 
 

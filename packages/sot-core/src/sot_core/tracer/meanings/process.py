@@ -126,6 +126,11 @@ def _build_class(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     raise BreakGraphError(reason)
 
 
+@means(sys.settrace, sys.setprofile, sys.setrecursionlimit)
+def _watches_frames(t: Tracer, /, *args: Value) -> Outcome:
+    raise FallbackError("it changes how CPython runs frames", recursive=True)
+
+
 @means(dir)
 def _dir(t: Tracer, /, *args: Value) -> Outcome:
     raise unsupported("dir") if args else FallbackError("dir() looks at the real frame")

@@ -209,6 +209,8 @@ def _repeat(t: Tracer, sequence: Value, count: Value, /) -> Outcome:
     items, times = items_of(t, sequence), index_of(t, count)
     if type(times) is slice or len(items) * times > budgets.ITEMS:
         raise unsupported("so long a repetition")
+    if times == 1 and t.type_of(sequence) is tuple:
+        return sequence
     return Object(base_of(t.type_of(sequence)), items * int(times))
 
 

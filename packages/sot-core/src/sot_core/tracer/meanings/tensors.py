@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,14 +14,14 @@ from sot_core.errors import BreakGraphError
 from sot_core.reasons import DataDependencyControlFlowBreak
 from sot_core.sir import graph
 from sot_core.sir.graph import Statement
-from sot_core.sir.symbols import hint
+from sot_core.sir.symbols import hint, same
 from sot_core.tracer import devices
 from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import new_dict
 from sot_core.tracer.folding import SIZE, to_real, to_value
 from sot_core.tracer.meanings.process import observer
 from sot_core.tracer.polyfills import paddle as polyfills
-from sot_core.tracer.registry import Outcome, means, methods
+from sot_core.tracer.registry import Outcome, meaning_of, means, methods
 from sot_core.tracer.values import (
     FALSE,
     NONE,
@@ -32,6 +33,7 @@ from sot_core.tracer.values import (
     number,
     unsupported,
 )
+from sot_guards import is_object
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -138,6 +140,26 @@ def _truth(t: Tracer, tensor: Value, /) -> Outcome:
     if t.recorder.known.of(_tensor(t, tensor).node) is None:
         raise BreakGraphError(DataDependencyControlFlowBreak("a branch needs a tensor's value"))
     return _READERS["__bool__"](t, tensor)
+
+
+def quicker_call(t: Tracer, function: Value, args: list[Value]) -> Value:
+    """What to call for real at a branch on a tensor. Paddle's ``__bool__`` is ten times slower."""
+    asks_truth = isinstance(function, Constant) and (
+        function.value is bool or function.value is operator.truth
+    )
+    if not asks_truth or len(args) != 1 or not isinstance(tensor := t.look(args[0]), Tensor):
+        return function
+    meta = tensor.node.meta
+    is_flag = meta.dtype == "bool" and meta.place == "cpu" and all(same(n, 1) for n in meta.shape)
+    method = t.lookup(tensor.cls, "__bool__")
+    if not (is_flag and method and method.source and meaning_of(t.real_of(method)) is _truth):
+        return function
+    t.guards.append(is_object(method.source, t.real_of(method)))
+    return Constant(_read_flag)
+
+
+def _read_flag(tensor: Any) -> Any:
+    return tensor._getitem_from_offset().item()
 
 
 def _reader(name: str) -> Any:

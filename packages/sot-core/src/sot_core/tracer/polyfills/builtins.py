@@ -51,6 +51,11 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     return on_numbers(sum, floats, total) if floats else total
 
 
+@stands_for(math.fsum)
+def _fsum(iterable: Any, /) -> Any:
+    return on_numbers(math.fsum, list(iterable))
+
+
 @stands_for(math.prod)
 def _prod(iterable: Any, /, *, start: Any = 1) -> Any:
     for item in iterable:

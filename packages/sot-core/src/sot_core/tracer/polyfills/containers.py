@@ -344,6 +344,14 @@ for _name in (*_COMPARISONS, "and", "or", "sub", "xor", "rand", "ror", "rsub", "
 _register_set_operator("isdisjoint")
 
 
+@stands_for(type({}.items()).__contains__)
+def _has_entry(entries: Any, pair: Any, /) -> bool:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        return False
+    mapping = dict(entries)
+    return pair[0] in mapping and matches(mapping[pair[0]], pair[1])
+
+
 def proxied(proxy: Any) -> Any:
     """The mapping that a ``mappingproxy`` shows."""
     return gc.get_referents(proxy)[0]

@@ -46,9 +46,9 @@ def _counting(number: Any, step: Any) -> Any:
 
 
 @stands_for(itertools.repeat)
-def _repeat(item: Any, /, times: Any = EXHAUSTED) -> Any:
+def _repeat(object: Any, times: Any = EXHAUSTED) -> Any:
     rounds = _counting(0, 1) if times is EXHAUSTED else range(times)
-    return disguise(itertools.repeat, (item for _ in rounds))
+    return disguise(itertools.repeat, (object for _ in rounds))
 
 
 @stands_for(itertools.cycle)
@@ -163,6 +163,19 @@ def _dropping(predicate: Any, iterator: Any) -> Any:
 @stands_for(*filter(None, [getattr(itertools, "pairwise", None)]))
 def _pairwise(iterable: Any, /) -> Any:
     return disguise(itertools.pairwise, _pairing(iter(iterable)))  # type: ignore[attr-defined, unused-ignore]
+
+
+@stands_for(*filter(None, [getattr(itertools, "batched", None)]))
+def _batched(iterable: Any, n: int) -> Any:
+    cls = itertools.batched  # type: ignore[attr-defined, unused-ignore]
+    if type(n) is not int or n < 1:
+        return for_real(cls, iterable, n)
+    return disguise(cls, _batching(iter(iterable), n))
+
+
+def _batching(iterator: Any, size: int) -> Any:
+    while batch := tuple(_slicing(iterator, 0, size, 1)):
+        yield batch
 
 
 def _pairing(iterator: Any) -> Any:

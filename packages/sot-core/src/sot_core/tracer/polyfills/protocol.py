@@ -10,7 +10,7 @@ from typing import Any
 from sot_core.bytecode.composites import type_name
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.bytecode.operations import find_special
-from sot_core.tracer.polyfills import give_up
+from sot_core.tracer.polyfills import for_real, give_up
 
 
 def call_descriptor(method: Any, owner: Any, args: Any, kwargs: Any) -> Any:
@@ -40,6 +40,11 @@ def get_or_default(owner: Any, name: str, default: Any) -> Any:
         return getattr(owner, name)
     except AttributeError:
         return default
+
+
+def own_variables(owner: Any) -> Any:
+    found = getattr(owner, "__dict__", None)
+    return for_real(vars, owner) if found is None else found
 
 
 def has_attribute(owner: Any, name: str) -> bool:
@@ -128,6 +133,10 @@ def hash_by_method(value: Any) -> int:
     return int(result) if is_kept else int.__hash__(result)
 
 
+def get_at_index(sequence: Any, index: Any) -> Any:
+    return sequence[operator.index(index)]
+
+
 def subscript_class(cls: Any, key: Any) -> Any:
     return cls.__class_getitem__(key)
 
@@ -174,8 +183,8 @@ def get_attributes(paths: Any, target: Any) -> Any:
     return found[0] if len(paths) == 1 else tuple(found)
 
 
-def call_named(call: Any, target: Any) -> Any:
-    return getattr(target, call[0])(*call[1:])
+def call_named(call: Any, target: Any, keywords: Any = None) -> Any:
+    return getattr(target, call[0])(*call[1:], **keywords or {})
 
 
 def delegate(iterator: Any) -> Any:

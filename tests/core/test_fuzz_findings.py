@@ -1,0 +1,45 @@
+"""A slice of the program fuzzer, and the shrunk programs on which it once found a difference."""
+
+import sys
+
+import pytest
+from program_harness import assert_as_eager, fuzz
+
+FINDINGS = {
+    "set_combined_with_itself": """
+        def main(s):
+            s ^= s
+        call(main, s := {1, 2})
+    """,
+    "real_iterator_of_a_dict_that_has_grown": """
+        def main(d):
+            for w in d:
+                d[opaque(w) + 'z'] = 1
+        call(main, {'a': 1, 'b': 2})
+    """,
+    "traceback_through_a_callee_that_fell_back": """
+        def helper(x):
+            dir()
+            return 1 / 0
+        def main(x):
+            helper(x)
+        call(main, vector(3, 1))
+    """,
+    "vars_of_an_object_with_slots": """
+        call(lambda o: vars(o), Slotted(1, []))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_finding_stays_mended(name):
+    assert_as_eager(FINDINGS[name])
+
+
+def test_random_programs_do_what_eager_does():
+    failures = []
+    first = 100 * sys.version_info.minor
+    tally = fuzz(range(first, first + 40), on_failure=lambda *found: failures.append(found))
+    assert not failures
+    assert tally["no_fallback"] >= 25
+    assert tally["with_graph"] >= 20
