@@ -14,10 +14,27 @@ from sot_guards import Check, Source, argument, distinct, equals, exists, has_ty
 
 X, Y = argument(0, "x"), argument(1, "y")
 THING = types.SimpleNamespace(a=1)
-VALUES = [None, 1, 1.0, True, "a", 2**70, (1,), [1], {"a": 1}, {}, THING, np.ones(1), len]
+VALUES = [
+    0.0,
+    -0.0,
+    (1.0,),
+    None,
+    1,
+    1.0,
+    True,
+    "a",
+    2**70,
+    (1,),
+    [1],
+    {"a": 1},
+    {},
+    THING,
+    np.ones(1),
+    len,
+]
 VALUES += [collections.OrderedDict(a=1.0)]
 GUARDS = [
-    *(equals(X, value) for value in (None, 1, 1.0, "a", 2**70, (1,), np.ones(1))),
+    *(equals(X, value) for value in (0.0, None, 1, 1.0, "a", 2**70, (1,), np.ones(1))),
     *(is_object(X, THING), is_object(X, len), has_type(X, dict), distinct(X, Y)),
     *(exists(X.item("a")), equals(X.item(0), 1), equals(X.attribute("a"), 1)),
     *(holds("not {1} in {0}", X, "a"), equals(Source("len({})", X), 1)),

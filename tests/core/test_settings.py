@@ -92,6 +92,7 @@ def lengthens(x, rounds):
     [
         ("LOOP_ROUNDS", counts, "rounds"),
         ("STEPS", counts, "instructions"),
+        ("IDLE_STEPS", counts, "no tensor work"),
         ("CALL_DEPTH", descends, "deep"),
         ("STATEMENTS", lengthens, "statements"),
         ("IDLE_SEGMENTS", lambda x, n: x + len([paddle.seed(0) for _ in range(n)]), "in a row"),

@@ -7,6 +7,7 @@ one result, so a graph break is always "call this for real, then go on at the ne
 from __future__ import annotations
 
 import enum
+import itertools
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -84,3 +85,11 @@ class Program:
     """For each instruction, CPython's frame before the opcode that it came from."""
     entries: frozenset[int] = field(repr=False)
     """The indices at which CPython can take over at once."""
+
+    def span(self, index: int) -> tuple[int, int, int, int]:
+        """An instruction's first and last line, and its columns; -1 where they are unknown."""
+        instruction = self.instructions[max(index, 0)]
+        positions = getattr(self.code, "co_positions", tuple)()
+        found = next(itertools.islice(positions, instruction.offset // 2, None), (None,))
+        line = instruction.line or self.code.co_firstlineno
+        return (line, line, -1, -1) if None in found or found[0] != line else found  # type: ignore[return-value]

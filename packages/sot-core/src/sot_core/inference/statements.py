@@ -34,14 +34,14 @@ def infer(
     kwargs: dict[str, Any],
     *,
     grad_enabled: bool,
-    known: Known = {},
+    known: Known | None = None,
 ) -> Statement:
     """The statement for a call, or ``BreakGraphError``.
 
     ``known`` gives the contents of small tensors, as arrays that may hold symbolic numbers. One
     that stands for sizes is replaced by them in the statement.
     """
-    call = Statement(name, function, args, kwargs, grad_enabled=grad_enabled)
+    call, known = Statement(name, function, args, kwargs, grad_enabled=grad_enabled), known or {}
     try:
         return _completed(call, _symbolically(call) if _has_symbols(call) else observe(call))
     except NeedsContents as need:
@@ -126,10 +126,6 @@ def _completed(call: Statement, seen: Observation) -> Statement:
         for index, meta in seen.mutated.items()
         if meta != inputs[index].meta
     )
-    # Paddle refuses to write to a leaf that needs a gradient, which a graph's input may be.
-    may_write_leaf = call.grad_enabled and any(
-        value.storage.origin and not value.meta.stop_gradient for value in call.mutates
-    )
-    call.is_fallible = seen.is_fallible or may_write_leaf
+    call.is_fallible = seen.is_fallible
     call.is_random, call.is_opaque = seen.is_random, seen.warns
     return call

@@ -8,7 +8,7 @@
 
 enum {
     ARGUMENTS, ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL,
-    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS,
+    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS, IDENTICAL,
 };
 enum { REGISTERS_ON_STACK = 256 };
 
@@ -89,6 +89,23 @@ static inline int test(int kind, PyObject *left, PyObject *right) {
     }
 }
 
+/* Mostly the keys of a dict, which are the very same objects. Else `compare` is asked. */
+static int identical(PyObject *left, PyObject *right, PyObject *compare) {
+    if (left == right) return 1;
+    if (PyTuple_CheckExact(left) && PyTuple_CheckExact(right) && Py_SIZE(left) == Py_SIZE(right)) {
+        size_t bytes = Py_SIZE(left) * sizeof(PyObject *);
+        if (!memcmp(PySequence_Fast_ITEMS(left), PySequence_Fast_ITEMS(right), bytes)) return 1;
+    }
+    if (PyFloat_CheckExact(left) && PyFloat_CheckExact(right)) {
+        double one = PyFloat_AS_DOUBLE(left), other = PyFloat_AS_DOUBLE(right);
+        return !memcmp(&one, &other, sizeof one);
+    }
+    PyObject *answer = PyObject_CallFunctionObjArgs(compare, left, right, NULL);
+    int found = answer ? answer == Py_True : -1;
+    Py_XDECREF(answer);
+    return found;
+}
+
 static PyObject *outputs(Program *self, PyObject **registers) {
     const char *end = PyBytes_AS_STRING(self->operands) + PyBytes_GET_SIZE(self->operands);
     const int *operands = (const int *)end - self->outputs;
@@ -113,7 +130,9 @@ static PyObject *run(PyObject *callable, PyObject *const *args, size_t count, Py
     const Step *end = step + PyBytes_GET_SIZE(self->steps) / sizeof(Step);
     int loaded = 0;
     for (; step < end; step++) {
-        if (step->kind >= IS_TRUE) {
+        if (step->kind == IDENTICAL) {
+            if (identical(VALUE(step->first), VALUE(step->second), VALUE(step->count)) <= 0) break;
+        } else if (step->kind >= IS_TRUE) {
             if (test(step->kind, VALUE(step->first), VALUE(step->second)) <= 0) break;
         } else {
             if (!(registers[loaded] = load(self, step, registers, args[0]))) break;
