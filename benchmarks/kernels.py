@@ -21,6 +21,7 @@ from functools import partial
 
 import numpy as np
 from peak import peak_flops
+
 from sot_core.backends.native import library, toolchain
 
 WEIGHT_BYTES = 64 << 20

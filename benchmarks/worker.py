@@ -157,6 +157,7 @@ def peak_memory(runner: str, model: str, mode: str) -> Replies:
 def count_flops(runner: str, model: str, mode: str) -> Replies:
     """The operations in a step's products and convolutions, done as the textbook does them."""
     from peak import peak_flops
+
     from sot_core import min_graph_size_guard, symbolic_translate
 
     total = 0

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from numpy.lib.stride_tricks import as_strided
+
 from sot_core import settings
 from sot_core.backends.native import library, toolchain
 
@@ -122,18 +123,18 @@ class Program:
         self.expectations.append((label, got, want, tolerance))
 
     def build(self):
-        """Returns a function that makes the calls in a range."""
-        cases = "\n".join(f"case {i}: {call.code} break;" for i, call in enumerate(self.calls))
+        """Returns a function that makes the calls, and returns 0 if all succeeded."""
+        calls = "\n".join(call.code for call in self.calls)
         source = f"""
-            SOT_EXPORT int run(void **pointers, const int64_t *sizes, int begin, int end) {{
-                for (int i = begin; i < end; i++) switch (i) {{ {cases} }}
+            SOT_EXPORT int run(void **pointers, const int64_t *sizes) {{
+                {calls}
                 return 0;
             }}"""
         kernels = frozenset().union(*(call.kernels for call in self.calls))
         run = toolchain.submit(source, kernels).result().run
         pointers = (ctypes.c_void_p * len(self.arrays))(*(a.ctypes.data for a in self.arrays))
         sizes = (ctypes.c_int64 * len(self.sizes))(*self.sizes)
-        return lambda begin=0, end=len(self.calls): run(pointers, sizes, begin, end)
+        return lambda: run(pointers, sizes)
 
     def check(self):
         assert self.expectations

@@ -2,10 +2,14 @@ import os
 import shlex
 import shutil
 import signal
+import types
 from pathlib import Path
 
+import paddle
 import pytest
 from build_harness import REAL_COMPILER, SOURCE, Workshop, eventually, finish
+
+from sot_core import settings, symbolic_translate
 from sot_core.backends.native.toolchain import BuildError, compiler
 
 pytestmark = pytest.mark.once
@@ -80,6 +84,22 @@ def test_a_hanging_compiler_is_stopped(shop, monkeypatch, when, limit):
     with pytest.raises(BuildError, match="did not finish in 1 seconds"):
         shop.answer()
     assert not (shop.folder / "pid").exists() or eventually(lambda: has_ended(shop))
+
+
+@pytest.mark.parametrize("command", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_a_user_gets_eagers_results_and_one_warning(command):
+    def first(x):
+        return (x * 2).sin() + 1
+
+    def second(x):
+        return (x + 3).cos() * 2
+
+    x = paddle.rand([5])
+    with settings.C_COMPILER.guard(command), pytest.warns(Warning, match=command) as caught:
+        for function in (first, second, first):
+            function = types.FunctionType(function.__code__.replace(), globals())
+            assert symbolic_translate(function, wait=True)(x).equal_all(function(x))
+    assert len(caught) == 1
 
 
 def test_cc_may_have_a_launcher_arguments_and_spaces(shop):

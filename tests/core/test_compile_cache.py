@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from build_harness import SOURCE, Workshop, finish
+
 from sot_core.backends.native.toolchain import cache, compiler
 
 pytestmark = pytest.mark.once

@@ -2,6 +2,7 @@ import numpy as np
 import paddle
 import pytest
 from kernel_harness import Program, machine  # noqa: F401
+
 from sot_core.backends.native import library
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]

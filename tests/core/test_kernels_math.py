@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 from kernel_harness import machine  # noqa: F401
+
 from sot_core.backends.native import toolchain
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from kernel_harness import Program, machine  # noqa: F401
+
 from sot_core.backends.native import library
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]

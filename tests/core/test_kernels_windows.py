@@ -6,6 +6,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from kernel_harness import Program, channels_last, machine  # noqa: F401
+
 from sot_core.backends.native import library
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
@@ -55,7 +56,8 @@ WINOGRAD = [
 PATCHES = [
     Conv((2, 32, 2, 2), 40),
     Conv((1, 16, 7, 6), 70, stride=(2, 2)),
-    Conv((1, 48, 6, 9), 33, (5, 4), (2, 3), (3, 1), (1, 2)),
+    Conv((1, 53, 6, 9), 33, (5, 4), (2, 3), (3, 1), (1, 2)),
+    Conv((2, 3, 14, 12), 20, (4, 4), (2, 2)),
     Conv((3, 256, 4, 4), 64),
     Conv((1, 16, 4, 4), 1, (4, 4), padding=(0, 0)),
 ]
@@ -125,10 +127,10 @@ def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
 
 def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
     program = Program()
-    for case, parts in zip(PATCHES, itertools.cycle(["bias addend", "accumulate"])):
+    for case, parts in zip(PATCHES, itertools.cycle(["scale bias addend relu", "accumulate clamp"])):
         add_conv(program, case, "float32", parts)
     unfolded = [any(kernel.file == "patches" for kernel in call.kernels) for call in program.calls]
-    assert all(unfolded[:9])
+    assert all(unfolded[:9]) and unfolded[10]
     program.check()
 
 

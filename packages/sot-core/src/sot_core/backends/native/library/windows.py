@@ -21,7 +21,7 @@ from sot_core.backends.native.toolchain import Kernel
 _POOL_KINDS = ("max", "sum", "avg", "avg_padded")
 # With fewer channels, Winograd's transforms cost more than the multiplications that they save.
 _WINOGRAD_CHANNELS = 32
-_WIDEST_VECTOR = 16
+_FEW_CHANNELS = 4
 # Up to so many pixels, unfolding the image beats any rearranging of the weights.
 _FEW_PIXELS = 16
 # Winograd's method writes the weights' gradient slowly, so there it needs more pixels to win.
@@ -72,8 +72,7 @@ def conv_input_grad(
     how = _Convolution(dtype, dx, weight, dy, window, groups)
     if how.is_pointwise():
         return matmul(dtype, _pixels(dx), _pixels(dy), _filters(weight), epilogue)
-    only_adds = epilogue == Epilogue(bias=epilogue.bias, addend=epilogue.addend)
-    if only_adds and how.suits_patches("input_grad"):
+    if how.suits_patches("input_grad"):
         multiply = matmul(dtype, how.patches, _pixels(dy), _filters(weight))
         return how.with_patches(multiply, how.move_patches("input_grad", epilogue))
     return how.call("input_grad", epilogue)
@@ -156,17 +155,20 @@ class _Convolution:
 
     def suits_patches(self, direction: str) -> bool:
         """Whether unfolding the image is cheaper than rearranging the weights."""
-        pixels, (filters, channels, *size) = self.patches.shape[0], self.weight.shape
-        if not (isinstance(pixels, int) and isinstance(filters, int) and isinstance(channels, int)):
+        (pixels, depth), (filters, channels, *size) = self.patches.shape, self.weight.shape
+        if self.groups > 1 or size == [1, 1] or self.x.strides[1] != 1:
             return False
+        if not (isinstance(depth, int) and isinstance(filters, int) and isinstance(channels, int)):
+            return False
+        if direction == "input_grad" and channels <= _FEW_CHANNELS:
+            return depth <= _FEW_CHANNELS * filters  # Or the patches would dwarf the image.
         if direction == "forward":
             most = _FEW_PIXELS
         elif self._suits_winograd():
             most = _FEW_PIXELS if direction == "input_grad" else _FEW_PIXELS_FOR_WEIGHT_GRAD
         else:
             most = filters
-        is_in_vectors = self.x.strides[1] == 1 and channels % _WIDEST_VECTOR == 0
-        return self.groups == 1 and size != [1, 1] and is_in_vectors and pixels <= most
+        return isinstance(pixels, int) and pixels <= most
 
     @property
     def patches(self) -> Operand:
