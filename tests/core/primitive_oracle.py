@@ -47,7 +47,8 @@ _ELEMENTWISE = {
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
     "shl": np.left_shift, "shr": np.right_shift, "eq": np.equal, "ne": np.not_equal,
     "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"]},
+    "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2,
+    "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh,
 }  # fmt: skip
 
 
@@ -177,10 +178,12 @@ _OTHERS = {
     },
     **{
         function.__name__[1:]: function
-        for function in (_slice, _pad, _scatter, _conv, _conv_input_grad, _conv_weight_grad)
-        + (_pool, _pool_grad, _attention, _attention_grad)
+        for function in (
+            _slice, _pad, _scatter, _conv, _conv_input_grad, _conv_weight_grad, _pool, _pool_grad,
+            _attention, _attention_grad,
+        )
     },
-}
+}  # fmt: skip
 
 
 def run(roots, inputs, symbols):

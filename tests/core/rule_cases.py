@@ -27,10 +27,11 @@ def operands(n, m, *, special=False):
     return {
         "a": odd(n, m), "b": odd(n, m), "row": odd(m), "column": odd(n, 1), "s": real(),
         "p": np.abs(real(n, m)) + 0.5, "u": random.uniform(0.1, 0.9, (n, m)).astype("float32"),
-        "d": odd(n, m).astype("float64"), "t": real(2, n, m), "w": real(m, n), "ties": real(n, m).round(),
-        "i": whole(-9, 9, n, m), "j": whole(-3, 3, n, m) * 2 + 1, "k": whole(-9, 9, n, m).astype("int32"),
-        "mask": real(n, m) > 0, "other": real(n, m) > 0,
-        "rows": whole(-n, n, 6), "cols": whole(0, m, 6), "label": whole(0, m, n), "place": whole(0, n),
+        "d": odd(n, m).astype("float64"), "t": real(2, n, m), "w": real(m, n),
+        "i": whole(-9, 9, n, m), "j": whole(-3, 3, n, m) * 2 + 1,
+        "k": whole(-9, 9, n, m).astype("int32"), "ties": real(n, m).round(),
+        "mask": real(n, m) > 0, "other": real(n, m) > 0, "place": whole(0, n),
+        "rows": whole(-n, n, 6), "cols": whole(0, m, 6), "label": whole(0, m, n),
         "picks": whole(0, m, n, 2), "seq": real(2, 4, m + 6), "img": real(2, 4, n + 5, m + 6),
         "filters": real(6, 4, 3, 3), "depthwise": real(4, 1, 3, 3), "grouped": real(4, 2, 3, 2),
         "gain": real(4), "shift": real(4), "spread": np.abs(real(4)) + 0.5,
@@ -197,14 +198,42 @@ GENERAL = _lines("""
     F.pairwise_distance(a, b), F.local_response_norm(img, 3, 0.5), paddle.normal(1.0, 2.0, [3])
     F.conv3d(img[None], img[:, None, :2, :3, :2].tile([1, 2, 1, 1, 1]), gain[:2], [2, 1, 2], 1)
     F.max_pool3d(img[None].round(), 2), F.avg_pool3d(img[None], 3, 2, 1)
+    F.binary_cross_entropy_with_logits(a, u.detach(), pos_weight=row.exp().detach())
+    F.margin_ranking_loss(a, b, u, 0.1), F.bilinear(a, square, t.mT); LAYERS["conv3d"](img[None])
     LAYERS["gru"](q[0], sequence_length=label % 4 + 1)
 """)
+
+SPELLINGS = _lines("""
+    t.sum(dim=1, keepdim=True), t.sum(1, True), t.mean(dim=-1), t.cumsum(dim=1), t.argmax(dim=1)
+    t.transpose(1, 2), t.transpose(dim0=0, dim1=2), t.permute(2, 0, 1), t.permute(dims=[1, 0, 2])
+    t.view(-1, 2), t.reshape(2, -1), row.expand(2, -1), row.repeat(2, 3), a.view_as(w), a.ravel()
+    t.unsqueeze(dim=1), column.squeeze(dim=1), t.flatten(start_dim=1), t.unbind(dim=0), t.flip(1)
+    paddle.cat([a, b], dim=1), paddle.stack(tensors=[a, b], dim=1), t.chunk(2, dim=0)
+    t.softmax(dim=-1), t.softmax(1), F.softmax(t, dim=1, dtype="float64")
+    a.clamp(min=0), a.add(b, alpha=2), a.sub(other=b), a.mul(b), a.div(p), a.pow(exponent=2)
+    i.float(), a.double(), a.type_as(d), a.to(d), a.to("cpu"), a.to(dtype=paddle.float64), a.cpu()
+    a.new_zeros(2, 3), a.new_ones([2]), a.new_full([2], 3), paddle.ones(2, 3), paddle.randn(2, 3)
+    paddle.full(size=[2], fill_value=1.5), paddle.arange(3, device="cpu"), paddle.zeros(size=[2])
+    a.gather(1, picks), paddle.gather(input=a, dim=1, index=picks), a.index_select(1, cols)
+    F.gelu(a, "tanh"), F.gelu(a, approximate="none"), F.layer_norm(a, a.shape[1:], eps=1e-3)
+    F.normalize(a, dim=0), a.norm(dim=1), a.var(dim=1, correction=0), a.any(dim=0)
+    F.group_norm(img, 2, gain, shift, 0.1); F.pad(a, [1, 2]), F.pad(img, [1, 2], value=1.0)
+    a.narrow(1, 1, 2), t.swapaxes(0, 1), a.roll(1, dims=1), a.split_with_sizes([1, 4], 1)
+    paddle.compat.split(a, 2, dim=1), paddle.compat.nn.functional.linear(a, b), a.eq(b), a.lt(b)
+    F.scaled_dot_product_attention(q, kv, kv, is_causal=True); a.repeat_interleave(2, dim=1)
+    F.scaled_dot_product_attention(q, kv[:, :, :2], kv[:, :, 2:], square > -1, scale=0.5)
+    paddle.meshgrid(row, gain, indexing="xy"); F.conv2d(input=img, weight=filters)
+    a.round(decimals=0)
+    F.embedding(cols, w, None, None, 2.0, False), a.take_along_dim(picks, dim=1)
+""")
+"""The calls that newer releases also take as PyTorch spells them."""
 
 LAYERS = {
     "lstm": paddle.nn.LSTM(8, 3, num_layers=2, direction="bidirect"),
     "gru": paddle.nn.GRU(8, 5, direction="bidirect"),
     "rnn": paddle.nn.SimpleRNN(8, 2, activation="relu"),
-    "batch_norm": paddle.nn.BatchNorm(4),
+    "batch_norm": paddle.nn.BatchNorm(4, act="relu"),
+    "conv3d": paddle.nn.Conv3D(2, 4, [3, 1, 2], padding=1, dilation=2, groups=2),
 }
 
 

@@ -24,7 +24,7 @@ def tensor(*shape, dtype="float32", trained=False):
     return Value(Meta(shape, dtype, not trained))
 
 
-def call(function, *args, grad_enabled=True, known={}, **kwargs):  # noqa: B006
+def call(function, *args, grad_enabled=True, known=None, **kwargs):
     name = operator_name(function)
     return infer(name, function, args, kwargs, grad_enabled=grad_enabled, known=known)
 

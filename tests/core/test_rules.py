@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import primitive_oracle
 import pytest
-from rule_cases import ELEMENTWISE, GENERAL, function_of, tensors_for
+from rule_cases import ELEMENTWISE, GENERAL, SPELLINGS, function_of, tensors_for
 
 from sot_core import symbolic_translate
 from sot_core.primitives import Unlowerable, gradients, lower
@@ -103,6 +103,13 @@ def check(expression, *calls, dynamic=False):
 
 @pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
 def test_rule_agrees_with_eager(expression):
+    check(expression, tensors_for(expression, 3, 5))
+
+
+@pytest.mark.once
+@pytest.mark.skipif(not hasattr(paddle, "cat"), reason="this Paddle has no such spellings")
+@pytest.mark.parametrize("expression", SPELLINGS)
+def test_rule_takes_other_spellings(expression):
     check(expression, tensors_for(expression, 3, 5))
 
 

@@ -32,7 +32,7 @@ CHOICES = {
 }
 TEMPLATES = [
     "F.conv2d(img, filters, None, <stride>, <padding>, <stride>)",
-    "F.conv2d_transpose(img, grouped, None, <stride>, <padding>, <bit>, dilation=<stride>, groups=2)",
+    "F.conv2d_transpose(img, grouped, None, <stride>, <padding>, <bit>, dilation=<size>, groups=2)",
     "F.max_pool2d(img, <size>, <stride>, <padding>, ceil_mode=<flag>)",
     "F.avg_pool2d(img, <size>, <stride>, <padding>, <flag>, <flag>)",
     "F.avg_pool1d(seq, 3, <bit> + 1, <bit>, <flag>, <flag>)",

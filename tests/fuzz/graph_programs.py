@@ -42,7 +42,7 @@ _KEEP_EXACT = """
     paddle.index_select({x}, {any_i}.flatten()[:5] % {x}.shape[{a}], {a}); F.one_hot({i} % 3, 3)
     F.embedding({any_i} % {x}.shape[0], {x}); {x} @ {any_y}; {x} @ {y}.mT; {x}.mT @ {y}
     F.linear({x}, {any_y})
-    F.conv2d({x}[None], {x}[None, :, :2, :3].tile([{count}, 1, 1, 1]), stride={count}, padding={bit})
+    F.conv2d({x}[None], {x}[None, :, :2, :3].tile([3, 1, 1, 1]), stride={count}, padding={bit})
     F.conv2d({x}[None], {x}[:, None, :3, :3], padding=1, groups={x}.shape[0])
     F.conv2d_transpose({x}[None], {x}[:, None, :2, :2], stride={count})
     F.interpolate({x}[None], scale_factor=2)
@@ -85,21 +85,8 @@ _CONSTANTS = {
     "flag": [True, False], "integer": ["int32", "int64"], "real": ["float32", "float64"],
 }  # fmt: skip
 _SUBSCRIPTS = [
-    ":",
-    ":",
-    "0",
-    "-1",
-    "1:",
-    ":-1",
-    "::2",
-    "1::2",
-    "::-1",
-    "-2:",
-    ":3",
-    "None",
-    "1:2",
-    "[0,-1]",
-]
+    ":", ":", "0", "-1", "1:", ":-1", "::2", "1::2", "::-1", "-2:", ":3", "None", "1:2", "[0,-1]",
+]  # fmt: skip
 
 
 def _templates(text):
@@ -214,8 +201,10 @@ class _Writer:
         ) and not _suits_empty(text):
             return None
         if family == "writes":
-            # Paddle writes out of bounds when a list indexes a strided view.
-            return None if "[0,-1]" in text else self._write(text)
+            # Paddle writes out of bounds when a list or a mask indexes a strided view.
+            is_dense = all(world[each].is_contiguous() for world in self.worlds for each in used)
+            is_risky = "[0,-1]" in text or ("{m}" in template and not is_dense)
+            return None if is_risky else self._write(text)
         try:
             results = [eval(text, SCOPE | world) for world in self.worlds]
             arrays = [result.numpy().astype(float) for result in results]

@@ -142,7 +142,7 @@ def shrink(batch, backend):
             yield from (programs[:half], programs[half:])
             yield from (programs[:i] + programs[i + 1 :] for i in range(len(programs)))
         for i, program in enumerate(programs):
-            yield from (programs[:i] + (each,) + programs[i + 1 :] for each in _smaller(program))
+            yield from ((*programs[:i], each, *programs[i + 1 :]) for each in _smaller(program))
 
     while True:
         tried = (Batch(programs, batch.size_sets) for programs in candidates(batch.programs))
@@ -154,7 +154,7 @@ def shrink(batch, backend):
 
 def write_batch(seed, count):
     source = random.Random(seed)
-    if source.random() < 0.4:
+    if source.random() < 0.3:
         size_sets = tuple(dict(zip("nm", source.sample(_SIZES[3:], 2))) for _ in range(2))
     else:
         size_sets = ({axis: source.choice([0, 1, 1, *_SIZES, *_SIZES, 70]) for axis in "nm"},)

@@ -34,6 +34,7 @@ _REJECTS_CONTENTS = re.compile(
 )
 """Operators that can fail on the contents of floats. Any may on those of integers."""
 
+_NOTHING: Mapping[Value, Any] = {}
 _observations: dict[Hashable, Observation] = {}
 
 
@@ -117,7 +118,7 @@ def observe_without_rule(call: Statement, contents: Mapping[Value, Any]) -> Obse
     return _cached(_observe_blindly, call)
 
 
-def _observe_blindly(call: Statement, contents: Mapping[Value, Any] = {}) -> Observation:
+def _observe_blindly(call: Statement, contents: Mapping[Value, Any] = _NOTHING) -> Observation:
     unknown = [value for value in call.inputs if value not in contents]
     is_operator = call.name.startswith("paddle.")
     if unknown and is_operator and _SHAPED_BY_CONTENTS.search(call.name):

@@ -18,7 +18,7 @@ _Rule = Callable[..., Sequence["Node | None"]]
 def gradients(
     outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[Node]
 ) -> list[Node | None]:
-    """For each input, its gradient given the outputs' ``seeds``; ``None`` if no path leads there."""
+    """For each input, its gradient given the outputs' ``seeds``, or ``None`` without a path."""
     order = topological(outputs, known=(live := set(inputs)))
     for node in order:
         sources = node.inputs[1:] if node.op == "with_gradient" else node.inputs

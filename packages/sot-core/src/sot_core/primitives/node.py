@@ -20,60 +20,16 @@ FLOATS = ("float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 
-FLOAT_FUNCTIONS = frozenset(
-    [
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "log2",
-        "log10",
-        "sqrt",
-        "rsqrt",
-        "sigmoid",
-        "tanh",
-        "erf",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "floor",
-        "ceil",
-        "trunc",
-        "round",
-        "rint",
-        "pow",
-        "atan2",
-        "copysign",
-    ]
-)
+FLOAT_FUNCTIONS = frozenset({
+    "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "sigmoid", "tanh", "erf",
+    "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "floor",
+    "ceil", "trunc", "round", "rint", "pow", "atan2", "copysign",
+})  # fmt: skip
 """As in C: ``round`` takes halves away from zero, and ``rint`` to the even neighbour."""
-ARITHMETIC = frozenset(
-    [
-        "neg",
-        "abs",
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "rem",
-        "maximum",
-        "minimum",
-        "not",
-        "and",
-        "or",
-        "xor",
-        "shl",
-        "shr",
-    ]
-)
+ARITHMETIC = frozenset({
+    "neg", "abs", "add", "sub", "mul", "div", "rem", "maximum", "minimum", "not", "and", "or",
+    "xor", "shl", "shr",
+})  # fmt: skip
 """``div`` and ``rem`` truncate on integers, as in C, and fail on a zero divisor. ``maximum`` and
 ``minimum`` pass NaN on. ``not``, ``and``, ``or`` and ``xor`` are logical on bool, else bitwise."""
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])

@@ -1,4 +1,4 @@
-"""Makes a run's random inputs. Large dropout masks come from a vectorised twin of Paddle's generator."""
+"""Makes a run's random inputs: large dropout masks with a vectorised twin of Paddle's generator."""
 
 from __future__ import annotations
 

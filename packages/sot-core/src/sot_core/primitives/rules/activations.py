@@ -25,7 +25,7 @@ def _not_in_place(inplace: Any) -> None:
     require(not inplace, "inplace=True is not compiled")
 
 
-@lowers("F.relu _C_ops.relu")
+@lowers("F.relu _C_ops.relu _legacy_C_ops.relu")
 def relu(x: Node, inplace: bool = False) -> Node:
     """NaN gives 0."""
     _not_in_place(inplace)

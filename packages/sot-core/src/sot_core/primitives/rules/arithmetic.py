@@ -56,33 +56,10 @@ def _rounded(op: str, x: Node) -> Node:
     return call(op, x) if x.dtype in FLOATS else x
 
 
-for _op in [
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "sqrt",
-    "rsqrt",
-    "sigmoid",
-    "tanh",
-    "erf",
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "asinh",
-    "acosh",
-    "atanh",
-]:
-    _unary(f"{_op} F.{_op} _C_ops.{_op}", functools.partial(_of_floats, _op))
-for _op in ("floor", "ceil", "trunc"):
-    _unary(f"{_op} _C_ops.{_op}", functools.partial(_rounded, _op))
+_ROUNDINGS = {"floor", "ceil", "trunc"}
+for _op in prim.FLOAT_FUNCTIONS - {"round", "rint", "pow", "atan2", "copysign"}:
+    _compute = _rounded if _op in _ROUNDINGS else _of_floats
+    _unary(f"{_op} F.{_op} _C_ops.{_op}", functools.partial(_compute, _op))
 
 
 def _is_infinite(x: Node) -> Node:

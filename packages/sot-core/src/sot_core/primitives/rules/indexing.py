@@ -190,13 +190,22 @@ def narrow(x: Node, axis: Any, start: Any, length: Any) -> Node:
     return prim.narrow(x, axis, start, length)
 
 
-@lowers("gather index_select _C_ops.gather")
-def gather(x: Node, index: Any, axis: Any = None) -> Node:
-    if not isinstance(index, Node):  # As in gather(x, dim, index).
-        return take_along_axis(x, axis, index, broadcast=False)
+@lowers("index_select")
+def index_select(x: Node, index: Any, axis: Any = None) -> Node:
+    if not isinstance(index, Node):  # As in index_select(x, dim, index).
+        index, axis = axis, index
     axis = axis_of(0 if axis is None else axis, x.ndim)
-    index = prim.reshape(index, index.shape[:1])
-    return take(x, _wrapped(index, x.shape[axis]), axis)
+    return take(x, _wrapped(prim.reshape(index, index.shape[:1]), x.shape[axis]), axis)
+
+
+@lowers("gather _C_ops.gather")
+def gather(x: Node, index: Any, axis: Any = None, *, dim: Any = None) -> Node:
+    """In PyTorch's spelling, ``gather(x, dim, index)``, it is another operator."""
+    if not isinstance(index, Node):
+        index, dim = axis, index
+    if dim is None:
+        return index_select(x, index, axis)
+    return take_along_axis(x, index, dim, broadcast=False)
 
 
 def _components(x: Node, index: Node) -> list[Node]:

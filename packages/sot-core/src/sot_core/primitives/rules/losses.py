@@ -7,7 +7,7 @@ from typing import Any
 from sot_core.primitives import node as prim
 from sot_core.primitives.node import Node, cast, reduce, require, reshape, where, with_gradient
 from sot_core.primitives.node import elementwise as call
-from sot_core.primitives.rules.activations import log_softmax
+from sot_core.primitives.rules.activations import log_softmax, relu
 from sot_core.primitives.rules.arguments import axis_of, number, positions, resized
 from sot_core.primitives.rules.arithmetic import power
 from sot_core.primitives.rules.indexing import one_hot, take_along_axis
@@ -72,15 +72,16 @@ def binary_cross_entropy(
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 
-def _with_logits(logit: Node, label: Node) -> Node:
+def _with_logits(logit: Node, label: Node, emphasis: Node | float = 1) -> Node:
+    """``emphasis`` weighs the part of the loss that a positive example pays."""
     _alike(logit, label)
-    loss = call("maximum", logit, 0) - logit * label + call("log", call("exp", -abs(logit)) + 1)
-    is_ignored = label.eq(-100)
-    return with_gradient(
-        where(is_ignored, 0, loss),
-        [logit],
-        lambda g: [where(is_ignored, 0, g * (call("sigmoid", logit) - label))],
-    )
+    surprise = call("log", call("exp", -abs(logit)) + 1) + call("maximum", -logit, 0)
+    loss, is_ignored = (1 - label) * logit + surprise * emphasis, label.eq(-100)
+
+    def backward(g: Node) -> list[Node]:
+        return [where(is_ignored, 0, g * (1 - label - call("sigmoid", -logit) * emphasis))]
+
+    return with_gradient(where(is_ignored, 0, loss), [logit], backward)
 
 
 @lowers("F.binary_cross_entropy_with_logits")
@@ -89,11 +90,17 @@ def binary_cross_entropy_with_logits(
     label: Node,
     weight: Node | None = None,
     reduction: str = "mean",
-    pos_weight: None = None,
+    pos_weight: Node | None = None,
 ) -> Node:
-    require(pos_weight is None, "Paddle's releases differ on the weight of positive examples")
-    loss = _with_logits(logit, label)
+    loss = _with_logits(logit, label, 1 if pos_weight is None else label * (pos_weight - 1) + 1)
     return _reduced(loss if weight is None else loss * weight, reduction)
+
+
+@lowers("F.margin_ranking_loss")
+def margin_ranking_loss(
+    x: Node, y: Node, label: Node, margin: float = 0.0, reduction: str = "mean"
+) -> Node:
+    return _reduced(relu((y - x) * label + margin), reduction)
 
 
 @lowers("F.sigmoid_focal_loss")

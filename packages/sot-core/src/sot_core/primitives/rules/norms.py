@@ -12,6 +12,7 @@ from sot_core.primitives.rules.arguments import along, axes_of, axis_of, integer
 from sot_core.primitives.rules.rearranging import as_format, channels_first
 from sot_core.primitives.rules.reductions import count, p_norm
 from sot_core.primitives.rules.table import Written, lowers
+from sot_core.sir.symbols import hint
 
 _Average = Callable[[Node], Node]
 
@@ -90,6 +91,12 @@ def batch_norm(
 
 
 @lowers("F.group_norm")
+def group_norm_in_any_order(x: Node, num_groups: int, *options: Any, **keywords: Any) -> Node:
+    if options and not isinstance(hint(options[0]), float):  # As PyTorch orders them.
+        options, keywords = (), keywords | dict(zip(("weight", "bias", "epsilon"), options))
+    return group_norm(x, num_groups, *options, **keywords)
+
+
 def group_norm(
     x: Node,
     num_groups: int,
@@ -97,6 +104,7 @@ def group_norm(
     weight: Node | None = None,
     bias: Node | None = None,
     data_format: str = "NCHW",
+    name: str | None = None,
 ) -> Node:
     require(weight is not None, "without a weight, Paddle's gradient is not the true one")
     x = channels_first(x, data_format)

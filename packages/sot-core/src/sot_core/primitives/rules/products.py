@@ -99,6 +99,12 @@ def _contract(left: str, x: Node, right: str, y: Node, needed: str) -> tuple[str
     return "".join(batch + rows + columns), reshape(product, shape)
 
 
+@lowers("F.bilinear")
+def bilinear(x1: Node, x2: Node, weight: Node, bias: Node | None = None) -> Node:
+    y = einsum("ni,oij,nj->no", x1, weight, x2)
+    return y if bias is None else y + bias
+
+
 @lowers("F.scaled_dot_product_attention")
 def attention(
     query: Node,
