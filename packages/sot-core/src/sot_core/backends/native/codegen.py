@@ -11,9 +11,9 @@ from sot_core.backends.native.calls import Call
 from sot_core.backends.native.indexing import Index, divides, product, surely
 from sot_core.backends.native.loops import REDUCERS, STORES, Instruction, Loop, cost
 from sot_core.primitives.node import FLOATS
-from sot_core.sir.symbols import Expr, Size, same
+from sot_core.sir.symbols import Expr, Size, hint, same
 
-_WIDEST_VECTOR = 16
+_WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
 _CHUNK = 64
 """Threads share a vectorised variable in pieces of this many elements."""
 _COMBINE = {"sum": "add", "cumsum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
@@ -48,7 +48,7 @@ class _Writer:
         self.count = 0
 
         outer = loop.variables(reduced=False)
-        self.shared = outer[0] if outer and not loop.is_ordered else None
+        self.shared = None if loop.is_ordered else self._shareable(outer)
         self._nest(outer, self._sweep_all)
         if self.shared is not None:
             size = loop.sizes[self.shared]
@@ -71,6 +71,18 @@ class _Writer:
                 return False
         return all(each.dtype in ("float32", "int32", "bool") for each in varying) or any(
             each.dtype == "float32" and not each.buffer for each in varying
+        )
+
+    def _shareable(self, variables: Sequence[int]) -> int | None:
+        """The variable to divide among threads: the outermost that is long enough to go round."""
+        totals = [each.index for each in self.code if each.op == "accumulate" and each.index]
+        lengths = {
+            variable: hint(self.loop.sizes[variable]) // (_CHUNK if self._is_lanes(variable) else 1)
+            for variable in variables
+            if not any(same(index.strides[variable], 0) for index in totals)
+        }
+        return max(
+            lengths, key=lambda variable: min(lengths[variable], _ENOUGH_PIECES), default=None
         )
 
     def _may_collide(self, scatter: Instruction) -> bool:

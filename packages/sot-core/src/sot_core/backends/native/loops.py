@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Optional
@@ -130,13 +131,19 @@ class Loop:
 
     def memory_order(self, default: Sequence[int]) -> list[int]:
         """The variables from the longest stride to the shortest. Larger operands decide first."""
-        loads = [index.strides for each, index in self.accesses() if each.op == "load"]
-        steps = [[abs(hint(stride)) for stride in strides] for strides in loads]
+        dependence, steps = self.dependence(), []
+        for each, index in self.accesses():
+            if each.op == "load":
+                own = [abs(hint(stride)) for stride in index.strides]
+                # Computed indices jump about, so they go outside any walk along neighbours.
+                jumps = dependence[each.args[0]] if each.args and 1 in own else 0
+                steps.append([math.inf if jumps >> v & 1 else step for v, step in enumerate(own)])
         steps.sort(key=lambda each: -estimate(n for n, step in zip(self.sizes, each) if step))
 
         @functools.cache
         def compare(left: int, right: int) -> int:
-            gaps = (each[left] - each[right] for each in steps if each[left] and each[right])
+            pairs = ((each[left], each[right]) for each in steps if each[left] and each[right])
+            gaps = ((a > b) - (a < b) for a, b in pairs)
             return next(filter(None, gaps), 0)
 
         order: list[int] = []

@@ -73,7 +73,7 @@ def plan(run: Run) -> Plan:
     }
     recompute_activations([*results, *checks], grads)
     saved, direct = choose_saved(
-        [*results, *checks], grads, weights | {*sources[len(run.inputs) :]}
+        [*sources, *results, *checks], grads, weights | {*sources[len(run.inputs) :]}
     )
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
     stand_ins = [prim.placeholder(node.shape, node.dtype) for node in saved]
