@@ -189,6 +189,24 @@ class TestAutograd:
 
         agrees(scenario)
 
+    def test_a_buffer_may_change_before_backward_if_only_copies_were_saved(self):
+        class Contrastive(nn.Layer):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("queue", noise(4, 4))
+
+            def forward(self, x):
+                return (x @ self.queue.clone().detach() * self.queue.exp()).sum()
+
+        def scenario(jit):
+            layer, x = Contrastive(), noise(4, 4, trains=True)
+            loss = jit(layer)(x)
+            layer.queue[0] = 5
+            loss.backward()
+            return x.grad
+
+        agrees(scenario)
+
     def test_changing_what_backward_reads_is_an_error(self):
         x, factor = noise(4, trains=True), noise(4)
         loss = native(lambda x, factor: (x * factor).sum())(x, factor)

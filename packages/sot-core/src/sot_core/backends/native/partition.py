@@ -7,6 +7,7 @@ tell: before a write that another tensor would see, and where gradients can part
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -77,6 +78,10 @@ class _Uses:
             sinks = self.sinks_of([*statement.outputs, *written]) if statement.grad_enabled else 0
             self.sinks[statement] = sinks
             self._reach(statement.inputs, sinks)
+
+    @functools.cached_property
+    def has_gradients(self) -> bool:
+        return any(self.sinks.values())
 
     def _reach(self, values: Iterable[Value], sinks: int) -> None:
         for value in values:
@@ -188,7 +193,9 @@ class _Cutter:
         if statement.is_fallible:
             run.fallible += [*lowered.results.values(), *lowered.writes.values()]
         for value, node in (*lowered.writes.items(), *lowered.results.items()):
-            self.nodes[tensor(value)] = node
+            # A copy stays one, since the backward pass may need it after the original has changed.
+            is_copy = _is_an_input(node) and (value.base is None or value in lowered.writes)
+            self.nodes[tensor(value)] = _copy(node) if is_copy and self.uses.has_gradients else node
         for value in statement.outputs:
             self.defined[value] = statement
             self.sharers[value.storage].append(value)
@@ -250,3 +257,13 @@ def _flat(node: Node) -> Node:
     while node.op in ("reshape", "detach"):
         node = node.inputs[0]
     return node
+
+
+def _is_an_input(node: Node) -> bool:
+    while node.op in (*prim.VIEWS, "detach", "with_gradient"):
+        node = node.inputs[0]
+    return node.op == "input"
+
+
+def _copy(node: Node) -> Node:
+    return Node("cast", (node,), node.shape, node.dtype)

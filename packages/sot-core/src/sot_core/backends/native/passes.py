@@ -68,13 +68,11 @@ def plan(run: Run) -> Plan:
     if derivative is None:
         return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
 
-    weights = {
-        node for value, node in run.inputs.items() if value.is_weight and value not in run.writes
-    }
+    # Buffers and data may change before the backward pass, as long as eager's does not read them.
+    stable = {node for value, node in run.inputs.items() if value.is_weight and node in trained}
+    stable.update(draw.node for draw in run.draws)
     recompute_activations([*results, *checks], grads)
-    saved, direct = choose_saved(
-        [*sources, *results, *checks], grads, weights | {*sources[len(run.inputs) :]}
-    )
+    saved, direct = choose_saved([*sources, *results, *checks], grads, stable)
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
     stand_ins = [prim.placeholder(node.shape, node.dtype) for node in saved]
     grads = simplify(grads, dict(zip(saved, stand_ins)).get)

@@ -24,6 +24,10 @@ _EMPTY = (
     "_ZN6paddle12experimental5emptyERKNS0_12IntArrayBaseINS_6TensorEEEN3phi8DataTypeERKNS6_5PlaceE"
 )
 _EMPTY_ENDINGS = "", "NS_8optionalIPS2_EE"
+_AUTOGRAD = (
+    "_ZN3egr10EagerUtils13autograd_metaEPN6paddle6TensorE",
+    "_ZN3egr20PassStopGradientIter5visitEPNS_12AutogradMetaE",
+)
 _MAX_RANK, _ANY_SIZE = 9, -1
 _DTYPES = {int(each): each for each in core.DataType.__members__.values()}
 _DTYPE_NUMBERS = {dtype_name(each): number for number, each in _DTYPES.items()}
@@ -77,6 +81,7 @@ def exported(name: str) -> int:
 def is_connected() -> bool:
     """Whether this build of Paddle exports what the extension calls, and it works as expected."""
     addresses = [exported(f"_ZNK6paddle6Tensor{len(name)}{name}Ev") for name in _ACCESSORS.split()]
+    addresses += map(exported, _AUTOGRAD)
     if not all(addresses):
         return False
     empty = max(exported(_EMPTY + ending) for ending in _EMPTY_ENDINGS) * RETURNS_BY_POINTER

@@ -15,12 +15,20 @@ typedef struct {
     bool is_from_tensor;
 } IntArray;
 
+/* Paddle's visitor for the flag. Python's setter would also make a node, which costs far more. */
+typedef struct {
+    void *methods;
+    bool value;
+} StopGradient;
+
 static struct {
     bool (*initialized)(void *), (*is_dense)(void *), (*is_cpu)(void *), (*is_contiguous)(void *);
     int (*dtype)(void *);
     const DDim *(*dims)(void *), *(*strides)(void *);
     char *(*data)(void *);
     const void *(*place)(void *);
+    void *(*autograd_meta)(void *);
+    void (*set_stop_gradient)(const StopGradient *, void *meta);
     /* May be NULL. The first argument is where C++ builds the result. */
     void (*empty)(void *, const IntArray *, int dtype, const void *place, void *no_output);
 } paddle;
@@ -108,7 +116,7 @@ static PyObject *empty(const Description *description) {
 PyObject *tensor_new(const Description *description) {
     PyObject *tensor = empty(description);
     if (tensor && description->needs_gradient)
-        if (PyObject_GenericSetAttr(tensor, stop_gradient_name, Py_False)) Py_CLEAR(tensor);
+        paddle.set_stop_gradient(&(StopGradient){NULL, false}, paddle.autograd_meta(inner(tensor)));
     return tensor;
 }
 
