@@ -21,7 +21,7 @@ from sot_core.runtime.pauses import REDO, Pause, Plan, hand_over
 from sot_core.tracer import budgets, stubs
 from sot_core.tracer.frames import Author, author_of
 from sot_core.tracer.polyfills.protocol import call_root
-from sot_core.tracer.registry import meaning_of, means
+from sot_core.tracer.registry import may_have_meaning, meaning_of, means
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LONGEST_SEARCHED = 64
@@ -160,7 +160,7 @@ def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callab
         skip_code(code)
         return None
     state = (function, *parameters)
-    if meaning_of(function):
+    if may_have_meaning(code):
         finish, args, _ = hand_over(context.entry(function), state).call  # type: ignore[misc]
         return functools.partial(finish, *args)
     if not _has_tensors(parameters, depth=2):

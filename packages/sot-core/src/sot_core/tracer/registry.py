@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, Union
@@ -18,6 +20,7 @@ Meaning = Callable[..., Outcome]
 M = TypeVar("M", bound=Meaning)
 
 _MEANINGS: dict[int, tuple[Any, Meaning]] = {}
+_CODES: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
 
 def means(*functions: Any) -> Callable[[M], M]:
@@ -27,10 +30,12 @@ def means(*functions: Any) -> Callable[[M], M]:
         for function in functions:
             key = id(function)
             try:
-                holder = weakref.ref(function, lambda _, key=key: _MEANINGS.pop(key, None))  # type: ignore[misc]
+                holder = weakref.ref(function, functools.partial(_MEANINGS.pop, key))
             except TypeError:
                 holder = function
             _MEANINGS[key] = holder, meaning
+            if type(function) is types.FunctionType:
+                _CODES.add(function.__code__)
         return meaning
 
     return register
@@ -52,6 +57,11 @@ def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Any]:
 def meaning_of(function: Any) -> Meaning | None:
     entry = _MEANINGS.get(id(function))
     return entry[1] if entry else None
+
+
+def may_have_meaning(code: types.CodeType) -> bool:
+    """For the frame hook: before Python 3.11, a frame does not know which function it runs."""
+    return code in _CODES
 
 
 def methods(classes: tuple[type, ...], *names: str) -> list[Any]:
