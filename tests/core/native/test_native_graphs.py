@@ -179,6 +179,19 @@ class TestAutograd:
 
         agrees(scenario)
 
+    def test_a_result_that_the_backward_pass_reads_too(self):
+        def function(x, weight):
+            hidden = F.relu(x @ weight)
+            return hidden.detach(), hidden @ weight
+
+        def scenario(jit):
+            x, weight = noise(8, 32, trains=True), noise(32, 32, trains=True)
+            hidden, y = jit(function)(x, weight)
+            y.mean().backward()
+            return hidden, x.grad, weight.grad
+
+        agrees(scenario)
+
     def test_a_gradient_penalty_through_a_convolution(self):
         def scenario(jit):
             layer, x = nn.Conv2D(2, 4, 3, 2, 1), noise(2, 2, 7, 6, trains=True)
@@ -236,6 +249,26 @@ class TestCalls:
             return results, x.grad, paddle.rand([2])
 
         agrees(scenario)
+
+    @pytest.mark.parametrize(
+        "masked",
+        [
+            lambda scores, hidden: scores / 4 + hidden.astype("float32") * -1e4,
+            lambda scores, hidden: (0.25 * scores).masked_fill(hidden, -float("inf")),
+        ],
+    )
+    def test_attention_written_by_hand_becomes_one_kernel(self, masked, compiled_events):
+        def function(q, k, v, hidden):
+            return F.softmax(masked(q * 0.5 @ k.transpose([0, 2, 1]), hidden)) @ v
+
+        def scenario(jit):
+            operands = noise(2, 5, 8, trains=True), *(noise(2, 7, n, trains=True) for n in (8, 3))
+            result = jit(function)(*operands, paddle.ones([5, 7]).triu(1) > 0)
+            result.backward(noise(2, 5, 3))
+            return result, [each.grad for each in operands]
+
+        agrees(scenario)
+        assert "sot_attention" in compiled_events[0].source
 
     def test_a_new_size_or_factor_compiles_nothing(self, compiled_events):
         def scenario(jit):

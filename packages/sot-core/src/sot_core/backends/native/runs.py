@@ -68,6 +68,8 @@ class CompiledRun:
         self, run: Run, graph: Graph, plan: Plan, assumptions: Sequence[Expr], build: Build
     ) -> None:
         self.sources, self.derivative = plan.sources, plan.derivative
+        self.is_differentiated_twice = False
+        """Then replay is the quicker way, since eager autograd needs every intermediate tensor."""
         self._replay, self._assumptions = graph.replay, assumptions
         self._draws = Draws(run.draws) if run.draws else None
         self._count = len(run.inputs)
@@ -75,10 +77,8 @@ class CompiledRun:
         self._names = [symbol.name for symbol in symbols]
         self._has_floats = any(type(symbol.hint) is float for symbol in symbols)
         self._is_plain = not (plan.derivative or run.draws)
-        buffers = (buffer for call in calls_of(plan) for buffer, _ in call.pointers)
-        saved = (
-            arena.side_by_side(b for b in buffers if b.home == "saved") if plan.backward else None
-        )
+        buffers = (b for call in calls_of(plan) for b, _ in call.pointers if b.home == "saved")
+        saved = arena.side_by_side(buffers) if plan.backward else None
         self._forward = Template(plan.forward, build, saved, is_backward=False)
         self._backward = plan.backward and Template(plan.backward, build, saved, is_backward=True)
         self._bindings: dict[object, _Binding] = {}
@@ -99,7 +99,7 @@ class CompiledRun:
             if len(self._bindings) >= _MOST_BINDINGS:
                 self._bindings.clear()
             binding = self._bindings[key] = self._bind(numbers)
-        if binding.forward is None:
+        if binding.forward is None or self.is_differentiated_twice:
             return self._replay(*arguments)
         if self._is_plain:
             return binding.forward(*arguments)
@@ -111,7 +111,8 @@ class CompiledRun:
             return self._replay(*arguments)
         if (derivative := self.derivative) is None:
             return outputs
-        tape = _Tape(self.sources, derivative, binding, inputs, outputs[-1])
+        read = [inputs[place] for place in derivative.read]
+        tape = _Tape(self, binding, inputs, read, outputs[-1])
         trained = [inputs[place] for place in derivative.inputs]
         autograd.join(tape, trained, tuple([outputs[place] for place in derivative.outputs]))
         return outputs[:-1]
@@ -127,21 +128,21 @@ class CompiledRun:
 
 
 class _Tape(autograd.Tape):
-    __slots__ = ("binding", "derivative", "inputs", "read", "saved", "sources", "versions")
+    __slots__ = ("binding", "inputs", "owner", "read", "saved", "versions")
 
     def __init__(
-        self, sources: Any, derivative: Derivative, binding: _Binding, inputs: Any, saved: Any
+        self, owner: CompiledRun, binding: _Binding, inputs: Any, read: list[Any], saved: Any
     ) -> None:
-        self.sources, self.derivative, self.binding = sources, derivative, binding
-        self.inputs, self.saved = inputs, saved
-        self.read = [inputs[place] for place in derivative.read]
-        self.versions = list(map(_version, self.read))
+        self.owner, self.binding, self.inputs = owner, binding, inputs
+        self.read, self.versions, self.saved = read, list(map(_version, read)), saved
 
     def gradients(self, seeds: Sequence[Any], *, create_graph: bool) -> Sequence[Any]:
         if list(map(_version, self.read)) != self.versions:
             raise autograd.StaleTensor
-        program, derivative = self.binding.backward, self.derivative
+        program, owner = self.binding.backward, self.owner
         if program and not create_graph and (found := program(self.saved, *self.read, *seeds)):
             return found
-        given = dict(zip((*self.sources, *derivative.seeds), (*self.inputs, *seeds)))
-        return tuple(interpreter.evaluate(derivative.gradients, given, self.binding.symbols))
+        assert owner.derivative
+        owner.is_differentiated_twice |= create_graph
+        given = dict(zip((*owner.sources, *owner.derivative.seeds), (*self.inputs, *seeds)))
+        return interpreter.evaluate(owner.derivative.gradients, given, self.binding.symbols)

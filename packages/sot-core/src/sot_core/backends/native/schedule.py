@@ -52,10 +52,11 @@ class Schedule:
         self._copies: dict[object, View] = {}
         self._targets: dict[Node, View] = {}
         self._preferred: dict[Node, Sequence[int]] = {}
+        private = set(map(beneath_views, kept))
         for node, view in outputs:
             while node.op == "reshape":
                 node = node.inputs[0]
-            if node not in kept:
+            if node not in private:
                 target = view._replace(shape=node.shape, strides=dense_strides(node.shape))
                 self._targets.setdefault(node, target)
         nodes = _by_depth([*(node for node, _ in outputs), *kept], given)
