@@ -28,6 +28,11 @@ FINDINGS = {
     "vars_of_an_object_with_slots": """
         call(lambda o: vars(o), Slotted(1, []))
     """,
+    "stop_iteration_thrown_into_an_unstarted_generator": """
+        def helper():
+            yield 1
+        call(lambda: helper().throw(StopIteration(3)))
+    """,
 }
 
 

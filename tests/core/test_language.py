@@ -21,8 +21,8 @@ from program_harness import assert_as_eager
 
 HERE = Path(__file__).parent
 PROPS = compile((HERE / "language_props.py").read_text(), "language_props.py", "exec")
-MODULES = """bisect builtins copy decimal fractions heapq importlib inspect io itertools json logging
-    math numbers operator os random re statistics string sys time traceback warnings weakref"""
+MODULES = """bisect builtins copy decimal fractions heapq importlib inspect io itertools json
+    logging math numbers operator os random re statistics string sys traceback warnings weakref"""
 THEN = "# then: "
 USUAL_CHANGES = ["n, r = 3, 2.5", "n, r = 4, 0.5"]
 

@@ -61,7 +61,7 @@ EXPRESSIONS = {
         functools.reduce(operator.add, $iterable, 0) ¦ functools.partial(max, $int)($int)
         collections.Counter($iterable)[1] ¦ len(collections.deque($iterable, 2))
         $queue.popleft() ¦ $queue[$int] ¦ heapq.heappop($list) ¦ {Key($int): 1}.get(Key($int), 0)
-        len({id($box), id($box), id($list)}) ¦ len({Pair($int, 1), ($int, 1)}) ¦ $list.index($int)
+        len({id(o), id(p), id(xs)}) ¦ len({Pair($int, 1), ($int, 1)}) ¦ $list.index($int)
         math.gcd($int, $int) ¦ ($int).bit_length() ¦ vars($box).get($key, 0) ¦ len($any)
         sorted([Key($int), Key($int), Key(1)])[1].a ¦ $tensor.size ¦ ($int >> ($int % 3))
         (lambda f: f(f, $int % 3))(lambda f, m: m and f(f, m - 1) + $int) ¦ int($bool)""",
@@ -107,7 +107,7 @@ EXPRESSIONS = {
         ($box is $box) ¦ ($tensor is $tensor) ¦ ($dict is not $dict) ¦ ($list $comparison $list)
         ($dict == $dict) ¦ ($str == $str) ¦ isinstance($box, Child) ¦ hasattr($box, $key)
         any($bool for n in $bounded) ¦ all($iterable) ¦ ($any is None) ¦ ($set <= $set)
-        (sys.exc_info()[0] is None) ¦ $decision ¦ ($dict.keys() & {$key}) ¦ (id($list) == id($list))""",
+        (sys.exc_info()[0] is None) ¦ $decision ¦ ($dict.keys() & {$key}) ¦ (id(xs) == id(ys))""",
     "any": "$int ¦ $list ¦ $tensor ¦ $box ¦ $dict ¦ $float ¦ $str ¦ $set ¦ ($any, $any)",
 }
 SIMPLE_STATEMENTS = """@int = $int ¦ @int += $int ¦ @int, @int = $int, $int ¦ @float = $float
@@ -233,6 +233,7 @@ class Writer:
         self.random = random.Random(seed)
         self.break_rate = self.random.choice([0, 0, 0.02, 0.05, 0.1])
         self.fallback_rate = self.random.choice([0, 0, 0, 0.1])
+        self.size = self.random.choice([1, 1, 2])
         self.scope = Scope()
         self.functions, self.generators, self.guarded_generators = [], [], []
         self.statements_left = self.serial = self.nesting = 0
@@ -243,12 +244,14 @@ class Writer:
         method = self.body(["o", "n", "x"], statements=1)
         self.in_method = False
         parts = [self.fill(CLASSES.replace("$method", _indent(method)), 0)]
-        for _ in range(self.random.randrange(3)):
-            parts.append(self.function(statements=2))
+        for _ in range(self.random.randint(0, self.size)):
+            parts.append(self.function(self.size))
         parameters = self.random.sample(ALL_NAMES, self.random.randint(4, 10))
         parameters += ["x"] * ("x" not in parameters)
         parts.append(f"def main({', '.join(parameters)}):")
-        parts.append(self.body(parameters, self.random.randint(1, 4), result="x + 1, $any"))
+        parts.append(
+            self.body(parameters, self.random.randint(1, 2 * self.size), result="x + 1, $any")
+        )
         parts.append(self.fill(SETTING, 0))
         for _ in range(3):
             call = f"call(main, {', '.join(parameters)})"
@@ -311,7 +314,7 @@ class Writer:
             return self.yielding()
         if self.nesting < 3 and self.statements_left >= 0 and chance() < 0.5:
             return self.compound()
-        text = self.choose(RARE_STATEMENTS if chance() < 0.03 else SIMPLE_STATEMENTS, 2)
+        text = self.choose(RARE_STATEMENTS if chance() < 0.03 else SIMPLE_STATEMENTS, self.size)
         return re.sub(r"^spare_\w+ .?= ([^=]*)$", r"log.append((\1))", text)
 
     def compound(self):
@@ -321,7 +324,7 @@ class Writer:
         scope, may_yield = self.scope, self.scope.may_yield
         # When a dropped generator runs its handlers is up to the garbage collector.
         scope.may_yield &= bool(scope.yields) or not template.startswith(("try", "with"))
-        text = self.fill(template.replace("$counter", f"c{self.serial}"), 2)
+        text = self.fill(template.replace("$counter", f"c{self.serial}"), self.size)
         scope.may_yield = may_yield
         self.nesting -= 1
         return text
@@ -336,7 +339,7 @@ class Writer:
 
     def block(self, *endings):
         known = [list(each) for each in (self.functions, self.generators, self.guarded_generators)]
-        lines = [self.statement() for _ in range(self.random.randint(1, 2))]
+        lines = [self.statement() for _ in range(self.random.randint(1, self.size))]
         self.functions, self.generators, self.guarded_generators = known
         return _indent("\n".join([*lines, *(self.fill(ending, 1) for ending in endings)]))
 

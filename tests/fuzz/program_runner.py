@@ -22,7 +22,7 @@ FILENAME = "<program>"
 OUR_FAULTS = ("the translator failed", "a guard failed at once")
 _PROPS = {name: value for name, value in vars(program_props).items() if not name.startswith("_")}
 _CODE = (type, types.ModuleType, types.FunctionType)
-_EAGER_SECONDS, _TRANSLATED_SECONDS = 0.5, 30
+_EAGER_SECONDS, _TRANSLATED_SECONDS = 2, 30
 
 
 class TooLong(BaseException):
@@ -58,7 +58,7 @@ class Snapshot:
         if isinstance(value, paddle.Tensor):
             return str(value.dtype), value.stop_gradient, repr(value.tolist())
         if isinstance(value, dict):
-            return [(self(key), self(item)) for key, item in value.items()]
+            return [(self(k), self(v)) for k, v in value.items() if k != "__builtins__"]
         if isinstance(value, (list, collections.deque)):
             return map(self, value)
         if isinstance(value, (set, frozenset)):

@@ -163,7 +163,7 @@ class Writer:
 
     def _fill_attributes(self, attributes: Value, owner: str) -> None:
         assert isinstance(attributes, Object)
-        if self.is_at_hand(attributes):
+        if self.is_at_hand(attributes) or attributes.cls is not dict:
             self.lines.append(self.call(_adopt_dict, owner, self.value(attributes)))
         else:
             self._fill(attributes, self._assign(attributes, self.call(real_dict, owner)))

@@ -13,6 +13,7 @@ import numpy as np
 from sot_core.bytecode.composites import type_name
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import DygraphInconsistentWithStaticBreak
+from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import folding
 from sot_core.tracer.calls import call_method, is_plain_method
 from sot_core.tracer.containers import items_of, scalar_of
@@ -24,7 +25,6 @@ from sot_core.tracer.values import (
     NOTHING,
     Constant,
     Object,
-    Raised,
     Symbolic,
     Tensor,
     Value,
@@ -98,8 +98,10 @@ def builtin_getattribute(t: Tracer, base: type, owner: Value, name: str) -> Outc
     return found() if callable(found) else found
 
 
-def no_attribute(t: Tracer, owner: Value, name: str) -> Raised:
+def no_attribute(t: Tracer, owner: Value, name: str) -> Exception:
     owner, cls = t.look(owner), t.type_of(owner)
+    if type(type_lookup(cls, name, None)) is types.MemberDescriptorType:
+        return _refusal(t, owner, name, getattr, {"__slots__": (name,)})
     if issubclass(cls, type):
         message = f"type object {owner.value.__name__!r} has no attribute {name!r}"  # type: ignore[attr-defined]
     elif issubclass(cls, types.ModuleType):
@@ -279,24 +281,29 @@ def set_attribute(t: Tracer, base: type, owner: Value, name: str, value: Value) 
         raise unsupported(f"changing {name} of a {cls.__name__}")
     if table is None or (value is NOTHING and not table.get(name)):
         members: dict[str, Any] = {name: None} if member else {}
-        raise _refusal(t, owner, name, value, members if table else {"__slots__": (), **members})
+        slots = {} if table else {"__slots__": ()}
+        raise _refusal(t, owner, name, _change(value), members | slots)
     table.delete(name) if value is NOTHING else table.set(name, value)
     return NONE
 
 
-def _refusal(t: Tracer, owner: Value, name: str, value: Value, members: Any) -> Exception:
+def _refusal(t: Tracer, owner: Value, name: str, action: Any, members: Any) -> Exception:
     """CPython's own error, which a class with the same name and these members gives too."""
     cls = t.type_of(owner)
     if all(is_written_in_python(each) or each in (object, tuple) for each in cls.__mro__):
-        namesake = type(cls.__name__, (), {"__qualname__": cls.__qualname__, **members})()
+        names = {"__qualname__": cls.__qualname__, "__module__": cls.__module__}
         try:
-            delattr(namesake, name) if value is NOTHING else setattr(namesake, name, None)
+            action(type(cls.__name__, (), {**names, **members})(), name)
         except AttributeError as real:
             raised = error(AttributeError, *real.args)
             if getattr(real, "name", None):
                 raised.exception.fields |= {"name": Constant(name), "obj": owner}  # type: ignore[attr-defined]
             return raised
-    return unsupported(f"changing {name} of a {cls.__name__}")
+    return unsupported(f"the attribute {name} of this {cls.__name__}")
+
+
+def _change(value: Value) -> Any:
+    return delattr if value is NOTHING else lambda owner, name: setattr(owner, name, None)
 
 
 def _set_through(t: Tracer, member: Value, owner: Value, name: str, value: Value) -> Outcome:
@@ -308,7 +315,7 @@ def _set_through(t: Tracer, member: Value, owner: Value, name: str, value: Value
     if getattr(getattr(method, "value", None), "__objclass__", None) is property:
         method = get_field(t, member, "fdel" if value is NOTHING else "fset")
         if method is None or t.is_singleton(method, None):
-            raise _refusal(t, owner, name, value, {name: property()})
+            raise _refusal(t, owner, name, _change(value), {name: property()})
     else:
         owner, args = member, [owner, *args]
     if method is None or t.is_singleton(method, None):
@@ -344,9 +351,10 @@ def _set_member(t: Tracer, descriptor: Any, owner: Value, value: Value) -> Outco
     if meaning := SETTERS.get(descriptor):
         return meaning(t, owner, value)
     if name == "__dict__" and type(owner) is Object and not (owner.source or owner.recipe):
-        if t.type_of(value) is dict or (value is owner and issubclass(owner.cls, dict)):
-            owner.fields[name] = value
-            return NONE
+        if not issubclass(t.type_of(value), dict):
+            raise unsupported("a __dict__ that is no dict")
+        owner.fields[name] = value
+        return NONE
     is_slot = type(descriptor) is types.MemberDescriptorType and "__slots__" in vars(base)
     if value is NOTHING:
         allowed = is_slot and get_field(t, owner, name) is not None

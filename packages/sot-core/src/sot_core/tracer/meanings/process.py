@@ -210,6 +210,11 @@ def _import(
     return modules.get(path) and modules.get(path if wanted or dots else path.partition(".")[0])
 
 
+@means(importlib.import_module)
+def _import_module(t: Tracer, /, name: Value) -> Outcome:
+    return _import(t, name, NONE, NONE, Constant(("__name__",)))
+
+
 @means(contextvars.ContextVar.get)
 def _context_variable(t: Tracer, variable: Value, default: Value | None = None, /) -> Outcome:
     variable = t.look(variable)

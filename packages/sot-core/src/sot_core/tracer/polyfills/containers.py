@@ -66,6 +66,11 @@ def _extend_deque(queue: Any, iterable: Any, /) -> None:
         deque.append(queue, item)
 
 
+@stands_for(*methods((deque,), "__bool__"))
+def _has_items(queue: Any, /) -> bool:
+    return deque.__len__(queue) != 0
+
+
 @stands_for(deque.extendleft)
 def _extend_deque_left(queue: Any, iterable: Any, /) -> None:
     for item in list(queue) if iterable is queue else iterable:

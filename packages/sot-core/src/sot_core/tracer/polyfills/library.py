@@ -9,6 +9,7 @@ import functools
 import heapq
 import operator
 import types
+import typing
 from typing import Any
 
 from sot_core.tracer.polyfills import for_real
@@ -77,6 +78,12 @@ def _cached(member: Any, instance: Any, owner: Any = None) -> Any:
     if member.attrname not in cache:
         cache[member.attrname] = member.func(instance)
     return cache[member.attrname]
+
+
+if hasattr(typing, "_generic_class_getitem"):
+    stands_for(vars(typing.Generic)["__class_getitem__"])(
+        lambda cls, key, /: typing._generic_class_getitem(cls, key)  # type: ignore[attr-defined]
+    )
 
 
 class _Ranked:
