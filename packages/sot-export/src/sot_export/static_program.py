@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.autograd.backward_utils import ValueSet
+from paddle.autograd.backward_utils import ValueDict
 from paddle.base import framework, unique_name
 
 from sot_core import Expr, Statement, Value, leaves, map_leaves
@@ -93,19 +93,27 @@ def _new_program() -> Iterator[tuple[Any, Any]]:
 
 
 def _protect_shared_values(program: Any) -> None:
-    """Gives a copy to each operator that might overwrite a value that is still needed.
+    """Copies each value that is still needed after an operator that might overwrite it.
 
     Paddle Inference 3.3 runs an operator in place after it has changed the input's layout from
     oneDNN's, but that change makes no copy. ``y.pow(2) + y`` then adds the square twice.
     """
-    needed = ValueSet()
-    for operator in reversed(program.global_block().ops):
+    operators = program.global_block().ops
+    last_uses, copies = ValueDict(), ValueDict()
+    for index, operator in enumerate(operators):
+        for source in operator.operands_source():
+            last_uses[source] = index
+    for index, operator in enumerate(operators):
         name, sources = operator.name().removeprefix("pd_op."), operator.operands_source()
+        for position, source in enumerate(sources):
+            if source in copies:
+                operator.operand(position).set_source(copies[source])
         is_risky = hasattr(paddle._C_ops, f"{name}_") and name not in _ONEDNN_OPERATORS
-        if is_risky and sources and sources[0] in needed and sources[0].dtype == paddle.float32:
+        first = sources[0] if is_risky and sources else None
+        if first is not None and last_uses[first] > index and first.dtype == paddle.float32:
+            # Later operators get the copy: two copies of one value would be merged again.
             paddle.pir.set_insertion_point(operator)
-            operator.operand(0).set_source(paddle.scale(sources[0], 1.0))
-        needed.update(each for each in sources if each.initialized())
+            copies[first] = paddle.scale(operator.operand_source(0), 1.0)
     paddle.pir.reset_insertion_point_to_end()
 
 
