@@ -1,9 +1,9 @@
-/* Attention in blocks, with an online softmax: the matrix of scores never exists as a whole, and the
- * backward pass computes it again.
+/* Attention in blocks, with an online softmax: the matrix of scores never exists as a whole, and
+ * the backward pass computes it again.
  *
  * The softmax is Paddle's. It raises each score that lies more than 64 below the largest to that
- * floor, and does the same to NaN, except in the keys that are left after the last group of eight. So
- * a row that is masked with -inf throughout gets equal weights if the keys are a multiple of eight.
+ * floor, and does the same to NaN, except in the keys that are left after the last group of eight.
+ * So a row that is masked with -inf throughout gets equal weights if the keys come in eights.
  */
 #include "real.h"
 #include "vmath.h"
@@ -29,21 +29,24 @@ SOT_INLINE sot_matrix rows_from(sot_matrix x, int64_t first) {
 }
 
 /* c = a @ b, or c += a @ b. */
-NOINLINE void multiply(sot_matrix c, sot_matrix a, sot_matrix b, int64_t b_panel, int64_t m, int64_t n,
-                       int64_t k, int accumulates) {
+NOINLINE void multiply(sot_matrix c, sot_matrix a, sot_matrix b, int64_t b_panel, int64_t m,
+                       int64_t n, int64_t k, int accumulates) {
     sot_product p = {m, n, k, a, b, c, 1, {.addend = accumulates ? c.data : NULL}, b_panel};
     sot_tile_float32(&p);
 }
 
 /* Lays the rows out as the columns of b, in panels, and returns the end of what it wrote. */
-NOINLINE float *pack_transposed(float *packed, const float *from, int64_t row, int64_t rows, int64_t depth) {
+NOINLINE float *pack_transposed(float *packed, const float *from, int64_t row, int64_t rows,
+                                int64_t depth) {
     for (int64_t i = 0; i < rows; i += PANEL)
-        transpose_matrix(packed + i * depth, PANEL, from + i * row, row, min(PANEL, rows - i), depth);
+        transpose_matrix(packed + i * depth, PANEL, from + i * row, row, min(PANEL, rows - i),
+                         depth);
     return packed + round_up(rows, PANEL) * depth;
 }
 
 /* Rows that lie far apart, as those of one head do, would crowd a few sets of the cache. */
-NOINLINE sot_matrix pack_rows(float *packed, const float *from, int64_t row, int64_t rows, int64_t depth) {
+NOINLINE sot_matrix pack_rows(float *packed, const float *from, int64_t row, int64_t rows,
+                              int64_t depth) {
     const int64_t padded = round_up(depth, VF);
     for (int64_t i = 0; i < rows; i++) copy_run(packed + i * padded, from + i * row, depth);
     return rows_of(packed, padded);
@@ -83,13 +86,18 @@ static int64_t count_visible_keys(block *b) {
     if (a->keys <= 2 * VF) return a->keys;
     const int64_t last_query = b->first_query + b->queries - 1;
     const float *masks = a->mask.data ? row_of(&a->mask, b->batch, b->head, b->first_query) : NULL;
-    const int hides_last_key = masks && masks[(b->queries - 1) * a->mask.row + (a->keys - 1) * a->mask.column] < 16 * FLOOR;
+    const int hides_last_key =
+        masks &&
+        masks[(b->queries - 1) * a->mask.row + (a->keys - 1) * a->mask.column] < 16 * FLOOR;
     if (!(a->causal ? last_query + 1 < a->keys : hides_last_key)) return a->keys;
     if (b->key_bound < 0)
-        b->key_bound = magnitude(row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth) +
-                       0 * magnitude(row_of(&a->v, b->batch, b->key_head, 0), a->v.row, a->keys, a->value_depth);
+        b->key_bound =
+            magnitude(row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth) +
+            0 * magnitude(row_of(&a->v, b->batch, b->key_head, 0), a->v.row, a->keys,
+                          a->value_depth);
     const float *q = row_of(&a->q, b->batch, b->head, b->first_query);
-    const float score_bound = magnitude(q, a->q.row, b->queries, a->depth) * b->key_bound * a->depth * __builtin_fabsf(a->scale);
+    const float score_bound = magnitude(q, a->q.row, b->queries, a->depth) * b->key_bound *
+                              a->depth * __builtin_fabsf(a->scale);
     if (!(score_bound < 1e30f)) return a->keys;
     int64_t visible = a->causal ? last_query + 1 : 1;
     for (int64_t i = 0; masks && i < (a->mask.row || a->causal ? b->queries : 1); i++) {
@@ -99,8 +107,10 @@ static int64_t count_visible_keys(block *b) {
         const float reference = __builtin_fmaxf(mask[0], mask[own_key * a->mask.column]);
         if (!(__builtin_fabsf(reference) < -16 * FLOOR)) return a->keys;
         const float hidden = reference - 2 * score_bound + 2 * FLOOR;
-        for (int64_t key = (a->keys - 1) / VF * VF; !a->causal && key + VF > visible && key >= 0; key -= VF)
-            if (vi_any(~(load_mask(b, mask, key) < hidden) & (vi_iota() < (int32_t)min(a->keys - key, VF))))
+        for (int64_t key = (a->keys - 1) / VF * VF; !a->causal && key + VF > visible && key >= 0;
+             key -= VF)
+            if (vi_any(~(load_mask(b, mask, key) < hidden) &
+                       (vi_iota() < (int32_t)min(a->keys - key, VF))))
                 visible = key + VF;
     }
     return min(round_up(visible, VF), a->keys);
@@ -114,8 +124,9 @@ static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int
         a->dot(&(sot_product){b->queries, keys, depth, q, k, rows_of(b->scores, b->scores_row), 1});
         return;
     }
-    multiply(rows_of(b->scores, b->scores_row), q, rows_of(b->transposed_keys + first_key * depth, PANEL),
-             PANEL * depth, b->queries, keys, depth, 0);
+    multiply(rows_of(b->scores, b->scores_row), q,
+             rows_of(b->transposed_keys + first_key * depth, PANEL), PANEL * depth, b->queries,
+             keys, depth, 0);
 }
 
 /* Scales and masks one query's scores in place, and returns the largest. */
@@ -129,7 +140,8 @@ SOT_INLINE float mask_scores(const block *b, int64_t i, int64_t first_key, int64
     for (int64_t j = 0; j < keys; j += VF) {
         vf score = load_upto(scores + j, keys - j) * a->scale;
         if (mask) score += load_mask(b, mask, first_key + j);
-        if (j + VF > seen) score = vf_select(vi_iota() < (int32_t)(seen - j), score, splat(-SOT_INFINITY));
+        if (j + VF > seen)
+            score = vf_select(vi_iota() < (int32_t)(seen - j), score, splat(-SOT_INFINITY));
         store(scores + j, score);
         largest = vf_max(score, largest);
     }
@@ -151,11 +163,13 @@ typedef struct {
 #ifndef SOT_BACKWARD
 
 static void scale_row(float *row, int64_t count, float factor) {
-    for (int64_t j = 0; j < count; j += VF) store_upto(row + j, load_upto(row + j, count - j) * factor, count - j);
+    for (int64_t j = 0; j < count; j += VF)
+        store_upto(row + j, load_upto(row + j, count - j) * factor, count - j);
 }
 
 /* Turns one query's scores into weights, and returns their sum. */
-SOT_INLINE float weigh(const block *b, float *scores, int64_t first_key, int64_t keys, float largest) {
+SOT_INLINE float weigh(const block *b, float *scores, int64_t first_key, int64_t keys,
+                       float largest) {
     for (int64_t j = max(b->a->keys / PADDLE_GROUP * PADDLE_GROUP - first_key, 0); j < keys; j++)
         if (__builtin_isnan(scores[j] - largest)) return __builtin_nanf("");
     vf sum = splat(0);
@@ -199,7 +213,8 @@ static void attend(block *b, sot_matrix values) {
         }
         scale_row(out + i * a->out.row, a->value_depth, 1 / sums[i]);
         if (!a->stats) continue;
-        float *stats = a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query + i);
+        float *stats =
+            a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query + i);
         stats[0] = largest[i], stats[1] = 1 / sums[i];
     }
 }
@@ -208,7 +223,8 @@ static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
     const sot_attention *a = b->a;
     const int64_t group = a->heads / a->key_heads, blocks = ceil_div(a->queries, QUERY_BLOCK);
     sot_matrix values = rows_of(row_of(&a->v, b->batch, b->key_head, 0), a->v.row);
-    if (group * a->queries > 2 * TILE_ROWS) values = pack_rows(workspace, values.data, values.row, a->keys, a->value_depth);
+    if (group * a->queries > 2 * TILE_ROWS)
+        values = pack_rows(workspace, values.data, values.row, a->keys, a->value_depth);
     /* Parts take turns, because under a causal mask the later queries cost more. */
     for (int64_t index = part; index < group * blocks; index += parts) {
         b->head = b->key_head * group + index / blocks;
@@ -230,8 +246,10 @@ static void attend(block *b, const packed_operands *packed) {
     const int64_t depth = a->depth, value_depth = a->value_depth, row = b->scores_row;
 #define QUERY_ROWS(x) row_of(&a->x, b->batch, b->head, b->first_query)
     const sot_matrix q = pack_rows(packed->queries, QUERY_ROWS(q), a->q.row, b->queries, depth);
-    const sot_matrix dout = pack_rows(packed->out_grads, QUERY_ROWS(dout), a->dout.row, b->queries, value_depth);
-    const float *stats = a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query);
+    const sot_matrix dout =
+        pack_rows(packed->out_grads, QUERY_ROWS(dout), a->dout.row, b->queries, value_depth);
+    const float *stats =
+        a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query);
     float mean_grads[QUERY_BLOCK]; /* The weighted mean of the weights' gradients is dout . out. */
     for (int64_t i = 0; i < b->queries; i++) {
         const float *x = QUERY_ROWS(out) + i * a->out.row, *y = packed->out_grads + i * dout.row;
@@ -244,21 +262,26 @@ static void attend(block *b, const packed_operands *packed) {
     for (int64_t first = 0; first < max(visible, 1); first += KEY_BLOCK) {
         const int64_t keys = min(KEY_BLOCK, visible - first);
         multiply_scores(b, q, first, keys);
-        multiply(rows_of(packed->score_grads, row), dout, rows_of(packed->transposed_values + first * value_depth, PANEL),
+        multiply(rows_of(packed->score_grads, row), dout,
+                 rows_of(packed->transposed_values + first * value_depth, PANEL),
                  PANEL * value_depth, b->queries, keys, value_depth, 0);
         for (int64_t i = 0; i < b->queries; i++) {
             float *weights = b->scores + i * row, *grads = packed->score_grads + i * row;
             mask_scores(b, i, first, keys);
             for (int64_t j = 0; j < keys; j += VF) {
                 vf weight = weight_of(load(weights + j), stats[2 * i]) * stats[2 * i + 1];
-                /* Products with a weight at the floor would be subnormal, which some processors do slowly. */
+                /* Products with a weight at the floor would be subnormal, and so slow. */
                 weight = (vf)((vi)weight & ~(weight < 1e-27f));
                 store(weights + j, weight);
-                store(grads + j, weight * a->scale * (load_upto(grads + j, keys - j) - mean_grads[i]));
+                store(grads + j,
+                      weight * a->scale * (load_upto(grads + j, keys - j) - mean_grads[i]));
             }
         }
-        multiply(rows_from(packed->value_grads, first), (sot_matrix){b->scores, 1, row, NULL, NULL}, dout, 0, keys, value_depth, b->queries, 1);
-        multiply(rows_from(packed->key_grads, first), (sot_matrix){packed->score_grads, 1, row, NULL, NULL}, q, 0, keys, depth, b->queries, 1);
+        multiply(rows_from(packed->value_grads, first), (sot_matrix){b->scores, 1, row, NULL, NULL},
+                 dout, 0, keys, value_depth, b->queries, 1);
+        multiply(rows_from(packed->key_grads, first),
+                 (sot_matrix){packed->score_grads, 1, row, NULL, NULL}, q, 0, keys, depth,
+                 b->queries, 1);
         multiply(rows_of(QUERY_ROWS(dq), a->dq.row), rows_of(packed->score_grads, row),
                  rows_from(packed->keys, first), 0, b->queries,
                  depth, keys, first > 0);
@@ -269,13 +292,15 @@ static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
     const sot_attention *a = b->a;
     const int64_t group = a->heads / a->key_heads, blocks = ceil_div(a->queries, QUERY_BLOCK);
     packed_operands packed = {.transposed_values = workspace};
-    packed.score_grads = pack_transposed(workspace, row_of(&a->v, b->batch, b->key_head, 0), a->v.row, a->keys, a->value_depth);
+    packed.score_grads = pack_transposed(workspace, row_of(&a->v, b->batch, b->key_head, 0),
+                                         a->v.row, a->keys, a->value_depth);
     packed.queries = packed.score_grads + QUERY_BLOCK * b->scores_row;
     packed.out_grads = packed.queries + QUERY_BLOCK * round_up(a->depth, VF);
     packed.keys = pack_rows(packed.out_grads + QUERY_BLOCK * round_up(a->value_depth, VF),
                             row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth);
     packed.key_grads = rows_from(packed.keys, a->keys);
-    packed.value_grads = rows_of(rows_from(packed.key_grads, a->keys).data, round_up(a->value_depth, VF));
+    packed.value_grads =
+        rows_of(rows_from(packed.key_grads, a->keys).data, round_up(a->value_depth, VF));
     clear_run(packed.key_grads.data, a->keys * (packed.key_grads.row + packed.value_grads.row));
     for (int64_t index = part; index < group * blocks; index += parts) {
         b->head = b->key_head * group + index / blocks;
@@ -284,8 +309,10 @@ static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
         attend(b, &packed);
     }
     for (int64_t key = 0; key < a->keys; key++) {
-        copy_run(row_of(&a->dk, b->batch, b->key_head, key), rows_from(packed.key_grads, key).data, a->depth);
-        copy_run(row_of(&a->dv, b->batch, b->key_head, key), rows_from(packed.value_grads, key).data, a->value_depth);
+        copy_run(row_of(&a->dk, b->batch, b->key_head, key), rows_from(packed.key_grads, key).data,
+                 a->depth);
+        copy_run(row_of(&a->dv, b->batch, b->key_head, key),
+                 rows_from(packed.value_grads, key).data, a->value_depth);
     }
 }
 
@@ -296,24 +323,35 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
     const sot_attention *a = j->attention;
     const int64_t scores_row = round_up(min(a->keys, KEY_BLOCK), LINE) + LINE;
     const int64_t depths = round_up(a->depth, VF) + round_up(a->value_depth, VF);
-    float *workspace = scratch(SOT_WORKSPACE, 2 * QUERY_BLOCK * scores_row + (3 * round_up(a->keys, PANEL) + QUERY_BLOCK) * depths);
+    float *workspace =
+        scratch(SOT_WORKSPACE, 2 * QUERY_BLOCK * scores_row +
+                                   (3 * round_up(a->keys, PANEL) + QUERY_BLOCK) * depths);
     if (!workspace) return set_failed(&j->failed);
     for (int64_t task = begin; task < end; task++) {
-        block b = {a, task / j->parts / a->key_heads, task / j->parts % a->key_heads, .scores = workspace,
-                   .scores_row = scores_row, .transposed_keys = workspace + QUERY_BLOCK * scores_row, .key_bound = -1};
+        block b = {.a = a,
+                   .batch = task / j->parts / a->key_heads,
+                   .key_head = task / j->parts % a->key_heads,
+                   .scores = workspace,
+                   .scores_row = scores_row,
+                   .transposed_keys = workspace + QUERY_BLOCK * scores_row,
+                   .key_bound = -1};
         float *rest = b.transposed_keys;
-        if (!a->dot) rest = pack_transposed(rest, row_of(&a->k, b.batch, b.key_head, 0), a->k.row, a->keys, a->depth);
+        if (!a->dot)
+            rest = pack_transposed(rest, row_of(&a->k, b.batch, b.key_head, 0), a->k.row, a->keys,
+                                   a->depth);
         run_task(&b, rest, task % j->parts, j->parts);
     }
 }
 
 SOT_EXPORT int sot_entry(const sot_attention *a) {
     const int64_t heads = a->batch * a->key_heads;
-    const int64_t cost = fma_cycles(a->batch * a->heads * max(a->queries, 8) * a->keys * (a->depth + a->value_depth + 32));
+    const int64_t cost = fma_cycles(a->batch * a->heads * max(a->queries, 8) * a->keys *
+                                    (a->depth + a->value_depth + 32));
     job j = {a, 1, 0};
 #ifndef SOT_BACKWARD /* There, all the queries of a head add to the same gradients. */
     const int64_t threads = cost < SOT_PARALLEL_CYCLES ? 1 : sot_threads();
-    if (heads % threads && heads < 4 * threads) j.parts = min(threads, ceil_div(a->queries, QUERY_BLOCK));
+    if (heads % threads && heads < 4 * threads)
+        j.parts = min(threads, ceil_div(a->queries, QUERY_BLOCK));
 #endif
     sot_parallel(heads * j.parts, cost, run_tasks, &j);
     return j.failed;

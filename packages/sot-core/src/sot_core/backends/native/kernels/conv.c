@@ -20,7 +20,8 @@ typedef struct {
 static void pad_rows(void *context, int64_t begin, int64_t end) {
     const padding *p = context;
     const view from = p->from, to = p->to;
-    const int64_t planes = to.channel == 1 ? 1 : to.channels, width = min(from.width, to.width - p->left);
+    const int64_t planes = to.channel == 1 ? 1 : to.channels;
+    const int64_t width = min(from.width, to.width - p->left);
     for (int64_t index = begin; index < end; index++)
         for (int64_t plane = 0; plane < planes; plane++) {
             int64_t image = index / to.height, row = index % to.height;
@@ -29,7 +30,8 @@ static void pad_rows(void *context, int64_t begin, int64_t end) {
                 clear_run(out, to.row);
                 continue;
             }
-            const real *in = from.data + image * from.image + plane * from.channel + (row - p->top) * from.row;
+            const real *in =
+                from.data + image * from.image + plane * from.channel + (row - p->top) * from.row;
             clear_run(out, p->left * to.column);
             out += p->left * to.column;
             if (from.column == to.column && to.column == to.channels / planes)
@@ -93,13 +95,16 @@ static void multiply_group_range(void *context, int64_t begin, int64_t end) {
 /* A single group is cut among the threads by gemm.c. */
 static int multiply_groups(grouped g, int64_t groups) {
     const sot_product *p = &g.product;
-    sot_parallel(groups, fma_cycles(groups * p->m * max(p->n, LANES) * p->k), multiply_group_range, &g);
+    sot_parallel(groups, fma_cycles(groups * p->m * max(p->n, LANES) * p->k), multiply_group_range,
+                 &g);
     return g.failed;
 }
 
 #ifndef SOT_INPUT_GRAD
 
-static int64_t reach(sot_window w) { return (w.out - 1) * w.stride + (w.size - 1) * w.dilation + 1; }
+static int64_t reach(sot_window w) {
+    return (w.out - 1) * w.stride + (w.size - 1) * w.dilation + 1;
+}
 
 static int padded_input(const sot_conv *c, view *x) {
     *x = (view){c->x, c->batch, c->in_channels, c->h.in, c->w.in, c->x_stride.image,
@@ -124,7 +129,8 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     int64_t *rows = offset_tables(pixels + depth);
     if (!rows || padded_input(c, &x)) return 1;
     int64_t *columns = list_pixels(rows, c, &x);
-    list_grid(columns, in, x.channel, c->h.size, c->h.dilation * x.row, c->w.size, c->w.dilation * x.column);
+    list_grid(columns, in, x.channel, c->h.size, c->h.dilation * x.row, c->w.size,
+              c->w.dilation * x.column);
     sot_product p = {.m = pixels, .n = out, .k = depth, .alpha = 1, .epilogue = c->epilogue,
                      .a = {x.data, 0, 0, rows, columns},
                      .b = {c->weight, 1, depth, NULL, NULL},
@@ -147,13 +153,16 @@ static phase phase_from(sot_window w, int64_t first_pixel) {
         int64_t place = first_pixel + w.padding - tap * w.dilation;
         if (place % w.stride) continue;
         if (p.taps == 0) p.first_tap = tap, p.first_out = place / w.stride;
-        if (p.taps == 1) p.tap_step = tap - p.first_tap, p.out_step = place / w.stride - p.first_out;
+        if (p.taps == 1)
+            p.tap_step = tap - p.first_tap, p.out_step = place / w.stride - p.first_out;
         p.taps++;
     }
     return p;
 }
 
-static int64_t margin(sot_window w) { return max((w.size - 1) * w.dilation - w.padding, 0) / w.stride; }
+static int64_t margin(sot_window w) {
+    return max((w.size - 1) * w.dilation - w.padding, 0) / w.stride;
+}
 static int64_t reach(sot_window w) { return margin(w) + (w.in - 1 + w.padding) / w.stride + 1; }
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
@@ -161,25 +170,34 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     const int64_t taps = c->h.size * c->w.size, pixels = c->batch * c->h.in * c->w.in;
     if (!pixels || !in) return 0;
     const int64_t y_row = c->w.out * c->out_channels, x_row = c->w.in * c->in_channels;
-    view y = {c->y, c->batch, c->out_channels, c->h.out, c->w.out, c->h.out * y_row, 1, y_row, c->out_channels};
+    view y = {c->y, c->batch, c->out_channels, c->h.out, c->w.out,
+              c->h.out * y_row, 1, y_row, c->out_channels};
     int64_t *y_pixels = offset_tables(2 * (pixels + out * taps));
     if (!y_pixels || pad(&y, margin(c->h), margin(c->w), reach(c->h), reach(c->w))) return 1;
     for (int64_t i = 0; i < min(c->h.stride, c->h.in); i++)
         for (int64_t j = 0; j < min(c->w.stride, c->w.in); j++) {
             const phase h = phase_from(c->h, i), w = phase_from(c->w, j);
-            int64_t *x_pixels = list_grid(y_pixels, c->batch, y.image, h.pixels, y.row, w.pixels, y.column);
-            int64_t *y_taps = list_grid(x_pixels, c->batch, c->h.in * x_row, h.pixels, c->h.stride * x_row,
-                                        w.pixels, c->w.stride * c->in_channels);
-            int64_t *filter_taps = list_grid(y_taps, out, 1, h.taps, h.out_step * y.row, w.taps, w.out_step * y.column);
-            list_grid(filter_taps, out, in * taps, h.taps, h.tap_step * c->w.size, w.taps, w.tap_step);
+            int64_t *x_pixels =
+                list_grid(y_pixels, c->batch, y.image, h.pixels, y.row, w.pixels, y.column);
+            int64_t *y_taps =
+                list_grid(x_pixels, c->batch, c->h.in * x_row, h.pixels, c->h.stride * x_row,
+                          w.pixels, c->w.stride * c->in_channels);
+            int64_t *filter_taps = list_grid(y_taps, out, 1, h.taps, h.out_step * y.row, w.taps,
+                                             w.out_step * y.column);
+            list_grid(filter_taps, out, in * taps, h.taps, h.tap_step * c->w.size, w.taps,
+                      w.tap_step);
             const int64_t x_start = i * x_row + j * c->in_channels;
-            const int64_t y_start = (margin(c->h) + h.first_out) * y.row + (margin(c->w) + w.first_out) * y.column;
-            sot_product p = {
-                .m = x_pixels - y_pixels, .n = in, .k = filter_taps - y_taps, .alpha = 1,
-                .epilogue = epilogue_from(c->epilogue, 0, x_start),
-                .a = {y.data + y_start, 0, 0, y_pixels, y_taps},
-                .b = {(real *)c->weight + h.first_tap * c->w.size + w.first_tap, 0, taps, filter_taps, NULL},
-                .c = {(real *)c->x + x_start, 0, 1, x_pixels, NULL}};
+            const int64_t y_start =
+                (margin(c->h) + h.first_out) * y.row + (margin(c->w) + w.first_out) * y.column;
+            sot_product p = {.m = x_pixels - y_pixels,
+                             .n = in,
+                             .k = filter_taps - y_taps,
+                             .alpha = 1,
+                             .epilogue = epilogue_from(c->epilogue, 0, x_start),
+                             .a = {y.data + y_start, 0, 0, y_pixels, y_taps},
+                             .b = {(real *)c->weight + h.first_tap * c->w.size + w.first_tap, 0,
+                                   taps, filter_taps, NULL},
+                             .c = {(real *)c->x + x_start, 0, 1, x_pixels, NULL}};
             if (multiply_groups((grouped){p, out, out * in * taps, in, 0}, c->groups)) return 1;
         }
     return 0;
@@ -204,7 +222,8 @@ static void transpose_filters(void *context, int64_t begin, int64_t end) {
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
     const int64_t in = c->in_channels / c->groups, out = c->out_channels / c->groups;
-    const int64_t taps = c->h.size * c->w.size, depth = in * taps, pixels = c->batch * c->h.out * c->w.out;
+    const int64_t taps = c->h.size * c->w.size, depth = in * taps;
+    const int64_t pixels = c->batch * c->h.out * c->w.out;
     if (!depth || !out) return 0;
     view x;
     real *transposed = scratch(SOT_FILTERS, depth * c->out_channels);

@@ -64,7 +64,8 @@ static int make_plan(plan *p, const sot_conv *c) {
         for (int64_t pixel = phase; pixel < p->width; pixel += p->step) {
             int64_t count = list_taps(unused, &c->w, pixel, p->source_column, channels);
             /* The taps that reach a pixel are consecutive, so the first and the count name them. */
-            if (last && count == last->tap_count && (!count || unused->weight == last->taps->weight)) {
+            if (last && count == last->tap_count &&
+                (!count || unused->weight == last->taps->weight)) {
                 last->pixels++;
                 continue;
             }
@@ -80,7 +81,8 @@ SOT_INLINE int64_t combine_taps(tap *list, const tap *down, int64_t down_count, 
     int64_t count = 0;
     for (int64_t i = 0; i < down_count; i++)
         for (int64_t j = 0; j < r->tap_count; j++)
-            list[count++] = (tap){down[i].source + r->taps[j].source, down[i].weight + r->taps[j].weight};
+            list[count++] =
+                (tap){down[i].source + r->taps[j].source, down[i].weight + r->taps[j].weight};
     return count;
 }
 
@@ -92,7 +94,8 @@ SOT_INLINE int64_t combine_taps(tap *list, const tap *down, int64_t down_count, 
 #ifndef SOT_WEIGHT_GRAD
 
 SOT_INLINE void convolve_tile(const plan *p, const tap *taps, int64_t count, const real *source,
-                              int64_t offset, int64_t channel, const int pixels, const int vectors) {
+                              int64_t offset, int64_t channel, const int pixels,
+                              const int vectors) {
     const int64_t lanes = min(p->channels - channel, LANES), step = p->step * p->channels;
     const real *filters = p->filters + channel;
     source += channel, offset += channel;
@@ -102,7 +105,8 @@ SOT_INLINE void convolve_tile(const plan *p, const tap *taps, int64_t count, con
         const real *from = source + t->source, *weights = filters + t->weight;
         EACH_VECTOR {
             vec weight = LOAD(weights + j * LANES);
-            EACH_PIXEL sums[i][j] = fmadd(LOAD(from + i * p->source_step + j * LANES), weight, sums[i][j]);
+            EACH_PIXEL sums[i][j] =
+                fmadd(LOAD(from + i * p->source_step + j * LANES), weight, sums[i][j]);
         }
     }
     const sot_epilogue *e = &p->conv->epilogue;
@@ -114,9 +118,11 @@ SOT_INLINE void convolve_tile(const plan *p, const tap *taps, int64_t count, con
     }
     if (addend) EACH_PIXEL EACH_VECTOR sums[i][j] += LOAD(addend + offset + i * step + j * LANES);
     if (e->rectifies) EACH_PIXEL EACH_VECTOR sums[i][j] = rectify(sums[i][j]);
-    if (e->clamps) EACH_PIXEL EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
+    if (e->clamps)
+        EACH_PIXEL EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
     real *to = p->image + offset;
-    EACH_PIXEL EACH_VECTOR store_upto(to + i * step + j * LANES, sums[i][j], vectors == 1 ? lanes : LANES);
+    EACH_PIXEL EACH_VECTOR store_upto(to + i * step + j * LANES, sums[i][j],
+                                      vectors == 1 ? lanes : LANES);
 }
 
 SOT_INLINE void convolve_pixels(const plan *p, const tap *taps, int64_t count, const real *source,
@@ -135,7 +141,8 @@ static void convolve_rows(void *context, int64_t begin, int64_t end) {
     if (!down) return set_failed(&p->failed);
     tap *taps = down + c->h.size;
     for (int64_t row = begin; row < end; row++) {
-        int64_t down_count = list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
+        int64_t down_count =
+            list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
         for (const run *r = p->runs; r != p->runs + p->run_count; r++) {
             const int64_t count = combine_taps(taps, down, down_count, r);
             const real *source = p->source + row / p->height * p->source_image;
@@ -184,7 +191,8 @@ static void correlate_parts(void *context, int64_t begin, int64_t end) {
         real *sums = p->filters + part * size;
         clear_run(sums, size);
         for (int64_t row = rows * part / p->parts; row < rows * (part + 1) / p->parts; row++) {
-            int64_t down_count = list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
+            int64_t down_count =
+                list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
             const real *source = p->source + row / p->height * p->source_image;
             for (const run *r = p->runs; r != p->runs + p->run_count; r++) {
                 const tap *last = taps + combine_taps(taps, down, down_count, r);
@@ -192,11 +200,12 @@ static void correlate_parts(void *context, int64_t begin, int64_t end) {
                 int64_t k = 0;
                 for (; k + 4 * LANES <= p->channels; k += 4 * LANES)
                     for (const tap *t = taps; t != last; t++)
-                        correlate_tile(p, sums + t->weight + k, source + t->source + k, gradient + k, r->pixels, LANES, 4);
+                        correlate_tile(p, sums + t->weight + k, source + t->source + k,
+                                       gradient + k, r->pixels, LANES, 4);
                 for (; k < p->channels; k += LANES)
                     for (const tap *t = taps; t != last; t++)
-                        correlate_tile(p, sums + t->weight + k, source + t->source + k, gradient + k, r->pixels,
-                                       min(p->channels - k, LANES), 1);
+                        correlate_tile(p, sums + t->weight + k, source + t->source + k,
+                                       gradient + k, r->pixels, min(p->channels - k, LANES), 1);
             }
         }
     }
@@ -210,7 +219,8 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     p.parts = cost < SOT_PARALLEL_CYCLES ? 1 : sot_threads();
     if (!(p.filters = scratch(SOT_FILTERS, p.parts * size))) return 1;
     sot_parallel(p.parts, cost, correlate_parts, &p);
-    for (int64_t part = 1; part < p.parts; part++) add_run(p.filters, p.filters + part * size, size);
+    for (int64_t part = 1; part < p.parts; part++)
+        add_run(p.filters, p.filters + part * size, size);
     transpose_matrix(c->weight, taps, p.filters, p.channels, taps, p.channels);
     return p.failed;
 }

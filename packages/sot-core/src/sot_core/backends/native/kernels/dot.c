@@ -5,7 +5,7 @@
 
 enum { MAX_LINES = 8, MAX_SUMS = 16 }; /* Of one operand, and of a tile. */
 
-/* The sums of a tile go to totals[i * LANES + j]. Lines that it has to spare repeat the last one. */
+/* A tile's sums go to totals[i * LANES + j]. Lines that it has to spare repeat the last one. */
 SOT_INLINE void dot_tile(const sot_product *p, real *totals, int64_t top, int64_t left,
                          const int rows, const int columns) {
 #define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
@@ -17,7 +17,8 @@ SOT_INLINE void dot_tile(const sot_product *p, real *totals, int64_t top, int64_
     vec sums[MAX_SUMS] = {0};
     const int64_t whole = p->k / LANES * LANES, tail = p->k - whole;
     if (tail)
-        EACH_ROW EACH_COLUMN SUM = VEC(load_n)(a[i] + whole, tail) * VEC(load_n)(b[j] + whole, tail);
+        EACH_ROW EACH_COLUMN SUM =
+            VEC(load_n)(a[i] + whole, tail) * VEC(load_n)(b[j] + whole, tail);
     for (int64_t at = 0; at < whole; at += LANES) {
         vec line[MAX_LINES];
         EACH_COLUMN line[j] = in_register(load(b[j] + at));

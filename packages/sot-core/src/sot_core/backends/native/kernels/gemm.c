@@ -1,7 +1,7 @@
 /* Matrix products of any size: cuts them among threads, and into blocks that fit the caches.
  *
- * A block of b is packed into panels and stays in the level 2 cache, while a few rows of a at a time,
- * read in place, pass along it. Packing is skipped where too few rows of a would repay it.
+ * A block of b is packed into panels and stays in the level 2 cache, while a few rows of a at a
+ * time, read in place, pass along it. Packing is skipped where too few rows of a would repay it.
  */
 #include "real.h"
 
@@ -57,12 +57,14 @@ static void pack_b(sot_product *p, real *packed) {
             int64_t j = 0;
             if (b.column == 1) {
                 for (; j + PANEL <= n; j += PANEL)
-                    SOT_UNROLL for (int v = 0; v < PANEL; v += LANES) store(to + j * k + v, load(from + j + v));
+                    SOT_UNROLL for (int v = 0; v < PANEL; v += LANES)
+                        store(to + j * k + v, load(from + j + v));
                 copy_run(to + j * k, from + j, n - j);
                 continue;
             }
             for (; j + LANES <= n; j += LANES)
-                store(to + j / PANEL * PANEL * k + j % PANEL, VEC(gather)(from + j * b.column, b.column));
+                store(to + j / PANEL * PANEL * k + j % PANEL,
+                      VEC(gather)(from + j * b.column, b.column));
             for (; j < n; j++) to[j / PANEL * PANEL * k + j % PANEL] = from[j * b.column];
         }
     }
@@ -88,8 +90,8 @@ static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
     const int64_t budget = sot_runtime->level2_bytes / 2 / (int64_t)sizeof(real);
     const int64_t small = SMALL_BYTES / sizeof(real);
     int transposed_a = p->a.row == 1 && p->a.column > 1;
-    blocking plan = {.packs_a = transposed_a && !p->a.columns && p->a.column > 2 * BAND_ROWS && p->n > PANEL &&
-                                p->k * p->a.column > small,
+    blocking plan = {.packs_a = transposed_a && !p->a.columns && p->a.column > 2 * BAND_ROWS &&
+                                p->n > PANEL && p->k * p->a.column > small,
                      .band = BAND_ROWS};
     plan.depth = even_piece(p->k, transposed_a ? MAX_DEPTH / 4 : MAX_DEPTH, LANES);
     plan.width = even_piece(p->n, budget / plan.depth, PANEL);
@@ -102,9 +104,11 @@ static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
     else
         plan.depth = STREAMED_DEPTH, plan.width = even_piece(p->n, 1024, PANEL), plan.packs_a = 0;
     /* Smaller blocks, each in long runs of memory, are fetched while the one before is at work. */
-    plan.fetches_b = plan.packs_b && p->m <= SOME_ROWS && !p->b.rows && min(p->b.row, p->b.column) == 1;
+    plan.fetches_b =
+        plan.packs_b && p->m <= SOME_ROWS && !p->b.rows && min(p->b.row, p->b.column) == 1;
     if (plan.fetches_b) {
-        if (p->b.column == 1 && p->n > 4 * PANEL) plan.depth = even_piece(p->k, MAX_DEPTH / 4, LANES);
+        if (p->b.column == 1 && p->n > 4 * PANEL)
+            plan.depth = even_piece(p->k, MAX_DEPTH / 4, LANES);
         plan.width = even_piece(p->n, budget / 3 / plan.depth, PANEL);
     }
     if (!plan.packs_a) plan.band = p->m;
@@ -112,13 +116,15 @@ static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
 }
 
 /* The block of b that follows the one at (first, left), which will be waited for unless fetched. */
-static sot_ahead next_block(const sot_product *p, const blocking *plan, int64_t first, int64_t left, int64_t work) {
+static sot_ahead next_block(const sot_product *p, const blocking *plan, int64_t first, int64_t left,
+                            int64_t work) {
     if ((first += plan->depth) >= p->k) first = 0, left += plan->width;
     if (left >= p->n || !plan->fetches_b) return (sot_ahead){0};
     const int64_t depth = min(plan->depth, p->k - first), width = min(plan->width, p->n - left);
     const real *data = (real *)p->b.data + offset_of(&p->b, first, left);
     const int by_rows = p->b.column == 1;
-    return fetching(data, by_rows ? depth : width, by_rows ? width : depth, by_rows ? p->b.row : p->b.column, work);
+    return fetching(data, by_rows ? depth : width, by_rows ? width : depth,
+                    by_rows ? p->b.row : p->b.column, work);
 }
 
 /* On one thread. */
@@ -167,7 +173,8 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
             p.c.data = (real *)p.c.data + index * g->batch[axis].c;
             p.epilogue = epilogue_from(p.epilogue, 0, index * g->batch[axis].c);
         }
-        narrow(&p, top, min(tasks->task_rows, p.m - top), left, min(tasks->task_columns, p.n - left));
+        narrow(&p, top, min(tasks->task_rows, p.m - top), left,
+               min(tasks->task_columns, p.n - left));
         if (multiply_blocks(g, &p)) set_failed(&tasks->failed);
     }
 }
@@ -230,7 +237,8 @@ SOT_EXPORT int sot_entry(const sot_gemm *g) {
     if (!items || !p->m || !p->n) return 0;
     /* With few rows or columns, the time goes in fetching the other operand. */
     const int64_t cost = fma_cycles(items * max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
-    const int64_t threads = cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
+    const int64_t threads =
+        cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
     if (items == 1 && threads == 1) return multiply_blocks(g, p);
     if (items == 1 && !p->c.rows && p->k >= 4 * threads * max(p->m, p->n))
         return multiply_in_slices(g, threads, cost);

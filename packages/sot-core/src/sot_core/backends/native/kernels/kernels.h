@@ -69,7 +69,7 @@ typedef struct {
     const int64_t *rows, *columns;
 } sot_matrix;
 
-/* Memory that will be needed next, in rows. tile.c fetches a little of it now and then as it works. */
+/* Rows of memory that will be needed next, which tile.c fetches little by little. */
 typedef struct {
     const char *row;
     int64_t rows, bytes, stride;

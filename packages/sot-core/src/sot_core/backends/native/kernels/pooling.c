@@ -1,8 +1,8 @@
 /* Pooling and its gradient, on channels-last images.
  *
- * The maximum is Paddle's: it starts from the lowest finite float32 and takes each value that it does
- * not exceed, so a NaN survives only at the end of its window. The gradient goes to the first value
- * that equals the maximum, and so to none if that is NaN.
+ * The maximum is Paddle's: it starts from the lowest finite float32 and takes each value that it
+ * does not exceed, so a NaN survives only at the end of its window. The gradient goes to the first
+ * value that equals the maximum, and so to none if that is NaN.
  */
 #include "real.h"
 
@@ -49,7 +49,8 @@ SOT_INLINE void pool_channels(const sot_pooling *p, patch at, real *y, int64_t c
     at.offset += channel, y += channel;
     if (p->kind == SOT_POOL_MAX) {
         EACH_VECTOR result[v] = splat(-__FLT_MAX__);
-        EACH_PLACE(at) EACH_VECTOR result[v] = VEC(max)(result[v], load_upto(x + place + v * LANES, lanes));
+        EACH_PLACE(at) EACH_VECTOR
+            result[v] = VEC(max)(result[v], load_upto(x + place + v * LANES, lanes));
     } else if (!backward) {
         EACH_VECTOR result[v] = splat(0);
         EACH_PLACE(at) EACH_VECTOR result[v] += load_upto(x + place + v * LANES, lanes);
@@ -80,7 +81,8 @@ SOT_INLINE void pool_row(const sot_pooling *p, int64_t row, const int backward) 
         int64_t channel = 0;
         for (; channel + 4 * LANES <= p->channels; channel += 4 * LANES)
             pool_channels(p, at, y, channel, backward, 4);
-        for (; channel < p->channels; channel += LANES) pool_channels(p, at, y, channel, backward, 1);
+        for (; channel < p->channels; channel += LANES)
+            pool_channels(p, at, y, channel, backward, 1);
     }
 }
 
@@ -88,7 +90,7 @@ static void pool_rows(void *context, int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; row++) pool_row(context, row, 0);
 }
 
-/* Windows overlap, so one thread takes a whole image. Rows are cleared just before their first use. */
+/* Windows overlap, so one thread takes a whole image. Rows are cleared just before use. */
 static void spread_images(void *context, int64_t begin, int64_t end) {
     const sot_pooling *p = context;
     const int64_t row_size = p->w.in * p->channels;

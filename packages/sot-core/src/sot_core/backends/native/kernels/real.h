@@ -1,4 +1,4 @@
-/* What the hand-written kernels share. Each is written once, for `real`, and built for each dtype. */
+/* What the hand-written kernels share. Each is written for `real`, and built for each dtype. */
 #ifndef SOT_REAL_H
 #define SOT_REAL_H
 
@@ -51,11 +51,13 @@ SOT_INLINE int64_t even_piece(int64_t total, int64_t limit, int64_t unit) {
 SOT_INLINE int64_t fma_cycles(int64_t count) { return count / (2 * LANES); }
 
 /* Rows of `count` elements, to be fetched while tile.c does so many multiply-adds. */
-SOT_INLINE sot_ahead fetching(const real *data, int64_t rows, int64_t count, int64_t stride, int64_t work) {
+SOT_INLINE sot_ahead fetching(const real *data, int64_t rows, int64_t count, int64_t stride,
+                              int64_t work) {
     const int64_t bytes = count * sizeof(real) + (uintptr_t)data % 64;
     const int64_t turns = work / (SOT_FETCH_STEPS * TILE_ROWS * PANEL) + 1;
     const int64_t pace = min(ceil_div(rows * ceil_div(bytes, 64), turns), SOT_FETCH_STEPS);
-    return (sot_ahead){(const char *)data - (uintptr_t)data % 64, rows, bytes, stride * sizeof(real), pace};
+    return (sot_ahead){(const char *)data - (uintptr_t)data % 64, rows, bytes,
+                       stride * sizeof(real), pace};
 }
 
 SOT_INLINE real *scratch(enum sot_slot slot, int64_t count) {
@@ -111,7 +113,8 @@ NOINLINE void transpose_matrix(real *out, int64_t out_row, const real *in, int64
 }
 
 SOT_INLINE void copy_run(real *out, const real *in, int64_t count) {
-    for (int64_t i = 0; i < count; i += LANES) store_upto(out + i, load_upto(in + i, count - i), count - i);
+    for (int64_t i = 0; i < count; i += LANES)
+        store_upto(out + i, load_upto(in + i, count - i), count - i);
 }
 
 SOT_INLINE void add_run(real *out, const real *in, int64_t count) {

@@ -125,7 +125,8 @@ static void parallel(int64_t count, sot_body *body, void *context) {
     atomic_store(&pool.unfinished, pieces);
     atomic_store(&pool.threads, threads);
     for (int i = 0; i < threads; i++)
-        atomic_store(&pool.dealt[i].range, (pieces * i / threads) << 16 | pieces * (i + 1) / threads);
+        atomic_store(&pool.dealt[i].range,
+                     (pieces * i / threads) << 16 | pieces * (i + 1) / threads);
     atomic_fetch_add(&pool.round, 1);
     if (atomic_load(&pool.sleepers)) {
         pthread_mutex_lock(&sleep_lock);
@@ -163,9 +164,10 @@ static buffer allocate(int64_t bytes) {
     buffer made = {NULL, bytes ? bytes : 1};
 #if defined(MADV_HUGEPAGE) && !defined(__SANITIZE_ADDRESS__)
     enum { HUGE_PAGE = 2 << 20 };
-    if (bytes >= HUGE_PAGE / 16) {
+    if (bytes >= HUGE_PAGE / 4) {
         made.bytes = (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
-        if (!posix_memalign(&made.data, HUGE_PAGE, made.bytes)) madvise(made.data, made.bytes, MADV_HUGEPAGE);
+        if (!posix_memalign(&made.data, HUGE_PAGE, made.bytes))
+            madvise(made.data, made.bytes, MADV_HUGEPAGE);
         return made;
     }
 #endif

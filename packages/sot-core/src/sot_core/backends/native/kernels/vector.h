@@ -231,9 +231,9 @@ SOT_INLINE void vf_transpose(vf rows[VF]) {
 }
 
 /* Halves both the number of rows and the lanes that each row's sum is spread over. */
-#define SOT_ADD_BLOCKS(rows, step, W, SHUFFLE, LOW, HIGH)                                             \
-    if (W > step) SOT_UNROLL for (int i = 0; i < step; i++)                         \
-        rows[i] = SHUFFLE(rows[i], rows[i + step], LOW, step % W) +                 \
+#define SOT_ADD_BLOCKS(rows, step, W, SHUFFLE, LOW, HIGH)           \
+    if (W > step) SOT_UNROLL for (int i = 0; i < step; i++)         \
+        rows[i] = SHUFFLE(rows[i], rows[i + step], LOW, step % W) + \
                   SHUFFLE(rows[i], rows[i + step], HIGH, step % W)
 
 #define SOT_ADD_ROWS(rows, ...)            \

@@ -195,7 +195,8 @@ static inline vf vf_pow(vf x, vf y) {
     vi whole = vf_rint(y) == y, odd = whole & (vf_rint(y * 0.5f) != y * 0.5f);
     vi zero = (x == 0.0f) & (y > 0.0f);
     result = (vf)(((vi)result & ~zero) | ((vi)x & odd & INT32_MIN));
-    vi usual = ((x > 0.0f) | ((x < 0.0f) & whole)) & (size < SOT_INFINITY) & (vf_abs(rough) < 151.0f);
+    vi usual =
+        ((x > 0.0f) | ((x < 0.0f) & whole)) & (size < SOT_INFINITY) & (vf_abs(rough) < 151.0f);
     vi rare = ~(usual | zero);
     return vi_any(rare) ? vf_pow_by_lane(x, y, rare, result) : result;
 }

@@ -1,9 +1,9 @@
 /* 3x3 convolutions of stride 1, and both gradients, by Winograd's F(4x4, 3x3).
  *
- * A tile of 4x4 outputs takes 36 multiplications for each pair of channels instead of 144. Images and
- * filters are transformed to 36 planes, each plane is a matrix product over channels, and the result
- * is transformed back. Weights change without notice, so they are transformed on every call, a block
- * at a time, and never leave the cache in their fourfold size.
+ * A tile of 4x4 outputs takes 36 multiplications for each pair of channels instead of 144. Images
+ * and filters are transformed to 36 planes, each plane is a matrix product over channels, and the
+ * result is transformed back. Weights change without notice, so they are transformed on every call,
+ * a block at a time, and never leave the cache in their fourfold size.
  *
  * The transforms would smear NaN and infinity over a whole tile, so a result that holds one is
  * computed again by conv.c, which also takes the shapes that would not gain.
@@ -52,16 +52,19 @@ SOT_INLINE real *channel_in(planes p, int64_t tile, int64_t channel, const int64
 
 static planes allocate_planes(enum sot_slot slot, int64_t tiles, int64_t channels, int64_t width) {
     const int64_t plane = plane_size(tiles * width);
-    return (planes){scratch(slot, ceil_div(channels, width) * PLANES * plane), PLANES * plane, plane, width};
+    return (planes){scratch(slot, ceil_div(channels, width) * PLANES * plane), PLANES * plane,
+                    plane, width};
 }
 
 /* The offset of each pixel of a tile's square, or -1 where it lies outside the image. */
 NOINLINE void locate(int64_t *offsets, const job *j, const view *x, int64_t tile, int size) {
     const int64_t image = tile / (j->across * j->down) * x->image;
-    const int64_t top = tile / j->across % j->down * TILE - x->top, left = tile % j->across * TILE - x->left;
+    const int64_t top = tile / j->across % j->down * TILE - x->top;
+    const int64_t left = tile % j->across * TILE - x->left;
     for (int64_t row = top; row < top + size; row++)
         for (int64_t column = left; column < left + size; column++) {
-            int inside = (uint64_t)row < (uint64_t)x->height && (uint64_t)column < (uint64_t)x->width;
+            int inside =
+                (uint64_t)row < (uint64_t)x->height && (uint64_t)column < (uint64_t)x->width;
             *offsets++ = inside ? image + row * x->row + column * x->column : -1;
         }
 }
@@ -98,11 +101,12 @@ SOT_INLINE void note_if_not_finite(job *j, vec probe) {
 
 #ifdef SOT_FORWARD
 
-/* The filters from LANES channels at `in` to LANES at `out`, as [in][tap] with a lane for each out. */
+/* The filters from LANES channels at `in` to LANES at `out`, as vectors [in][tap]. */
 NOINLINE void load_filters(vec *taps, const job *job, int64_t in, int64_t out) {
     const int64_t stride = job->in.channels * TAPS;
     const real *from = (const real *)job->conv->weight + out * stride + in * TAPS;
-    for (int t = 0; t < TAPS; t++) transpose_square((real *)&taps[t * LANES], LANES, from + t * LANES, stride);
+    for (int t = 0; t < TAPS; t++)
+        transpose_square((real *)&taps[t * LANES], LANES, from + t * LANES, stride);
 }
 
 /* Those filters are LANES runs of memory. This is where one of them starts. */
@@ -122,7 +126,8 @@ NOINLINE void load_filters(vec *taps, const job *job, int64_t in, int64_t out) {
         const real *from = (const real *)job->conv->weight + run_of_filters(job, in, out, c);
         vec rows[TAPS + LANES];
         SOT_UNROLL for (int t = 0; t < TAPS - 1; t += LANES) {
-            EACH(lane, LANES) rows[t + lane] = load_upto(from + lane * TAPS + t, (LANES - lane) * TAPS - t);
+            EACH(lane, LANES)
+                rows[t + lane] = load_upto(from + lane * TAPS + t, (LANES - lane) * TAPS - t);
             transpose(rows + t);
         }
         if (LANES < TAPS) rows[TAPS - 1] = VEC(gather)(from + TAPS - 1, TAPS);
@@ -132,14 +137,16 @@ NOINLINE void load_filters(vec *taps, const job *job, int64_t in, int64_t out) {
 
 #endif
 
-/* The filters from `count` channels at `in` to `width` channels at `out`, as planes of [in][PANEL]. */
-static void spread_filters(const job *job, planes to, int64_t in, int64_t count, int64_t out, int64_t width) {
+/* The filters from `count` channels at `in` to `width` channels at `out`, as planes [in][out]. */
+static void spread_filters(const job *job, planes to, int64_t in, int64_t count, int64_t out,
+                           int64_t width) {
     for (int64_t c = 0; c < count; c += LANES)
         for (int64_t o = 0; o < width; o += LANES) {
             vec taps[LANES * TAPS];
             load_filters(taps, job, in + c, out + o);
             for (int lane = 0; lane < LANES; lane++)
-                SPREAD(spread_filter, 3, taps[lane * TAPS + i * 3 + j], to.data + (c + lane) * PANEL + o, to.plane);
+                SPREAD(spread_filter, 3, taps[lane * TAPS + i * 3 + j],
+                       to.data + (c + lane) * PANEL + o, to.plane);
         }
 }
 
@@ -147,15 +154,18 @@ NOINLINE void collect_outputs(const block *b, planes sums, int64_t first, int64_
     const view y = b->job->out;
     const sot_epilogue e = b->job->epilogue;
     const real *scale = e.scale, *bias = e.bias, *addend = e.addend;
-    const vec low = splat(e.clamps ? (real)e.low : -__builtin_inff()), high = splat(e.clamps ? (real)e.high : __builtin_inff());
+    const vec low = splat(e.clamps ? (real)e.low : -__builtin_inff());
+    const vec high = splat(e.clamps ? (real)e.high : __builtin_inff());
     vec probe = splat(0);
     for (int64_t tile = 0; tile < b->tiles; tile++) {
         int64_t offsets[TILE * TILE];
         locate(offsets, b->job, &y, b->first + tile, TILE);
         for (int64_t c = first; c < first + width; c += LANES) {
             vec square[TILE][TILE], total = splat(0);
-            COLLECT(collect_image, TILE, square, sums.data + tile * sums.tile + (c - first), sums.plane);
-            const vec factor = scale ? load(scale + c) : splat(1), term = bias ? load(bias + c) : splat(0);
+            COLLECT(collect_image, TILE, square, sums.data + tile * sums.tile + (c - first),
+                    sums.plane);
+            const vec factor = scale ? load(scale + c) : splat(1);
+            const vec term = bias ? load(bias + c) : splat(0);
             for (int i = 0; i < TILE * TILE; i++) {
                 if (offsets[i] < 0) continue;
                 vec value = square[i / TILE][i % TILE];
@@ -172,7 +182,8 @@ NOINLINE void collect_outputs(const block *b, planes sums, int64_t first, int64_
 }
 
 static int64_t filters_before(const job *j, int64_t in, int64_t out) {
-    return (out / PANEL * ceil_div(j->in.channels, CHUNK) + in / CHUNK) * PLANES * plane_size(CHUNK * PANEL);
+    return (out / PANEL * ceil_div(j->in.channels, CHUNK) + in / CHUNK) * PLANES *
+           plane_size(CHUNK * PANEL);
 }
 
 /* Whether the transformed filters fit in the level 2 cache. */
@@ -186,8 +197,12 @@ static void compute_panels(void *context, int64_t begin, int64_t end) {
     const planes sums = allocate_planes(SOT_WORKSPACE, b->tiles, PANEL, PANEL);
     if (!filters.data || !sums.data) return set_failed(&j->failed);
     for (int64_t out = begin * PANEL; out < end * PANEL; out += PANEL) {
-        sot_product p = {b->tiles, min(PANEL, j->out.channels - out), .alpha = 1, .a = {.row = CHUNK, .column = 1},
-                         .b = {.row = PANEL, .column = 1}, .c = {.row = PANEL, .column = 1}};
+        sot_product p = {.m = b->tiles,
+                         .n = min(PANEL, j->out.channels - out),
+                         .alpha = 1,
+                         .a = {.row = CHUNK, .column = 1},
+                         .b = {.row = PANEL, .column = 1},
+                         .c = {.row = PANEL, .column = 1}};
         for (int64_t in = 0; in < j->in.channels; in += CHUNK) {
             p.k = min(CHUNK, j->in.channels - in);
             if (b->filters) filters.data = b->filters + filters_before(j, in, out);
@@ -208,15 +223,19 @@ static void compute_panels(void *context, int64_t begin, int64_t end) {
 static void compute_blocks(void *context, int64_t begin, int64_t end) {
     job *j = context;
     real *filters = NULL;
-    if (keeps_filters(j) && !(filters = scratch(SOT_FILTERS, filters_before(j, 0, round_up(j->out.channels, PANEL)))))
+    if (keeps_filters(j) &&
+        !(filters = scratch(SOT_FILTERS, filters_before(j, 0, round_up(j->out.channels, PANEL)))))
         return set_failed(&j->failed);
     for (int64_t index = begin; index < end; index++) {
         const int64_t first = index * j->block_size;
-        block b = {j, first, min(j->block_size, j->tiles - first), .filters = filters, .has_filters = filters && index > begin};
-        if (!(b.in = allocate_planes(SOT_IMAGE, b.tiles, j->in.channels, CHUNK)).data) return set_failed(&j->failed);
+        block b = {j, first, min(j->block_size, j->tiles - first), .filters = filters,
+                   .has_filters = filters && index > begin};
+        if (!(b.in = allocate_planes(SOT_IMAGE, b.tiles, j->in.channels, CHUNK)).data)
+            return set_failed(&j->failed);
         const int64_t size = PLANES * b.tiles * j->in.channels;
         sot_parallel(b.tiles, size / 2, spread_inputs, &b);
-        sot_parallel(ceil_div(j->out.channels, PANEL), fma_cycles(size * j->out.channels), compute_panels, &b);
+        sot_parallel(ceil_div(j->out.channels, PANEL), fma_cycles(size * j->out.channels),
+                     compute_panels, &b);
     }
 }
 
@@ -249,7 +268,8 @@ SOT_INLINE void multiply_group(vec *sums, const real *inputs, const vec *filters
     vec held[PLANE_GROUP][TILE_GROUP][VECTORS];
     EACH_SUM held[j][t][v] = sums[(t * PLANES + j) * VECTORS + v];
     for (int64_t c = 0; c < count; c++, filters += SIDE, inputs++) {
-        if (fetched < LANES * TAPS + LINE) EACH(v, VECTORS) __builtin_prefetch(later[v * DEPTH + c] + fetched, 0, 2);
+        if (fetched < LANES * TAPS + LINE)
+            EACH(v, VECTORS) __builtin_prefetch(later[v * DEPTH + c] + fetched, 0, 2);
         EACH(j, PLANE_GROUP) {
             vec filter[VECTORS];
             EACH(v, VECTORS) filter[v] = in_register(filters[v * DEPTH * SIDE + j]);
@@ -273,14 +293,17 @@ static void add_channels(const block *b, vec *sums, int64_t in, int64_t out) {
         for (int c = 0; c < count; c += LANES) {
             load_filters(taps[v] + c * TAPS, j, in + c, out + v * LANES);
             for (int run = 0; run < LANES; run++)
-                later[v * DEPTH + c + run] = (const real *)j->conv->weight + run_of_filters(j, next_in + c, next_out + v * LANES, run);
+                later[v * DEPTH + c + run] =
+                    (const real *)j->conv->weight +
+                    run_of_filters(j, next_in + c, next_out + v * LANES, run);
         }
     for (int64_t row = 0, fetched = 0; row < SIDE; row++) {
         for (int v = 0; v < VECTORS; v++) spread_filter_row(filters[v], taps[v], count, row);
         for (int64_t tile = 0; tile < b->tiles; tile += TILE_GROUP)
             for (int column = 0; column < SIDE; column += PLANE_GROUP, fetched += LINE) {
                 const int64_t plane = row * SIDE + column;
-                multiply_group(sums + (tile * PLANES + plane) * VECTORS, channel_in(b->in, tile, in, CHUNK) + plane * CHUNK,
+                multiply_group(sums + (tile * PLANES + plane) * VECTORS,
+                               channel_in(b->in, tile, in, CHUNK) + plane * CHUNK,
                                (vec *)filters + column, count, later, fetched);
             }
     }
@@ -293,7 +316,8 @@ static void compute_widths(void *context, int64_t begin, int64_t end) {
     if (!sums.data) return set_failed(&b->job->failed);
     for (int64_t out = begin * WIDTH; out < end * WIDTH; out += WIDTH) {
         clear_run(sums.data, size);
-        for (int64_t in = 0; in < b->job->in.channels; in += DEPTH) add_channels(b, (vec *)sums.data, in, out);
+        for (int64_t in = 0; in < b->job->in.channels; in += DEPTH)
+            add_channels(b, (vec *)sums.data, in, out);
         collect_outputs(b, sums, out, WIDTH);
     }
 }
@@ -345,7 +369,8 @@ static void spread_gradients(void *context, int64_t begin, int64_t end) {
 }
 
 /* From planes of [in][PANEL] to the weight's gradient, to which later blocks add. */
-static void collect_filters(const block *b, planes sums, int64_t in, int64_t count, int64_t out, int64_t width) {
+static void collect_filters(const block *b, planes sums, int64_t in, int64_t count, int64_t out,
+                            int64_t width) {
     const int64_t stride = b->job->in.channels * TAPS;
     vec probe = splat(0);
     for (int64_t o = 0; o < width; o += LANES)
@@ -353,9 +378,12 @@ static void collect_filters(const block *b, planes sums, int64_t in, int64_t cou
             real *to = (real *)b->job->conv->weight + (out + o) * stride + (in + c) * TAPS;
             vec taps[LANES][3][3];
             for (int lane = 0; lane < LANES; lane++) {
-                COLLECT(collect_filter, 3, taps[lane], sums.data + (c + lane) * PANEL + o, sums.plane);
+                COLLECT(collect_filter, 3, taps[lane], sums.data + (c + lane) * PANEL + o,
+                        sums.plane);
                 /* Between them, the corners take in all the planes. */
-                probe = fmadd(taps[lane][0][0] + taps[lane][0][2] + taps[lane][2][0] + taps[lane][2][2], splat(0), probe);
+                probe =
+                    fmadd(taps[lane][0][0] + taps[lane][0][2] + taps[lane][2][0] + taps[lane][2][2],
+                          splat(0), probe);
             }
             for (int t = 0; t < TAPS; t++, to += LANES) {
                 vec rows[LANES];
@@ -375,8 +403,13 @@ static void compute_filter_blocks(void *context, int64_t begin, int64_t end) {
     if (!sums.data) return set_failed(&j->failed);
     for (int64_t task = begin, chunks = ceil_div(j->in.channels, CHUNK); task < end; task++) {
         const int64_t in = task % chunks * CHUNK, out = task / chunks * PANEL;
-        sot_product p = {min(CHUNK, j->in.channels - in), min(PANEL, j->out.channels - out), b->tiles, .alpha = 1,
-                         .a = {.row = 1, .column = CHUNK}, .b = {.row = PANEL, .column = 1}, .c = {.row = PANEL, .column = 1}};
+        sot_product p = {.m = min(CHUNK, j->in.channels - in),
+                         .n = min(PANEL, j->out.channels - out),
+                         .k = b->tiles,
+                         .alpha = 1,
+                         .a = {.row = 1, .column = CHUNK},
+                         .b = {.row = PANEL, .column = 1},
+                         .c = {.row = PANEL, .column = 1}};
         for (int plane = 0; plane < PLANES; plane++) {
             p.a.data = channel_in(b->in, 0, in, CHUNK) + plane * b->in.plane;
             p.b.data = channel_in(b->out, 0, out, PANEL) + plane * b->out.plane;
@@ -388,7 +421,8 @@ static void compute_filter_blocks(void *context, int64_t begin, int64_t end) {
 }
 
 static void compute(job *j) {
-    const int64_t in = j->in.channels, out = j->out.channels, block_size = even_piece(j->tiles, 72, 1);
+    const int64_t in = j->in.channels, out = j->out.channels;
+    const int64_t block_size = even_piece(j->tiles, 72, 1);
     for (int64_t first = 0; first < j->tiles && !j->failed; first += block_size) {
         block b = {j, first, min(block_size, j->tiles - first)};
         b.in = allocate_planes(SOT_IMAGE, b.tiles, in, CHUNK);
@@ -396,7 +430,8 @@ static void compute(job *j) {
         if (!b.in.data || !b.out.data) return set_failed(&j->failed);
         sot_parallel(b.tiles, PLANES * b.tiles * in / 2, spread_inputs, &b);
         sot_parallel(b.tiles, PLANES * b.tiles * out / 2, spread_gradients, &b);
-        sot_parallel(ceil_div(in, CHUNK) * ceil_div(out, PANEL), fma_cycles(PLANES * b.tiles * in * out), compute_filter_blocks, &b);
+        sot_parallel(ceil_div(in, CHUNK) * ceil_div(out, PANEL),
+                     fma_cycles(PLANES * b.tiles * in * out), compute_filter_blocks, &b);
     }
 }
 
@@ -412,8 +447,9 @@ static void compute(job *j) {
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
     const int64_t y_row = c->w.out * c->out_channels;
-    view x = {c->x, c->in_channels, c->h.in, c->w.in, c->x_stride.image, c->x_stride.row, c->x_stride.column, 0, 0};
-    view y = {c->y, c->out_channels, c->h.out, c->w.out, c->h.out * y_row, y_row, c->out_channels, 0, 0};
+    view x = {c->x, c->in_channels, c->h.in, c->w.in,
+              c->x_stride.image, c->x_stride.row, c->x_stride.column};
+    view y = {c->y, c->out_channels, c->h.out, c->w.out, c->h.out * y_row, y_row, c->out_channels};
 #ifdef SOT_INPUT_GRAD
     x.column = x.channels, x.row = x.width * x.column, x.image = x.height * x.row;
     y.top = 2 - c->h.padding, y.left = 2 - c->w.padding;
@@ -425,7 +461,8 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     j.down = ceil_div(j.out.height, TILE), j.across = ceil_div(j.out.width, TILE);
     j.tiles = c->batch * j.down * j.across;
     const int64_t direct_cost = TAPS * (c->batch * j.out.height * j.out.width + 4);
-    if (x.channels % LANES || y.channels % LANES || PLANES * (j.tiles + 5) >= direct_cost) return DIRECT(c);
+    if (x.channels % LANES || y.channels % LANES || PLANES * (j.tiles + 5) >= direct_cost)
+        return DIRECT(c);
     compute(&j);
     if (j.failed || !j.not_finite) return j.failed;
     sot_conv again = *c;

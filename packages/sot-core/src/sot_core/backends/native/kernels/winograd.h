@@ -7,7 +7,7 @@
 /* The polynomials are evaluated at 0, +-P, +-Q and infinity. These lose fewer bits than 1 and 2. */
 #define P ((real)0.625)
 #define Q ((real)1.5)
-/* Lagrange's denominators. They are applied to the outputs, because those are fewer than weights. */
+/* Lagrange's denominators. They are applied to the outputs, which are fewer than weights. */
 #define AT_0 (1 / (P * P * Q * Q))
 #define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
 #define AT_Q (1 / (2 * Q * Q * (Q * Q - P * P)))
@@ -43,8 +43,10 @@ SOT_INLINE void collect_image(vec *out, int to, const vec *in, int from) {
 
 /* The transpose of collect_image. */
 SOT_INLINE void spread_gradient(vec *out, int to, const vec *in, int from) {
-    vec even_p = AT_P * in[0] + AT_P * P * P * in[2 * from], odd_p = in[from] + P * P * in[3 * from];
-    vec even_q = AT_Q * in[0] + AT_Q * Q * Q * in[2 * from], odd_q = in[from] + Q * Q * in[3 * from];
+    vec even_p = AT_P * in[0] + AT_P * P * P * in[2 * from];
+    vec odd_p = in[from] + P * P * in[3 * from];
+    vec even_q = AT_Q * in[0] + AT_Q * Q * Q * in[2 * from];
+    vec odd_q = in[from] + Q * Q * in[3 * from];
     out[0] = AT_0 * in[0], out[5 * to] = in[3 * from];
     out[to] = even_p + AT_P * P * odd_p, out[2 * to] = even_p - AT_P * P * odd_p;
     out[3 * to] = even_q + AT_Q * Q * odd_q, out[4 * to] = even_q - AT_Q * Q * odd_q;

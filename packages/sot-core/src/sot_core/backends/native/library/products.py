@@ -7,6 +7,7 @@ from dataclasses import replace
 from sot_core.backends.native.library.calls import (
     ITEM_SIZES,
     NO_EPILOGUE,
+    Axis,
     Call,
     Epilogue,
     Operand,
@@ -43,7 +44,7 @@ def matmul(
         raise ValueError(f"matmul writes contiguous rows, not strides {out.strides}")
     *batch_sizes, m, n = out.shape
     k = a.shape[-1]
-    rows = (m, a.strides[-2], 0, out.strides[-2])
+    rows: Axis = (m, a.strides[-2], 0, out.strides[-2])
     strides = (_broadcast_strides(operand)[:-2] for operand in (a, b, out))
     batch = merged([*zip(batch_sizes, *strides), rows])
     if m != 1 or (batch and batch[-1][2] == 0):
