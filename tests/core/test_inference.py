@@ -134,6 +134,7 @@ def test_only_what_can_raise_is_fallible():
     assert call(T.__floordiv__, i, i).is_fallible
     assert call(paddle.linalg.cholesky, tensor(3, 3)).is_fallible
     assert not call(T.__floordiv__, i, 2).is_fallible
+    assert not call(T.__getitem__, tensor(N), [0, -2]).is_fallible
     assert not call(F.interpolate, tensor(1, 1, 4, 4), [5, 7]).is_fallible
 
 

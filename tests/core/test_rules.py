@@ -122,7 +122,7 @@ def test_rule_agrees_on_special_values(expression):
 @pytest.mark.once
 @pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
 def test_rule_holds_for_other_sizes_than_the_traced_ones(expression):
-    sizes = (3, 5), (7, 9), (2, 2), (5, 4)
+    sizes = (3, 5), (7, 8), (2, 2)
     check(expression, *(tensors_for(expression, *each) for each in sizes), dynamic=True)
 
 

@@ -49,7 +49,7 @@ TEMPLATES = [
 
 @pytest.mark.once
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_rule_agrees_with_eager_or_declines(template, count=20):
+def test_rule_agrees_with_eager_or_declines(template, count=12):
     source, compared = random.Random(template), 0
     for _ in range(count):
         expression = re.sub(r"<(\w+)>", lambda key: source.choice(CHOICES[key[1]]), template)

@@ -196,15 +196,11 @@ class _Writer:
             text, used = self.fill(template, family in ("needs", "writes"))
         except (IndexError, KeyError):
             return None  # No operand suits, or it has too few axes.
-        if any(
-            0 in world[each].shape for world in self.worlds for each in used
-        ) and not _suits_empty(text):
+        operands = [world[each] for world in self.worlds for each in used]
+        if _may_crash(template, text, operands, is_write=family == "writes"):
             return None
         if family == "writes":
-            # Paddle writes out of bounds when a list or a mask indexes a strided view.
-            is_dense = all(world[each].is_contiguous() for world in self.worlds for each in used)
-            is_risky = "[0,-1]" in text or ("{m}" in template and not is_dense)
-            return None if is_risky else self._write(text)
+            return self._write(text)
         try:
             results = [eval(text, SCOPE | world) for world in self.worlds]
             arrays = [result.numpy().astype(float) for result in results]
@@ -245,11 +241,14 @@ def _broadcast(left, right):
     return all(a == b or 1 in (a, b) for a, b in zip(left[::-1], right[::-1]))
 
 
-def _suits_empty(text):
-    """Some of Paddle's kernels crash the process on an empty tensor."""
-    return not re.search(
-        r"F\.|%|//|@|\[|max|min|select|roll|repeat|tile|logsumexp|var|cumsum", text
-    )
+def _may_crash(template, text, operands, *, is_write):
+    """Whether eager Paddle may read or write out of bounds."""
+    if "[0,-1]" in text or re.search(r"\[\{(m|any_i)\}", template):
+        is_strided = not all(tensor.is_contiguous() for tensor in operands)
+        if is_strided or "::-1" in text or "None" in text or (is_write and "[0,-1]" in text):
+            return True
+    is_empty = any(0 in tensor.shape for tensor in operands)
+    return is_empty and re.search(r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum", text)
 
 
 def write_program(random, seed, size_sets):

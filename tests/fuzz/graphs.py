@@ -169,10 +169,11 @@ def write_batch(seed, count):
     return Batch(tuple(programs), size_sets)
 
 
-def fuzz(count, seed, *, backend="native", batch_size=10, report=print):
+def fuzz(count, seed, *, backend="native", batch_size=10, report=print, progress=str):
     """Counts of graphs, captured ones, statements, compiled ones and failures."""
     tally = collections.Counter()
     for turn in range(seed, seed + -(-count // batch_size)):
+        progress(f"seed {turn}, {tally['graphs']} graphs done")
         batch = write_batch(turn, batch_size)
         tally["graphs"] += batch_size
         if fault := fault_of(batch, backend, tally):
@@ -198,6 +199,8 @@ def main():
         backend=options.backend,
         batch_size=options.batch_size,
         report=lambda text: print(text, flush=True),
+        # Should the process crash, this names the batch.
+        progress=lambda text: print(text, end="\r", file=sys.stderr, flush=True),
     )
     print(
         f"{tally['graphs']} graphs in {time.perf_counter() - start:.0f} s: "

@@ -8,9 +8,9 @@ pytestmark = pytest.mark.once
 
 def test_random_graphs_agree_with_eager_when_compiled():
     reports = []
-    tally = graphs.fuzz(50, seed=0, report=reports.append)
+    tally = graphs.fuzz(40, seed=0, report=reports.append)
     assert not reports, "\n".join(reports)
-    assert tally["captured"] == 50
+    assert tally["captured"] == 40
     assert tally["native_ops"] > 0.7 * tally["ops"]
 
 

@@ -44,6 +44,7 @@ class Shapes(NamedTuple):
     results: list[Shape | None]
     written: dict[int, Shape]
     is_fallible: bool
+    may_draw: bool
 
 
 def rule_shapes(call: Statement) -> Shapes:
@@ -59,7 +60,8 @@ def rule_shapes(call: Statement) -> Shapes:
         for leaf in leaves(applied.result)
     ]
     written = {int(old.attrs["name"]): new.shape for old, new in applied.writes.items()}
-    return Shapes(results, written, applied.is_fallible)
+    may_draw = bool(applied.draws) or any(node.op == "opaque" for node in applied.nodes)
+    return Shapes(results, written, applied.is_fallible, may_draw)
 
 
 def with_shapes(seen: Observation, shapes: Shapes) -> Observation:
@@ -96,7 +98,7 @@ def _observe(call: Statement) -> Observation:
 
 def _observe_in_full(call: Statement, shapes: Shapes | None = None) -> Observation:
     shapes = shapes or rule_shapes(call)
-    seen = probe(call, {}, written=shapes.written)
+    seen = probe(call, {}, written=shapes.written, may_draw=shapes.may_draw)
     with contextlib.suppress(Unlowerable):
         if (expected := with_shapes(seen, shapes))[:2] == seen[:2]:
             return expected._replace(follows_rule=True)

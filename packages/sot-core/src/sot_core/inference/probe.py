@@ -74,6 +74,7 @@ def probe(
     contents: Mapping[Value, Any],
     *,
     written: Container[int] = (),
+    may_draw: bool = True,
     fillings: Sequence[int] = (0, 1),
 ) -> Observation:
     """Tries each filling of the integer tensors in turn, unless ``contents`` has theirs.
@@ -86,7 +87,7 @@ def probe(
         try:
             with _grad_mode(True):
                 tensors = [_synthetic(call, v, contents, filling) for v in distinct_inputs(call)]
-            return _observe(call, tensors, written)
+            return _observe(call, tensors, written, may_draw)
         except BreakGraphError:
             raise
         except Exception as error:
@@ -99,7 +100,9 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[0] if lines else ''}"
 
 
-def _observe(call: Statement, tensors: list[Any], written: Container[int]) -> Observation:
+def _observe(
+    call: Statement, tensors: list[Any], written: Container[int], may_draw: bool
+) -> Observation:
     by_value = dict(zip(distinct_inputs(call), tensors))
     args, kwargs = map_leaves(
         lambda leaf: by_value[leaf] if isinstance(leaf, Value) else leaf, (call.args, call.kwargs)
@@ -109,7 +112,8 @@ def _observe(call: Statement, tensors: list[Any], written: Container[int]) -> Ob
     with contextlib.ExitStack() as stack:
         stack.enter_context(_grad_mode(call.grad_enabled))
         warned = stack.enter_context(silenced_warnings())
-        drew = stack.enter_context(restored_random_state())
+        # Putting the state back would also undo what another thread has drawn meanwhile.
+        drew = stack.enter_context(restored_random_state()) if may_draw else []
         result = call.function(*args, **kwargs)
 
     def describe(leaf: Any) -> Any:

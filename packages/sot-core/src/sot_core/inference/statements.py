@@ -83,7 +83,7 @@ def _with_constants(call: Statement, known: Known) -> Statement:
 
 def _with_contents(call: Statement, need: NeedsContents, known: Known) -> Statement:
     """For a call that has a tensor where a number could be."""
-    value = distinct_inputs(call)[int(need.node.attrs.get("name") or 0)]
+    value = distinct_inputs(call)[int(need.node.attrs["name"])]
     if value not in known:
         if need.role == "an axis":
             raise BreakGraphError(InferMetaBreak(f"{call.name} needs its axis as an int"))

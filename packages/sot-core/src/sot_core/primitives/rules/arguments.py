@@ -17,7 +17,7 @@ class DataDependent(Unlowerable):
 
 
 class NeedsContents(Unlowerable):
-    """A tensor stands where the rule needs a number, or a list of them."""
+    """A named input stands where the rule needs a number, or a list of them."""
 
     def __init__(self, node: Node, role: str, *, is_list: bool = False) -> None:
         super().__init__(f"a tensor is given as {role}")
@@ -26,7 +26,7 @@ class NeedsContents(Unlowerable):
 
 def number(given: Any, role: str = "a size") -> Any:
     """A number, which may be symbolic."""
-    if isinstance(given, Node):
+    if isinstance(given, Node) and given.attrs.get("name"):
         raise NeedsContents(given, role)
     require(isinstance(given, (int, float, Expr)), f"{role} is a {type(given).__name__}")
     return given
@@ -38,7 +38,7 @@ def integer(given: Any, role: str = "a size") -> Size:
 
 
 def integers(given: Any, role: str = "a size") -> list[Size]:
-    if isinstance(given, Node):
+    if isinstance(given, Node) and given.attrs.get("name"):
         raise NeedsContents(given, role, is_list=True)
     return [integer(item, role) for item in listed(given)]
 

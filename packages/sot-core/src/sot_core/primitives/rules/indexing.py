@@ -102,6 +102,11 @@ def _parse(x: Node, item: Any) -> _Subscript:
             has_new_axis = True
             continue
         size = x.shape[len(found.starts)]
+        if isinstance(part, list):
+            require(
+                all(-size <= index < size for index in leaves(part)), "an index is out of range"
+            )
+            part = literal(part, "int64")
         if isinstance(part, Node):
             require(not (has_new_axis and part.ndim), "after None, Paddle indexes another axis")
             found.indices[len(found.shape)], part = _wrapped(part, size), slice(None)
@@ -121,10 +126,13 @@ def _as_index(part: Any) -> Any:
     if isinstance(part, (list, tuple, range)):
         part = listed(part)
         require(all(type(hint(leaf)) is int for leaf in leaves(part)), "a list of no ints as index")
-        return literal(part, "int64")
     if isinstance(part, Node) and part.dtype == "bool":
         raise DataDependent("selecting with a mask")
     return part
+
+
+def _has_no_tensor(item: Any) -> bool:
+    return not any(isinstance(leaf, Node) for leaf in leaves(item))
 
 
 @lowers("Tensor.__getitem__")
@@ -133,7 +141,8 @@ def getitem(x: Node, item: Any) -> Node:
     view = subscript.view(x)
     if not subscript.indices:
         return view
-    gathered = prim.gather(permute(view, subscript.order), list(subscript.indices.values()))
+    indices, is_safe = [*subscript.indices.values()], _has_no_tensor(item)
+    gathered = prim.gather(permute(view, subscript.order), indices, in_range=is_safe)
     return permute(gathered, subscript.placement(gathered))
 
 
@@ -164,7 +173,8 @@ def setitem(x: Node, item: Any, value: Any) -> Written:
         gathered = prim.gather(view, indices)
         placement = subscript.placement(gathered)
         updates = _fitted(value, permute(gathered, placement).shape, x.dtype)
-        view = prim.scatter(view, indices, permute(updates, _inverse(placement)), add=False)
+        updates = permute(updates, _inverse(placement))
+        view = prim.scatter(view, indices, updates, add=False, in_range=_has_no_tensor(item))
         value = permute(view, _inverse(subscript.order))
     part = prim.reshape(_fitted(value, subscript.shape, x.dtype), subscript.lengths)
     place = subscript.starts, x.shape, subscript.steps
