@@ -68,6 +68,29 @@ class _Fuser:
             self.writer[buffer] = max(slot, self.writer.get(buffer, slot))
         for buffer in step.reads:
             self.readers.setdefault(buffer, []).append(slot)
+        for buffer in step.reads if is_free else ():
+            if buffer in self.writer:
+                self._pull(self.writer[buffer], slot)
+
+    def _pull(self, early: _Slot, late: _Slot) -> None:
+        """Moves a plain loop into a later one that reads from it, if nothing between does."""
+        producer, consumer = early.step, late.step
+        if not (early < late and isinstance(producer, Loop) and isinstance(consumer, Loop)):
+            return
+        readers = [slot for buffer in producer.writes for slot in self.readers.get(buffer, ())]
+        is_awaited = any(slot < late and slot is not early for slot in readers)
+        is_followed = any(self.writer[buffer] is not early for buffer in producer.writes)
+        if is_awaited or is_followed or any(producer.reduced) or _is_small(producer):
+            return
+        if not same(product(producer.sizes), product(consumer.sizes)):
+            return
+        if merged := _merged(producer, consumer):
+            late.step = merged
+            self.slots.remove(early)
+            self.writer.update(dict.fromkeys(producer.writes, late))
+            for buffer in (*producer.reads, *producer.writes):
+                slots = self.readers.get(buffer, ())
+                self.readers[buffer] = [late if slot is early else slot for slot in slots]
 
     def _join(self, loop: Loop, latest: _Slot | None) -> _Slot | None:
         """Adds the loop to one that writes or reads what it reads, if any will have it."""
