@@ -1,11 +1,14 @@
 import dataclasses
 import functools
+import os
+import pty
+import subprocess
 import sys
 import textwrap
 
 import paddle
-import pexpect
 import pytest
+from pexpect.fdpexpect import fdspawn
 
 import sot_psdb as psdb
 from sot_core import FallbackError, InnerError, stats, strict_mode_guard, symbolic_translate
@@ -196,7 +199,11 @@ def test_breakpoint_opens_pdb_on_the_users_variables(tmp_path):
         print("result", outer(paddle.full([1], 20.0)).item(), sot_core.stats().graphs)
     """
     script.write_text(textwrap.dedent(source))
-    terminal = pexpect.spawn(sys.executable, [str(script)], encoding="utf-8", timeout=300)
+    # Not pexpect.spawn, whose fork can deadlock in a process that has threads.
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen([sys.executable, script], stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    terminal = fdspawn(ours, encoding="utf-8", timeout=300)
     try:
         terminal.expect(r"script.py\([78]\)inner\(\)")
         for command, answer in [
@@ -209,4 +216,6 @@ def test_breakpoint_opens_pdb_on_the_users_variables(tmp_path):
             terminal.sendline(command)
             terminal.expect_exact(answer)
     finally:
-        terminal.close(force=True)
+        process.kill()
+        process.wait()
+        terminal.close()
