@@ -33,6 +33,14 @@ FINDINGS = {
             yield 1
         call(lambda: helper().throw(StopIteration(3)))
     """,
+    "stop_iteration_thrown_into_yield_from": """
+        def helper():
+            yield from range(2)
+        def main():
+            next(g := helper())
+            g.throw(StopIteration(1))
+        call(main)
+    """,
 }
 
 

@@ -21,7 +21,7 @@ from sot_core import events
 FILENAME = "<program>"
 OUR_FAULTS = ("the translator failed", "a guard failed at once")
 _PROPS = {name: value for name, value in vars(program_props).items() if not name.startswith("_")}
-_CODE = (type, types.ModuleType, types.FunctionType)
+_CODE = (type, types.ModuleType, types.FunctionType, paddle.nn.Layer)
 _EAGER_SECONDS, _TRANSLATED_SECONDS = 2, 30
 
 

@@ -376,9 +376,9 @@ def _throw(t: Tracer, generator: Value, exception: Value, /, *details: Value) ->
     simulated = _simulated(t, generator)
     if details or not issubclass(t.type_of(exception), BaseException):
         return t.inline(polyfills.throw, generator, exception, *details)
-    is_unstarted = simulated.frames and not simulated.frames[0].index
-    if is_unstarted and issubclass(t.type_of(exception), StopIteration):
-        # Whether it comes out as a RuntimeError differs between Pythons.
+    is_at_own_yield = len(simulated.frames) == 1 and simulated.frames[0].index
+    if simulated.frames and not is_at_own_yield and issubclass(t.type_of(exception), StopIteration):
+        # What it does before the start, or in a `yield from`, differs between Pythons.
         raise Cut(simulated.born)
     if simulated.frames:
         t.resume(simulated, None, wants_marker=False)

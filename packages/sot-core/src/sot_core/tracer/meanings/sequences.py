@@ -7,7 +7,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode import composites, operations
-from sot_core.tracer import budgets
+from sot_core.tracer import budgets, lifetimes
 from sot_core.tracer.containers import (
     SEQUENCES,
     Appended,
@@ -182,6 +182,8 @@ def _register_rearranging(method: Any, indices: int) -> None:
         except (TypeError, OverflowError):
             raise unsupported(f"{method.__name__} with these arguments") from None
         t.write(sequence, method, *map(Constant, positions), *logged)
+        if result and lifetimes.is_mortal(real := getattr(result, "real", None)):
+            t.mortals.append(real)
         return result or NONE
 
 

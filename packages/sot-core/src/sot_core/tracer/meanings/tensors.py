@@ -129,6 +129,11 @@ def _set_stop_gradient(t: Tracer, owner: Value, flag: Value) -> Outcome:
             updates=((old, new),),
         )
         t.recorder.append(statement, {old: tensor})
+        # `x[:]` shares the flag with `x`, so the next segment has to read them all afresh.
+        t.must_end |= any(
+            each.name.endswith("__getitem__") and each.inputs[0].storage is old.storage
+            for each in t.recorder.statements
+        )
     return NONE
 
 
