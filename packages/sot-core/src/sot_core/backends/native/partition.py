@@ -139,7 +139,8 @@ class _Cutter:
 
     def _require_plain(self, statement: Statement) -> None:
         inputs, outputs = statement.inputs, statement.outputs
-        if any(same(size, 0) for value in (*inputs, *outputs) for size in value.meta.shape):
+        used = [value for value in outputs if self.uses.last[value] >= 0] or outputs
+        if any(same(size, 0) for value in (*inputs, *used) for size in value.meta.shape):
             raise Unlowerable("it has an empty tensor")
         if not all(value.meta.stop_gradient for value in outputs):
             if all(value.meta.stop_gradient for value in inputs):

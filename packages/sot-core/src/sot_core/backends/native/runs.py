@@ -7,14 +7,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from paddle.base import core
 
 from sot_core.backends.native import _call, arena, autograd, interpreter
 from sot_core.backends.native.calls import Call
 from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.partition import Run
-from sot_core.backends.native.passes import Derivative, Plan
+from sot_core.backends.native.passes import Plan
 from sot_core.backends.native.programs import Template
+from sot_core.backends.native.tensors import from_array
 from sot_core.backends.native.units import Build
 from sot_core.sir.graph import Graph, Statement, leaves
 from sot_core.sir.symbols import Expr, Symbol, evaluate, symbols_in
@@ -76,7 +78,13 @@ class CompiledRun:
         symbols = [each for each in graph.inputs if isinstance(each, Symbol)]
         self._names = [symbol.name for symbol in symbols]
         self._has_floats = any(type(symbol.hint) is float for symbol in symbols)
-        self._is_plain = not (plan.derivative or run.draws)
+        # No rule reads a tensor that has no storage yet, but a program wants one in its place.
+        self._blanks = {
+            place: from_array(np.zeros((), value.meta.dtype))
+            for place, value in enumerate(run.inputs)
+            if value.meta.place == "unset"
+        }
+        self._is_plain = not (plan.derivative or run.draws or self._blanks)
         buffers = (b for call in calls_of(plan) for b, _ in call.pointers if b.home == "saved")
         saved = arena.side_by_side(buffers) if plan.backward else None
         self._forward = Template(plan.forward, build, saved, is_backward=False)
@@ -104,6 +112,8 @@ class CompiledRun:
         if self._is_plain:
             return binding.forward(*arguments)
         inputs = arguments[: self._count]
+        if self._blanks:
+            inputs = tuple(self._blanks.get(place, given) for place, given in enumerate(inputs))
         if self._draws:
             inputs += self._draws.make(binding.symbols)
         outputs = binding.forward(*inputs)
