@@ -1,9 +1,11 @@
 """The rules' expressions as generated code, against eager Paddle. Many share one compilation."""
 
+import sys
+
 import numpy as np
 import paddle
 import pytest
-from rule_cases import ELEMENTWISE, GENERAL, function_of, tensors_for
+from rule_cases import ELEMENTWISE, GENERAL, LAYERS, function_of, tensors_for
 
 import sot_core
 from sot_core.sir.graph import leaves
@@ -73,3 +75,19 @@ def test_compiled_rules_agree_on_special_values(expressions):
 @pytest.mark.parametrize("expressions", groups(ELEMENTWISE + GENERAL))
 def test_compiled_rules_agree_on_strided_inputs_of_changing_sizes(expressions):
     check(expressions, (3, 5), (17, 9), strided=True)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("layer", "shape"), [("gru", [2, 3, 8]), ("batch_norm", [2, 4, 3, 3])])
+def test_kernels_with_empty_or_unset_operands_are_not_replayed(layer, shape):
+    compiled, x = sot_core.symbolic_translate(LAYERS[layer], wait=True), paddle.ones(shape)
+    called = []
+    with sot_core.min_graph_size_guard(0):
+        compiled(x)
+        previous = sys.getprofile()
+        sys.setprofile(lambda frame, event, arg: event == "c_call" and called.append(arg.__name__))
+        try:
+            compiled(x)
+        finally:
+            sys.setprofile(previous)
+    assert called and not {"rnn", "batch_norm"} & {*called}
