@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -89,14 +90,35 @@ def measure(name, mode, translator):
     return row
 
 
+def rewrite_table(page, results, summaries):
+    """Replaces all that follows the page's last heading."""
+    lines = [f"- {summary}" for summary in summaries]
+    lines += [
+        "",
+        "| Model | Eval: graphs | Breaks | Speed-up | Training: graphs | Breaks | Speed-up |",
+    ]
+    lines.append("|---|" + "--:|" * 6)
+    for name, modes in results.items():
+        cells = [
+            f"{row['graphs']} | {row['breaks']} | {row['speedup']:.2f}\N{MULTIPLICATION SIGN}"
+            if row
+            else "| |"
+            for row in map(modes.get, ("eval", "train"))
+        ]
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    head, mark, tail = page.read_text().rpartition("\n## ")
+    page.write_text(head + mark + tail.partition("\n")[0] + "\n\n" + "\n".join(lines) + "\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=list(zoo.MODELS))
     parser.add_argument("--modes", default="eval,train")
     parser.add_argument("--translator", default="sot", choices=["sot", "paddle-jit"])
+    parser.add_argument("--table", type=Path, help="a Markdown page whose table is rewritten")
     options = parser.parse_args()
 
-    summaries, holds = [], True
+    summaries, holds, results = [], True, {}
     for mode in options.modes.split(","):
         names, rows = [n for n in options.models if mode == "eval" or n in zoo.TRAINABLE], []
         for name in names:
@@ -106,6 +128,7 @@ def main():
                 print(f"{name:20}{mode:6}FAILED {' '.join(done.stderr.split())[-150:]}", flush=True)
                 continue
             rows.append(row := json.loads(done.stdout.splitlines()[-1]))
+            results.setdefault(name, {})[mode] = row
             rest = " ".join(f"{key}={value}" for key, value in row.items() if key != "speedup")
             print(f"{name:20}{mode:6}{row['speedup']:5.2f}x {rest}", flush=True)
         if not names:
@@ -122,6 +145,8 @@ def main():
         holds &= len(rows) == len(names) and clean >= SHARE_WITHOUT_FALLBACK * len(names)
         holds &= mean >= GEOMEAN_SPEEDUP[mode] and min(speedups) >= LOWEST_SPEEDUP
     print("; ".join(summaries))
+    if options.table:
+        rewrite_table(options.table, results, summaries)
     return not holds
 
 
