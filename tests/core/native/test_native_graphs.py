@@ -11,13 +11,14 @@ from paddle import nn
 
 import sot_core
 from sot_core import events
-from sot_core.backends.native import expressions, tensors
+from sot_core.backends.native import expressions, forget_pending, tensors
 from sot_core.sir.graph import leaves
 
 
 @pytest.fixture(autouse=True)
 def compiled_events():
     sot_core.reset()
+    forget_pending()
     seen = []
 
     def keep(event):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sot_core.backends.native.graphs import NativeGraph, wait_until_compiled
+from sot_core.backends.native.graphs import NativeGraph, forget_pending, wait_until_compiled
 from sot_core.sir.graph import Graph
 
-__all__ = ["compile_native", "wait_until_compiled"]
+__all__ = ["compile_native", "forget_pending", "wait_until_compiled"]
 
 
 @dataclass

@@ -69,9 +69,16 @@ class _Writer:
                 return False
             if each.op in STORES and each.args[1:] and self._may_collide(each):
                 return False
-        return all(each.dtype in ("float32", "int32", "bool") for each in varying) or any(
-            each.dtype == "float32" and not each.buffer for each in varying
-        )
+        if any(each.dtype == "float32" and not each.buffer for each in varying):
+            return True
+        is_narrow = all(each.dtype in ("float32", "int32", "bool") for each in varying)
+        return is_narrow or (hint(loop.sizes[-1]) >= 64 and all(map(self._has_vectors, varying)))
+
+    def _has_vectors(self, each: Instruction) -> bool:
+        if each.index:
+            return same(each.index.strides[-1], 1) and len(each.args) <= (each.op in STORES)
+        operand = self.code[each.args[-1]].dtype
+        return bool(expressions.vector(_COMBINE.get(each.op, each.op), operand, each.dtype))
 
     def _shareable(self, variables: Sequence[int]) -> int | None:
         """The variable to divide among threads: the outermost that is long enough to go round."""

@@ -36,6 +36,12 @@ def wait_until_compiled() -> None:
     wait_all()
 
 
+def forget_pending() -> None:
+    """Leaves every graph that is not compiled yet to replay."""
+    for graph in list(_unfinished):
+        graph.abandon()
+
+
 def _describe(error: Exception) -> str:
     """A fault of ours, with the place that a bug report needs."""
     place = traceback.extract_tb(error.__traceback__)[-1]
@@ -94,6 +100,11 @@ class NativeGraph:
             self._lock.release()
         if report:
             report()
+
+    def abandon(self) -> None:
+        with self._lock:
+            if self in _unfinished:
+                self._settle(self._graph.replay)
 
     def _advance(self, wait: bool) -> Callable[[], None] | None:
         build = self._build = self._build or self._start()
