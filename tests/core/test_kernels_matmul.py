@@ -13,6 +13,7 @@ SHAPES = [
     *[(7, 17, 5), (8, 64, 64), (13, 111, 600), (20, 700, 90), (61, 130, 1100), (250, 333, 170)],
     *[
         (15, 37, 130),
+        (40, 1, 70),
         (5, 120, 9),
         (7, 40, 3),
         (12, 60, 7),
@@ -70,12 +71,14 @@ def test_batches_broadcast(symbolic):
         ((2, 1, 7, 5), (1, 3, 5, 19), "accumulate"),
         ((5, 1, 64), (5, 64, 9), "scale"),
         ((2, 1, 3, 1, 2, 4, 5), (1, 2, 1, 3, 1, 5, 6), "addend"),
+        ((3, 50, 9), (3, 9, 1), "addend"),
+        ((2, 30, 1), (1, 1), "clamp"),
         ((0, 4, 5), (0, 5, 6), ""),
     ]:
         for layout in ("rows", "columns"):
-            add_product(
-                program, program.normal(left), LAYOUTS[layout](program.normal(right)), parts
-            )
+            a, b = (LAYOUTS[layout](program.normal(shape)) for shape in (left, right))
+            add_product(program, a, b, parts)
+            add_product(program, np.ascontiguousarray(a), b, parts)
     program.check()
 
 

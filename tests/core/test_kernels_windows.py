@@ -127,7 +127,9 @@ def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
 
 def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
     program = Program()
-    for case, parts in zip(PATCHES, itertools.cycle(["scale bias addend relu", "accumulate clamp"])):
+    for case, parts in zip(
+        PATCHES, itertools.cycle(["scale bias addend relu", "accumulate clamp"])
+    ):
         add_conv(program, case, "float32", parts)
     unfolded = [any(kernel.file == "patches" for kernel in call.kernels) for call in program.calls]
     assert all(unfolded[:9]) and unfolded[10]

@@ -8,9 +8,10 @@
 enum {
     MAX_DEPTH = 512,     /* TILE_ROWS rows of a of this length stay in the level 1 cache. */
     BAND_ROWS = 48,      /* The rows of a that are packed at a time. */
-    FEW_ROWS = 24,       /* Up to here, packing b would cost more than it saves. */
+    FEW_ROWS = 48,       /* Up to here, packing b would cost more than it saves. */
     SOME_ROWS = 192,     /* Up to here, waiting for b to come from memory is much of the time. */
-    STREAMED_DEPTH = 16, /* The rows of an unpacked b that the hardware can fetch side by side. */
+    STREAMED_DEPTH = 32, /* The long rows of an unpacked b that are fetched side by side. */
+    LONG_ROW = 512,
     SMALL_BYTES = 32 << 10,
 };
 
@@ -85,8 +86,7 @@ typedef struct {
     int64_t depth, width, band;
 } blocking;
 
-static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
-    if (g->in_place) return (blocking){0, 0, 0, max(p->k, 1), p->n, p->m};
+static blocking choose_blocking(const sot_product *p) {
     const int64_t budget = sot_runtime->level2_bytes / 2 / (int64_t)sizeof(real);
     const int64_t small = SMALL_BYTES / sizeof(real);
     int transposed_a = p->a.row == 1 && p->a.column > 1;
@@ -101,8 +101,10 @@ static blocking choose_blocking(const sot_gemm *g, const sot_product *p) {
         plan.packs_b = 0;
     else if (p->m > FEW_ROWS)
         plan.packs_b = 1;
-    else
+    else if (p->b.row > LONG_ROW)
         plan.depth = STREAMED_DEPTH, plan.width = even_piece(p->n, 1024, PANEL), plan.packs_a = 0;
+    else
+        plan.depth = even_piece(p->k, MAX_DEPTH / 4, LANES);
     /* Smaller blocks, each in long runs of memory, are fetched while the one before is at work. */
     plan.fetches_b =
         plan.packs_b && p->m <= SOME_ROWS && !p->b.rows && min(p->b.row, p->b.column) == 1;
@@ -129,7 +131,8 @@ static sot_ahead next_block(const sot_product *p, const blocking *plan, int64_t 
 
 /* On one thread. */
 static int multiply_blocks(const sot_gemm *g, const sot_product *p) {
-    const blocking plan = choose_blocking(g, p);
+    if (g->in_place) return g->multiply(p);
+    const blocking plan = choose_blocking(p);
     real *packed_a = plan.packs_a ? scratch(SOT_PACKED_A, BAND_ROWS * plan.depth) : NULL;
     real *packed_b = plan.packs_b ? scratch(SOT_PACKED_B, plan.width * plan.depth) : NULL;
     if ((plan.packs_a && !packed_a) || (plan.packs_b && !packed_b)) return 1;

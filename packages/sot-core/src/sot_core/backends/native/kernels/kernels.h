@@ -94,7 +94,7 @@ typedef struct {
 typedef struct {
     sot_product product;
     int (*multiply)(const void *product); /* The kernel for one block: tile.c or dot.c. */
-    int in_place;                         /* It takes the operands as they are, as dot.c does. */
+    int in_place;                         /* The operands need no blocks and no packing. */
     int batch_rank;
     struct {
         int64_t size, a, b, c;

@@ -11,6 +11,13 @@ typedef struct {
     int64_t c[TILE_ROWS];
 } strip;
 
+/* The processor does not see the pattern in rows of b that lie far apart. */
+enum { ROWS_AHEAD = 8 };
+
+SOT_INLINE void fetch_panel_row(const real *row) {
+    SOT_UNROLL for (int i = 0; i < PANEL; i += LINE) __builtin_prefetch(row + i);
+}
+
 SOT_INLINE void fetch(sot_ahead *ahead) {
     int64_t done = ahead->done;
     for (int64_t lines = ahead->pace; lines; lines--) {
@@ -52,6 +59,7 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
             const int64_t at = NEXT_COLUMN;
             vec row[TILE_VECTORS];
             EACH_VECTOR row[j] = LOAD(b, j);
+            if (vectors == TILE_VECTORS) fetch_panel_row(b + ROWS_AHEAD * b_row);
             EACH_ROW {
                 vec element = splat(a[i][at]);
                 EACH_VECTOR sums[i][j] = fmadd(element, row[j], sums[i][j]);

@@ -27,6 +27,12 @@ class Operand:
     def data(self) -> str:
         return f"(void *)({self.pointer})"
 
+    @property
+    def transposed(self) -> Operand:
+        """With the last two axes swapped."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return Operand(self.pointer, shape, strides)
+
 
 @dataclass(frozen=True)
 class Call:

@@ -24,7 +24,7 @@ _BATCH_RANK = 3  # SOT_BATCH_RANK
 _FEW_LINES = 16
 _TERMS_PER_LINE = 8
 # Below these, a product needs neither blocks nor threads, and their code need not be built.
-_SMALL_BYTES = 64 << 10
+_SMALL_BYTES = 256 << 10
 _SMALL_MULTIPLICATIONS = 400_000
 
 
@@ -44,6 +44,9 @@ def matmul(
         raise ValueError(f"matmul writes contiguous rows, not strides {out.strides}")
     *batch_sizes, m, n = out.shape
     k = a.shape[-1]
+    is_column = n == 1 and m != 1 and a.strides[-2] == out.strides[-2] == 1
+    if is_column and not (epilogue.scale or epilogue.bias):  # As a row, it fills whole vectors.
+        return matmul(dtype, out.transposed, b.transposed, a.transposed, epilogue, alpha)
     rows: Axis = (m, a.strides[-2], 0, out.strides[-2])
     strides = (_broadcast_strides(operand)[:-2] for operand in (a, b, out))
     batch = merged([*zip(batch_sizes, *strides), rows])
@@ -69,10 +72,11 @@ def matmul(
     inner = typed("dot" if by_dots else "tile", dtype)
     is_small = _at_most(product(k, b_column if by_dots else b_row, ITEM_SIZES[dtype]), _SMALL_BYTES)
     is_small &= _at_most(product(m, n, k), _SMALL_MULTIPLICATIONS)
-    if is_small and not batch and (by_dots or b_column == 1):
+    in_place = by_dots or (is_small and b_column == 1)
+    if is_small and in_place and not batch:
         return call(inner, "sot_product", arguments)
     batch = batch[-_BATCH_RANK:]
-    fields = {"product": arguments, "multiply": inner.name, "in_place": by_dots}
+    fields = {"product": arguments, "multiply": inner.name, "in_place": in_place}
     fields |= {"batch_rank": len(batch), "batch": batch}
     blocked = call(typed("gemm", dtype), "sot_gemm", fields, inner)
     return Call(loops + blocked.code, blocked.kernels)

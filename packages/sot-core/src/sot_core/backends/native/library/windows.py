@@ -50,7 +50,7 @@ def conv(
     how = _Convolution(dtype, x, weight, out, window, groups)
 
     def multiply(patches: Operand) -> Call:
-        return matmul(dtype, _pixels(out), patches, _transposed(_filters(weight)), epilogue)
+        return matmul(dtype, _pixels(out), patches, _filters(weight).transposed, epilogue)
 
     if how.is_pointwise():
         return multiply(_pixels(x))
@@ -85,7 +85,7 @@ def conv_weight_grad(
     how = _Convolution(dtype, x, dweight, dy, window, groups)
 
     def multiply(patches: Operand) -> Call:
-        return matmul(dtype, _filters(dweight), _transposed(_pixels(dy)), patches)
+        return matmul(dtype, _filters(dweight), _pixels(dy).transposed, patches)
 
     if how.is_pointwise():
         return multiply(_pixels(x))
@@ -195,10 +195,6 @@ def _pixels(image: Operand) -> Operand:
 def _filters(weight: Operand) -> Operand:
     depth = product(*weight.shape[1:])
     return Operand(weight.pointer, (weight.shape[0], depth), (depth, 1))
-
-
-def _transposed(matrix: Operand) -> Operand:
-    return Operand(matrix.pointer, matrix.shape[::-1], matrix.strides[::-1])
 
 
 def _axes(x: Operand, y: Operand, size: tuple[Size, ...], window: Window) -> dict[str, object]:
