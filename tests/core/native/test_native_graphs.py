@@ -271,6 +271,10 @@ class TestCalls:
         agrees(scenario)
         assert "sot_attention" in compiled_events[0].source
 
+    def test_loops_keep_their_order_after_one_has_moved_into_another(self):
+        labels = paddle.arange(-2450, 2450, dtype="int32").reshape([70, 70])
+        agrees(lambda jit: jit(lambda x: F.one_hot(x % 3, 3).argmin(-1))(labels))
+
     def test_a_new_size_or_factor_compiles_nothing(self, compiled_events):
         def scenario(jit):
             f = jit(lambda x, factor: F.softmax(x * factor).sum(0), dynamic=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Union
@@ -49,6 +50,7 @@ class _Slot:
 class _Fuser:
     def __init__(self) -> None:
         self.slots: list[_Slot] = []
+        self.counter = itertools.count()
         self.writer: dict[Buffer, _Slot] = {}
         self.readers: dict[Buffer, list[_Slot]] = {}
 
@@ -58,7 +60,7 @@ class _Fuser:
         latest = max((self.writer[b] for b in needed if b in self.writer), default=None)
         slot = self._join(step, latest) if isinstance(step, Loop) and is_free else None
         if slot is None:
-            count = len(self.slots)
+            count = next(self.counter)
             slot = _Slot(step, (count,))
             if isinstance(step, Loop) and is_free and latest and _is_small(step):
                 # Early, lest it come between two large loops that could be one.
