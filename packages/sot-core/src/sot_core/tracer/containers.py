@@ -155,8 +155,8 @@ def _compared_fields(t: Tracer, value: Object, methods: list[Any]) -> list[Any] 
     own = vars(value.cls)
     is_generated = all(
         type(each) is types.FunctionType
-        and own.get(each.__name__) is each
         and each.__code__.co_filename == "<string>"
+        and own.get(each.__name__) is each
         for each in methods
     )
     if not is_generated or "__dataclass_fields__" not in own:
@@ -171,9 +171,9 @@ def _keep_addresses_apart(t: Tracer, key: Any, path: tuple[int, ...] = ()) -> No
     if type(key) is tuple:
         for index, part in enumerate(key):
             _keep_addresses_apart(t, part, (*path, index))
-    elif type(key) is Address or (type(key) is int and key >= _LOWEST_ADDRESS):
-        if t.numeric_keys.setdefault(path, type(key)) is not type(key):
-            raise unsupported("an id among keys that are numbers")
+    may_be_address = type(key) is Address or (type(key) is int and key >= _LOWEST_ADDRESS)
+    if may_be_address and t.numeric_keys.setdefault(path, type(key)) is not type(key):
+        raise unsupported("an id among keys that are numbers")
 
 
 def value_of_key(key: Hashable) -> Value:
