@@ -160,7 +160,10 @@ def case_mode_of_a_layer_is_switched_inside(jit):
 
 
 def case_layer_containers(jit):
-    """whole translations<=2"""
+    """
+    whole
+    translations<=2
+    """
 
     class Net(nn.Layer):
         def __init__(self):
@@ -191,7 +194,10 @@ def case_weight_norm_and_spectral_norm(jit):
 
 
 def case_recurrent_layers_with_default_states(jit):
-    """translations<=8"""
+    """
+    whole
+    translations<=1
+    """
     cell, lstm = nn.RNN(nn.GRUCell(2, 3)), nn.LSTM(2, 3)
     f = jit(lambda x: (cell(x)[0] * 2, lstm(x)[0]))
     return [f(ramp(1, 4, 2)) for _ in range(10)]
@@ -204,12 +210,47 @@ def case_a_class_made_in_every_call_settles(jit):
     def f(x):
         class Box:
             def __init__(self, item):
-                self.item = item
+                self.item = item + x
 
         return Box(x + 1).item * 2
 
     with warnings.catch_warnings(record=True) as caught:
         return [f(ramp(2)) for _ in range(80)][-1], len(caught)
+
+
+def case_a_helper_class_stays_inside_the_graph(jit):
+    """whole"""
+
+    @jit
+    def f(x):
+        class Box:
+            scale = 2
+
+            def __init__(self, item):
+                self.item = item * self.scale
+
+        return Box(x + 1).item
+
+    return f(ramp(2)), f(ramp(2))
+
+
+def case_whatever_leaves_of_a_helper_class_is_new_in_each_call(jit):
+    @jit
+    def f(x, part):
+        class Box:
+            count = 0
+
+            def open(self):
+                pass
+
+        if part == "count":
+            Box.count += 1
+            return x * Box.count
+        return x + 1, {"class": Box, "instance": Box(), "method": Box.open}[part]
+
+    pairs = [[f(ramp(1), part)[1] for _ in range(2)] for part in ("class", "instance", "method")]
+    same = [(one is other, type(one) is type(other)) for one, other in pairs]
+    return same, f(ramp(1), "count"), f(ramp(1), "count")
 
 
 def case_tensor_facts(jit):
@@ -323,7 +364,10 @@ def case_lists_of_data_do_not_recompile(jit):
 
 
 def case_sizes_in_text_and_containers(jit):
-    """whole translations<=3"""
+    """
+    whole
+    translations<=3
+    """
 
     @jit
     def f(x):
@@ -344,7 +388,10 @@ def case_sizes_in_text_and_containers(jit):
 
 
 def case_masks_and_positions_from_a_size(jit):
-    """whole translations<=2"""
+    """
+    whole
+    translations<=2
+    """
     table = ramp(32, 2)
 
     @jit
@@ -362,7 +409,10 @@ def case_masks_and_positions_from_a_size(jit):
 
 
 def case_shape_tensors_steer_without_a_break(jit):
-    """whole translations<=4"""
+    """
+    whole
+    translations<=4
+    """
 
     @jit
     def f(x):
@@ -374,7 +424,10 @@ def case_shape_tensors_steer_without_a_break(jit):
 
 
 def case_a_growing_cache_settles(jit):
-    """whole translations<=4"""
+    """
+    whole
+    translations<=4
+    """
 
     @jit
     def f(x, cache):
@@ -389,7 +442,10 @@ def case_a_growing_cache_settles(jit):
 
 
 def case_a_step_counter_schedules_a_rate(jit):
-    """whole translations<=4"""
+    """
+    whole
+    translations<=4
+    """
 
     class Schedule:
         step = 0

@@ -86,3 +86,16 @@ def decode(code: CodeType) -> dict[int, Opcode]:
 def read_exception_table(code: CodeType) -> list[Protection]:
     """Empty before 3.11, where blocks are opened and closed by opcodes."""
     return [Protection(*row) for row in getattr(dis.Bytecode(code), "exception_entries", ())]
+
+
+_DEFINING = """BUILD_CONST_KEY_MAP BUILD_TUPLE COPY DUP_TOP EXTENDED_ARG LOAD_CLOSURE LOAD_CONST
+    LOAD_FAST MAKE_CELL MAKE_FUNCTION NOP RESUME RETURN_CONST RETURN_VALUE SET_FUNCTION_ATTRIBUTE
+    STORE_NAME"""
+
+
+def only_defines(body: CodeType) -> bool:
+    """Whether a class body does nothing but name functions and constants."""
+    return all(
+        each.opname in _DEFINING.split() or (each.opname, each.argval) == ("LOAD_NAME", "__name__")
+        for each in dis.get_instructions(body)
+    )

@@ -71,7 +71,7 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
     except SotError:
         raise
     except Exception as failure:
-        if os.environ.get("SOT_DEBUG") or events.is_from_listener(failure):
+        if events.is_from_listener(failure):
             raise
         why = f"the translator failed: {failure!r}"
         # A fault of ours would only happen again, unless it was for want of stack.

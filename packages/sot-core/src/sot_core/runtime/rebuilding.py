@@ -32,7 +32,7 @@ _READ_THEIR_ARGUMENTS = (StopIteration, SystemExit, ImportError)
 
 
 class Unbuildable(Exception):
-    """An iterator cannot be made real, so the real one has to be made at step ``born``."""
+    """An iterator or class cannot be rebuilt, so the real one has to be made at step ``born``."""
 
     def __init__(self, born: int) -> None:
         self.born = born
@@ -62,6 +62,8 @@ class Writer:
         return name
 
     def load(self, source: Source) -> str:
+        if self._t.stand_ins:
+            self._refuse_stand_ins(source)
         return self.sources.setdefault(source, f"v{len(self.sources)}")
 
     def call(self, function: Any, *arguments: str) -> str:
@@ -72,7 +74,9 @@ class Writer:
 
     def is_at_hand(self, value: Value) -> bool:
         """Whether naming the value costs no further work."""
-        return bool(value.source) or not isinstance(value, Object) or value in self._objects
+        if value.source:
+            return value.source not in self._t.stand_ins
+        return not isinstance(value, Object) or value in self._objects
 
     def value(self, value: Value) -> str:
         """The name under which the real object is known."""
@@ -89,6 +93,13 @@ class Writer:
             if value not in self._objects:
                 self._fill(value, self._assign(value, made))
         return self._objects[value]
+
+    def _refuse_stand_ins(self, source: Source) -> None:
+        if source in self._t.stand_ins:
+            raise Unbuildable(self._t.stand_ins[source])
+        for operand in source.operands:
+            if type(operand) is Source:
+                self._refuse_stand_ins(operand)
 
     def _assign(self, value: Value, expression: str) -> str:
         name = self._objects[value] = expression

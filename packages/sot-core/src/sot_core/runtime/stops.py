@@ -25,6 +25,7 @@ from sot_core.reasons import (
 )
 from sot_core.tracer.frames import Author
 from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.meanings.classes import new_class_break
 from sot_core.tracer.recorder import Cut
 from sot_guards import Guard
 
@@ -93,10 +94,12 @@ def stop_for(t: Tracer, failure: Exception) -> Stop:
 
 
 def at_birth(t: Tracer, born: int, cause: Stop | None) -> Stop:
-    """Has the iterator that was made at that step made for real."""
+    """Has the iterator or class that was made at that step made for real."""
     if cause and cause.reason:
         return replace(cause, step=born, action=Action.CALL, translates_callees=False)
-    reason = UnsupportedIteratorBreak("a generator or iterator outlives the graph")
+    reason: BreakGraphReasonBase = UnsupportedIteratorBreak("a generator outlives the graph")
+    if born in t.stand_ins.values():
+        reason = new_class_break()
     reason.location = t.births.get(born) or t.location
     return Stop(born, Action.CALL, reason, _stack(t))
 

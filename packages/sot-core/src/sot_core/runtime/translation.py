@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -98,7 +97,7 @@ def _attempt(
     except InnerError:
         raise
     except Exception as failure:
-        if not t.step or (os.environ.get("SOT_DEBUG") and type(failure).__module__ == "builtins"):
+        if not t.step:
             raise
         found = stops.stop_for(t, failure)
         # The frames are still those of the failed step, which saves one attempt.

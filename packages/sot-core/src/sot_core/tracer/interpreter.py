@@ -33,6 +33,7 @@ from sot_core.tracer.values import (
     unsupported,
 )
 from sot_core.tracer.world import World
+from sot_guards import Source
 
 
 class Tracer(World):
@@ -58,7 +59,9 @@ class Tracer(World):
         """The outermost frame of a part of Paddle in which no work may be captured."""
         self.parameters: frozenset[Value] = frozenset()
         self.births: dict[int, Location] = {}
-        """Where each generator was made, by step."""
+        """Where each generator and class was made, by step."""
+        self.stand_ins: dict[Source, int] = {}
+        """The classes that were made at translation time, each with its step."""
         self._log = log
 
     def run(self, stop: int | None = None) -> None:

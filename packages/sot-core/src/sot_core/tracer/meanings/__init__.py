@@ -2,6 +2,7 @@
 
 from sot_core.tracer.meanings import (  # noqa: F401
     arrays,
+    classes,
     helpers,
     iterators,
     mappings,

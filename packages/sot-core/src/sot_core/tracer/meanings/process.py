@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode import operations
 from sot_core.errors import BreakGraphError, FallbackError
-from sot_core.reasons import BuiltinFunctionBreak, SideEffectBreak
+from sot_core.reasons import SideEffectBreak
 from sot_core.tracer import exceptions
-from sot_core.tracer.budgets import BreakEarlier, HandOver
+from sot_core.tracer.budgets import HandOver
 from sot_core.tracer.containers import new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
@@ -111,19 +111,6 @@ def _needs_the_frame(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     if len(args) > 1 and t.type_of(args[1]) is dict:
         raise unsupported("eval or exec")
     raise FallbackError("it looks at the real frame", recursive=True)
-
-
-@means(builtins.__build_class__)
-def _build_class(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
-    frame, reason = (
-        t.frames[-1],
-        BuiltinFunctionBreak("a class statement makes a new class each time"),
-    )
-    reason.hint = "Define the class outside the function."
-    # No guard on the new class could hold twice, so the whole callee runs as it is if it can.
-    if frame.called_at is not None and t.work == frame.work_before + 1 and not frame.generator:
-        raise BreakEarlier(reason, frame.called_at)
-    raise BreakGraphError(reason)
 
 
 @means(sys.settrace, sys.setprofile, sys.setrecursionlimit)

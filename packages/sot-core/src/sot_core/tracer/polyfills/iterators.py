@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from sot_core.bytecode.composites import make_exception, type_name
