@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import paddle
 
 from sot_core import backends, events
+from sot_core.backends import native
 from sot_core.runtime import logs
 from sot_core.runtime.continuations import Context, Options
 from sot_core.runtime.wrappers import translated_function, translated_layer
@@ -81,13 +81,13 @@ def reset() -> None:
     for context in list(_contexts.values()):
         context.clear()
     forget_programs()
+    native.forget_pending()
     events.reset_counters()
 
 
 def wait_until_compiled() -> None:
     """Returns when no compilation is pending."""
-    if native := sys.modules.get("sot_core.backends.native"):
-        native.wait_until_compiled()
+    native.wait_until_compiled()
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Union
 
 from sot_core import events, settings
+from sot_core.backends.native import compile_native
 from sot_core.backends.probation import OnProbation
 from sot_core.plugins import entry_point, entry_points
 from sot_core.sir.graph import Graph, Value
@@ -73,8 +74,6 @@ def compile_graph(
         return OnProbation(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
     name = built_in_for(graph, backend)
     if name == "native":
-        from sot_core.backends.native import compile_native
-
         return compile_native(graph, example_inputs, wait=wait)
     if name == "paddle":
         from sot_core.backends.static import compile_static
