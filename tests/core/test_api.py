@@ -132,7 +132,7 @@ def test_core_stands_without_paddles_translator_or_the_optional_packages(run_scr
     done = run_script("""
         import sys, paddle, sot_core
         assert sot_core.symbolic_translate(lambda x: x + 1, wait=True)(paddle.ones([1])) == 2
-        print([name for name in ("paddle.jit.sot", "sot_export", "sot_psdb") if name in sys.modules])
+        print(sorted({"paddle.jit.sot", "sot_export", "sot_psdb"} & set(sys.modules)))
     """)
     assert done.stdout.strip() == "[]", done.stderr
 

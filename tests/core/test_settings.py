@@ -119,7 +119,8 @@ def test_ten_million_rounds_do_not_hang_under_a_cap_on_time_and_memory(run_scrip
             for index in range(10_000_000):
                 total += index & 1
             return x + total
-        print(sot_core.symbolic_translate(counts)(paddle.zeros([1])).item(), sot_core.stats().fallbacks)
+        result = sot_core.symbolic_translate(counts)(paddle.zeros([1]))
+        print(result.item(), sot_core.stats().fallbacks)
     """)
     assert done.stdout.split() == ["5000000.0", "1"], done.stderr
 

@@ -89,7 +89,7 @@ class Program:
     def span(self, index: int) -> tuple[int, int, int, int]:
         """An instruction's first and last line, and its columns; -1 where they are unknown."""
         instruction = self.instructions[max(index, 0)]
-        positions = getattr(self.code, "co_positions", tuple)()
+        positions: Any = getattr(self.code, "co_positions", tuple)()
         found = next(itertools.islice(positions, instruction.offset // 2, None), (None,))
         line = instruction.line or self.code.co_firstlineno
         return (line, line, -1, -1) if None in found or found[0] != line else found  # type: ignore[return-value]

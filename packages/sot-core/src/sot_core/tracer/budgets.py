@@ -66,7 +66,8 @@ def check_call(t: Tracer) -> None:
 def _check_size(t: Tracer) -> None:
     if t.step - t.recorder.last_step > IDLE_STEPS:
         message = f"more than {IDLE_STEPS} instructions in a row do no tensor work"
-        entered = [f.called_at + 1 for f in t.frames if (f.called_at or -1) >= t.recorder.last_step]
+        calls = [frame.called_at for frame in t.frames if frame.called_at is not None]
+        entered = [step + 1 for step in calls if step >= t.recorder.last_step]
         raise HandOver(message, min(entered, default=t.recorder.last_step))
     if t.step > STEPS:
         raise HandOver(f"it takes more than {STEPS} instructions", 0, recursive=True)
