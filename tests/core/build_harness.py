@@ -44,6 +44,7 @@ class Workshop:
 
     def compile_with(self, before="", always=""):
         """``before`` is shell code for each build of ``SOURCE``; ``always`` is for every run."""
+        toolchain.wait_all()  # A script cannot be run while it is being written.
         self._script.write_text(f"""#!/bin/sh
             {always}
             if grep -qs 'int answer' unit.c; then

@@ -103,12 +103,6 @@ def submit(source: str, kernels: Iterable[Kernel] = ()) -> Future[ctypes.CDLL]:
     return _builder().library(source, kernels)
 
 
-def prefetch(kernels: Iterable[Kernel] = ()) -> None:
-    """Starts to build kernels that a later source will call."""
-    for kernel in (*kernels, _THREADS):
-        _builder().kernel(kernel)
-
-
 def target() -> Target:
     """The vectors that ``vector.h`` will use. Raises ``BuildError`` if there is no compiler."""
     return _builder().compiler.result().target
