@@ -79,7 +79,7 @@ class Workshop:
         environment = {"CC": self.command, "SOT_CACHE_DIR": self.cache, "TMPDIR": self.temporary}
         return subprocess.Popen(
             [*launcher, sys.executable, "-c", _PRELUDE + textwrap.dedent(program)],
-            env={**os.environ, **environment},
+            env={**os.environ, **environment, "PYTHONWARNINGS": ""},
             cwd=self.folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
