@@ -182,6 +182,9 @@ def sanitize(session: nox.Session) -> None:
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
     }
     env["CC"] = f"gcc {flags}"
+    # ASan intercepts dlopen, after which Paddle no longer finds its own MKL.
+    site_packages = f"{session.virtualenv.location}/lib/python{session.python}/site-packages"
+    env["LD_LIBRARY_PATH"] = f"{site_packages}/paddle/libs"
     targets = ["tests/core/test_hook.py", "tests/core/test_resume.py", "tests/core/test_checks.py"]
     targets = session.posargs or targets + NATIVE_TESTS * (session.python == MAIN_PYTHON)
     session.run("python", "-m", "pytest", "-q", "--capture=sys", *targets, env=env)
