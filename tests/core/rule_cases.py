@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import numpy as np
 import paddle
@@ -264,6 +265,8 @@ def function_of(expression):
 def tensors_for(expression, *sizes, special=False, strided=False):
     """Fresh operands. The floats need gradients."""
     arrays, tensors = operands(*sizes, special=special), []
+    # With index tensors or lists on a strided view, Paddle itself goes out of bounds.
+    strided = strided and not re.search(r"assigned|\w\[[^]]*(rows|cols|picks|place|\[)", expression)
     for array in map(arrays.get, function_of(expression)[1]):
         if strided and array.ndim > 1 and array.dtype.kind == "f":
             tensor = paddle.to_tensor(array.T.copy()).transpose(list(range(array.ndim))[::-1])
