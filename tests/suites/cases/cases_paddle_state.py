@@ -507,6 +507,22 @@ def case_a_saved_tensor_is_changed_before_backward(jit):
     return results
 
 
+def case_the_base_of_a_strided_view_is_changed_after_its_use(jit):
+    """whole"""
+
+    @jit
+    def f(x):
+        copy = x.clone()
+        y = F.gelu(copy.unbind(1)[-1])
+        copy[1:2, -1] = 0
+        return y
+
+    inputs = [trainable(3, 2) for _ in range(3)]
+    for x in inputs:
+        f(x).sum().backward()
+    return [x.grad for x in inputs]
+
+
 def case_a_hook_inside_sees_the_gradient(jit):
     seen = []
 

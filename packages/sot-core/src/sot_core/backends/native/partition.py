@@ -52,7 +52,9 @@ class _Uses:
     def __init__(self, graph: Graph) -> None:
         self._first_names: dict[Value, Value] = {}
         self.last: dict[Value, int] = collections.defaultdict(lambda: -1)
+        self.last_write: dict[Value, int] = collections.defaultdict(lambda: -1)
         for place, statement in enumerate(graph.statements):
+            self.last_write.update((value.storage, place) for value in statement.mutates)
             self.last.update(dict.fromkeys(statement.inputs, place))
             renamed = [(new, old) for old, new in statement.updates]
             for new, old in (*renamed, *statement.returns_argument.items()):
@@ -122,6 +124,7 @@ class _Cutter:
         nodes = {value: self._node(value) for value in statement.inputs}
         try:
             self._require_plain(statement)
+            self._require_steady_views(statement, place)
             lowered = lower(statement, nodes)
             self._require_unseen_changes(statement, lowered, place)
         except Unlowerable as reason:
@@ -153,6 +156,15 @@ class _Cutter:
                 raise Unlowerable("its gradient is not a float")
             if not self.with_gradients:
                 raise Unlowerable("compiled code cannot join this Paddle's autograd")
+
+    def _require_steady_views(self, statement: Statement, place: int) -> None:
+        """Eager saves a copy of a strided view for the backward pass, and a run saves the view."""
+        views = [
+            value for value in statement.inputs if value.base and value.base not in self.defined
+        ]
+        is_changed = any(self.uses.last_write[view.storage] > place for view in views)
+        if is_changed and self.uses.sinks[statement]:
+            raise Unlowerable("it reads a view of a tensor that is changed later")
 
     def _require_unseen_changes(self, statement: Statement, lowered: Lowered, place: int) -> None:
         uses = self.uses

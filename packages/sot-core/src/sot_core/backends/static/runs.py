@@ -138,4 +138,7 @@ class _Tape(autograd.Tape):
         tensors = (*rehearsal.leaves, rehearsal.outputs[self.run.output])
         for tensor in itertools.compress(tensors, changed):
             tensor._bump_inplace_version()
-        rehearsal.gradients(seed)
+        try:
+            rehearsal.gradients(seed)
+        except RuntimeError:
+            raise autograd.StaleTensor from None
