@@ -41,6 +41,22 @@ FINDINGS = {
             g.throw(StopIteration(1))
         call(main)
     """,
+    "line_of_an_error_thrown_into_an_unstarted_generator": """
+        def helper():
+            yield 1
+        call(lambda: helper().throw(KeyError(1)))
+    """,
+    "error_thrown_into_yield_from_ignores_what_the_caller_handles": """
+        def helper():
+            yield from range(2)
+        def main():
+            next(g := helper())
+            g.throw(KeyError(1))
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            call(main)
+    """,
 }
 
 

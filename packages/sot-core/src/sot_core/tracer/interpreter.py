@@ -35,6 +35,8 @@ from sot_core.tracer.values import (
 from sot_core.tracer.world import World
 from sot_guards import Source
 
+_DELEGATE = protocol.delegate.__code__
+
 
 class Tracer(World):
     """One attempt at one segment. It changes nothing outside itself, so it can be thrown away."""
@@ -83,6 +85,9 @@ class Tracer(World):
                 if raised.thrown_into:
                     # It is chained only to what the generator itself is handling.
                     chain = any(each.handled is not NONE for each in raised.thrown_into.frames)
+                elif instruction.op is Op.RAISE and frame.program.code is _DELEGATE:
+                    # What `yield from` could not pass on was thrown in too.
+                    chain = frames[-2].handled is not NONE
                 self.throw(raised.exception, chain=chain)
 
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
@@ -261,7 +266,7 @@ class Tracer(World):
 
     def _delegate(self, frame: Frame, _: None) -> None:
         # Pushed as a plain frame, so that its yields suspend the generator that it serves.
-        program = program_of(protocol.delegate.__code__)
+        program = program_of(_DELEGATE)
         slots = [frame.stack.pop(), *[NOTHING] * (len(program.slots) - 1)]
         self._push(Frame(program, Constant(vars(protocol)), slots, Author.TRANSLATOR))
 

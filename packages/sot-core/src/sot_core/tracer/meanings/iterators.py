@@ -123,7 +123,7 @@ def _over_snapshot(
     def item_at(index: int) -> Value:
         if version() != expected:
             raise Cut(iterator.born)
-        return FINISHED if index >= len(items) else load(items[index]) if load else items[index]  # type: ignore[no-any-return]
+        return FINISHED if index >= len(items) else load(items[index]) if load else items[index]
 
     iterator = indexed(t, owner, type(start(_blank_for(start))), start, item_at)
     iterator.is_intact = lambda: version() == expected
@@ -235,7 +235,7 @@ def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
         last = len(items) - 1
 
         def item_at(index: int) -> Value:
-            return items[last - index] if 0 <= last - index < len(items) else FINISHED  # type: ignore[no-any-return]
+            return items[last - index] if 0 <= last - index < len(items) else FINISHED
 
         iterator = indexed(t, sequence, type(reversed(base_of(cls)())), reversed, item_at)
         iterator.is_intact = lambda: len(items) == last + 1
@@ -257,7 +257,7 @@ def _compound(t: Tracer, cls: Any, step: Any, state: Value) -> Outcome:
 def _advance(t: Tracer, iterator: Value) -> Outcome:
     iterator = t.look(iterator)
     if isinstance(iterator, Iterator):
-        return iterator.step()  # type: ignore[no-any-return]
+        return iterator.step()
     if isinstance(iterator, Generator):
         return t.resume(iterator, NONE, wants_marker=True) if iterator.frames else FINISHED  # type: ignore[func-returns-value]
     cls = t.type_of(iterator)
@@ -376,9 +376,10 @@ def _throw(t: Tracer, generator: Value, exception: Value, /, *details: Value) ->
     simulated = _simulated(t, generator)
     if details or not issubclass(t.type_of(exception), BaseException):
         return t.inline(polyfills.throw, generator, exception, *details)
-    is_at_own_yield = len(simulated.frames) == 1 and simulated.frames[0].index
-    if simulated.frames and not is_at_own_yield and issubclass(t.type_of(exception), StopIteration):
-        # What it does before the start, or in a `yield from`, differs between Pythons.
+    cls, frames = t.type_of(exception), simulated.frames
+    is_too_early = frames and not frames[0].index and cls is not GeneratorExit
+    if is_too_early or (len(frames) > 1 and issubclass(cls, StopIteration)):
+        # Pythons differ on an error before the start, and on a StopIteration in `yield from`.
         raise Cut(simulated.born)
     if simulated.frames:
         t.resume(simulated, None, wants_marker=False)
