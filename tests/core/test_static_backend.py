@@ -96,7 +96,7 @@ def inputs_changed_before_backward(jit):
     loss.backward()
     loss = function(x, shift, factor)
     factor.scale_(3.0)
-    with pytest.raises((RuntimeError, OSError), match="inplace"):
+    with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
     return (x.grad,)
 

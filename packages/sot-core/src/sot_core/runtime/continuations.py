@@ -141,7 +141,7 @@ class Entry(Continuation):
         """The parameters, bound by CPython itself."""
         binder = types.FunctionType(self._binder, {}, None, function.__defaults__)
         binder.__kwdefaults__ = function.__kwdefaults__
-        return binder(*args, **kwargs)  # type: ignore[no-any-return]
+        return binder(*args, **kwargs)
 
     @functools.cached_property
     def _binder(self) -> types.CodeType:

@@ -373,7 +373,7 @@ def special_method(t: Tracer, owner: Value, name: str) -> Outcome:
     cls = t.type_of(owner)
     member = t.lookup(cls, name)
     found = NOTHING if member is None else bind(t, member, owner, cls)
-    return found() if callable(found) else found  # type: ignore[no-any-return]
+    return found() if callable(found) else found
 
 
 def name_of(t: Tracer, name: Value) -> str:

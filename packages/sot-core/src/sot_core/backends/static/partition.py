@@ -21,6 +21,7 @@ def partition(graph: Graph) -> list[Graph | Statement]:
     So no hook, unused output or separate backward pass can tell it from its statements.
     """
     shared = _visibly_shared(graph)
+    written = {value.storage for each in graph.statements for value in each.mutates}
     pieces: list[Graph | Statement] = []
     run: list[Statement] = []
     has_gradient = False
@@ -43,7 +44,11 @@ def partition(graph: Graph) -> list[Graph | Statement]:
         return sum(not value.meta.stop_gradient for value in results([statement]))
 
     for statement in reversed(graph.statements):
-        is_static = shared.isdisjoint(statement.outputs) and _is_exact(statement)
+        # For the backward pass eager keeps a copy of a strided view, which no later write reaches.
+        saves_view = any(
+            value.base in written and not value.meta.stop_gradient for value in statement.inputs
+        )
+        is_static = shared.isdisjoint(statement.outputs) and not saves_view and _is_exact(statement)
         if not is_static or has_gradient + count_gradients(statement) > 1:
             close()
         if is_static and count_gradients(statement) <= 1:

@@ -123,7 +123,7 @@ def _getitem(t: Tracer, sequence: Value, key: Value, /) -> Outcome:
     items = items_of(t, sequence)
     if not -len(items) <= index < len(items):
         raise error(IndexError, f"{base.__name__} index out of range")
-    return items[index]  # type: ignore[no-any-return]
+    return items[index]
 
 
 @means(*methods(SEQUENCES, "__contains__"))
