@@ -107,6 +107,19 @@ def test_past_a_budget_cpython_takes_over_and_says_why(budget, function, words, 
     assert words in message
 
 
+@pytest.mark.parametrize("limit", range(40, 52))
+def test_an_idle_caller_is_handed_over_wherever_its_budget_ends(limit, monkeypatch):
+    def function(x):
+        x = x * 2
+        for _ in range(50):
+            (lambda: None)()
+        return x + 1
+
+    monkeypatch.setattr(budgets, "IDLE_STEPS", limit)
+    assert replayed(function)(ONE).item() == 3
+    assert (stats().translations, stats().ops, stats().fallbacks) == (1, 1, 1)
+
+
 @pytest.mark.once
 def test_ten_million_rounds_do_not_hang_under_a_cap_on_time_and_memory(run_script):
     done = run_script("""

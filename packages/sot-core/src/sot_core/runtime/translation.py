@@ -77,6 +77,7 @@ def _trace(continuation: Continuation, state: Sequence[Any]) -> _Trace:
             if outcome.is_rejected_call and not stop:
                 # Other arguments may well be accepted, and should not inherit the break.
                 outcome = dataclasses.replace(outcome, guards=_guards(t, assumed))
+            assert not stop or outcome.step < stop.step, "the trace does not get any shorter"
             stop = outcome
             t.release()
             continue

@@ -66,8 +66,10 @@ def check_call(t: Tracer) -> None:
 def _check_size(t: Tracer) -> None:
     if t.step - t.recorder.last_step > IDLE_STEPS:
         message = f"more than {IDLE_STEPS} instructions in a row do no tensor work"
+        # The outermost callee in which most of them went, or else the last frame to do work.
+        early = range(t.recorder.last_step, t.step - IDLE_STEPS // 2)
         calls = [frame.called_at for frame in t.frames if frame.called_at is not None]
-        entered = [step + 1 for step in calls if step >= t.recorder.last_step]
+        entered = [step + 1 for step in calls if step in early]
         raise HandOver(message, min(entered, default=t.recorder.last_step))
     if t.step > STEPS:
         raise HandOver(f"it takes more than {STEPS} instructions", 0, recursive=True)
