@@ -523,6 +523,15 @@ def case_the_base_of_a_strided_view_is_changed_after_its_use(jit):
     return [x.grad for x in inputs]
 
 
+def case_a_result_that_is_all_rounding_is_no_disagreement(jit):
+    """whole"""
+    net = nn.Sequential(
+        nn.BatchNorm2D(8), nn.Conv2D(8, 16, 1, bias_attr=False), nn.BatchNorm2D(16, 0.0)
+    )
+    f = jit(lambda x: (net(x), (x - x.mean()).mean()))
+    return [f(paddle.randn([2, 8, size, size])) for size in (2, 2, 2)], net[2]._mean
+
+
 def case_a_hook_inside_sees_the_gradient(jit):
     seen = []
 

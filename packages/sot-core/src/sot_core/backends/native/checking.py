@@ -19,9 +19,12 @@ from sot_core.sir.graph import Graph, map_leaves
 _RESULT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 5e-2
 _NOISE, _LEAST_GRADIENT = 1e-4, 1e-5
 """Below that share of the largest gradient, or that size, one that should be 0 is all rounding."""
+_LEAST_RESULT = 1e-3
+"""Errors count as relative to at least this, since sums of ordinary numbers can cancel."""
 _FLIPS = 0.005
 """The share of comparisons, indices and the like that rounding may change."""
-_WORSE_THAN_EAGER = 8
+_FAR_WORSE = 8
+_NUDGE = 2.0**-22
 _LARGEST_SAMPLE = 1 << 17
 
 
@@ -46,15 +49,32 @@ def disagreement(
     suspects = list(_differences(native, eager))
     if not suspects:
         return None
-    try:
-        exact = _observe(run, _in_float64(graph).replay, arguments, widen=True)
-    except Exception:
-        return f"{suspects[0]} differs from replay's"
-    ours, eagers = _differences(native, exact), _differences(eager, exact)
-    for name in suspects:
-        if ours.get(name, 0) > _WORSE_THAN_EAGER * min(eagers.get(name, 0), 1):
-            return f"{name} differs from replay's"
-    return None
+    # A result can be all rounding, as a mean of centred values is. Eager's then moves just as far.
+    with contextlib.suppress(Exception):
+        nudged = _observe(run, graph.replay, _nudged(arguments))
+        suspects = _far_worse(suspects, native, nudged, eager)
+    with contextlib.suppress(Exception):
+        if suspects:
+            exact = _observe(run, _in_float64(graph).replay, arguments, widen=True)
+            suspects = _far_worse(suspects, native, eager, exact)
+    return f"{suspects[0]} differs from replay's" if suspects else None
+
+
+def _far_worse(
+    names: list[str], found: _Observed, rival: _Observed, wanted: _Observed
+) -> list[str]:
+    ours, rivals = _differences(found, wanted), _differences(rival, wanted, strictness=_FAR_WORSE)
+    return [name for name in names if ours.get(name, 0) > _FAR_WORSE * min(rivals.get(name, 0), 1)]
+
+
+def _nudged(arguments: Sequence[Any]) -> list[Any]:
+    """Each float32 tensor with its last bits changed."""
+    random = np.random.default_rng(0)
+
+    def nudge(tensor: Any) -> Any:
+        return tensor * from_array(random.uniform(1 - _NUDGE, 1 + _NUDGE, tensor.shape).astype("f"))
+
+    return [nudge(each) if _is_narrow(each) else each for each in arguments]
 
 
 def _observe(
@@ -87,12 +107,12 @@ def _sample(array: Any) -> Any:
     return array.ravel()[:: 6 * (array.size // _LARGEST_SAMPLE) + 1].copy()
 
 
-def _differences(found: _Observed, wanted: _Observed) -> dict[str, float]:
+def _differences(found: _Observed, wanted: _Observed, strictness: int = 1) -> dict[str, float]:
     """The relative error of all that is out of tolerance."""
 
     def errors() -> Iterator[tuple[str, float, float]]:
         for name, array in wanted.results.items():
-            yield name, _error(found.results[name], array, 1e-6), _RESULT_TOLERANCE
+            yield name, _error(found.results[name], array, _LEAST_RESULT), _RESULT_TOLERANCE
         floor = max([_LEAST_GRADIENT, *(_NOISE * _size(g) for g in wanted.gradients.values())])
         for name in {**wanted.gradients, **found.gradients}:
             pair = found.gradients.get(name), wanted.gradients.get(name)
@@ -100,7 +120,7 @@ def _differences(found: _Observed, wanted: _Observed) -> dict[str, float]:
             yield name, np.inf if is_missing else _error(*pair, floor), _GRADIENT_TOLERANCE
 
     with np.errstate(all="ignore"):
-        return {name: error for name, error, limit in errors() if not error <= limit}
+        return {name: error for name, error, limit in errors() if not error <= limit / strictness}
 
 
 def _error(found: Any, wanted: Any, floor: float) -> float:
@@ -125,9 +145,12 @@ def _size(array: Any) -> float:
     return largest and largest * float(np.sqrt(np.mean(np.square(finite / largest))))
 
 
+def _is_narrow(leaf: Any) -> bool:
+    return isinstance(leaf, paddle.Tensor) and leaf.dtype == paddle.float32
+
+
 def _widened(leaf: Any) -> Any:
-    is_narrow = isinstance(leaf, paddle.Tensor) and leaf.dtype == paddle.float32
-    return leaf.astype("float64") if is_narrow else leaf
+    return leaf.astype("float64") if _is_narrow(leaf) else leaf
 
 
 def _in_float64(graph: Graph) -> Graph:
