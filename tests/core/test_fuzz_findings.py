@@ -6,6 +6,22 @@ import pytest
 from program_harness import assert_as_eager, fuzz
 
 FINDINGS = {
+    "enumerate_over_a_real_iterator": """
+        call(lambda it: list(enumerate(it, 1)), iter([3, 1, 2, 0]))
+    """,
+    "popitem_and_insertion_under_an_iterator": """
+        def main(d):
+            for value in d.values():
+                d.popitem()
+                d.setdefault('b', 3)
+        call(main, {'a': 1, 'b': 2})
+    """,
+    "super_of_an_unrelated_object": """
+        class Thing:
+            def method(self):
+                super()
+        call(lambda: Thing.method(3))
+    """,
     "set_combined_with_itself": """
         def main(s):
             s ^= s

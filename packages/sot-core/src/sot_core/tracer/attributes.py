@@ -314,13 +314,25 @@ def _set_through(t: Tracer, member: Value, owner: Value, name: str, value: Value
     method = t.lookup(kind, "__delete__" if value is NOTHING else "__set__")
     if getattr(getattr(method, "value", None), "__objclass__", None) is property:
         method = get_field(t, member, "fdel" if value is NOTHING else "fset")
-        if method is None or t.is_singleton(method, None):
+        is_refused = method is None or t.is_singleton(method, None)
+        if is_refused and member.source and _is_named(t.real_of(member), name, value):
             raise _refusal(t, owner, name, _change(value), {name: property()})
     else:
         owner, args = member, [owner, *args]
     if method is None or t.is_singleton(method, None):
         raise unsupported("changing a read-only attribute")
     return t.inline(protocol.call_for_effect, method, new_tuple(owner, *args))
+
+
+def _is_named(real: property, name: str, value: Value) -> bool:
+    """Whether its refusal gives that name. One that was added to a class later has none."""
+    messages = set()
+    for each in (real, vars(type("Owner", (), {name: property()}))[name]):
+        try:
+            property.__delete__(each, 0) if value is NOTHING else property.__set__(each, 0, 0)
+        except AttributeError as refusal:
+            messages.add(str(refusal))
+    return len(messages) == 1
 
 
 # What each built-in field accepts, so that a store which would fail is left to CPython.

@@ -32,6 +32,7 @@ from sot_core.tracer.values import (
     Value,
     error,
     new_list,
+    new_tuple,
     unsupported,
 )
 
@@ -123,6 +124,21 @@ def _proxied(t: Tracer, proxy: Any) -> Outcome:
     if proxy.source:
         return t.read(polyfills.proxied(proxy.real), proxy.source.apply(polyfills.proxied))
     return proxy.contents
+
+
+@means(dict.popitem)
+def _popitem(t: Tracer, mapping: Value, /) -> Outcome:
+    mapping, table = t.look(mapping), table_of(t, mapping)
+    if issubclass(t.type_of(mapping), collections.OrderedDict):
+        raise unsupported("dict.popitem of an OrderedDict")
+    if not (keys := table.keys()):
+        raise error(KeyError, "popitem(): dictionary is empty")
+    entry = new_tuple(value_of_key(keys[-1]), table.get(keys[-1]) or NONE)
+    table.delete(keys[-1])
+    if mapping.source:
+        # Unlike a deletion, it frees the entry's place, which an iterator under way can tell.
+        t.effects[-1] = dict.popitem, mapping
+    return entry
 
 
 @means(dict.__len__)

@@ -12,7 +12,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode import composites, operations
-from sot_core.errors import FallbackError
+from sot_core.errors import BreakGraphError, FallbackError
 from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import attributes, folding
 from sot_core.tracer.attributes import MISSING, name_of, pinned_class
@@ -209,7 +209,10 @@ def _exception_matches(t: Tracer, exception: Value, expected: Value) -> Outcome:
 @means(super)
 def _super(t: Tracer, start: Value | None = None, owner: Value | None = None, /) -> Outcome:
     if start is None:
-        start, owner = _implicit_super_arguments(t)
+        try:
+            return _super(t, *_implicit_super_arguments(t))
+        except BreakGraphError:
+            raise FallbackError("super() needs the real frame") from None
     if owner is None:
         raise unsupported("an unbound super")
     first, cls = class_in(t, start), t.type_of(owner)

@@ -263,14 +263,6 @@ def _pop_ordered(mapping: Any, /, key: Any, default: Any = EXHAUSTED) -> Any:
     return value
 
 
-@stands_for(dict.popitem)
-def _popitem(mapping: Any, /) -> Any:
-    if not dict.__len__(mapping):
-        raise KeyError("popitem(): dictionary is empty")
-    key = list(dict.keys(mapping))[-1]
-    return key, dict.pop(mapping, key)
-
-
 @stands_for(OrderedDict.popitem)
 def _popitem_ordered(mapping: Any, /, last: Any = True) -> Any:
     if not dict.__len__(mapping):

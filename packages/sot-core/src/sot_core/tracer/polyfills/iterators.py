@@ -124,11 +124,15 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 
 
 def _count_one(state: list[Any]) -> Any:
-    item = advance(state[0])
-    if item is EXHAUSTED:
-        return EXHAUSTED
-    state[1] += 1
-    return state[1] - 1, item
+    # Counted first: if the segment ends in between, the real enumerate must go on after this item.
+    index, item = state[1], EXHAUSTED
+    state[1] = index + 1
+    try:
+        item = advance(state[0])
+    finally:
+        if item is EXHAUSTED:
+            state[1] = index
+    return EXHAUSTED if item is EXHAUSTED else (index, item)
 
 
 @stands_for(zip)
