@@ -6,6 +6,11 @@ import pytest
 from program_harness import assert_as_eager, fuzz
 
 FINDINGS = {
+    "subscript_of_a_generic_protocol": """
+        import typing
+        T = typing.TypeVar('T')
+        call(lambda: str(typing.Protocol[T]))
+    """,
     "enumerate_over_a_real_iterator": """
         call(lambda it: list(enumerate(it, 1)), iter([3, 1, 2, 0]))
     """,

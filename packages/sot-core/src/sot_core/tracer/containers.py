@@ -123,6 +123,9 @@ def key_of(t: Tracer, value: Value) -> Hashable:
 
 def _key(t: Tracer, value: Value) -> Hashable:
     value = t.concrete(value)
+    if isinstance(value, Constant) and type(value.value) is types.FunctionType:
+        # Only a polyfill sees a function as a constant. Among keys it is an object.
+        value = t.pin(value.value)
     if isinstance(value, Constant):
         if type(value.value) is slice or value.value != value.value:
             raise unsupported("a slice or NaN as a key")
