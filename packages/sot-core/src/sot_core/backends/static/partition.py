@@ -20,8 +20,8 @@ def partition(graph: Graph) -> list[Graph | Statement]:
 
     So no hook, unused output or separate backward pass can tell it from its statements.
     """
-    shared = _visibly_shared(graph)
     written = {value.storage for each in graph.statements for value in each.mutates}
+    shared = _visibly_shared(graph, written)
     pieces: list[Graph | Statement] = []
     run: list[Statement] = []
     has_gradient = False
@@ -73,12 +73,11 @@ def _subgraph(whole: Graph, statements: list[Statement], outputs: list[Value]) -
     )
 
 
-def _visibly_shared(graph: Graph) -> set[Value]:
+def _visibly_shared(graph: Graph, written: set[Value]) -> set[Value]:
     """The views for which a copy cannot stand in, as they escape or their storage is written."""
-    written = {value.storage for each in graph.statements for value in each.mutates}
     # Distinct inputs may overlap.
     if not written.isdisjoint(graph.inputs):
-        written.update(value for value in graph.inputs if isinstance(value, Value))
+        written = written | {value for value in graph.inputs if isinstance(value, Value)}
     has_opaque = any(each.is_opaque for each in graph.statements)
     escaping, shared = set(graph.outputs), set()
     for statement in reversed(graph.statements):
