@@ -15,15 +15,15 @@ from sot_core.bytecode.decoding import VERSION
 from sot_core.bytecode.instructions import EXHAUSTED, UNBOUND
 from sot_core.bytecode.operations import advance, current_exception, find_special
 
-_IMMUTABLE_TYPE = 1 << 8
-_HEAP_TYPE = 1 << 9
+IMMUTABLE_TYPE = 1 << 8
+HEAP_TYPE = 1 << 9
 _HAS_CONTEXT_PROTOCOL_ERROR = VERSION >= (3, 11)
 _HAS_NAME_IN_NAME_ERROR = VERSION >= (3, 10)
 
 
 def type_name(cls: type) -> str:
     """As CPython's messages give it: a type written in C is named with its module."""
-    in_c = cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE
+    in_c = cls.__flags__ & IMMUTABLE_TYPE or not cls.__flags__ & HEAP_TYPE
     if in_c and cls.__module__ != "builtins":
         return f"{cls.__module__}.{cls.__name__}"
     return cls.__name__
@@ -46,7 +46,7 @@ def _is_iterable(value: Any) -> bool:
     if type(value) is tuple or type(value) is list or _has_special(value, "__iter__"):
         return True
     # NumPy's scalars can be indexed, but are not sequences.
-    is_class_statement = type(value).__flags__ & _HEAP_TYPE
+    is_class_statement = type(value).__flags__ & HEAP_TYPE
     return _has_special(value, "__getitem__") and bool(
         is_class_statement or _has_special(value, "__len__")
     )

@@ -10,9 +10,11 @@ import enum
 import itertools
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from sot_core.bytecode.layout import Site
+
+T = TypeVar("T")
 
 
 class Marker(enum.Enum):
@@ -52,6 +54,14 @@ class Op(enum.Enum):
     LOAD_HANDLED = "pushes the exception that this frame's own handler is handling, or None"
     STORE_HANDLED = "pops the exception that this frame is now handling, or None"
     UNSUPPORTED = "opcode name: only CPython can go on from here"
+
+
+def pop_many(stack: list[T], count: int) -> list[T]:
+    """The deepest comes first."""
+    start = len(stack) - count
+    popped = stack[start:]
+    del stack[start:]
+    return popped
 
 
 class Handler(NamedTuple):

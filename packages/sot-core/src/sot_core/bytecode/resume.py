@@ -12,7 +12,7 @@ from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any
 
 from sot_core.bytecode import composites, operations, patterns
-from sot_core.bytecode.instructions import UNBOUND, Op, Program
+from sot_core.bytecode.instructions import UNBOUND, Op, Program, pop_many
 from sot_core.bytecode.prologue import rebuild_frame
 from sot_core.runtime._hook import call_handling, call_hooked, skip_code
 
@@ -111,17 +111,17 @@ class _Frame:
             stack.pop()
             del slots[argument].cell_contents
         elif op is Op.SHUFFLE:
-            stack += map(self._pop(argument[0]).__getitem__, argument[1])
+            stack += map(pop_many(stack, argument[0]).__getitem__, argument[1])
         elif op is Op.SPREAD:
             stack += reversed(stack.pop())
         elif op is Op.APPLY:
             function, count, constants = argument
-            operands = (*self._pop(count), *constants)
+            operands = (*pop_many(stack, count), *constants)
             is_call = function is operations.call_unpacked
             self._run(_call, *(operands if is_call else (function, operands, {})))
         elif op is Op.CALL:
             # A call with keywords is always an opcode of its own.
-            function, *args = self._pop(argument[0] + 1)
+            function, *args = pop_many(stack, argument[0] + 1)
             self._run(_call, function, args, {})
         elif op is Op.JUMP:
             self.index = argument
@@ -138,12 +138,6 @@ class _Frame:
             self.handled = stack.pop()
         else:
             raise ValueError(f"{self.program.code!r} cannot be resumed at {op.name}")
-
-    def _pop(self, count: int) -> list[Any]:
-        start = len(self.stack) - count
-        popped = self.stack[start:]
-        del self.stack[start:]
-        return popped
 
     def _run(self, action: Callable[..., Any], *args: Any) -> None:
         """Runs foreign code below a frame that has the user's file, name, line and globals."""

@@ -8,6 +8,7 @@ import inspect
 import re
 import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,6 +65,14 @@ def operator_name(function: Any) -> str | None:
         return None
     if name := _published().get(function):
         return name
+    if not isinstance(function, types.FunctionType):
+        return _name_before_patching(function)
+    if function not in _unpublished:
+        _unpublished[function] = _name_before_patching(function)
+    return _unpublished[function]
+
+
+def _name_before_patching(function: Any) -> str | None:
     if not _is_paddles(function):
         return None
     for namespace, members in _namespaces():
@@ -75,6 +84,8 @@ def operator_name(function: Any) -> str | None:
 
 
 _FUNCTION_TYPES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+# Weak, since most of them are users' functions, whose closures may hold a model.
+_unpublished: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 
 
 @functools.cache

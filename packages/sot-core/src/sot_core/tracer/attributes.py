@@ -25,6 +25,7 @@ from sot_core.tracer.values import (
     NOTHING,
     Constant,
     Object,
+    Raised,
     Symbolic,
     Tensor,
     Value,
@@ -44,6 +45,7 @@ SETTERS: dict[Any, Callable[[Tracer, Any, Value], Outcome]] = {}
 """Meanings of attributes that are computed in C, by descriptor."""
 
 MISSING: Any = object()
+SUPER_FIELDS = ("__thisclass__", "__self__", "__self_class__")
 _MEMBERS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 # Types whose computed attributes only read what is stored.
 _TRANSPARENT = (
@@ -109,8 +111,13 @@ def no_attribute(t: Tracer, owner: Value, name: str) -> Exception:
     else:
         message = f"'{type_name(cls)}' object has no attribute '{name}'"
     raised = error(AttributeError, message)
-    if hasattr(AttributeError, "obj"):
-        raised.exception.fields |= {"name": Constant(name), "obj": owner}  # type: ignore[attr-defined]
+    return _naming(raised, owner, name) if hasattr(AttributeError, "obj") else raised
+
+
+def _naming(raised: Raised, owner: Value, name: str) -> Raised:
+    """Adds what Python's "Did you mean" is worked out from."""
+    assert isinstance(raised.exception, Object)
+    raised.exception.fields |= {"name": Constant(name), "obj": owner}
     return raised
 
 
@@ -154,9 +161,6 @@ def _find_in_super(t: Tracer, proxy: Value, name: str) -> Any:
         return _find(t, object, proxy, name)
     is_class = isinstance(owner, Constant) and owner.value is cls.value
     return bind(t, member, None if is_class else owner, cls.value)
-
-
-SUPER_FIELDS = ("__thisclass__", "__self__", "__self_class__")
 
 
 def _is_data_descriptor(t: Tracer, member: Value) -> bool:
@@ -296,9 +300,7 @@ def _refusal(t: Tracer, owner: Value, name: str, action: Any, members: Any) -> E
             action(type(cls.__name__, (), {**names, **members})(), name)
         except AttributeError as real:
             raised = error(AttributeError, *real.args)
-            if getattr(real, "name", None):
-                raised.exception.fields |= {"name": Constant(name), "obj": owner}  # type: ignore[attr-defined]
-            return raised
+            return _naming(raised, owner, name) if getattr(real, "name", None) else raised
     return unsupported(f"the attribute {name} of this {cls.__name__}")
 
 

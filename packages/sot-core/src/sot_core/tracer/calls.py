@@ -6,7 +6,6 @@ import inspect
 import operator
 import sys
 import types
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +21,7 @@ from sot_core.tracer import folding
 from sot_core.tracer.containers import items_of, new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.frames import Author, Frame, author_of, program_of
+from sot_core.tracer.polyfills.protocol import call_descriptor
 from sot_core.tracer.registry import Meaning, Outcome, meaning_of
 from sot_core.tracer.values import (
     DESCRIPTORS,
@@ -43,6 +43,7 @@ Arguments = Sequence[Value]
 Keywords = dict[str, Value]
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, *DESCRIPTORS)
 _BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 # Operations that fail if their method is missing, without trying another.
 _OPERATIONS: dict[str, Any] = {
@@ -90,8 +91,6 @@ def call_method(
 ) -> Outcome:
     if is_plain_method(t.type_of(method)):
         return call(t, method, [owner, *args], kwargs)
-    from sot_core.tracer.polyfills.protocol import call_descriptor
-
     return t.inline(call_descriptor, method, owner, new_tuple(*args), new_dict(t, kwargs.items()))
 
 
@@ -104,24 +103,11 @@ def is_plain_method(cls: type) -> bool:
 def _meaning_of_object(real: Any) -> Meaning | None:
     if meaning := meaning_of(real):
         return meaning
-    if folding.is_listed(real):
+    if folding.is_pure(real):
         return lambda t, /, *args, **kwargs: folding.fold(t, real, args, kwargs)
-    if type(real) in (types.FunctionType, types.BuiltinFunctionType, *DESCRIPTORS) and (
-        name := _operator_name(real)
-    ):
+    if type(real) in _FUNCTIONS and (name := operator_name(real)):
         return lambda t, /, *args, **kwargs: t.recorder.record(name, real, args, kwargs)
     return None
-
-
-_operator_names: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
-
-
-def _operator_name(function: Any) -> str | None:
-    if type(function) is not types.FunctionType:
-        return operator_name(function)
-    if function not in _operator_names:
-        _operator_names[function] = operator_name(function)
-    return _operator_names[function]
 
 
 def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywords) -> Outcome:
@@ -133,8 +119,6 @@ def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywo
         return _run_meaning(t, meaning, real, args, kwargs)
     if type(real) is types.FunctionType:
         return inline(t, function, args, kwargs)
-    if folding.is_pure(real):
-        return folding.fold(t, real, args, kwargs)
     if isinstance(real, type) or type(type_lookup(type(real), "__call__", 0)) is types.FunctionType:
         return call_special(t, function, "__call__", args, kwargs)
     raise _cannot_look_inside(real)

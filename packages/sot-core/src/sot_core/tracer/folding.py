@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import cmath
 import collections
 import functools
@@ -29,6 +28,7 @@ from sot_core.tracer.containers import (
     table_of,
 )
 from sot_core.tracer.values import (
+    DESCRIPTORS,
     DTYPES,
     PLACES,
     SCALARS,
@@ -41,6 +41,7 @@ from sot_core.tracer.values import (
     Value,
     error,
     is_constant,
+    is_numpy_scalar,
     is_written_in_python,
     unsupported,
 )
@@ -50,7 +51,7 @@ from sot_guards import Source, equals, exists, is_comparable
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-SIZE: type = getattr(paddle, "Size", list)
+SIZE: Any = getattr(paddle, "Size", list)
 _IMMUTABLE = (
     str,
     bytes,
@@ -78,25 +79,11 @@ _NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array ar
     sqrt stack sum tile tril triu where zeros asarray diag diff dot expand_dims flip full_like
     identity isclose ones_like outer pad reshape roll squeeze transpose zeros_like"""
 _PURE = [
-    *(
-        getattr(builtins, name)
-        for name in [
-            "ascii",
-            "bin",
-            "bytes",
-            "chr",
-            "complex",
-            "divmod",
-            "hex",
-            "oct",
-            "ord",
-            "pow",
-        ]
-    ),
+    *(ascii, bin, bytes, chr, complex, hex, oct, ord, range),
     *(each.fget for cls in _LIMITS for each in vars(cls).values() if type(each) is property),
     *(*_LIMITS, re.compile, re.escape, re.fullmatch, re.match, re.search, re.split, re.sub),
     *(vars(type).get(name) for name in ("__or__", "__ror__")),
-    *(round, range, os.fspath, np.dtype, paddle.CPUPlace),
+    *(os.fspath, np.dtype, paddle.CPUPlace),
     *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
     *(getattr(np.ndarray, name) for name in _ARRAY_READERS.split()),
     *(getattr(np, name) for name in _NUMPY_FUNCTIONS.split()),
@@ -105,22 +92,19 @@ _PURE = [
     *(each for cls in (*DTYPES, *PLACES) for name, each in vars(cls).items() if "set" not in name),
 ]
 _PURE_IDS = frozenset(map(id, filter(None, _PURE)))
+_TEXT_FUNCTIONS = (format, str, repr, ascii, str.join, str.format)
 _PLAIN_ERRORS = (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError, TypeError)
-_LARGEST_RESULT = 1 << 20
-
-
-def is_listed(function: Any) -> bool:
-    return id(function) in _PURE_IDS
+_LARGEST_GUARDED_ARRAY = 1 << 20
 
 
 def is_pure(function: Any) -> bool:
-    if is_listed(function) or type(function) is np.ufunc:
+    """Asks nothing of the object itself, which may be the user's."""
+    kind = type(function)
+    if id(function) in _PURE_IDS or kind is np.ufunc:
         return True
-    owner = getattr(function, "__objclass__", function)
-    if not isinstance(owner, type):
-        return False
-    is_numpy_scalar = issubclass(owner, np.generic) and owner.__module__ == "numpy"
-    return is_numpy_scalar or (owner in _IMMUTABLE and function is not owner)
+    if kind in DESCRIPTORS:
+        return function.__objclass__ in _IMMUTABLE or is_numpy_scalar(function.__objclass__)
+    return kind is type and is_numpy_scalar(function)
 
 
 def fold(
@@ -252,9 +236,6 @@ def _join(separator: str, *parts: str) -> str:
     return separator.join(parts)
 
 
-_TEXT_FUNCTIONS = (format, str, repr, ascii, str.join, str.format)
-
-
 class _Copies:
     """Converts both ways, so that a container that comes back is the one that went in."""
 
@@ -296,7 +277,7 @@ class _Copies:
     def _array(self, value: Object) -> Any:
         t, array = self._t, value.real
         if value.source and value.contents is None:
-            if not is_comparable(array) or array.nbytes > _LARGEST_RESULT:
+            if not is_comparable(array) or array.nbytes > _LARGEST_GUARDED_ARRAY:
                 raise unsupported("Python code that depends on a large array")
             if not t.history.is_steady(value.source, array.tobytes()):
                 raise unsupported("Python code that depends on a changing array")

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from sot_core.bytecode.instructions import UNBOUND, Op
+from sot_core.bytecode.instructions import UNBOUND, Op, pop_many
 from sot_core.errors import FallbackError
 from sot_core.reasons import Location
 from sot_core.tracer import budgets, calls, exceptions, lifetimes
@@ -129,9 +129,14 @@ class Tracer(World):
         self._push(*generator.frames)
 
     @property
+    def visible_frames(self) -> list[Frame]:
+        """The frames that eager execution would have too."""
+        return [frame for frame in self.frames if frame.author is not Author.TRANSLATOR]
+
+    @property
     def location(self) -> Location:
         """The innermost line that a user would recognise as their own."""
-        visible = [frame for frame in self.frames if frame.author is not Author.TRANSLATOR]
+        visible = self.visible_frames
         own = [frame for frame in visible if frame.is_users] or visible
         return own[-1].place.location if own else self.origin
 
@@ -224,7 +229,7 @@ class Tracer(World):
         frame.stack.append(value)
 
     def _shuffle(self, frame: Frame, argument: tuple[int, tuple[int, ...]]) -> None:
-        popped = _pop(frame, argument[0])
+        popped = pop_many(frame.stack, argument[0])
         frame.stack += [popped[pick] for pick in argument[1]]
 
     def _spread(self, frame: Frame, _: int) -> None:
@@ -293,18 +298,11 @@ def pop_call(frame: Frame, op: Op, argument: Any) -> tuple[Value, list[Value], d
     """Takes the function and the arguments of an ``APPLY`` or ``CALL`` off the stack."""
     if op is Op.APPLY:
         function, count, constants = argument
-        return Constant(function), [*_pop(frame, count), *map(Constant, constants)], {}
+        return Constant(function), [*pop_many(frame.stack, count), *map(Constant, constants)], {}
     count, keywords = argument
-    kwargs = dict(zip(keywords, _pop(frame, len(keywords)))) if keywords else {}
-    args = _pop(frame, count - len(kwargs))
+    kwargs = dict(zip(keywords, pop_many(frame.stack, len(keywords)))) if keywords else {}
+    args = pop_many(frame.stack, count - len(kwargs))
     return frame.stack.pop(), args, kwargs
-
-
-def _pop(frame: Frame, count: int) -> list[Value]:
-    start = len(frame.stack) - count
-    popped = frame.stack[start:]
-    del frame.stack[start:]
-    return popped
 
 
 def _current_exception() -> BaseException | None:

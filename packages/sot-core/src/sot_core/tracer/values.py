@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from sot_core.bytecode.composites import HEAP_TYPE, IMMUTABLE_TYPE
 from sot_core.bytecode.instructions import EXHAUSTED, UNBOUND, Marker
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
@@ -44,7 +45,6 @@ KNOWN_BY_IDENTITY = (
     *DESCRIPTORS,
     *TYPE_EXPRESSIONS,
 )
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Value:
@@ -191,13 +191,18 @@ def unsupported(what: str) -> BreakGraphError:
 
 def is_mutable_class(cls: type) -> bool:
     flags = type.__dict__["__flags__"].__get__(cls)
-    return bool(flags & _HEAP_TYPE) and not flags & _IMMUTABLE_TYPE
+    return bool(flags & HEAP_TYPE) and not flags & IMMUTABLE_TYPE
 
 
 def is_written_in_python(cls: type) -> bool:
     """Whether the class adds no compiled behaviour to its bases."""
     compiled = (types.WrapperDescriptorType, types.BuiltinFunctionType)
     return is_mutable_class(cls) and not any(type(each) in compiled for each in vars(cls).values())
+
+
+def is_numpy_scalar(cls: type) -> bool:
+    """Whether it is one of NumPy's own immutable scalar types."""
+    return issubclass(cls, np.generic) and cls.__module__ == "numpy" and cls is not np.void
 
 
 def is_constant(real: Any) -> bool:
@@ -210,5 +215,5 @@ def is_constant(real: Any) -> bool:
     if kind is slice:
         return is_constant((real.start, real.stop, real.step))
     if issubclass(kind, np.generic):
-        return kind.__module__ == "numpy" and kind is not np.void
+        return is_numpy_scalar(kind)
     return issubclass(kind, (*KNOWN_BY_IDENTITY, *DTYPES, *PLACES))

@@ -28,6 +28,7 @@ from sot_core.tracer.values import (
     Unread,
     Value,
     is_mutable_class,
+    is_numpy_scalar,
     unsupported,
 )
 from sot_guards import Guard, Source, distinct, equals, has_type, holds, is_object, pinned
@@ -237,8 +238,7 @@ class World:
         if kind is Marker:
             return holds("{} is {}", source, real)
         if issubclass(kind, np.generic):
-            is_plain = kind.__module__ == "numpy" and kind is not np.void
-            steady = is_plain and self.history.is_steady(source, real.tobytes())
+            steady = is_numpy_scalar(kind) and self.history.is_steady(source, real.tobytes())
             return equals(source, real) if steady else None
         if issubclass(kind, (*DTYPES, np.dtype)):
             return holds("type({0}) is {1} and {0} == {2}", source, kind, real, shown="{0} == {2}")

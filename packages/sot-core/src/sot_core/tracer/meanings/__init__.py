@@ -1,13 +1,17 @@
 """What built-in functions and Paddle's own mean to the tracer. Importing this registers them."""
 
 from sot_core.tracer.meanings import (  # noqa: F401
+    access,
     arrays,
+    class_statements,
     classes,
+    functions,
     helpers,
+    identity,
+    instances,
     iterators,
     mappings,
     numbers,
-    objects,
     operators,
     process,
     sequences,

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 from sot_core.sir import symbols
 from sot_core.tracer import folding
 from sot_core.tracer.containers import base_of, items_of, number_of, scalar_of
+from sot_core.tracer.polyfills.builtins import join
 from sot_core.tracer.registry import Outcome, means
 from sot_core.tracer.values import Raised, Symbolic, Value, new_tuple, number, unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
+_MEANT_ELSEWHERE = ("__getattribute__", "__iter__", "from_bytes", "fromhex")
 _NAMES = {function: name for name, function in symbols.FUNCTIONS.items()}
 
 
@@ -59,8 +61,6 @@ def _register_inherited(method: Any) -> None:
     @means(method)
     def apply(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
         if method is str.join and t.type_of(args[-1]) not in (list, tuple, str):
-            from sot_core.tracer.polyfills.builtins import join
-
             return t.inline(join, *args)
         is_subclass = t.type_of(args[0]) is not method.__objclass__
         if method is str.__mod__ and issubclass(t.type_of(args[-1]), tuple):
@@ -86,10 +86,5 @@ def _register_inherited(method: Any) -> None:
 for _base in (int, float, str):
     for _method in vars(_base).values():
         is_method = getattr(_method, "__objclass__", None) is _base and callable(_method)
-        if is_method and _method.__name__ not in (
-            "__getattribute__",
-            "__iter__",
-            "from_bytes",
-            "fromhex",
-        ):
+        if is_method and _method.__name__ not in _MEANT_ELSEWHERE:
             _register_inherited(_method)

@@ -12,8 +12,8 @@ from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import folding
 from sot_core.tracer.calls import call_method, call_special, is_plain_method
 from sot_core.tracer.containers import base_of
+from sot_core.tracer.meanings.identity import are_identical
 from sot_core.tracer.meanings.numbers import symbolic_call
-from sot_core.tracer.meanings.objects import are_identical
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means
 from sot_core.tracer.values import (
@@ -183,11 +183,6 @@ _CONVERSIONS: dict[Any, type] = {int: int, float: float, operator.index: int}
 _CONVERSIONS |= dict.fromkeys((str, repr, format), str)
 for _conversion, _type in _CONVERSIONS.items():
     _register_unary(_conversion, f"__{_conversion.__name__}__", _type)
-
-
-@means(ascii)
-def _ascii(t: Tracer, value: Value, /) -> Outcome:
-    return folding.fold(t, ascii, [value])
 
 
 @means(operator.truth, bool)

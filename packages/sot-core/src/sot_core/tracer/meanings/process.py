@@ -22,7 +22,7 @@ from sot_core.tracer.budgets import HandOver
 from sot_core.tracer.containers import new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
-from sot_core.tracer.frames import Author, Frame, Place
+from sot_core.tracer.frames import Author, Place
 from sot_core.tracer.lifetimes import is_held
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means
@@ -53,10 +53,7 @@ def _observe(function: Any, t: Tracer, /, *args: Value) -> Outcome:
     return t.read(found, call_source(function, operands))
 
 
-observer(threading.get_ident, sys.getrecursionlimit, os.getpid, os.getenv)
-
-
-observer(type.mro)
+observer(threading.get_ident, sys.getrecursionlimit, os.getpid, os.getenv, type.mro)
 
 
 @means(functools.singledispatch(len).dispatch.__code__)
@@ -73,10 +70,6 @@ def _cached_call(t: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> 
     return _observe(protocol.call_for_answer, t, cached, *args)
 
 
-def _visible_frames(t: Tracer) -> list[Frame]:
-    return [frame for frame in t.frames if frame.author is not Author.TRANSLATOR]
-
-
 @means(operations.current_exception, *filter(None, [getattr(sys, "exception", None)]))
 def _current_exception(t: Tracer) -> Outcome:
     return exceptions.being_handled(t)
@@ -89,12 +82,12 @@ def _exc_info(t: Tracer) -> Outcome:
 
 @means(globals)
 def _globals(t: Tracer) -> Outcome:
-    return _visible_frames(t)[-1].namespace
+    return t.visible_frames[-1].namespace
 
 
 @means(locals)
 def _locals(t: Tracer) -> Outcome:
-    frame = _visible_frames(t)[-1]
+    frame = t.visible_frames[-1]
     code, entries = frame.program.code, []
     for name, value in zip(frame.program.slots, frame.slots):
         if not t.is_unbound(value):
@@ -128,7 +121,7 @@ def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:
     if t.frames[-1].author is not Author.USER:
         # Libraries ask for their caller's module or line, which a break provides.
         raise unsupported("sys._getframe")
-    frames = _visible_frames(t)
+    frames = t.visible_frames
     level = min(to_real(t, depth), len(frames) - 1)
     if level <= 0:
         raise FallbackError("sys._getframe looks at the real frame", recursive=True)
@@ -147,7 +140,7 @@ def _warn(
     stacklevel: Value = Constant(1),
 ) -> Outcome:
     """A warning that is only shown is a side effect like any other."""
-    frames, level, kind = _visible_frames(t), max(to_real(t, stacklevel), 1), to_real(t, category)
+    frames, level, kind = t.visible_frames, max(to_real(t, stacklevel), 1), to_real(t, category)
     kind = UserWarning if kind is None else kind
     is_plain = t.type_of(message) is str and isinstance(kind, type) and issubclass(kind, Warning)
     if not is_plain or level > len(frames) or t.is_singleton(t.observe(_may_raise, kind), True):

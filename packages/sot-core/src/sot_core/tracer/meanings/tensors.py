@@ -20,6 +20,7 @@ from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import new_dict
 from sot_core.tracer.folding import SIZE, to_real, to_value
 from sot_core.tracer.meanings.process import observer
+from sot_core.tracer.meanings.sequences import unpack
 from sot_core.tracer.polyfills import paddle as polyfills
 from sot_core.tracer.registry import Outcome, meaning_of, means, methods
 from sot_core.tracer.values import (
@@ -227,8 +228,6 @@ if SIZE is not list:
 
     @means(SIZE)
     def _new_size(t: Tracer, items: Value = Constant(()), /) -> Outcome:
-        from sot_core.tracer.meanings.sequences import unpack
-
         sizes = unpack(t, items)
         if sizes is None or not all(t.type_of(size) is int for size in sizes):
             raise unsupported("a paddle.Size of anything but ints")

@@ -14,6 +14,7 @@ from sot_core.tracer.registry import methods, stands_for
 
 _SEQUENCES = (list, tuple, deque)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_PROXY_METHODS = "__contains__ __getitem__ __iter__ __len__ copy get items keys values"
 _KEYS: Any = type({}.keys())
 
 
@@ -360,17 +361,7 @@ def _register_proxy_method(name: str) -> None:
     )
 
 
-for _name in [
-    "__contains__",
-    "__getitem__",
-    "__iter__",
-    "__len__",
-    "copy",
-    "get",
-    "items",
-    "keys",
-    "values",
-]:
+for _name in _PROXY_METHODS.split():
     _register_proxy_method(_name)
 
 

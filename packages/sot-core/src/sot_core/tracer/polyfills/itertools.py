@@ -165,6 +165,14 @@ def _pairwise(iterable: Any, /) -> Any:
     return disguise(itertools.pairwise, _pairing(iter(iterable)))  # type: ignore[attr-defined, unused-ignore]
 
 
+def _pairing(iterator: Any) -> Any:
+    previous = EXHAUSTED
+    for item in iterator:
+        if previous is not EXHAUSTED:
+            yield previous, item
+        previous = item
+
+
 @stands_for(*filter(None, [getattr(itertools, "batched", None)]))
 def _batched(iterable: Any, n: int) -> Any:
     cls = itertools.batched  # type: ignore[attr-defined, unused-ignore]
@@ -176,14 +184,6 @@ def _batched(iterable: Any, n: int) -> Any:
 def _batching(iterator: Any, size: int) -> Any:
     while batch := tuple(_slicing(iterator, 0, size, 1)):
         yield batch
-
-
-def _pairing(iterator: Any) -> Any:
-    previous = EXHAUSTED
-    for item in iterator:
-        if previous is not EXHAUSTED:
-            yield previous, item
-        previous = item
 
 
 @stands_for(itertools.tee)
