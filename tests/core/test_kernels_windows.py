@@ -44,6 +44,14 @@ DEPTHWISE = [
     Conv((2, 8, 1, 20), 8, (1, 4), padding=(0, 3), groups=8),
     Conv((0, 8, 4, 4), 8, groups=8),
 ]
+NARROW_GROUPS = [
+    Conv((2, 64, 13, 11), 64, groups=16),
+    Conv((3, 56, 9, 10), 56, stride=(2, 2), groups=7),
+    Conv((1, 48, 7, 5), 48, (5, 3), (1, 2), (4, 1), (2, 1), groups=3),
+    Conv((2, 22, 6, 7), 22, groups=11),
+    Conv((2, 12, 7, 7), 12, (1, 1), (2, 3), (0, 0), groups=3),
+    Conv((0, 8, 4, 4), 8, groups=2),
+]
 WINOGRAD = [
     Conv((2, 32, 7, 9), 48),
     Conv((3, 80, 26, 25), 32),
@@ -112,7 +120,9 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
 
 
 @pytest.mark.parametrize(
-    "cases", [DIRECT, DEPTHWISE, WINOGRAD, PATCHES], ids=["direct", "dw", "winograd", "patches"]
+    "cases",
+    [DIRECT, DEPTHWISE, NARROW_GROUPS, WINOGRAD, PATCHES],
+    ids=["direct", "depthwise", "groups", "winograd", "patches"],
 )
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
@@ -136,11 +146,18 @@ def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
     program.check()
 
 
+def test_narrow_groups_share_a_vector_in_every_direction():
+    program = Program()
+    add_conv(program, NARROW_GROUPS[0], "float32")
+    assert all(any(kernel.file == "groups" for kernel in call.kernels) for call in program.calls)
+    program.check()
+
+
 def test_the_input_may_have_any_layout():
     program = Program()
-    for case in (*DIRECT[:2], *DIRECT[4:10], DEPTHWISE[2], WINOGRAD[0]):
+    for case in (*DIRECT[:2], *DIRECT[4:10], DEPTHWISE[2], NARROW_GROUPS[0], WINOGRAD[0]):
         add_conv(program, case, "float32", layout=np.ascontiguousarray)
-    for case in (DIRECT[1], DIRECT[6], DEPTHWISE[0], WINOGRAD[0]):
+    for case in (DIRECT[1], DIRECT[6], DEPTHWISE[0], NARROW_GROUPS[1], WINOGRAD[0]):
         add_conv(program, case, "float32", layout=lambda x: channels_last(x.repeat(2, 3))[..., ::2])
         add_conv(program, case, "float32", layout=lambda x: x.repeat(2, 3)[..., ::2])
     program.check()
@@ -153,7 +170,7 @@ def test_nan_and_infinity_reach_only_the_windows_that_hold_them():
 
     program = Program()
     with np.errstate(invalid="ignore"):
-        for case in (DIRECT[1], DEPTHWISE[0], WINOGRAD[0], WINOGRAD[3], PATCHES[1]):
+        for case in (DIRECT[1], DEPTHWISE[0], *NARROW_GROUPS[::3], *WINOGRAD[:4:3], PATCHES[1]):
             for parts in ("", "accumulate clamp", "addend relu"):
                 add_conv(program, case, "float32", parts, spoil=spoil)
     program.check()

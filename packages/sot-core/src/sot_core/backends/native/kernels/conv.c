@@ -72,15 +72,14 @@ static int64_t *offset_tables(int64_t count) {
     return sot_runtime->scratch(SOT_OFFSETS, count * (int64_t)sizeof(int64_t));
 }
 
-/* The product of the first group, and how far each operand moves from one group to the next. */
 typedef struct {
-    sot_product product;
-    int64_t a, b, c;
+    sot_groups groups;
     int failed;
-} grouped;
+} job;
 
 static void multiply_group_range(void *context, int64_t begin, int64_t end) {
-    grouped *g = context;
+    job *j = context;
+    const sot_groups *g = &j->groups;
     for (int64_t group = begin; group < end; group++) {
         sot_gemm gemm = {.product = g->product, .multiply = KERNEL(tile_indexed)};
         sot_product *p = &gemm.product;
@@ -88,16 +87,18 @@ static void multiply_group_range(void *context, int64_t begin, int64_t end) {
         p->b.data = (real *)p->b.data + group * g->b;
         p->c.data = (real *)p->c.data + group * g->c;
         p->epilogue = epilogue_from(p->epilogue, group * p->n, group * g->c);
-        if (KERNEL(gemm)(&gemm)) set_failed(&g->failed);
+        if (KERNEL(gemm)(&gemm)) set_failed(&j->failed);
     }
 }
 
 /* A single group is cut among the threads by gemm.c. */
-static int multiply_groups(grouped g, int64_t groups) {
+static int multiply_groups(const sot_conv *c, sot_groups g) {
     const sot_product *p = &g.product;
-    sot_parallel(groups, fma_cycles(groups * p->m * max(p->n, LANES) * p->k), multiply_group_range,
-                 &g);
-    return g.failed;
+    if (c->narrow_groups && p->n <= LANES) return c->narrow_groups(&g);
+    job j = {g, 0};
+    sot_parallel(g.count, fma_cycles(g.count * p->m * max(p->n, LANES) * p->k),
+                 multiply_group_range, &j);
+    return j.failed;
 }
 
 #ifndef SOT_INPUT_GRAD
@@ -135,7 +136,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
                      .a = {x.data, 0, 0, rows, columns},
                      .b = {c->weight, 1, depth, NULL, NULL},
                      .c = {c->y, c->out_channels, 1, NULL, NULL}};
-    return multiply_groups((grouped){p, in * x.channel, out * depth, out, 0}, c->groups);
+    return multiply_groups(c, (sot_groups){p, c->groups, in * x.channel, out * depth, out});
 }
 
 #elif defined(SOT_INPUT_GRAD)
@@ -198,7 +199,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
                              .b = {(real *)c->weight + h.first_tap * c->w.size + w.first_tap, 0,
                                    taps, filter_taps, NULL},
                              .c = {(real *)c->x + x_start, 0, 1, x_pixels, NULL}};
-            if (multiply_groups((grouped){p, out, out * in * taps, in, 0}, c->groups)) return 1;
+            if (multiply_groups(c, (sot_groups){p, c->groups, out, out * in * taps, in})) return 1;
         }
     return 0;
 }
@@ -242,7 +243,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
                      .a = {x.data, x.channel, x.column, rows, columns},
                      .b = {c->y, c->out_channels, 1, NULL, NULL},
                      .c = {transposed, c->out_channels, 1, places, NULL}};
-    if (multiply_groups((grouped){p, in * x.channel, out, out, 0}, c->groups)) return 1;
+    if (multiply_groups(c, (sot_groups){p, c->groups, in * x.channel, out, out})) return 1;
     filters f = {c->weight, transposed, depth, c->out_channels};
     sot_parallel(ceil_div(c->out_channels, LINE), depth * c->out_channels, transpose_filters, &f);
     return 0;

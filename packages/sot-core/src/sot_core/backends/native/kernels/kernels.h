@@ -86,7 +86,7 @@ typedef struct {
     double alpha;
     sot_epilogue epilogue;
     int64_t b_panel; /* For tile.c: if not 0, b is packed in panels that lie this far apart. */
-    sot_ahead *ahead;
+    sot_ahead *ahead; /* For tile.c: given if the product is too large for the caches. */
 } sot_product;
 
 #define SOT_BATCH_RANK 3
@@ -100,6 +100,12 @@ typedef struct {
         int64_t size, a, b, c;
     } batch[SOT_BATCH_RANK];
 } sot_gemm;
+
+/* The product of a convolution's first group, and how far each operand moves to the next group. */
+typedef struct {
+    sot_product product;
+    int64_t count, a, b, c;
+} sot_groups;
 
 #define SOT_COPY_RANK 6
 
@@ -126,6 +132,7 @@ typedef struct {
         int64_t image, channel, row, column;
     } x_stride; /* y is dense and channels-last, and so is x when it is written. */
     sot_epilogue epilogue;
+    int (*narrow_groups)(const void *groups); /* groups.c, if it suits groups that fit a vector. */
 } sot_conv;
 
 enum sot_pool_kind { SOT_POOL_MAX, SOT_POOL_SUM, SOT_POOL_AVG, SOT_POOL_AVG_PADDED };

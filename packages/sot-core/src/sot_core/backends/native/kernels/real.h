@@ -10,6 +10,7 @@ typedef vd vec;
 typedef vl mask;
 #define LANES VD
 #define VEC(name) vd_##name
+#define SHUFFLE VD_SHUFFLE
 #define KERNEL(name) sot_##name##_float64
 #else
 typedef float real;
@@ -17,6 +18,7 @@ typedef vf vec;
 typedef vi mask;
 #define LANES VF
 #define VEC(name) vf_##name
+#define SHUFFLE VF_SHUFFLE
 #define KERNEL(name) sot_##name##_float32
 #endif
 
@@ -113,8 +115,9 @@ NOINLINE void transpose_matrix(real *out, int64_t out_row, const real *in, int64
 }
 
 SOT_INLINE void copy_run(real *out, const real *in, int64_t count) {
-    for (int64_t i = 0; i < count; i += LANES)
-        store_upto(out + i, load_upto(in + i, count - i), count - i);
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(out + i, load(in + i));
+    if (i < count) VEC(store_n)(out + i, VEC(load_n)(in + i, count - i), count - i);
 }
 
 SOT_INLINE void add_run(real *out, const real *in, int64_t count) {

@@ -22,6 +22,8 @@ _POOL_KINDS = ("max", "sum", "avg", "avg_padded")
 # With fewer channels, Winograd's transforms cost more than the multiplications that they save.
 _WINOGRAD_CHANNELS = 32
 _FEW_CHANNELS = 4
+# The channels of groups that a vector holds a whole number of.
+_NARROW_GROUPS = (2, 4, 8, 16)
 # Up to so many pixels, unfolding the image beats any rearranging of the weights.
 _FEW_PIXELS = 16
 # Winograd's method writes the weights' gradient slowly, so there it needs more pixels to win.
@@ -106,7 +108,12 @@ class _Convolution:
     groups: int
 
     def call(self, direction: str, epilogue: Epilogue) -> Call:
-        return call(self._algorithm(direction), "sot_conv", self._fields(epilogue))
+        kernel, fields = self._algorithm(direction), self._fields(epilogue)
+        if not self._has_narrow_groups():
+            return call(kernel, "sot_conv", fields)
+        variants = (direction,) if direction == "weight_grad" else ()
+        groups = typed("groups", self.dtype, variants=variants)
+        return call(kernel, "sot_conv", fields | {"narrow_groups": groups.name}, groups)
 
     def _fields(self, epilogue: Epilogue) -> dict[str, object]:
         x, y = self.x, self.y
@@ -127,6 +134,11 @@ class _Convolution:
             return typed("winograd", dtype, typed("tile", dtype), direct, variants=variants)
         return direct
 
+    def _has_narrow_groups(self) -> bool:
+        filters, channels, *_ = self.weight.shape
+        is_square = channels in _NARROW_GROUPS and filters == product(channels, self.groups)
+        return self.groups > 1 and is_square and self.x.strides[1] == 1
+
     def _suits_winograd(self) -> bool:
         filters, channels, *size = self.weight.shape
         is_plain = (*size, *self.window.stride, *self.window.dilation) == (3, 3, 1, 1, 1, 1)
@@ -143,15 +155,9 @@ class _Convolution:
             size == 1 or stride == wanted or (isinstance(wanted, str) and axis != 3)
             for axis, (size, stride, wanted) in enumerate(zip(x.shape, x.strides, dense))
         )
-        is_one_to_one = (*self.weight.shape[2:], *window.stride, *window.padding) == (
-            1,
-            1,
-            1,
-            1,
-            0,
-            0,
-        )
-        return self.groups == 1 and is_one_to_one and x.shape[2:] == self.y.shape[2:] and is_dense
+        is_one_to_one = (*self.weight.shape[2:], *window.stride) == (1, 1, 1, 1)
+        is_unpadded = window.padding == (0, 0) and x.shape[2:] == self.y.shape[2:]
+        return self.groups == 1 and is_one_to_one and is_unpadded and is_dense
 
     def suits_patches(self, direction: str) -> bool:
         """Whether unfolding the image is cheaper than rearranging the weights."""
