@@ -72,6 +72,11 @@ typedef struct {
     float key_bound; /* Negative until it is needed; not finite if the keys or values are not. */
 } block;
 
+SOT_INLINE float *stats_of(const block *b, int64_t i) {
+    const sot_attention *a = b->a;
+    return a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query + i);
+}
+
 SOT_INLINE vf load_mask(const block *b, const float *mask, int64_t key) {
     const int64_t column = b->a->mask.column, lanes = b->a->keys - key;
     if (column == 1) return load_upto(mask + key, lanes);
@@ -129,26 +134,38 @@ static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int
              keys, depth, 0);
 }
 
-/* Scales and masks one query's scores in place, and returns the largest. */
-SOT_INLINE float mask_scores(const block *b, int64_t i, int64_t first_key, int64_t keys) {
+/* One query's products with a block of keys. */
+typedef struct {
+    const block *block;
+    float *scores;
+    const float *mask;
+    float scale;
+    int64_t first_key, keys, seen;
+    int64_t plain; /* So many lie in whole vectors, are all seen, and have a contiguous mask. */
+} score_row;
+
+SOT_INLINE score_row score_row_of(const block *b, int64_t i, int64_t first_key, int64_t keys) {
     const sot_attention *a = b->a;
     const int64_t query = b->first_query + i;
     const float *mask = a->mask.data ? row_of(&a->mask, b->batch, b->head, query) : NULL;
     const int64_t seen = a->causal ? min(keys, query + 1 - first_key) : keys;
+    const int64_t plain = mask && a->mask.column != 1 ? 0 : seen & -VF;
     float *scores = b->scores + i * b->scores_row;
-    vf largest = splat(-SOT_INFINITY);
-    for (int64_t j = 0; j < keys; j += VF) {
-        vf score = load_upto(scores + j, keys - j) * a->scale;
-        if (mask) score += load_mask(b, mask, first_key + j);
-        if (j + VF > seen)
-            score = vf_select(vi_iota() < (int32_t)(seen - j), score, splat(-SOT_INFINITY));
-        store(scores + j, score);
-        largest = vf_max(score, largest);
-    }
-    return vf_max_lane(largest);
+    return (score_row){b, scores, mask, a->scale, first_key, keys, seen, plain};
 }
 
-SOT_INLINE vf weight_of(vf score, float largest) {
+/* The scaled and masked scores from key j on. */
+SOT_INLINE vf masked(const score_row *r, int64_t j) {
+    if (__builtin_expect(j < r->plain, 1)) {
+        const vf score = load(r->scores + j) * r->scale;
+        return r->mask ? score + load(r->mask + r->first_key + j) : score;
+    }
+    vf score = load_upto(r->scores + j, r->keys - j) * r->scale;
+    if (r->mask) score += load_mask(r->block, r->mask, r->first_key + j);
+    return vf_select(vi_iota() < (int32_t)(r->seen - j), score, splat(-SOT_INFINITY));
+}
+
+SOT_INLINE vf weight_of(vf score, vf largest) {
     vu n;
     vf r = vf_reduce_by_ln2(vf_max(score - largest, splat(FLOOR)), &n), scale = vf_power_of_two(n);
     return vf_fma(vf_expm1_near_zero(r), scale, scale);
@@ -167,55 +184,71 @@ static void scale_row(float *row, int64_t count, float factor) {
         store_upto(row + j, load_upto(row + j, count - j) * factor, count - j);
 }
 
-/* Turns one query's scores into weights, and returns their sum. */
-SOT_INLINE float weigh(const block *b, float *scores, int64_t first_key, int64_t keys,
-                       float largest) {
-    for (int64_t j = max(b->a->keys / PADDLE_GROUP * PADDLE_GROUP - first_key, 0); j < keys; j++)
-        if (__builtin_isnan(scores[j] - largest)) return __builtin_nanf("");
+/* Scales and masks the scores in place, and returns each lane's largest. */
+SOT_INLINE vf mask_scores(score_row r) {
+    vf largest = splat(-SOT_INFINITY);
+    for (int64_t j = 0; j < r.keys; j += VF) {
+        const vf score = masked(&r, j);
+        store(r.scores + j, score);
+        largest = vf_max(score, largest);
+    }
+    return largest;
+}
+
+/* Turns one query's scores into weights, and returns each lane's sum. */
+SOT_INLINE vf weigh(float *scores, int64_t keys, int64_t first_ungrouped, float largest) {
+    for (int64_t j = first_ungrouped; j < keys; j++)
+        if (__builtin_isnan(scores[j] - largest)) return splat(__builtin_nanf(""));
     vf sum = splat(0);
-    for (int64_t j = 0; j < keys; j += VF) {
-        vf weight = weight_of(load(scores + j), largest);
-        if (j + VF > keys) weight = (vf)((vi)weight & (vi_iota() < (int32_t)(keys - j)));
+    int64_t j = 0;
+    for (; j + VF <= keys; j += VF) {
+        const vf weight = weight_of(load(scores + j), splat(largest));
         store(scores + j, weight);
         sum += weight;
     }
-    return vf_sum(sum);
+    if (j == keys) return sum;
+    const vi is_key = vi_iota() < (int32_t)(keys - j);
+    const vf weight = (vf)((vi)weight_of(load(scores + j), splat(largest)) & is_key);
+    store(scores + j, weight);
+    return sum + weight;
 }
 
 static void attend(block *b, sot_matrix values) {
     const sot_attention *a = b->a;
     const sot_matrix q = rows_of(row_of(&a->q, b->batch, b->head, b->first_query), a->q.row);
     float *out = row_of(&a->out, b->batch, b->head, b->first_query);
-    float largest[QUERY_BLOCK], rises_to[QUERY_BLOCK], sums[QUERY_BLOCK];
+    float largest[QUERY_BLOCK], rises_to[QUERY_BLOCK];
+    vf sums[QUERY_BLOCK];
     const int64_t visible = count_visible_keys(b);
     for (int64_t first = 0; first < visible; first += KEY_BLOCK) {
         const int64_t keys = min(KEY_BLOCK, visible - first);
         multiply_scores(b, q, first, keys);
-        for (int64_t i = 0; i < b->queries; i++) rises_to[i] = mask_scores(b, i, first, keys);
+        for (int64_t i = 0; i < b->queries; i++)
+            rises_to[i] = vf_max_lane(mask_scores(score_row_of(b, i, first, keys)));
+        const int64_t first_ungrouped = max(a->keys / PADDLE_GROUP * PADDLE_GROUP - first, 0);
         for (int64_t i = 0; i < b->queries; i++) {
             if (!first) {
-                largest[i] = rises_to[i], sums[i] = 0;
+                largest[i] = rises_to[i], sums[i] = splat(0);
             } else if (rises_to[i] > largest[i]) {
-                float shrink = weight_of(splat(largest[i]), rises_to[i])[0];
+                float shrink = weight_of(splat(largest[i]), splat(rises_to[i]))[0];
                 largest[i] = rises_to[i], sums[i] *= shrink;
                 scale_row(out + i * a->out.row, a->value_depth, shrink);
             }
-            sums[i] += weigh(b, b->scores + i * b->scores_row, first, keys, largest[i]);
+            sums[i] += weigh(b->scores + i * b->scores_row, keys, first_ungrouped, largest[i]);
         }
         multiply(rows_of(out, a->out.row), rows_of(b->scores, b->scores_row),
-                 rows_from(values, first), 0, b->queries,
-                 a->value_depth, keys, first > 0);
+                 rows_from(values, first), 0, b->queries, a->value_depth, keys, first > 0);
     }
     for (int64_t i = 0; i < b->queries; i++) {
         if (!visible) {
             clear_run(out + i * a->out.row, a->value_depth);
             continue;
         }
-        scale_row(out + i * a->out.row, a->value_depth, 1 / sums[i]);
+        const float inverse = 1 / vf_sum(sums[i]);
+        scale_row(out + i * a->out.row, a->value_depth, inverse);
         if (!a->stats) continue;
-        float *stats =
-            a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query + i);
-        stats[0] = largest[i], stats[1] = 1 / sums[i];
+        float *stats = stats_of(b, i);
+        stats[0] = largest[i], stats[1] = inverse;
     }
 }
 
@@ -241,6 +274,18 @@ typedef struct {
     sot_matrix keys, key_grads, value_grads;
 } packed_operands;
 
+/* Turns one query's scores into weights, and the weights' gradients into the scores'. */
+SOT_INLINE void differentiate(score_row r, float *grads, const float *stats, float mean_grad) {
+    const vf largest = splat(stats[0]), inverse = splat(stats[1]);
+    for (int64_t j = 0; j < r.keys; j += VF) {
+        vf weight = weight_of(masked(&r, j), largest) * inverse;
+        /* Products with a weight at the floor would be subnormal, and so slow. */
+        weight = (vf)((vi)weight & ~(weight < 1e-27f));
+        store(r.scores + j, weight);
+        store(grads + j, weight * r.scale * (load_upto(grads + j, r.keys - j) - mean_grad));
+    }
+}
+
 static void attend(block *b, const packed_operands *packed) {
     const sot_attention *a = b->a;
     const int64_t depth = a->depth, value_depth = a->value_depth, row = b->scores_row;
@@ -248,8 +293,6 @@ static void attend(block *b, const packed_operands *packed) {
     const sot_matrix q = pack_rows(packed->queries, QUERY_ROWS(q), a->q.row, b->queries, depth);
     const sot_matrix dout =
         pack_rows(packed->out_grads, QUERY_ROWS(dout), a->dout.row, b->queries, value_depth);
-    const float *stats =
-        a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query);
     float mean_grads[QUERY_BLOCK]; /* The weighted mean of the weights' gradients is dout . out. */
     for (int64_t i = 0; i < b->queries; i++) {
         const float *x = QUERY_ROWS(out) + i * a->out.row, *y = packed->out_grads + i * dout.row;
@@ -265,26 +308,16 @@ static void attend(block *b, const packed_operands *packed) {
         multiply(rows_of(packed->score_grads, row), dout,
                  rows_of(packed->transposed_values + first * value_depth, PANEL),
                  PANEL * value_depth, b->queries, keys, value_depth, 0);
-        for (int64_t i = 0; i < b->queries; i++) {
-            float *weights = b->scores + i * row, *grads = packed->score_grads + i * row;
-            mask_scores(b, i, first, keys);
-            for (int64_t j = 0; j < keys; j += VF) {
-                vf weight = weight_of(load(weights + j), stats[2 * i]) * stats[2 * i + 1];
-                /* Products with a weight at the floor would be subnormal, and so slow. */
-                weight = (vf)((vi)weight & ~(weight < 1e-27f));
-                store(weights + j, weight);
-                store(grads + j,
-                      weight * a->scale * (load_upto(grads + j, keys - j) - mean_grads[i]));
-            }
-        }
+        for (int64_t i = 0; i < b->queries; i++)
+            differentiate(score_row_of(b, i, first, keys), packed->score_grads + i * row,
+                          stats_of(b, i), mean_grads[i]);
         multiply(rows_from(packed->value_grads, first), (sot_matrix){b->scores, 1, row, NULL, NULL},
                  dout, 0, keys, value_depth, b->queries, 1);
         multiply(rows_from(packed->key_grads, first),
                  (sot_matrix){packed->score_grads, 1, row, NULL, NULL}, q, 0, keys, depth,
                  b->queries, 1);
         multiply(rows_of(QUERY_ROWS(dq), a->dq.row), rows_of(packed->score_grads, row),
-                 rows_from(packed->keys, first), 0, b->queries,
-                 depth, keys, first > 0);
+                 rows_from(packed->keys, first), 0, b->queries, depth, keys, first > 0);
     }
 }
 

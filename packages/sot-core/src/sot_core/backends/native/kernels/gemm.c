@@ -75,10 +75,9 @@ static void pack_b(sot_product *p, real *packed) {
 
 /* Read in place, a transposed a with long columns would crowd a few sets of the cache. */
 static void pack_transposed_a(sot_product *p, real *packed) {
-    const real *from = p->a.data;
-    const int64_t m = p->m, step = p->a.column;
-    for (int64_t i = 0, k = p->k; i < k; i++) copy_run(packed + i * BAND_ROWS, from + i * step, m);
-    p->a = (sot_matrix){packed, 1, BAND_ROWS, NULL, NULL};
+    const int64_t row = p->k + LINE;
+    transpose_matrix(packed, row, p->a.data, p->a.column, p->k, p->m);
+    p->a = (sot_matrix){packed, row, 1, NULL, NULL};
 }
 
 typedef struct {
@@ -93,7 +92,10 @@ static blocking choose_blocking(const sot_product *p) {
     blocking plan = {.packs_a = transposed_a && !p->a.columns && p->a.column > 2 * BAND_ROWS &&
                                 p->n > PANEL && p->k * p->a.column > small,
                      .band = BAND_ROWS};
-    plan.depth = even_piece(p->k, transposed_a ? MAX_DEPTH / 4 : MAX_DEPTH, LANES);
+    int64_t depth = transposed_a ? MAX_DEPTH / 4 : MAX_DEPTH;
+    /* Each block of columns packs a anew, so depth gives way to width. */
+    if (plan.packs_a) depth = min(max(budget / round_up(p->n, PANEL), depth), MAX_DEPTH);
+    plan.depth = even_piece(p->k, depth, LANES);
     plan.width = even_piece(p->n, budget / plan.depth, PANEL);
     if ((p->b.column != 1 && p->n > 1) || p->b.rows)
         plan.packs_b = 1;
@@ -133,7 +135,7 @@ static sot_ahead next_block(const sot_product *p, const blocking *plan, int64_t 
 static int multiply_blocks(const sot_gemm *g, const sot_product *p) {
     if (g->in_place) return g->multiply(p);
     const blocking plan = choose_blocking(p);
-    real *packed_a = plan.packs_a ? scratch(SOT_PACKED_A, BAND_ROWS * plan.depth) : NULL;
+    real *packed_a = plan.packs_a ? scratch(SOT_PACKED_A, BAND_ROWS * (plan.depth + LINE)) : NULL;
     real *packed_b = plan.packs_b ? scratch(SOT_PACKED_B, plan.width * plan.depth) : NULL;
     if ((plan.packs_a && !packed_a) || (plan.packs_b && !packed_b)) return 1;
     for (int64_t left = 0; left < p->n; left += plan.width)

@@ -19,7 +19,8 @@ typedef int8_t flags __attribute__((vector_size(WIDTH), aligned(1)));
 static void next_block(uint64_t *state) {
     for (int i = 0; i < WORDS; i += WIDTH) {
         const uint64_t *old = state + i;
-        words mixed = (*(const words *)old & ~0x7FFFFFFFull) | (*(const words *)(old + 1) & 0x7FFFFFFF);
+        words upper = *(const words *)old & ~0x7FFFFFFFull;
+        words mixed = upper | (*(const words *)(old + 1) & 0x7FFFFFFF);
         words twist = -(mixed & 1) & 0xB5026F5AA96619E9ull;
         *(words *)(state + WORDS + i) = *(const words *)(old + MIDDLE) ^ (mixed >> 1) ^ twist;
     }

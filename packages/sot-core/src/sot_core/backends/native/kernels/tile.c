@@ -13,6 +13,8 @@ typedef struct {
 
 /* The processor does not see the pattern in rows of b that lie far apart. */
 enum { ROWS_AHEAD = 8 };
+/* A sum of so many terms leaves time to fetch the tile of c before it is written. */
+enum { LONG_SUM = 96 };
 
 SOT_INLINE void fetch_panel_row(const real *row) {
     SOT_UNROLL for (int i = 0; i < PANEL; i += LINE) __builtin_prefetch(row + i);
@@ -29,6 +31,18 @@ SOT_INLINE void fetch(sot_ahead *ahead) {
     ahead->done = done;
 }
 
+/* The offset of a's next column. */
+SOT_INLINE int64_t next_column(const sot_product *p, int64_t *next) {
+#ifdef SOT_INDEXED
+    return p->a.columns[(*next)++];
+#else
+    const int64_t at = *next;
+    *next += p->a.column;
+    __asm__("" : "+r"(*next)); /* Or the compiler steps a pointer for each row. */
+    return at;
+#endif
+}
+
 /* A tile of `width` columns. If they do not fill its vectors, the last one overlaps the one before
  * it, which costs nothing; only a lone vector needs a mask. */
 SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *b, int64_t column,
@@ -42,13 +56,9 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
     EACH_ROW a[i] = s->a[i];
     EACH_ROW EACH_VECTOR sums[i][j] = splat(0);
     const int64_t b_row = p->b.row;
-#ifdef SOT_INDEXED
-    const int64_t *next = p->a.columns;
-#define NEXT_COLUMN *next++
-#else
-    int64_t next = -p->a.column;
-#define NEXT_COLUMN (next += p->a.column)
-#endif
+    int64_t next = 0;
+    if (vectors == TILE_VECTORS && p->ahead && p->k >= LONG_SUM)
+        EACH_ROW fetch_panel_row((real *)p->c.data + column + s->c[i]);
     for (int64_t left = p->k, steps; left; left -= steps) {
         steps = left;
         if (vectors == TILE_VECTORS && rows > 1 && p->ahead && p->ahead->rows) {
@@ -56,7 +66,7 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
             steps = min(left, SOT_FETCH_STEPS);
         }
         for (int64_t step = steps; step; step--, b += b_row) {
-            const int64_t at = NEXT_COLUMN;
+            const int64_t at = next_column(p, &next);
             vec row[TILE_VECTORS];
             EACH_VECTOR row[j] = LOAD(b, j);
             if (vectors == TILE_VECTORS) fetch_panel_row(b + ROWS_AHEAD * b_row);
@@ -85,6 +95,21 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
     }
 }
 
+/* Narrow tiles are functions of their own, or their loops would be short of registers. */
+#define DEFINE_TILE(rows, vectors)                                                               \
+    NOINLINE void multiply_##rows##_by_##vectors(const sot_product *p, const strip *s,           \
+                                                 const real *b, int64_t column, int64_t width) { \
+        multiply_tile(p, s, b, column, width, rows, vectors);                                    \
+    }
+DEFINE_TILE(6, 1)
+DEFINE_TILE(4, 1)
+DEFINE_TILE(1, 1)
+#if SOT_REGISTERS > 16
+DEFINE_TILE(6, 3)
+DEFINE_TILE(6, 2)
+DEFINE_TILE(4, 2)
+#endif
+
 /* Each shape of tile takes time to compile, so the rarer heights make do with fewer widths. */
 SOT_INLINE void multiply_strip(const sot_product *p, const strip *s, const int rows) {
     const real *b = p->b.data;
@@ -94,14 +119,16 @@ SOT_INLINE void multiply_strip(const sot_product *p, const strip *s, const int r
         b += p->b_panel ? p->b_panel : PANEL;
     }
 #if SOT_REGISTERS > 16
-    if (rows == TILE_ROWS && left > 2 * LANES) return multiply_tile(p, s, b, column, left, rows, 3);
+    if (rows == 6 && left > 2 * LANES) return multiply_6_by_3(p, s, b, column, left);
     if (rows > 1 && left > LANES) {
-        multiply_tile(p, s, b, column, min(left, 2 * LANES), rows, 2);
+        (rows == 6 ? multiply_6_by_2 : multiply_4_by_2)(p, s, b, column, min(left, 2 * LANES));
         column += 2 * LANES, left -= 2 * LANES, b += 2 * LANES;
     }
 #endif
+    const __auto_type narrowest =
+        rows == 6 ? multiply_6_by_1 : rows == 4 ? multiply_4_by_1 : multiply_1_by_1;
     for (; left > 0; column += LANES, left -= LANES, b += LANES)
-        multiply_tile(p, s, b, column, min(left, LANES), rows, 1);
+        narrowest(p, s, b, column, min(left, LANES));
 }
 
 NOINLINE void multiply_6_rows(const sot_product *p, const strip *s) { multiply_strip(p, s, 6); }
