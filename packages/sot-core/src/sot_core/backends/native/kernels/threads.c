@@ -9,7 +9,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -159,21 +158,6 @@ static void free_buffers(void *buffers) {
     free(buffers);
 }
 
-/* A huge page is contiguous, so a block in it spreads evenly over the sets of the level 2 cache. */
-static buffer allocate(int64_t bytes) {
-    buffer made = {NULL, bytes ? bytes : 1};
-#if defined(MADV_HUGEPAGE) && !defined(__SANITIZE_ADDRESS__)
-    enum { HUGE_PAGE = 2 << 20 };
-    if (bytes >= HUGE_PAGE / 4) {
-        made.bytes = (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
-        if (!posix_memalign(&made.data, HUGE_PAGE, made.bytes))
-            madvise(made.data, made.bytes, MADV_HUGEPAGE);
-        return made;
-    }
-#endif
-    return posix_memalign(&made.data, ALIGNMENT, made.bytes) ? (buffer){0} : made;
-}
-
 static void *scratch(enum sot_slot slot, int64_t bytes) {
     buffer *buffers = pthread_getspecific(buffers_key);
     if (!buffers) {
@@ -183,7 +167,8 @@ static void *scratch(enum sot_slot slot, int64_t bytes) {
     buffer *held = &buffers[slot];
     if (!held->data || held->bytes < bytes) {
         free(held->data);
-        *held = allocate(bytes);
+        *held = (buffer){NULL, bytes ? bytes : 1};
+        if (posix_memalign(&held->data, ALIGNMENT, held->bytes)) held->data = NULL;
     }
     return held->data;
 }
