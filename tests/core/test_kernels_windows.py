@@ -163,6 +163,15 @@ def test_the_input_may_have_any_layout():
     program.check()
 
 
+def test_a_pointwise_convolution_reads_a_slice_of_symbolic_size():
+    program = Program(symbolic=True)
+    for channels in (1, 3):
+        case = Conv((2, channels, 6, 5), 7, (1, 1), padding=(0, 0))
+        add_conv(program, case, "float32", layout=lambda x: channels_last(x.repeat(2, 0))[::2])
+        add_conv(program, case, "float32", layout=lambda x: channels_last(x.repeat(2, 2))[:, :, :6])
+    program.check()
+
+
 def test_nan_and_infinity_reach_only_the_windows_that_hold_them():
     def spoil(image):
         image[0, 1, 2, 2], image[-1, 2, -3, -3] = np.nan, np.inf

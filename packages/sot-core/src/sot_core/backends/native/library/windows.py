@@ -55,7 +55,7 @@ def conv(
         return matmul(dtype, _pixels(out), patches, _filters(weight).transposed, epilogue)
 
     if how.is_pointwise():
-        return multiply(_pixels(x))
+        return how.if_dense(multiply(_pixels(x)), how.call("forward", epilogue))
     if how.suits_patches("forward"):
         return how.with_patches(how.move_patches("forward"), multiply(how.patches))
     return how.call("forward", epilogue)
@@ -90,7 +90,7 @@ def conv_weight_grad(
         return matmul(dtype, _filters(dweight), _pixels(dy).transposed, patches)
 
     if how.is_pointwise():
-        return multiply(_pixels(x))
+        return how.if_dense(multiply(_pixels(x)), how.call("weight_grad", NO_EPILOGUE))
     if how.suits_patches("weight_grad"):
         return how.with_patches(how.move_patches("forward"), multiply(how.patches))
     return how.call("weight_grad", NO_EPILOGUE)
@@ -146,18 +146,27 @@ class _Convolution:
         return self.groups == 1 and is_plain and is_wide and self.x.strides[1] == 1
 
     def is_pointwise(self) -> bool:
-        """Whether the convolution is a plain product of matrices."""
-        x, window = self.x, self.window
-        _, channels, height, width = x.shape
-        dense = (product(height, width, channels), 1, product(width, channels), channels)
-        # Equal symbolic strides may be spelt differently, so they are trusted if the rest agree.
-        is_dense = all(
-            size == 1 or stride == wanted or (isinstance(wanted, str) and axis != 3)
-            for axis, (size, stride, wanted) in enumerate(zip(x.shape, x.strides, dense))
-        )
-        is_one_to_one = (*self.weight.shape[2:], *window.stride) == (1, 1, 1, 1)
-        is_unpadded = window.padding == (0, 0) and x.shape[2:] == self.y.shape[2:]
-        return self.groups == 1 and is_one_to_one and is_unpadded and is_dense
+        """Whether the convolution is a plain product of matrices, given a dense ``x``."""
+        is_one_to_one = (*self.weight.shape[2:], *self.window.stride) == (1, 1, 1, 1)
+        is_unpadded = self.window.padding == (0, 0) and self.x.shape[2:] == self.y.shape[2:]
+        return self.groups == 1 and is_one_to_one and is_unpadded
+
+    def if_dense(self, dense: Call, otherwise: Call) -> Call:
+        """Chooses by the strides of ``x``: at run time, if they are symbolic."""
+        _, channels, height, width = self.x.shape
+        dense_strides = (product(height, width, channels), 1, product(width, channels), channels)
+        doubts = [
+            (stride, wanted)
+            for size, stride, wanted in zip(self.x.shape, self.x.strides, dense_strides)
+            if size != 1 and stride != wanted
+        ]
+        if not doubts:
+            return dense
+        if any(isinstance(stride, int) and isinstance(wanted, int) for stride, wanted in doubts):
+            return otherwise
+        condition = " && ".join(f"({stride}) == ({wanted})" for stride, wanted in doubts)
+        code = f"if ({condition}) {{ {dense.code} }} else {{ {otherwise.code} }}"
+        return Call(code, dense.kernels | otherwise.kernels)
 
     def suits_patches(self, direction: str) -> bool:
         """Whether unfolding the image is cheaper than rearranging the weights."""
