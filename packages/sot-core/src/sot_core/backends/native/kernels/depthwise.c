@@ -169,14 +169,43 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
 
 #else
 
-/* Adds one run's share to the gradient of one tap. */
-SOT_INLINE void correlate_tile(const plan *p, real *sum, const real *source, const real *gradient,
-                               int64_t count, int64_t lanes, const int vectors) {
-    vec sums[4];
-    EACH_VECTOR sums[j] = LOAD(sum + j * LANES);
-    for (int64_t i = 0; i < count; i++, source += p->source_step, gradient += p->channels)
-        EACH_VECTOR sums[j] = fmadd(LOAD(source + j * LANES), LOAD(gradient + j * LANES), sums[j]);
-    EACH_VECTOR store_upto(sum + j * LANES, sums[j], vectors == 1 ? lanes : LANES);
+enum { TAPS = 3 }; /* That share each load of the gradient. */
+
+#define EACH_TAP SOT_UNROLL for (int t = 0; t < TAPS; t++)
+
+/* What one run of pixels adds to the gradients of its taps. */
+typedef struct {
+    real *sums;
+    const real *source, *gradient;
+    const tap *taps;
+    int64_t tap_count, pixels;
+} share;
+
+/* Taps that a tile has to spare repeat the last one, and store the same sum again. */
+SOT_INLINE void correlate_tile(const plan *p, const share *s, int64_t channel, const int vectors) {
+    const int64_t lanes = min(p->channels - channel, LANES);
+    for (int64_t first = 0; first < s->tap_count; first += TAPS) {
+        tap taps[TAPS];
+        vec sums[TAPS][4];
+        EACH_TAP taps[t] = s->taps[min(first + t, s->tap_count - 1)];
+        EACH_TAP EACH_VECTOR sums[t][j] = LOAD(s->sums + taps[t].weight + channel + j * LANES);
+        const real *x = s->source + channel, *gradient = s->gradient + channel;
+        for (int64_t i = s->pixels; i; i--, x += p->source_step, gradient += p->channels)
+            EACH_VECTOR {
+                const vec dy = in_register(LOAD(gradient + j * LANES));
+                EACH_TAP sums[t][j] = fmadd(LOAD(x + taps[t].source + j * LANES), dy, sums[t][j]);
+            }
+        real *to = s->sums + channel;
+        EACH_TAP EACH_VECTOR
+            store_upto(to + taps[t].weight + j * LANES, sums[t][j], vectors == 1 ? lanes : LANES);
+    }
+}
+
+static void correlate_run(const plan *p, const share *s) {
+    int64_t k = 0;
+    for (; k + 4 * LANES <= p->channels; k += 4 * LANES) correlate_tile(p, s, k, 4);
+    for (; k + 2 * LANES <= p->channels; k += 2 * LANES) correlate_tile(p, s, k, 2);
+    for (; k < p->channels; k += LANES) correlate_tile(p, s, k, 1);
 }
 
 /* Each part of the rows has a sum of its own, so that the result does not depend on timing. */
@@ -195,17 +224,9 @@ static void correlate_parts(void *context, int64_t begin, int64_t end) {
                 list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
             const real *source = p->source + row / p->height * p->source_image;
             for (const run *r = p->runs; r != p->runs + p->run_count; r++) {
-                const tap *last = taps + combine_taps(taps, down, down_count, r);
+                const int64_t count = combine_taps(taps, down, down_count, r);
                 const real *gradient = p->image + (row * p->width + r->first) * p->channels;
-                int64_t k = 0;
-                for (; k + 4 * LANES <= p->channels; k += 4 * LANES)
-                    for (const tap *t = taps; t != last; t++)
-                        correlate_tile(p, sums + t->weight + k, source + t->source + k,
-                                       gradient + k, r->pixels, LANES, 4);
-                for (; k < p->channels; k += LANES)
-                    for (const tap *t = taps; t != last; t++)
-                        correlate_tile(p, sums + t->weight + k, source + t->source + k,
-                                       gradient + k, r->pixels, min(p->channels - k, LANES), 1);
+                correlate_run(p, &(share){sums, source, gradient, taps, count, r->pixels});
             }
         }
     }
