@@ -7,6 +7,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import logging
 import threading
 import types
 import typing
@@ -389,3 +390,4 @@ local = threading.local()
 local.depth = 1
 module = types.ModuleType("fake")
 module.value = 2
+module.logger = logging.Logger("props", logging.WARNING)

@@ -198,6 +198,19 @@ def test_an_allowed_function_is_one_statement():
     assert (stats().graphs, stats().ops) == (1, 3)
 
 
+def test_an_allowed_function_sees_what_was_set_before_its_call():
+    state = {"scale": 1}
+    scale = sot_core.allow_in_graph(lambda x: x * state["scale"])
+
+    def twice(x):
+        first = scale(x)
+        state["scale"] += 1
+        return first + scale(x)
+
+    translated = replayed(twice, full_graph=True)
+    assert [translated(ONE).item() for _ in range(3)] == [3, 5, 7]
+
+
 def test_a_backend_is_found_by_name_and_demoted_if_it_disagrees():
     sot_core.register_backend("off_by_one", lambda graph, _: lambda x: [graph.replay(x)[0] + 1])
     translated = symbolic_translate(lambda x: x * 2, backend="off_by_one")

@@ -80,11 +80,11 @@ class Snapshot:
             return [value.__length_hint__()]
         if names := getattr(type(value), "__slots__", None):
             return [(name, self(getattr(value, name, "unset"))) for name in names]
-        return (
-            self.parts(object.__getattribute__(value, "__dict__"))
-            if type(value).__dictoffset__
-            else ()
-        )
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            return ()
+        return self.parts(attributes)
 
 
 def _without_addresses(text):

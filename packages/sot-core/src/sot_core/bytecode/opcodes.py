@@ -531,7 +531,14 @@ def _exit_context_with_exception(e: Emitter) -> None:
     e.apply(type, 1)
     e.shuffle(2, 1, 0, 0)
     e.apply(getattr, 1, "__traceback__")
+    if VERSION >= (3, 11):
+        e.emit(Op.CALL, (3, ()))
+        return
+    # The traceback is on CPython's stack, and is raised again without what __exit__ has added.
+    e.shuffle(4, 2, 3, 0, 1, 2, 3)
     e.emit(Op.CALL, (3, ()))
+    e.shuffle(3, 2, 1, 0)
+    _set_attribute(e, "__traceback__")
 
 
 # Pattern matching

@@ -17,6 +17,7 @@ from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import folding
 from sot_core.tracer.calls import call_method, is_plain_method
 from sot_core.tracer.containers import items_of, scalar_of
+from sot_core.tracer.exceptions import name_attribute
 from sot_core.tracer.fields import attributes_of, get_field, instance_dict, set_field
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome
@@ -25,7 +26,6 @@ from sot_core.tracer.values import (
     NOTHING,
     Constant,
     Object,
-    Raised,
     Symbolic,
     Tensor,
     Value,
@@ -111,13 +111,7 @@ def no_attribute(t: Tracer, owner: Value, name: str) -> Exception:
     else:
         message = f"'{type_name(cls)}' object has no attribute '{name}'"
     raised = error(AttributeError, message)
-    return _naming(raised, owner, name) if hasattr(AttributeError, "obj") else raised
-
-
-def _naming(raised: Raised, owner: Value, name: str) -> Raised:
-    """Adds what Python's "Did you mean" is worked out from."""
-    assert isinstance(raised.exception, Object)
-    raised.exception.fields |= {"name": Constant(name), "obj": owner}
+    name_attribute(raised.exception, owner, name)
     return raised
 
 
@@ -300,7 +294,9 @@ def _refusal(t: Tracer, owner: Value, name: str, action: Any, members: Any) -> E
             action(type(cls.__name__, (), {**names, **members})(), name)
         except AttributeError as real:
             raised = error(AttributeError, *real.args)
-            return _naming(raised, owner, name) if getattr(real, "name", None) else raised
+            if getattr(real, "name", None):
+                name_attribute(raised.exception, owner, name)
+            return raised
     return unsupported(f"the attribute {name} of this {cls.__name__}")
 
 

@@ -52,8 +52,7 @@ def check_loop(t: Tracer, frame: Frame) -> None:
         raise unsupported(f"a loop of more than {HELPER_ROUNDS} rounds in a helper")
     if frame.rounds > LOOP_ROUNDS:
         # From the frame's start, which saves tracing all those rounds again.
-        start = 0 if frame.called_at is None else frame.called_at + 1
-        raise HandOver(f"a loop goes on for more than {LOOP_ROUNDS} rounds", start)
+        raise HandOver(f"a loop goes on for more than {LOOP_ROUNDS} rounds", frame.first_step)
     _check_size(t)
 
 

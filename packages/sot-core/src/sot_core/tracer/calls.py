@@ -126,7 +126,8 @@ def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywo
 
 def _cannot_look_inside(real: Any) -> BreakGraphError:
     name = getattr(real, "__qualname__", None) or getattr(real, "__name__", type(real).__name__)
-    module = getattr(getattr(real, "__objclass__", real), "__module__", None) or ""
+    # Cython's own classes give a descriptor here.
+    module = str(getattr(getattr(real, "__objclass__", real), "__module__", ""))
     if module.startswith("paddle"):
         return BreakGraphError(UnsupportedPaddleAPIBreak(f"{name} runs only eagerly"))
     if name.rpartition(".")[2] in _INPUT_AND_OUTPUT:

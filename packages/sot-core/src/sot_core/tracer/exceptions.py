@@ -52,6 +52,14 @@ def extend_traceback(t: Tracer, exception: Value, frame: Frame) -> None:
         set_field(t, raised, "__traceback__", Object(types.TracebackType, recipe=recipe))
 
 
+def name_attribute(exception: Value, owner: Value, name: str) -> None:
+    """From Python 3.10, an ``AttributeError`` learns what was asked for, for "Did you mean"."""
+    if not isinstance(exception, Object) or exception.source:
+        return
+    if issubclass(exception.cls, AttributeError) and hasattr(AttributeError, "obj"):
+        exception.fields = {"name": Constant(name), "obj": owner, **exception.fields}
+
+
 def generator_leak(t: Tracer, stop: Value) -> Value:
     leak = error(RuntimeError, "generator raised StopIteration").exception
     assert isinstance(leak, Object)

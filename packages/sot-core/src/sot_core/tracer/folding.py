@@ -69,6 +69,7 @@ _IMMUTABLE = (
     *TYPE_EXPRESSIONS,
 )
 _LIMITS = (np.finfo, np.iinfo, core.finfo, core.iinfo)
+_FACTS = [each for cls in (*_LIMITS, *DTYPES) for each in vars(cls).values()]
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _ARRAY_READERS = """__getitem__ __len__ __bool__ __float__ __int__ __index__ __neg__ __abs__ all any
     argmax argmin astype copy cumsum flatten item max mean min prod ravel repeat reshape
@@ -80,7 +81,7 @@ _NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array ar
     identity isclose ones_like outer pad reshape roll squeeze transpose zeros_like"""
 _PURE = [
     *(ascii, bin, bytes, chr, complex, hex, oct, ord, range),
-    *(each.fget for cls in _LIMITS for each in vars(cls).values() if type(each) is property),
+    *(each.fget for each in _FACTS if type(each) is property),
     *(*_LIMITS, re.compile, re.escape, re.fullmatch, re.match, re.search, re.split, re.sub),
     *(vars(type).get(name) for name in ("__or__", "__ror__")),
     *(os.fspath, np.dtype, paddle.CPUPlace),

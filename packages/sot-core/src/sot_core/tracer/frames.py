@@ -61,8 +61,8 @@ class Place(NamedTuple):
 
 class Frame:
     __slots__ = (
-        "author", "called_at", "generator", "handled", "index", "instructions", "namespace",
-        "program", "rounds", "slots", "stack", "work_before",
+        "author", "called_at", "generator", "handled", "index", "instructions", "looks_up",
+        "namespace", "program", "rounds", "slots", "stack", "work_before",
     )  # fmt: skip
 
     def __init__(self, program: Program, namespace: Value, slots: list[Value], author: Author):
@@ -76,6 +76,12 @@ class Frame:
         self.called_at: int | None = None
         """The step that pushed it, unless the segment began with it."""
         self.work_before = 0
+        self.looks_up: tuple[Value, str] | None = None
+        """The object and the name, if it was called to find an attribute."""
+
+    @property
+    def first_step(self) -> int:
+        return 0 if self.called_at is None else self.called_at + 1
 
     @property
     def place(self) -> Place:

@@ -114,6 +114,8 @@ class Tracer(World):
                 # The built-in iterator that it stands for would live on after the error.
                 raise Cut(frame.generator.born)
             self._leave()
+            if frame.looks_up:
+                exceptions.name_attribute(exception, *frame.looks_up)
             if frame.generator and issubclass(self.type_of(exception), StopIteration):
                 exception = exceptions.generator_leak(self, exception)
         self.exception = exception

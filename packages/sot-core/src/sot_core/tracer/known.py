@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
-from sot_core.sir.symbols import Expr, specialize, symbols_in
+from sot_core.sir.symbols import hint, specialize, symbols_in
 
 _LARGEST = 64
 _DEEPEST = 16
@@ -51,7 +51,7 @@ class KnownContents:
         args = [inputs.get(arg, arg) if isinstance(arg, Value) else arg for arg in statement.args]
         if name == "__getitem__" and len(inputs) == 1:
             return np.array(args[0][map_leaves(specialize, args[1])], object)
-        if name in _EXACT_ON_SIZES and all(map(_is_size, args)):
+        if name in _EXACT_ON_SIZES and all(_is_size(arg, statement) for arg in args):
             operands = (np.array(arg, object) for arg in args)
             return np.array(np.frompyfunc(_EXACT_ON_SIZES[name], 2, 1)(*operands), object)
         return _computed(statement, inputs, value)
@@ -76,11 +76,12 @@ def _is_symbolic(number: Any) -> bool:
     return next(symbols_in(number), None) is not None
 
 
-def _is_size(operand: Any) -> bool:
+def _is_size(operand: Any, statement: Statement) -> bool:
     """Whether Python's arithmetic is the tensor's: nothing is a float, or can wrap around."""
+    is_wide = all(each.meta.dtype == "int64" for each in statement.inputs)
+    limit = 2**31 if is_wide else 2**15
     numbers = operand.ravel().tolist() if isinstance(operand, np.ndarray) else [operand]
-    hints = [number.hint if isinstance(number, Expr) else number for number in numbers]
-    return all(type(hint) is int and abs(hint) < 2**15 for hint in hints)
+    return all(type(hint(number)) is int and -limit < number < limit for number in numbers)
 
 
 def _computed(statement: Statement, inputs: dict[Value, Any], wanted: Value) -> Any:

@@ -127,6 +127,9 @@ class Recorder:
         is_opaque: bool = False,
     ) -> Value:
         """Infers and appends a call of an operator, and returns its result."""
+        if is_opaque and self._t.effects:
+            # Effects come after the graph, and an unknown function might read what they change.
+            raise Cut
         tensors: dict[graph.Value, Tensor] = {}
         call = self.to_arguments(args, kwargs, tensors)
         self.reads_modes = True
@@ -202,6 +205,9 @@ class Recorder:
                 return slice(*(self._to_argument(part, tensors) for part in slice_parts(t, value)))
             if value.cls is np.ndarray and value.source and value.real.dtype.kind in "biufc":
                 return self._array_input(value)
+            if value.cls is np.ndarray:
+                # It may be a view of the caller's array, which can change after this call.
+                return to_real(t, value).copy("K")
             if issubclass(value.cls, paddle.Tensor):
                 reason = "sparse and distributed tensors are not captured"
                 raise BreakGraphError(DygraphInconsistentWithStaticBreak(reason))

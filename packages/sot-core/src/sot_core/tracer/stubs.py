@@ -37,6 +37,9 @@ def _moved(source: str, place: Place) -> types.CodeType:
     names = {
         key: getattr(original, key) for key in ("co_name", "co_qualname") if hasattr(code, key)
     }
+    if not code.co_varnames:
+        # Python draws on these for a NameError's "Did you mean".
+        names |= {"co_varnames": original.co_varnames, "co_nlocals": original.co_nlocals}
     # It has the user's globals, so the frame hook would take it for the user's.
     skip_code(code := code.replace(**names))
     return code

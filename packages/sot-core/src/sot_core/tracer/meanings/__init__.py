@@ -9,6 +9,7 @@ from sot_core.tracer.meanings import (  # noqa: F401
     helpers,
     identity,
     instances,
+    introspection,
     iterators,
     mappings,
     numbers,

@@ -14,6 +14,7 @@ from sot_core.tracer import attributes
 from sot_core.tracer.attributes import MISSING, name_of, pinned_class
 from sot_core.tracer.calls import call_special
 from sot_core.tracer.fields import get_field
+from sot_core.tracer.frames import Frame
 from sot_core.tracer.meanings.classes import class_in
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means, methods
@@ -42,6 +43,8 @@ def _getattr(t: Tracer, owner: Value, name: Value, default: Value | None = None,
     if default and _may_run_code(t, owner, name_of(t, name)):
         return t.inline(protocol.get_or_default, owner, name, default)
     found = attributes.get_attribute(t, owner, name_of(t, name))
+    if type(found) is Frame:
+        found.looks_up = owner, name_of(t, name)
     if found is MISSING and default is None:
         raise attributes.no_attribute(t, owner, name_of(t, name))
     return default if found is MISSING else found

@@ -6,7 +6,7 @@ import operator
 import types
 from typing import TYPE_CHECKING
 
-from sot_core.tracer.containers import items_of
+from sot_core.tracer.containers import items_of, members_of
 from sot_core.tracer.registry import Outcome, means
 from sot_core.tracer.values import (
     NOT_IMPLEMENTED,
@@ -57,7 +57,9 @@ def _are_same_immutable(t: Tracer, left: Value, right: Value) -> bool:
     """Equal immutable values may or may not be one object: ask the real ones where they exist."""
     operands = [each.source or getattr(each, "value", each) for each in (left, right)]
     if any(isinstance(operand, Value) for operand in operands):
-        if isinstance(left, Object) and isinstance(right, Object) and items_of(t, left):
+        are_objects = isinstance(left, Object) and isinstance(right, Object)
+        # Only the empty tuple is shared by all who make one.
+        if are_objects and (t.type_of(left) is types.MethodType or _has_parts(t, left)):
             return False
         raise unsupported("the identity of a computed value")
     if not (left.source or right.source):
@@ -65,6 +67,11 @@ def _are_same_immutable(t: Tracer, left: Value, right: Value) -> bool:
     reals = [t.real_of(each) for each in (left, right)]
     answer = t.read(reals[0] is reals[1], Source("{}({}, {})", operator.is_, *operands))
     return t.is_singleton(answer, True)
+
+
+def _has_parts(t: Tracer, value: Value) -> bool:
+    cls = t.type_of(value)
+    return cls in (tuple, frozenset) and bool((items_of if cls is tuple else members_of)(t, value))
 
 
 @means(operator.is_)

@@ -107,8 +107,8 @@ def _register_scalar_new(base: Any) -> None:
         return instance
 
 
-for _base in (int, float, str):
-    _register_scalar_new(_base)
+for _scalar in (int, float, str):
+    _register_scalar_new(_scalar)
 
 
 @means(types.SimpleNamespace.__init__)

@@ -214,7 +214,11 @@ def _keys_in(t: Tracer, iterable: Value) -> Any:
     if base_of(t.type_of(iterable)) in SETS:
         return members_of(t, iterable)
     items = unpack(t, iterable)
-    return None if items is None else [key_of(t, item) for item in items]
+    if items is None:
+        return None
+    keys = [key_of(t, item) for item in items]
+    # A set makes room for all the keys of a dict at once, which decides its order.
+    return dict.fromkeys(keys) if t.type_of(iterable) is dict else keys
 
 
 def _register_set_method(method: Any) -> None:

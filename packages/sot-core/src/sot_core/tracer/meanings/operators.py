@@ -68,11 +68,15 @@ def is_foldable(t: Tracer, value: Value) -> bool:
     )
 
 
-def _declines(method: Value, name: str, other: type) -> bool:
+def _declines(t: Tracer, method: Value, name: str, other: type) -> bool:
     real = getattr(method, "value", None)
     owner = getattr(real, "__objclass__", None)
     if owner is object:
         return name not in ("__eq__", "__ne__")
+    if getattr(owner, "__module__", None) == "numpy" and not name.startswith("__i"):
+        # This is how a tensor has NumPy leave `np.sqrt(2) * tensor` to it.
+        opt_out = t.lookup(other, "__array_ufunc__")
+        return opt_out is not None and t.is_singleton(opt_out, None)
     if owner not in _PARTNERS or real in _TAKE_ANYTHING:
         return False
     if "mul" in name and owner not in (int, float, complex):
@@ -111,7 +115,7 @@ def _register_binary(
         willing = [
             (method, name, one, other)
             for method, name, one, other in tries
-            if method and not _declines(method, name, t.type_of(other))
+            if method and not _declines(t, method, name, t.type_of(other))
         ]
         if all(getattr(each[0], "value", None) is object.__eq__ for each in willing):
             if symbol not in ("==", "!="):

@@ -1,4 +1,4 @@
-"""Functions that look at the process or at the running frames."""
+"""Functions that look at the state of the process: modules, warning filters and the like."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import builtins
 import contextvars
 import functools
 import importlib.util
-import inspect
 import os
 import sys
 import threading
@@ -14,15 +13,11 @@ import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from sot_core.bytecode import operations
-from sot_core.errors import BreakGraphError, FallbackError
+from sot_core.errors import BreakGraphError
 from sot_core.reasons import SideEffectBreak
-from sot_core.tracer import exceptions
-from sot_core.tracer.budgets import HandOver
-from sot_core.tracer.containers import new_dict, table_of
-from sot_core.tracer.fields import get_field
+from sot_core.tracer.containers import table_of
 from sot_core.tracer.folding import to_real
-from sot_core.tracer.frames import Author, Place
+from sot_core.tracer.frames import Place
 from sot_core.tracer.lifetimes import is_held
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, means
@@ -53,7 +48,12 @@ def _observe(function: Any, t: Tracer, /, *args: Value) -> Outcome:
     return t.read(found, call_source(function, operands))
 
 
-observer(threading.get_ident, sys.getrecursionlimit, os.getpid, os.getenv, type.mro)
+observer(threading.get_ident, sys.getrecursionlimit, os.getpid, type.mro)
+
+
+@means(os.getenv)
+def _getenv(t: Tracer, /, key: Value, default: Value = NONE) -> Outcome:
+    return _observe(os.getenv, t, key, default)
 
 
 @means(functools.singledispatch(len).dispatch.__code__)
@@ -68,67 +68,6 @@ def _cached_call(t: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> 
     if kwargs or getattr(t.real_of(cached), "__module__", None) != "typing":
         raise unsupported("a function with an lru_cache")
     return _observe(protocol.call_for_answer, t, cached, *args)
-
-
-@means(operations.current_exception, *filter(None, [getattr(sys, "exception", None)]))
-def _current_exception(t: Tracer) -> Outcome:
-    return exceptions.being_handled(t)
-
-
-@means(sys.exc_info)
-def _exc_info(t: Tracer) -> Outcome:
-    return t.inline(protocol.exception_info, exceptions.being_handled(t))
-
-
-@means(globals)
-def _globals(t: Tracer) -> Outcome:
-    return t.visible_frames[-1].namespace
-
-
-@means(locals)
-def _locals(t: Tracer) -> Outcome:
-    frame = t.visible_frames[-1]
-    code, entries = frame.program.code, []
-    for name, value in zip(frame.program.slots, frame.slots):
-        if not t.is_unbound(value):
-            is_cell = name in code.co_cellvars or name in code.co_freevars
-            if is_cell and t.type_of(value).__name__ != "cell":
-                raise FallbackError("locals() inside a comprehension needs the real frame")
-            if found := get_field(t, t.look(value), "cell_contents") if is_cell else value:
-                entries.append((name, found))
-    return new_dict(t, entries)
-
-
-@means(eval, exec, breakpoint, inspect.currentframe, inspect.stack)
-def _needs_the_frame(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
-    if len(args) > 1 and t.type_of(args[1]) is dict:
-        raise unsupported("eval or exec")
-    raise FallbackError("it looks at the real frame", recursive=True)
-
-
-@means(sys.settrace, sys.setprofile, sys.setrecursionlimit)
-def _watches_frames(t: Tracer, /, *args: Value) -> Outcome:
-    raise FallbackError("it changes how CPython runs frames", recursive=True)
-
-
-@means(dir)
-def _dir(t: Tracer, /, *args: Value) -> Outcome:
-    raise unsupported("dir") if args else FallbackError("dir() looks at the real frame")
-
-
-@means(sys._getframe)
-def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:
-    if t.frames[-1].author is not Author.USER:
-        # Libraries ask for their caller's module or line, which a break provides.
-        raise unsupported("sys._getframe")
-    frames = t.visible_frames
-    level = min(to_real(t, depth), len(frames) - 1)
-    if level <= 0:
-        raise FallbackError("sys._getframe looks at the real frame", recursive=True)
-    step = frames[-level].called_at
-    raise HandOver(
-        "a callee looks at the real frame", t.step - 1 if step is None else step, recursive=True
-    )
 
 
 @means(warnings.warn)

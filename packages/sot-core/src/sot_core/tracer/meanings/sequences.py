@@ -54,8 +54,13 @@ def unpack(t: Tracer, iterable: Value) -> list[Value] | None:
     return None
 
 
-def _is_unloaded(sequence: Value) -> bool:
-    return isinstance(sequence, Object) and sequence.contents is None
+def _after_unloaded(sequence: Value) -> list[Value] | None:
+    """What has been appended to a sequence whose own items have not been needed; else ``None``."""
+    if not isinstance(sequence, Object):
+        return None
+    if sequence.contents is None:
+        return []
+    return sequence.contents if type(sequence.contents) is Appended else None
 
 
 @means(operations.build_tuple)
@@ -97,15 +102,17 @@ def _slice(t: Tracer, first: Value, second: Value | None = None, step: Value = N
 
 
 @means(*methods(SEQUENCES, "__len__"))
-def _length(t: Tracer, sequence: Value, /) -> Outcome:
+def _length(t: Tracer, sequence: Any, /) -> Outcome:
     sequence = t.look(sequence)
-    if isinstance(sequence, Object) and _is_unloaded(sequence):
-        return t.read(base_of(sequence.cls).__len__(sequence.real), length_source(sequence))
-    return Constant(len(items_of(t, sequence)))
+    appended = _after_unloaded(sequence)
+    if appended is None:
+        return Constant(len(items_of(t, sequence)))
+    length = t.read(base_of(sequence.cls).__len__(sequence.real), length_source(sequence))
+    return t.call(Constant(operator.add), length, Constant(len(appended))) if appended else length
 
 
 @means(*methods(SEQUENCES, "__getitem__"))
-def _getitem(t: Tracer, sequence: Value, key: Value, /) -> Outcome:
+def _getitem(t: Tracer, sequence: Any, key: Value, /) -> Outcome:
     sequence, index, base = t.look(sequence), index_of(t, key), base_of(t.type_of(sequence))
     if type(index) is slice:
         if base is deque or index.step == 0:
@@ -114,12 +121,15 @@ def _getitem(t: Tracer, sequence: Value, key: Value, /) -> Outcome:
         is_all = index.step in (None, 1) and len(items[index]) == len(items)
         return sequence if is_all and t.type_of(sequence) is tuple else Object(base, items[index])
     index = operator.index(index)
-    if isinstance(sequence, Object) and _is_unloaded(sequence):
+    if (appended := _after_unloaded(sequence)) is not None:
         # One item of a long or growing list is no reason to guard its length.
-        needed = index + 1 if index >= 0 else -index
+        if -len(appended) <= index < 0:
+            return appended[index]
+        old_index = index if index >= 0 else index + len(appended)
+        needed = old_index + 1 if old_index >= 0 else -old_index
         if base.__len__(sequence.real) >= needed:
             t.guards.append(holds("{} >= {}", length_source(sequence), needed))
-            return load_item(t, sequence, index)
+            return load_item(t, sequence, old_index)
     items = items_of(t, sequence)
     if not -len(items) <= index < len(items):
         raise error(IndexError, f"{base.__name__} index out of range")

@@ -103,7 +103,9 @@ def _type(t: Tracer, tensor: Tensor) -> Value:
 def _name(t: Tracer, tensor: Tensor) -> Value:
     if tensor.source:
         return t.read(tensor.real.name, tensor.source.attribute("name"))
-    # Paddle makes a name up when first asked. All that is known is that there is one.
+    # Paddle makes a name up when first asked. Its own code only passes that on, or tests for one.
+    if not t.visible_frames or t.visible_frames[-1].is_users:
+        raise unsupported("the name of a new tensor")
     return Object(
         _PendingName, fields={"__bool__": TRUE}, recipe=(getattr, tensor, Constant("name"))
     )

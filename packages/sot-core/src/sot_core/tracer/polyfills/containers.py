@@ -174,7 +174,7 @@ for _name in _COMPARISONS:
 
 
 def _fill(store: Any, mapping: Any, source: Any, keywords: dict[str, Any]) -> None:
-    if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
+    if type(source) is dict:
         source = list(dict.items(source))
     elif hasattr(source, "keys"):
         for key in list(source.keys()):
@@ -192,6 +192,9 @@ def _fill(store: Any, mapping: Any, source: Any, keywords: dict[str, Any]) -> No
 
 @stands_for(dict.update, dict.__init__)
 def _update(mapping: Any, source: Any = (), /, **keywords: Any) -> None:
+    # Unlike an OrderedDict, a dict goes round the __getitem__ of such a subclass.
+    if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
+        source = list(dict.items(source))
     _fill(dict.__setitem__, mapping, source, keywords)
 
 

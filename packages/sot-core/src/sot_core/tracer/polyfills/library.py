@@ -7,6 +7,7 @@ import collections
 import copyreg
 import functools
 import heapq
+import logging
 import operator
 import types
 import typing
@@ -78,6 +79,17 @@ def _cached(member: Any, instance: Any, owner: Any = None) -> Any:
     if member.attrname not in cache:
         cache[member.attrname] = member.func(instance)
     return cache[member.attrname]
+
+
+@stands_for(logging.Logger.isEnabledFor)
+def _is_enabled_for(logger: Any, /, level: int) -> Any:
+    """Without the lock, which would make a break of every message that is never shown."""
+    if logger.disabled:
+        return False
+    if level not in logger._cache:
+        is_muted = logger.manager.disable >= level
+        logger._cache[level] = not is_muted and level >= logger.getEffectiveLevel()
+    return logger._cache[level]
 
 
 if hasattr(typing, "_generic_class_getitem"):
