@@ -25,7 +25,7 @@ def graph():
 
 @pytest.mark.parametrize("choice", ["auto", "native"])
 def test_a_graph_on_the_cpu_is_compiled_natively(graph, choice):
-    assert backends.built_in_for(graph, choice) == "native"
+    assert backends.why_replayed(graph, choice) is None
 
 
 @pytest.mark.parametrize("choice", ["auto", "native"])
@@ -40,17 +40,16 @@ def test_one_tensor_on_a_device_keeps_the_graph_from_the_native_backend(
         "the output": graph.outputs[0],
     }[which]
     value.meta = value.meta._replace(place=place)
-    assert backends.built_in_for(graph, choice) in ("paddle", "replay")
+    assert "only for the CPU" in backends.why_replayed(graph, choice)
     inputs = batch(0), batch(1)
     (result,) = sot_core.get_backend(choice)(graph, inputs)(*inputs)
     assert_close(result, function(*inputs))
     assert sot_core.stats().native_ops == 0
 
 
-@pytest.mark.parametrize("choice", ["paddle", "replay"])
-def test_the_other_backends_take_any_device(graph, choice):
+def test_the_paddle_backend_takes_any_device(graph):
     graph.inputs[0].meta = graph.inputs[0].meta._replace(place="gpu:0")
-    assert backends.built_in_for(graph, choice) == choice
+    assert backends.why_replayed(graph, "paddle") is None
 
 
 def test_a_graph_records_where_its_tensors_are(graph):

@@ -11,7 +11,7 @@ from paddle import nn
 
 import sot_core
 from sot_core import events
-from sot_core.backends.native import expressions, forget_pending, tensors
+from sot_core.backends.native import expressions, forget_pending, passes, tensors
 from sot_core.sir.graph import leaves
 
 
@@ -316,3 +316,79 @@ class TestCalls:
             for function in (lambda x: x.exp(), lambda x: x.tanh()):
                 np.testing.assert_array_equal(native(function)(x), function(x))
         assert sum("no-compiler-by-this-name" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.once
+class TestSavings:
+    @pytest.fixture
+    def plans(self, monkeypatch):
+        made, plan = [], passes.plan
+        monkeypatch.setattr(passes, "plan", lambda run: made.append(plan(run)) or made[-1])
+        return made
+
+    @staticmethod
+    def trained(jit, model, *inputs, steps=1):
+        call = jit(model)
+        for _ in range(steps):
+            output = call(*inputs)
+            (output * noise(*output.shape) / 100).sum().backward()
+        return output, [weight.grad for weight in model.parameters()]
+
+    def test_the_activation_after_a_norm_is_not_saved(self, plans):
+        def scenario(jit):
+            first, second = (nn.Conv2D(16, 16, 1, bias_attr=False) for _ in range(2))
+            model = nn.Sequential(first, nn.BatchNorm2D(16), nn.ReLU6(), second)
+            return self.trained(jit, model, noise(2, 16, 23, 23))
+
+        agrees(scenario)
+        (plan,) = plans
+        saved = {buffer for call in plan.backward.calls for buffer in call.reads}
+        assert sum(b.home == "saved" and b.size == 2 * 16 * 23 * 23 for b in saved) == 1
+
+    def test_the_gradients_of_many_weights_come_a_few_layers_at_a_time(self, plans):
+        def scenario(jit):
+            layers = nn.LayerList([nn.Linear(1100, 1100) for _ in range(5)])
+
+            def forward(x):
+                for layer in (*layers, layers[0]):
+                    x = x + layer(x).tanh() / 4
+                return x
+
+            layers.forward = forward
+            return self.trained(jit, layers, noise(3, 1100), steps=2)
+
+        agrees(scenario)
+        assert len(plans) == 3
+
+    def test_transposed_weights_get_their_gradients_without_a_transpose(self, plans):
+        def scenario(jit):
+            x, weight = noise(70, 50), noise(60, 50, trains=True)
+            jit(lambda x, w: paddle.matmul(x, w, transpose_y=True).sin())(x, weight).backward()
+            return weight.grad / 10
+
+        agrees(scenario)
+        assert [call.name for call in plans[0].backward.calls][-1] == "matmul"
+
+    def test_a_recurrence_transposes_its_matrix_once(self, plans):
+        def recur(h, weight):
+            for _ in range(5):
+                h = (h @ weight.T / 7).tanh()
+            return h
+
+        agrees(lambda jit: jit(recur)(noise(3, 50), noise(50, 50)))
+        assert [call.name for call in plans[0].forward.calls].count("transpose") == 1
+
+    def test_nothing_is_recomputed_from_weights_that_an_optimizer_has_changed(self):
+        def scenario(jit):
+            convs = [nn.Conv2D(16, 16, 1, bias_attr=False) for _ in range(2)]
+            layers = convs[0], nn.BatchNorm2D(16), nn.ReLU(), convs[1], nn.Linear(23, 23), nn.Tanh()
+            model, x = nn.Sequential(*layers), noise(2, 16, 23, 23)
+            call, optimizer = jit(model), paddle.optimizer.Adam(0.1, parameters=model.parameters())
+            first, second = ((call(x) ** 2).mean() for _ in range(2))
+            first.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            second.backward()
+            return [weight.grad for weight in model.parameters()]
+
+        agrees(scenario)

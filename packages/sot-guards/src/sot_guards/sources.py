@@ -22,12 +22,11 @@ class Source:
     ``label``, or else the format string ``shown``, in place of an expression that reads badly.
     """
 
-    __slots__ = ("_hash", "_key", "label", "operands", "shown", "template")
+    __slots__ = ("_hash", "label", "operands", "shown", "template")
 
     def __init__(self, template: str, *operands: Any, label: str = "", shown: str = "") -> None:
         self.template, self.operands, self.label, self.shown = template, operands, label, shown
-        self._key = (template, *map(_identity, operands))
-        self._hash = hash(self._key)
+        self._hash = hash(self._key())
 
     def attribute(self, name: str) -> Source:
         """``self.name``. Guard the type first, so that no property can run."""
@@ -43,11 +42,17 @@ class Source:
         """``function(self, *more)``, for a function without side effects."""
         return Source("{}({}" + ", {}" * len(more) + ")", function, self, *more, label=label)
 
+    def _key(self) -> tuple[Any, ...]:
+        """Not kept: a model has tens of thousands of sources."""
+        return self.template, *map(_identity, self.operands)
+
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Source) and self._hash == other._hash and self._key == other._key
+        if not isinstance(other, Source):
+            return False
+        return self._hash == other._hash and self._key() == other._key()
 
     def __str__(self) -> str:
         """The expression in the user's names."""

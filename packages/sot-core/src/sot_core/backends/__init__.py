@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Union
 
 from sot_core import events, settings
-from sot_core.backends.native import compile_native
+from sot_core.backends.native import NativeGraph
 from sot_core.backends.probation import OnProbation
 from sot_core.plugins import entry_point, entry_points
 from sot_core.sir.graph import Graph, Value
@@ -72,28 +72,29 @@ def compile_graph(
 ) -> Compiled:
     if callable(backend):
         return OnProbation(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
-    name = built_in_for(graph, backend)
-    if name == "native":
-        return compile_native(graph, example_inputs, wait=wait)
-    if name == "paddle":
+    if why := why_replayed(graph, backend):
+        events.emit(events.Compiled(graph, "replay", replayed=dict.fromkeys(graph.statements, why)))
+        return types.SimpleNamespace(run=graph.replay)
+    if backend == "paddle":
         from sot_core.backends.static import compile_static
 
         return types.SimpleNamespace(run=compile_static(graph, example_inputs))
-    why = "the native backend compiles only for the CPU"
+    compiled = NativeGraph(graph)
+    if wait:
+        compiled.advance(wait=True)
+    return compiled
+
+
+def why_replayed(graph: Graph, backend: str) -> str | None:
+    """Why a built-in backend leaves the whole graph to replay, if it does."""
     if backend == "replay":
-        why = 'backend="replay" was chosen'
-    elif len(graph.statements) < settings.MIN_GRAPH_SIZE.get():
-        why = "the graph is smaller than MIN_GRAPH_SIZE"
-    events.emit(events.Compiled(graph, name, replayed=dict.fromkeys(graph.statements, why)))
-    return types.SimpleNamespace(run=graph.replay)
-
-
-def built_in_for(graph: Graph, name: str) -> str:
-    """The built-in backend that gets the graph. Device memory never reaches the native one."""
+        return 'backend="replay" was chosen'
     if len(graph.statements) < settings.MIN_GRAPH_SIZE.get():
-        return "replay"
-    if name not in ("auto", "native"):
-        return name
+        return "the graph is smaller than MIN_GRAPH_SIZE"
+    if backend == "paddle":
+        return None
     values = [*graph.inputs, *(value for each in graph.statements for value in each.outputs)]
     places = {value.meta.place for value in values if isinstance(value, Value)}
-    return "native" if places <= {"cpu", "numpy", "unset"} else "replay"
+    if not places <= {"cpu", "numpy", "unset"}:
+        return "the native backend compiles only for the CPU"
+    return "the native backend does not compile under auto_cast" if graph.autocast else None

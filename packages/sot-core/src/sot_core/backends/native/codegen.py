@@ -17,6 +17,8 @@ _WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
 _CHUNK = 64
 """Threads share a vectorised variable in pieces of this many elements."""
 _COMBINE = {"sum": "add", "cumsum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_PREFIXES = {"float32": "vf", "int32": "vi"}
+"""Of the functions in vector.h."""
 _FOLD = {"sum": "vf_sum", "max": "vf_maximum_lane", "min": "vf_minimum_lane"}
 
 
@@ -116,14 +118,9 @@ class _Writer:
     def _constant(self, each: Instruction) -> str:
         value, is_real = each.value, each.dtype in FLOATS
         if not isinstance(value, Expr) and value in (0, 1, -1, 0.5, 2):
-            literal = repr(float(value))
-            return (
-                f"{literal} != 0"
-                if each.dtype == "bool"
-                else literal
-                if is_real
-                else str(int(value))
-            )
+            if each.dtype == "bool":
+                return str(int(value != 0))
+            return repr(float(value) if is_real else int(value))
         if each.dtype == "bool":
             return f"n[{self.call.number(value, is_real=True)}].real != 0"
         return f"n[{self.call.number(value, is_real=is_real)}].{'real' if is_real else 'integer'}"
@@ -156,10 +153,8 @@ class _Writer:
             block, _, total = self.loop.ragged
             end, has_tail = f"MIN({end}, {self._integer(total)} - i{block} * {end})", True
         if variable == self.shared:
-            begin, end = (
-                "begin",
-                f"MIN({end}, end * {_CHUNK})" if self._is_lanes(variable) else "end",
-            )
+            begin = "begin"
+            end = f"MIN({end}, end * {_CHUNK})" if self._is_lanes(variable) else "end"
         if not self._is_lanes(variable):
             lines = self._body(variable, lambda: self._nest(variables[1:], body))
             lines = _braced(f"for (int64_t {name} = {begin}; {name} < {end}; {name}++)", lines)
@@ -306,18 +301,19 @@ class _Writer:
             address += f" + {self._value(offset)}"
         if not is_vector:
             return f"*({address})"
-        prefix = {"float32": "vf", "int32": "vi"}.get(dtype)
-        if prefix and self.lanes == "VF":
-            return (
-                f"{prefix}_load({address})"
-                if step == "1"
-                else f"{prefix}_gather({address}, {step})"
-            )
+        prefix = _PREFIXES.get(dtype)
         if prefix and step == "1":
-            return f"{prefix}_load_n({address}, lanes)"
+            return f"{prefix}_{self._for_lanes('load', address)}"
+        if prefix and self.lanes == "VF":
+            return f"{prefix}_gather({address}, {step})"
         if dtype == "bool":
             return f"widened(LOAD(uint8, {address}, {step}, {self.lanes})) != 0"
         return f"LOAD({dtype}, {address}, {step}, {self.lanes})"
+
+    def _for_lanes(self, function: str, *arguments: str) -> str:
+        """A call of the function for whole vectors, or of its twin for the last few lanes."""
+        listed = ", ".join(arguments)
+        return f"{function}({listed})" if self.lanes == "VF" else f"{function}_n({listed}, lanes)"
 
     def _effect(self, number: int) -> None:
         each, is_vector = self.code[number], self._is_vector(number)
@@ -336,13 +332,9 @@ class _Writer:
         if not is_vector:
             self._line(f"*({address}) = {value};")
             return
-        step, prefix = (
-            self._integer(each.index.strides[-1]),
-            {"float32": "vf", "int32": "vi"}.get(dtype),
-        )
-        if prefix and step == "1":
-            suffix, count = ("", "") if self.lanes == "VF" else ("_n", ", lanes")
-            self._line(f"{prefix}_store{suffix}({address}, {value}{count});")
+        step = self._integer(each.index.strides[-1])
+        if dtype in _PREFIXES and step == "1":
+            self._line(f"{_PREFIXES[dtype]}_{self._for_lanes('store', address, value)};")
             return
         if dtype == "bool":
             dtype, value = "uint8", f"CONVERT(-({value}), uint8)"

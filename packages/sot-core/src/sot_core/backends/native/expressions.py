@@ -50,15 +50,14 @@ def scalar(op: str, dtype: str, result: str) -> str:
         # The same bits as in a vector, since backward may compare a value with its recomputation.
         operands = "vf_splat({0}), vf_splat({1})" if op == "pow" else "vf_splat({0})"
         return f"vf_{op}({operands})[0]"
-    if op in ("rsqrt", "sigmoid"):
-        return (
-            f"1 / __builtin_sqrt{suffix}({{0}})"
-            if op == "rsqrt"
-            else "1 / (1 + __builtin_exp(-{0}))"
-        )
+    if op == "rsqrt":
+        return f"1 / __builtin_sqrt{suffix}({{0}})"
+    if op == "sigmoid":
+        return "1 / (1 + __builtin_exp(-{0}))"
     assert op in FLOAT_FUNCTIONS or op in ("abs", "rem"), op
     operands = "{0}, {1}" if op in ("pow", "atan2", "copysign", "rem") else "{0}"
-    return f"__builtin_{ {'abs': 'fabs', 'rem': 'fmod'}.get(op, op) }{suffix}({operands})"
+    name = {"abs": "fabs", "rem": "fmod"}.get(op, op)
+    return f"__builtin_{name}{suffix}({operands})"
 
 
 def vector(op: str, dtype: str, result: str) -> str | None:

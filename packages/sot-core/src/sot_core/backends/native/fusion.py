@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Union
 
+from sot_core.backends.native.blocking import block_of, in_blocks
 from sot_core.backends.native.calls import Call
 from sot_core.backends.native.indexing import (
     Buffer,
-    Index,
-    dense_strides,
     divides,
     estimate,
     product,
 )
-from sot_core.backends.native.loops import REDUCERS, Instruction, Loop, cost
+from sot_core.backends.native.loops import REDUCERS, SMALL_LOOP, Loop, cost
 from sot_core.sir.symbols import Size, hint, same
 
 Step = Union[Loop, Call]
 
 _LONGEST_CODE = 200
-_SMALL_LOOP = 4096
-_WIDE_ROW = 64
-_COLUMN_BLOCK, _ROW_BLOCK = 32, 8192
-"""How many elements a long reduction adds up at a time, down a column and along a row."""
 
 
 def fuse(steps: Sequence[Step]) -> list[Step]:
@@ -35,7 +30,8 @@ def fuse(steps: Sequence[Step]) -> list[Step]:
     for step in steps:
         fuser.place(step)
     live = _without_dead_stores([slot.step for slot in fuser.slots])
-    return [part for step in live for part in _in_blocks(step)]
+    groups: Iterator[Iterable[Step]] = (in_blocks(s) if isinstance(s, Loop) else [s] for s in live)
+    return [step for group in groups for step in group]
 
 
 @dataclass(eq=False)
@@ -107,8 +103,8 @@ class _Fuser:
 
 
 def _is_small(loop: Loop) -> bool:
-    return estimate(loop.sizes) <= _SMALL_LOOP and all(
-        hint(buffer.size) <= _SMALL_LOOP for buffer in loop.writes
+    return estimate(loop.sizes) <= SMALL_LOOP and all(
+        hint(buffer.size) <= SMALL_LOOP for buffer in loop.writes
     )
 
 
@@ -131,7 +127,7 @@ def _merged(host: Loop, guest: Loop) -> Loop | None:
     sweep = max((sweeps[source] for source in sources.values()), default=0)
     inner = sum(1 << variable for variable in host.variables(reduced=True))
     is_inner = any(bits & inner for bits in guest.dependence())
-    if _block(host) and ((is_inner and sweep) or max(sweeps) > 1):
+    if block_of(host) and ((is_inner and sweep) or max(sweeps) > 1):
         return None
     numbers: list[int] = []
     for number, each in enumerate(guest.code):
@@ -224,83 +220,3 @@ def _without_dead_stores(steps: Sequence[Step]) -> list[Step]:
             read.update(step.reads)
             result.append(step)
     return result[::-1]
-
-
-def _block(loop: Loop) -> tuple[int, int] | None:
-    """For a long reduction, the variable to take in blocks, and their length."""
-    if loop.is_ordered or not any(loop.reduced):
-        return None
-    length = _ROW_BLOCK if loop.reduced[-1] else _COLUMN_BLOCK
-    is_open_ended = not loop.reduced[-1] and not isinstance(product(loop.sizes), int)
-    is_long = loop.extent(reduced=True) > (8 if loop.reduced[-1] else 2) * length
-    if not is_long or (estimate(loop.sizes) < _SMALL_LOOP and not is_open_ended):
-        return None
-    for variable in reversed(loop.variables(reduced=True)):
-        if hint(loop.sizes[variable]) >= length:
-            break
-        length = max(1, length // max(1, hint(loop.sizes[variable])))
-    return variable, length
-
-
-def _in_blocks(step: Step) -> Iterator[Step]:
-    """Reduces blocks first and their results next: more exact, parallel and kind to the cache."""
-    block = _block(step) if isinstance(step, Loop) and max(step.sweeps()) == 1 else None
-    if block is None or not isinstance(step, Loop):
-        yield step
-        return
-    variable, length = block
-    total = step.sizes[variable]
-    count = (total + length - 1) // length
-    before, after = range(variable), range(variable + 1, len(step.sizes))
-    first = step.rebased(
-        [*step.sizes[:variable], count, length, *step.sizes[variable + 1 :]],
-        [False] * (variable + 1) + step.reduced[variable:],
-        [*((v, 1) for v in before), (variable, length), (variable, 1), *((v, 1) for v in after)],
-    )
-    first.ragged = None if same(count * length, total) else (variable, variable + 1, total)
-    shape = tuple(1 if flag else size for size, flag in zip(first.sizes, first.reduced))
-    strides = [0 if flag else s for s, flag in zip(dense_strides(shape), first.reduced)]
-    kept = first.variables(reduced=False)
-    origins = [v if v <= variable else v - 1 for v in kept]
-    second = step.rebased(
-        [shape[v] for v in kept], [step.reduced[v] for v in origins], [(v, 1) for v in origins]
-    )
-    outer = Loop(second.sizes, second.reduced)
-    numbers: list[int] = []
-    sweeps = step.sweeps()
-    for number, each in enumerate(second.code):
-        args = tuple(numbers[arg] for arg in each.args)
-        if each.op in REDUCERS:
-            partial = Buffer(each.dtype, product(shape))
-            first.add(Instruction("store", each.dtype, (number,), partial, Index(0, (*strides,))))
-            position = Index(0, tuple(strides[v] for v in kept))
-            args = (outer.add(Instruction("load", each.dtype, (), partial, position)),)
-        numbers.append(outer.add(each._replace(args=args)))
-    inner = sum(1 << v for v in step.variables(reduced=True))
-    dependence = step.dependence()
-    late = [n for n in step.effects() if sweeps[n] or not dependence[n] & inner]
-    yield from _row_by_row(first.pruned(n for n in first.effects() if n not in late))
-    outer = outer.pruned(numbers[n] for n in late)
-    yield from _in_blocks(outer.reordered(range(len(outer.sizes))))
-
-
-def _row_by_row(loop: Loop) -> Iterator[Loop]:
-    """Sums wide blocks in memory, a row at a time: walking down columns defeats prefetching."""
-    code = loop.code
-    operands = {number: code[each.args[0]] for number, each in enumerate(code) if each.args}
-    sums = {number: operand for number, operand in operands.items() if operand.op in REDUCERS}
-    is_plain = all(code[n].op == "store" and total.op == "sum" for n, total in sums.items())
-    if loop.reduced[-1] or hint(loop.sizes[-1]) < _WIDE_ROW or not is_plain:
-        yield loop
-        return
-    rows = Loop(loop.sizes, [False] * len(loop.sizes), list(code), ragged=loop.ragged)
-    clearing = Loop([], [])
-    for number, total in sums.items():
-        store = code[number]
-        assert store.buffer
-        rows.code[number] = store._replace(op="accumulate", args=total.args)
-        clearing.sizes, clearing.reduced = [store.buffer.size], [False]
-        zero = clearing.add(Instruction("constant", store.dtype, value=0))
-        clearing.add(Instruction("store", store.dtype, (zero,), store.buffer, Index(0, (1,))))
-    yield clearing
-    yield rows.pruned(rows.effects())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -13,9 +14,13 @@ from sot_core.sir.symbols import Expr, same
 
 _HEADS_INSIDE = (0, 2, 1, 3)
 """Heads are nearly always split off a row before attention, and joined again after it."""
+_OFTEN = 4
 
 
 class Layouts(Protocol):
+    factors: Counter[Node]
+    """How many products have the node on their right."""
+
     def in_memory(self, node: Node) -> View: ...
     def in_order(self, node: Node, order: Sequence[int] | None = None) -> View: ...
     def destination(self, node: Node, order: Sequence[int] | None = None) -> View: ...
@@ -40,9 +45,19 @@ def _window(node: Node) -> library.Window:
 
 
 def _matmul(node: Node, call: Call, layouts: Layouts) -> Results:
-    left, right = (call.operand(layouts.in_memory(each)) for each in node.inputs[:2])
+    factor = node.inputs[1]
+    # A recurrence would have the kernel transpose its matrix anew in every step.
+    is_reused = layouts.factors[factor] >= _OFTEN and factor.ndim == 2
+    left = call.operand(layouts.in_memory(node.inputs[0]))
+    right = call.operand(_in_rows(factor, layouts) if is_reused else layouts.in_memory(factor))
     epilogue, out = _epilogue(node, call, layouts, None), layouts.destination(node)
     return library.matmul(node.dtype, call.operand(out, write=True), left, right, epilogue), [out]
+
+
+def _in_rows(node: Node, layouts: Layouts) -> View:
+    """With neighbours along the last axis."""
+    view = layouts.in_memory(node)
+    return view if same(view.strides[-1], 1) or same(view.shape[-1], 1) else layouts.in_order(node)
 
 
 def _image(node: Node, groups: int, layouts: Layouts) -> View:
@@ -53,18 +68,15 @@ def _image(node: Node, groups: int, layouts: Layouts) -> View:
 
 
 def _conv(node: Node, call: Call, layouts: Layouts) -> Results:
-    groups = int(node.attrs["groups"])
-    if node.op == "conv":
-        function, image = library.conv, _image(node.inputs[0], groups, layouts)
-    else:
-        function, image = library.conv_input_grad, layouts.in_order(node.inputs[0], CHANNELS_LAST)  # type: ignore[assignment]
+    (x, weight), groups = node.inputs[:2], int(node.attrs["groups"])
+    is_forward = node.op == "conv"
+    image = _image(x, groups, layouts) if is_forward else layouts.in_order(x, CHANNELS_LAST)
     out = layouts.destination(node, CHANNELS_LAST)
-    operands = [call.operand(view) for view in (image, layouts.in_order(node.inputs[1]))]
+    operands = call.operand(image), call.operand(layouts.in_order(weight))
     epilogue = _epilogue(node, call, layouts, CHANNELS_LAST)
+    function = library.conv if is_forward else library.conv_input_grad
     result = call.operand(out, write=True)
-    return function(
-        node.dtype, result, operands[0], operands[1], _window(node), groups, epilogue
-    ), [out]
+    return function(node.dtype, result, *operands, _window(node), groups, epilogue), [out]
 
 
 def _conv_weight_grad(node: Node, call: Call, layouts: Layouts) -> Results:
@@ -86,9 +98,7 @@ def _pool(node: Node, call: Call, layouts: Layouts) -> Results:
 
 def _attention(node: Node, call: Call, layouts: Layouts) -> Results:
     def rows(operand: Node) -> library.Operand:
-        view = layouts.in_memory(operand)
-        is_fit = same(view.strides[3], 1) or same(view.shape[3], 1)
-        return call.operand(view if is_fit else layouts.in_order(operand))
+        return call.operand(_in_rows(operand, layouts))
 
     is_forward = node.op == "attention"
     query, key, value, *masks = node.inputs[0 if is_forward else 3 :]

@@ -10,7 +10,7 @@ typedef union {
     double real;
 } number;
 
-/* The same as in _call.c. */
+/* The same as in extension/programs.c. */
 typedef struct {
     void *const *pointers;
     const number *numbers;

@@ -14,6 +14,8 @@ from sot_core.sir.symbols import Size, hint, same
 
 REDUCERS = frozenset({"sum", "prod", "max", "min"})
 STORES = frozenset({"store", "accumulate"})
+SMALL_LOOP = 4096
+"""So many elements stay in the first-level cache."""
 
 Basis = Sequence[Optional[tuple[int, Size]]]
 """For each new loop variable: the old one that it advances, and by how much."""

@@ -7,16 +7,18 @@ tell: before a write that another tensor would see, and where gradients can part
 from __future__ import annotations
 
 import collections
-import functools
-import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from sot_core.backends.native.indexing import estimate
+from sot_core.backends.native.uses import Uses
 from sot_core.primitives import Draw, Lowered, Unlowerable, lower
 from sot_core.primitives import node as prim
 from sot_core.primitives.node import Node
 from sot_core.sir.graph import Graph, Statement, Value, leaves
 from sot_core.sir.symbols import same
+
+_MOST_WEIGHTS = 1 << 21
 
 
 @dataclass(eq=False)
@@ -46,64 +48,9 @@ def partition(
     return cutter.pieces, cutter.reasons
 
 
-class _Uses:
-    """What the whole graph does with each value."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._first_names: dict[Value, Value] = {}
-        self.last: dict[Value, int] = collections.defaultdict(lambda: -1)
-        self.last_write: dict[Value, int] = collections.defaultdict(lambda: -1)
-        for place, statement in enumerate(graph.statements):
-            self.last_write.update((value.storage, place) for value in statement.mutates)
-            self.last.update(dict.fromkeys(statement.inputs, place))
-            renamed = [(new, old) for old, new in statement.updates]
-            for new, old in (*renamed, *statement.returns_argument.items()):
-                self._first_names[new] = self.tensor(old)
-        self.last.update(dict.fromkeys(graph.outputs, len(graph.statements)))
-
-        opaque = [value for each in graph.statements if each.is_opaque for value in each.inputs]
-        mutated = [value for each in graph.statements for value in each.mutates]
-        self.exposed = {value.storage for value in (*graph.outputs, *opaque, *mutated)}
-        """Storage of which the program can tell who shares it."""
-
-        self._sinks: dict[Value, int] = collections.defaultdict(int)
-        bits = (1 << place for place in itertools.count())
-        changed_inputs = [value for value in mutated if value.storage in graph.inputs]
-        for value in (*graph.outputs, *opaque, *changed_inputs):
-            self._reach([value], next(bits))
-        self.sinks: dict[Statement, int] = {}
-        """For each statement, the tensors from which a backward pass can reach it, as bits."""
-        for statement in reversed(graph.statements):
-            written = [*statement.mutates, *(value.storage for value in statement.mutates)]
-            if written and not self.sinks_of([*statement.outputs, *written]):
-                self._reach(written, next(bits))  # Without a history, Paddle would refuse it.
-            sinks = self.sinks_of([*statement.outputs, *written]) if statement.grad_enabled else 0
-            self.sinks[statement] = sinks
-            self._reach(statement.inputs, sinks)
-
-    @functools.cached_property
-    def has_gradients(self) -> bool:
-        return any(self.sinks.values())
-
-    def _reach(self, values: Iterable[Value], sinks: int) -> None:
-        for value in values:
-            if not value.meta.stop_gradient:
-                self._sinks[self.tensor(value)] |= sinks
-
-    def tensor(self, value: Value) -> Value:
-        """The first name of the tensor object."""
-        return self._first_names.get(value, value)
-
-    def sinks_of(self, values: Iterable[Value]) -> int:
-        bits = 0
-        for value in values:
-            bits |= self._sinks[self.tensor(value)] * (not value.meta.stop_gradient)
-        return bits
-
-
 class _Cutter:
     def __init__(self, graph: Graph, with_gradients: bool) -> None:
-        self.uses, self.with_gradients = _Uses(graph), with_gradients
+        self.uses, self.with_gradients = Uses(graph), with_gradients
         self.pieces: list[Run | Statement] = []
         self.reasons: dict[Statement, str] = {}
         self._open()
@@ -111,6 +58,8 @@ class _Cutter:
     def _open(self) -> None:
         self.run = Run()
         self.sinks = 0
+        self.weights = 0
+        """How many elements the run's trained weights have."""
         self.nodes: dict[Value, Node] = {}
         """The contents of each tensor object that the run has met."""
         self.defined: dict[Value, Statement] = {}
@@ -119,7 +68,7 @@ class _Cutter:
 
     def take(self, statement: Statement, place: int) -> None:
         sinks = self.uses.sinks[statement]
-        if sinks and self.sinks not in (0, sinks):
+        if sinks and (self.sinks not in (0, sinks) or self._has_enough_weights(statement, place)):
             self.close(place)
         nodes = {value: self._node(value) for value in statement.inputs}
         try:
@@ -136,6 +85,20 @@ class _Cutter:
             self.sinks = sinks or self.sinks
             self._add(statement, nodes, lowered)
 
+    def _has_enough_weights(self, statement: Statement, place: int) -> bool:
+        """Whether to end the run before another layer, where that costs next to nothing.
+
+        A run's gradients all exist at once, and only then are added to those that the weights have.
+        """
+        is_layer = any(
+            _is_trained(value) and len(value.meta.shape) > 1 and self.uses.first[value] == place
+            for value in statement.inputs
+        )
+        if not is_layer or self.weights < _MOST_WEIGHTS:
+            return False
+        live = [value for value in self.defined if self.uses.last[value] >= place]
+        return self.weights >= 16 * sum(estimate(value.meta.shape) for value in live)
+
     def _node(self, value: Value) -> Node:
         node = self.nodes.get(self.uses.tensor(value))
         return prim.placeholder(value.meta.shape, value.meta.dtype) if node is None else node
@@ -148,11 +111,8 @@ class _Cutter:
         if not all(value.meta.stop_gradient for value in outputs):
             if all(value.meta.stop_gradient for value in inputs):
                 raise Unlowerable("it makes a leaf that needs a gradient")
-            if any(
-                value.meta.dtype not in prim.FLOATS
-                for value in outputs
-                if self.uses.sinks_of([value])
-            ):
+            reached = [value for value in outputs if self.uses.sinks_of([value])]
+            if any(value.meta.dtype not in prim.FLOATS for value in reached):
                 raise Unlowerable("its gradient is not a float")
             if not self.with_gradients:
                 raise Unlowerable("compiled code cannot join this Paddle's autograd")
@@ -195,12 +155,11 @@ class _Cutter:
         for value, node in nodes.items():
             if value not in self.defined and value not in run.inputs:
                 # Under a second name, one tensor is two inputs, of which just one is read.
-                is_new = (
-                    self.nodes.setdefault(tensor(value), node) is node
-                    and node not in run.inputs.values()
-                )
+                is_first = self.nodes.setdefault(tensor(value), node) is node
+                is_new = is_first and node not in run.inputs.values()
                 run.inputs[value] = node if is_new else prim.placeholder(node.shape, node.dtype)
                 self.sharers[value.storage].append(value)
+                self.weights += _is_trained(value) * estimate(value.meta.shape)
         run.statements.append(statement)
         run.draws += lowered.draws
         if statement.is_fallible:
@@ -230,9 +189,8 @@ class _Cutter:
             wanted = needed.intersection(statement.outputs)
             if any(self._needs_replay(value, shared) for value in wanted):
                 remade.insert(0, statement)
-                needed = needed.difference(statement.outputs) | (
-                    self.defined.keys() & statement.inputs
-                )
+                needed.difference_update(statement.outputs)
+                needed.update(self.defined.keys() & statement.inputs)
         first_names: dict[Value, Value] = {}
         for value in reversed([value for value in self.defined if value in needed]):
             first = first_names.setdefault(uses.tensor(value), value)
@@ -264,6 +222,10 @@ class _Cutter:
             if storage in self.defined and storage in self.uses.exposed
             if others or _flat(self.nodes[first]) is not _flat(self.nodes[storage])
         }
+
+
+def _is_trained(value: Value) -> bool:
+    return value.is_weight and not value.meta.stop_gradient
 
 
 def _flat(node: Node) -> Node:

@@ -65,17 +65,19 @@ def plan(run: Run) -> Plan:
     results, grads = nodes[:count], nodes[len(roots) :]
     checks = [node for node in topological(nodes[: len(roots)]) if node.op == "checked"]
     patterns.merge_sums([*results, *checks, *grads])
+    patterns.transpose_products([*results, *checks, *grads])
     if derivative is None:
         return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
 
-    # Buffers and data may change before the backward pass, as long as eager's does not read them.
-    stable = {node for value, node in run.inputs.items() if value.is_weight and node in trained}
-    stable.update(draw.node for draw in run.draws)
     recompute_activations([*results, *checks], grads)
-    saved, direct = choose_saved([*sources, *results, *checks], grads, stable)
+    weights = {node for value, node in run.inputs.items() if value.is_weight}
+    draws = {draw.node for draw in run.draws}
+    saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, draws, weights)
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
-    stand_ins = [prim.placeholder(node.shape, node.dtype) for node in saved]
-    grads = simplify(grads, dict(zip(saved, stand_ins)).get)
+    stand_ins = {node: prim.placeholder(node.shape, node.dtype) for node in saved}
+    twins = {node: stand_ins[node] for node in stand_ins.keys() - direct}
+    twins.update(zip(recomputed, simplify(recomputed, stand_ins.get)))
+    grads = simplify(grads, twins.get)
     forward, views = _forward(run, sources, results, checks, saved, derivative.outputs)
 
     places = {node: place for place, node in enumerate(sources)}
@@ -83,7 +85,7 @@ def plan(run: Run) -> Plan:
     given = {node: _tensor(node) for node in (*direct, *derivative.seeds)}
     outputs = [_tensor(node) for node in grads]
     patterns.fold_epilogues(grads)
-    schedule = Schedule(given | dict(zip(stand_ins, views)), list(zip(grads, outputs)))
+    schedule = Schedule(given | dict(zip(stand_ins.values(), views)), list(zip(grads, outputs)))
     backward = Pass([*given.values()], outputs, _calls(schedule), {view.buffer for view in outputs})
     return Plan(sources, forward, backward, derivative)
 

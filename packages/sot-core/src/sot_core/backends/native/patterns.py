@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot_core.backends.native.indexing import estimate, surely
-from sot_core.backends.native.schedule import ALWAYS_IN_MEMORY, beneath_views
 from sot_core.backends.native.simplify import constant_value
+from sot_core.backends.native.storing import ALWAYS_IN_MEMORY, beneath_views
 from sot_core.primitives import node as prim
 from sot_core.primitives.node import Node, same_shape, topological
 from sot_core.sir.symbols import hint, same
@@ -186,6 +186,22 @@ def _side_by_side(pads: list[Node]) -> list[Node]:
             others.append(pad)
     fill(shape[axis])
     return [prim.concat(parts, axis), *others] if len(others) < len(pads) - 1 else pads
+
+
+def transpose_products(roots: Sequence[Node]) -> None:
+    """``(a.T @ b).T`` as ``b.T @ a``: the gradient of a transposed weight, for one."""
+    uses = _Uses(roots)
+    for node in uses.nodes:
+        if _swaps_rows_and_columns(node) and (inner := _plain(node.inputs[0])).op == "matmul":
+            left, right = inner.inputs
+            is_private = all(len(uses.users[each]) == 1 for each in (inner, node.inputs[0]))
+            if is_private and _swaps_rows_and_columns(left):
+                swapped = prim.matmul(prim.swap_last(right), prim.swap_last(left))
+                _become(node, prim.permute(prim.swap_last(swapped), node.attrs["axes"]))
+
+
+def _swaps_rows_and_columns(node: Node) -> bool:
+    return node.op == "permute" and node.attrs["axes"][-1] == node.ndim - 2
 
 
 def fold_epilogues(roots: Sequence[Node]) -> None:

@@ -5,9 +5,10 @@ The C code is the same for all values of the symbols. Only the table is filled i
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,10 @@ class _InSlot(NamedTuple):
 
 
 class Template:
-    """``saved`` is the block that a forward pass returns last, and a backward pass takes first."""
+    """A table in which each word is the sum of a number, a formula and the offset of a slot.
+
+    ``saved`` is the block that a forward pass returns last, and a backward pass takes first.
+    """
 
     def __init__(
         self,
@@ -38,38 +42,66 @@ class Template:
         *,
         is_backward: bool,
     ) -> None:
+        table = _Table(code, build, saved, is_backward)
+        self._blocks = [len(block) for block in table.blocks]
+        numbers = {slot: n for n, slot in enumerate(itertools.chain(*table.blocks), 1)}
+        slots = [numbers[word.slot] if isinstance(word, _InSlot) else 0 for word in table.words]
+        words = [word.offset if isinstance(word, _InSlot) else word for word in table.words]
+        texts = {"0": 0}
+        terms = [texts.setdefault(w.text, len(texts)) if isinstance(w, Expr) else 0 for w in words]
+        fixed = [0 if isinstance(word, Expr) else word for word in words]
+        self._words = np.array([fixed, terms, slots], np.int64)
+        slot_sizes = [f"max(0, 0, {', '.join(slot.sizes)})" for slot in numbers]
+        least = f"min(1, 1, {', '.join(dict.fromkeys(map(repr, table.sizes)))})"
+        source = f"{least}, [{', '.join(texts)}], [{', '.join(slot_sizes)}]"
+        self._formulas = compile(source, "<sot sizes>", "eval")
+
+    def program(
+        self, symbols: Mapping[str, Any], fallback: Callable[..., Any] | None
+    ) -> _call.Program | None:
+        """``None`` if some tensor would be empty."""
+        least, terms, sizes = eval(self._formulas, _NAMESPACE, symbols)
+        if least < 1:
+            return None
+        offsets, lengths = [0], map(arena.aligned, sizes)
+        for count in self._blocks:
+            offsets += [0, *itertools.accumulate(itertools.islice(lengths, count))][:-1]
+        fixed, term, slot = self._words
+        table = fixed + np.array(terms, np.int64)[term] + np.array(offsets, np.int64)[slot]
+        return _call.Program(table.tobytes(), fallback)
+
+
+class _Table:
+    """The ``words`` of a pass, the slots of its two ``blocks``, and its buffers' ``sizes``."""
+
+    def __init__(
+        self, code: Pass, build: Build, saved: Mapping[Buffer, arena.Slot] | None, is_backward: bool
+    ) -> None:
         scratch = arena.shared(code.calls, ("scratch", "pending"))
         self._homes = {**(saved or {}), **scratch}
+        # The offset of an empty slot at the end of a block is the size of that block.
         scratch_end, saved_end = arena.Slot(), arena.Slot()
-        self._blocks = [
+        self.blocks = [
             [*dict.fromkeys(slots.values()), end]
             for slots, end in ((scratch, scratch_end), (saved or {}, saved_end))
         ]
-        written = {buffer for call in code.calls for buffer in call.writes}
-        operands: dict[Buffer | None, list[Any]] = {}
-        if is_backward:
-            operands[None] = tensors.block_description(_InSlot(saved_end, 0))
-        for view in (*code.inputs, *code.outputs):
-            flags = {
-                "is_written": view.buffer in written,
-                "needs_gradient": view.buffer in code.leaves,
-            }
-            operands[view.buffer] = tensors.description(view.shape, view.buffer.dtype, **flags)
-        if saved is not None and not is_backward:
-            operands[None] = tensors.block_description(_InSlot(saved_end, 0))
+        operands = _descriptions(code)
+        if saved is not None:
+            block = tensors.block_description(_InSlot(saved_end, 0))
+            operands = {None: block, **operands} if is_backward else {**operands, None: block}
         self._bases = {buffer: place for place, buffer in enumerate(operands, 1)}
+        self.sizes = [buffer.size for buffer in (*self._bases, *self._homes) if buffer]
 
         inputs = len(code.inputs) + is_backward
         most_pointers = max((len(call.pointers) for call in code.calls), default=0)
         parallel = build.address(code.calls[0], "run_in_parallel") if code.calls else 0
-        words = [inputs, len(operands) - inputs, len(code.calls), _InSlot(scratch_end, 0)]
-        words += [most_pointers, parallel, *(word for each in operands.values() for word in each)]
-        addresses: dict[str, int] = {}
+        header = inputs, len(operands) - inputs, len(code.calls), _InSlot(scratch_end, 0)
+        self.words: list[Any] = [*header, most_pointers, parallel]
+        self.words += itertools.chain(*operands.values())
+        distinct = {call.code: call for call in code.calls}
+        addresses = {text: build.address(call) for text, call in distinct.items()}
         for call in code.calls:
-            if call.code not in addresses:
-                addresses[call.code] = build.address(call)
-            words += [addresses[call.code], *self._step(call)]
-        self._prepare(words, [buffer.size for buffer in (*self._bases, *self._homes) if buffer])
+            self.words += [addresses[call.code], *self._step(call)]
 
     def _step(self, call: Call) -> list[Any]:
         words: list[Any] = [call.count, call.cycles, len(call.pointers), len(call.numbers)]
@@ -87,36 +119,18 @@ class Template:
                 words.append(_real(value) if is_real else _integer(value))
         return words
 
-    def _prepare(self, words: Sequence[Any], sizes: Sequence[Number]) -> None:
-        """Makes each word the sum of a number, an expression and a slot's offset."""
-        self._slots = {slot: n for n, slot in enumerate((s for b in self._blocks for s in b), 1)}
-        slots = [self._slots[word.slot] if isinstance(word, _InSlot) else 0 for word in words]
-        words = [word.offset if isinstance(word, _InSlot) else word for word in words]
-        texts = {"0": 0}
-        terms = [texts.setdefault(w.text, len(texts)) if isinstance(w, Expr) else 0 for w in words]
-        fixed = [0 if isinstance(word, Expr) else word for word in words]
-        self._words = np.array([fixed, terms, slots], np.int64)
-        slot_sizes = [f"max(0, 0, {', '.join(slot.sizes)})" for slot in self._slots]
-        least = f"min(1, 1, {', '.join(dict.fromkeys(map(repr, sizes)))})"
-        source = f"{least}, [{', '.join(texts)}], [{', '.join(slot_sizes)}]"
-        self._formulas = compile(source, "<sot sizes>", "eval")
 
-    def program(
-        self, symbols: Mapping[str, Any], fallback: Callable[..., Any] | None
-    ) -> _call.Program | None:
-        """``None`` if some tensor would be empty."""
-        least, terms, sizes = eval(self._formulas, _NAMESPACE, symbols)
-        if least < 1:
-            return None
-        offsets, remaining = [0], iter(sizes)
-        for block in self._blocks:
-            end = 0
-            for _ in block:
-                offsets.append(end)
-                end += arena.aligned(next(remaining))
-        fixed, term, slot = self._words
-        table = fixed + np.array(terms, np.int64)[term] + np.array(offsets, np.int64)[slot]
-        return _call.Program(table.tobytes(), fallback)
+def _descriptions(code: Pass) -> dict[Buffer | None, list[Any]]:
+    written = {buffer for call in code.calls for buffer in call.writes}
+    return {
+        view.buffer: tensors.description(
+            view.shape,
+            view.buffer.dtype,
+            is_written=view.buffer in written,
+            needs_gradient=view.buffer in code.leaves,
+        )
+        for view in (*code.inputs, *code.outputs)
+    }
 
 
 def _real(number: float) -> int:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 from sot_core.backends.native.heavy import HEAVY
 from sot_core.backends.native.indexing import ITEM_BYTES, estimate
 from sot_core.backends.native.loops import cost
-from sot_core.backends.native.schedule import ALWAYS_IN_MEMORY, beneath_views
+from sot_core.backends.native.storing import ALWAYS_IN_MEMORY, beneath_views
 from sot_core.primitives.node import ELEMENTWISE, Node, topological
 
-_MOST_CYCLES, _CYCLES_OF_A_LOAD = 96, 8
+_MOST_CYCLES, _CYCLES_OF_A_STORE, _CYCLES_OF_A_LOAD = 96, 12, 8
+_LARGE_OPERAND = 1 << 14
 
 
 def recompute_activations(outputs: Sequence[Node], gradients: Sequence[Node]) -> None:
@@ -29,7 +31,7 @@ def recompute_activations(outputs: Sequence[Node], gradients: Sequence[Node]) ->
     for node in readers:
         if node in forward and node.op in ELEMENTWISE:
             sources, cycles = _sources(node, ())
-            large = [each for each in sources if 2 * estimate(each.shape) > estimate(node.shape)]
+            large = _large(sources, node)
             if len(large) == 1 and cycles <= _CYCLES_OF_A_LOAD:
                 origins[node] = large[0]
     uses = collections.Counter(origins.values())
@@ -40,13 +42,23 @@ def recompute_activations(outputs: Sequence[Node], gradients: Sequence[Node]) ->
                 reader.inputs = tuple(twin if each is node else each for each in reader.inputs)
 
 
-def choose_saved(
-    outputs: Sequence[Node], gradients: Sequence[Node], stable: Container[Node]
-) -> tuple[list[Node], list[Node]]:
-    """The nodes to save, and the inputs that the backward pass reads where they are.
+class Choice(NamedTuple):
+    saved: list[Node]
+    direct: list[Node]
+    """The inputs that the backward pass reads where they are."""
+    recomputed: list[Node]
 
-    Only ``stable`` inputs, and those that eager's backward pass reads too, can be relied on to
-    keep their contents until then.
+
+def choose_saved(
+    outputs: Sequence[Node],
+    gradients: Sequence[Node],
+    draws: Container[Node],
+    weights: Container[Node],
+) -> Choice:
+    """Inputs may change before the backward pass, so what is recomputed from one needs a copy.
+
+    No one can reach the ``draws``, and changing what eager's backward pass reads is an error. But
+    an optimizer changes ``weights`` without a trace, so a weight may be both saved and direct.
     """
     forward = dict.fromkeys(topological(outputs))
     needed: set[Node] = set()
@@ -62,24 +74,35 @@ def choose_saved(
     wanted = [node for node in (*forward, *late) if node in needed or node in operands]
     direct = {node for node in wanted if node.op == "input"}
 
-    saved = {
-        node: None
-        for node in wanted
-        if node not in direct
-        and (node.op in ALWAYS_IN_MEMORY or (node in operands and node.inputs))
-    }
+    saved = dict.fromkeys(node for node in wanted if node.op in ALWAYS_IN_MEMORY)
+    recomputed: list[Node] = []
     for node in wanted:
         if node in saved or node in direct:
             continue
         sources, cycles = _sources(node, saved)
-        new = [each for each in sources if each not in saved and each not in direct]
-        stored = [each for each in new if each not in stable]
-        if cycles <= _MOST_CYCLES and sum(map(_bytes, stored)) <= 1.25 * _bytes(node):
-            saved.update(dict.fromkeys(stored))
-            direct.update(each for each in new if each in stable)
+        unsaved = [each for each in sources if each not in saved and each not in draws]
+        new = [each for each in unsaved if each in weights or each not in direct]
+        if node in operands and node.inputs:
+            is_worthwhile = _is_quick_operand(node, sources, cycles) and not _large(new, node)
+        else:
+            is_worthwhile = cycles <= _MOST_CYCLES and sum(map(_bytes, new)) <= 1.25 * _bytes(node)
+        if is_worthwhile:
+            recomputed.append(node)
+            saved.update(dict.fromkeys(new))
+            direct.update(each for each in sources if each in draws and each not in saved)
         else:
             saved[node] = None
-    return list(saved), [node for node in forward if node in direct]
+    return Choice(list(saved), [node for node in forward if node in direct], recomputed)
+
+
+def _is_quick_operand(node: Node, sources: Sequence[Node], cycles: int) -> bool:
+    """So it is for the activation after a norm, which is half of what a convnet would save."""
+    is_quick = len(_large(sources, node)) == 1 and cycles <= _CYCLES_OF_A_STORE
+    return is_quick and estimate(node.shape) >= _LARGE_OPERAND
+
+
+def _large(sources: Sequence[Node], node: Node) -> list[Node]:
+    return [each for each in sources if 2 * estimate(each.shape) > estimate(node.shape)]
 
 
 def _sources(node: Node, saved: Container[Node]) -> tuple[list[Node], int]:

@@ -1,4 +1,4 @@
-"""Decides which nodes are put in memory, and in what layout, and lists the steps that do it."""
+"""Gives each stored node a layout, and lists the steps that fill its memory."""
 
 from __future__ import annotations
 
@@ -19,22 +19,19 @@ from sot_core.backends.native.indexing import (
     estimate,
 )
 from sot_core.backends.native.inlining import Draft, draft, indirect_offset
-from sot_core.backends.native.loops import REDUCERS, Instruction, Loop, cost
+from sot_core.backends.native.loops import REDUCERS, Instruction, Loop
+from sot_core.backends.native.storing import (
+    ALWAYS_IN_MEMORY,
+    beneath_views,
+    merges_axes,
+    worth_storing,
+)
 from sot_core.primitives import node as prim
 from sot_core.primitives.node import ELEMENTWISE, VIEWS, Node, same_shape, topological
 from sot_core.sir.symbols import hint, same
 
-ALWAYS_IN_MEMORY = frozenset({*HEAVY, *REDUCERS, "result", "cumsum", "scatter", "checked"})
-_CHEAP_TO_REPEAT, _LONGEST_EXPRESSION = 5, 40
-_MOST_INLINED_PARTS = 4
 _FEWEST_CHANNELS = 8
 _LARGE_COPY, _TRANSPOSED_TILE = 1024, 16
-
-
-def beneath_views(node: Node) -> Node:
-    while node.op in VIEWS:
-        node = node.inputs[0]
-    return node
 
 
 class Schedule:
@@ -60,7 +57,8 @@ class Schedule:
                 target = view._replace(shape=node.shape, strides=dense_strides(node.shape))
                 self._targets.setdefault(node, target)
         nodes = _by_depth([*(node for node, _ in outputs), *kept], given)
-        self._stored = _worth_storing(nodes, {*self._targets, *kept})
+        self.factors = collections.Counter(node.inputs[1] for node in nodes if node.op == "matmul")
+        self._stored = worth_storing(nodes, {*self._targets, *kept})
         self._preferred.update(dict.fromkeys(_images(nodes), CHANNELS_LAST))
         for node in nodes:
             if node in self._stored:
@@ -77,7 +75,7 @@ class Schedule:
         return view
 
     def in_memory(self, node: Node) -> View:
-        if not self.view_of(node) and node.op in VIEWS and not _merges_axes(node):
+        if not self.view_of(node) and node.op in VIEWS and not merges_axes(node):
             self.in_memory(node.inputs[0])
         return self.realize(node)
 
@@ -289,15 +287,6 @@ def _transposes_well(source: View) -> bool:
     return min(hint(source.shape[axis]), hint(source.shape[-1])) >= _TRANSPOSED_TILE
 
 
-def _merges_axes(node: Node) -> bool:
-    """Such a view needs a layout that its input might not choose by itself."""
-
-    def rank(each: Node) -> int:
-        return sum(not same(size, 1) for size in each.shape)
-
-    return node.op == "reshape" and rank(node) < rank(node.inputs[0])
-
-
 def _by_depth(roots: Sequence[Node], given: Mapping[Node, View]) -> list[Node]:
     """Shallow roots come first, so that a layer's gradients are done before the next layer's."""
     depths: dict[Node, int] = {}
@@ -305,53 +294,3 @@ def _by_depth(roots: Sequence[Node], given: Mapping[Node, View]) -> list[Node]:
         deepest = max((depths.get(each, 0) for each in node.inputs), default=0)
         depths[node] = deepest + (node.op in ALWAYS_IN_MEMORY)
     return topological(sorted(roots, key=lambda root: depths.get(root, 0)), given)
-
-
-def _worth_storing(nodes: Sequence[Node], required: set[Node]) -> set[Node]:
-    """The nodes that cannot be inlined, and those that would be computed too often if they were."""
-    demand: dict[Node, float] = collections.defaultdict(float)
-    operands: set[Node] = set()
-    stored = {node for node in nodes if node in required or node.op in ALWAYS_IN_MEMORY}
-    repeats: dict[Node, float] = {}
-    for node in reversed(nodes):
-        size = max(1, estimate(node.shape))
-        if node in operands and node.op in VIEWS and not _merges_axes(node):
-            operands.add(node.inputs[0])
-            elements = demand[node]
-        else:
-            elements = demand[node] + size * (node in operands or node in stored)
-        if node.op == "concat" and len(node.inputs) > _MOST_INLINED_PARTS:
-            stored.add(node)
-        if _merges_axes(node) and elements >= 8 * size:
-            # Or the large loop that reads it would be split into as many pieces as it has axes.
-            stored.add(node)
-            elements = size
-        if node.op not in VIEWS and elements > size:
-            repeats[node], elements = elements / size, size
-        for place, each in enumerate(node.inputs):
-            if node.op in HEAVY or (node.op == "gather" and place == 0):
-                operands.add(each)
-            elif node.op in REDUCERS or node.op == "scatter":
-                demand[each] += estimate(each.shape)
-            elif node.op in ("concat", "pad"):
-                demand[each] += elements * estimate(each.shape) / size
-            else:
-                demand[each] += elements
-
-    # For each node that is inlined: its cost, its number of operators, and the large operands.
-    inlined: dict[Node, tuple[int, int, frozenset[Node]]] = {}
-    for node in nodes:
-        parts = [inlined.get(each, (0, 0, frozenset([each]))) for each in node.inputs]
-        is_work = node.op in ELEMENTWISE or node.op == "gather"
-        cycles = sum(part[0] for part in parts) + (cost(node.op) if is_work else 0)
-        length = sum(part[1] for part in parts) + (node.op != "constant")
-        loads = frozenset().union(*(part[2] for part in parts if node.op != "broadcast"))
-        if node.op == "broadcast":
-            cycles = length = 0
-        is_cheap = cycles <= _CHEAP_TO_REPEAT and len(loads) <= 1 and node not in operands
-        is_cheap &= node.op not in ("concat", "pad") and (repeats.get(node, 0) < 8 or not cycles)
-        if (node in repeats and not is_cheap and node.inputs) or length > _LONGEST_EXPRESSION:
-            stored.add(node if node.op not in VIEWS else beneath_views(node))
-        if node not in stored:
-            inlined[node] = cycles, length, loads
-    return stored

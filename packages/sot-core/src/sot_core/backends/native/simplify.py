@@ -11,7 +11,7 @@ from typing import Any
 
 from sot_core.backends.native.indexing import estimate, surely
 from sot_core.backends.native.inlining import SHORT_AXIS
-from sot_core.backends.native.schedule import beneath_views
+from sot_core.backends.native.storing import beneath_views
 from sot_core.primitives import node as prim
 from sot_core.primitives.node import ELEMENTWISE, FLOATS, VIEWS, Node, same_shape, topological
 from sot_core.sir.symbols import Expr, same
