@@ -40,12 +40,12 @@ LAYOUTS = {
 }
 
 
-def add_product(program, a, b, parts="", alpha=1.0):
-    want = alpha * (a.astype("float64") @ b)
+def add_product(program, a, b, parts=""):
+    want = a.astype("float64") @ b
     out = program.output(want.shape, a.dtype)
     a, b = (np.broadcast_to(x, want.shape[:-2] + x.shape[-2:]) for x in (a, b))
     epilogue, apply = program.epilogue(parts.split(), out, -1)
-    program.add(library.matmul(a.dtype.name, *map(program.operand, (out, a, b)), epilogue, alpha))
+    program.add(library.matmul(a.dtype.name, *map(program.operand, (out, a, b)), epilogue))
     label = (a.shape, a.strides, b.shape, b.strides, parts)
     program.expect(label, out, apply(want), 2e-4 if a.dtype == "float32" else 1e-12)
 
@@ -57,7 +57,7 @@ def test_products_of_any_shape_and_layout_match_numpy(dtype, symbolic):
     for (m, n, k), (left, right) in itertools.product(SHAPES, pairs):
         a = LAYOUTS[left](program.normal((m, k), dtype))
         b = LAYOUTS[right](program.normal((k, n), dtype))
-        add_product(program, a, b, next(epilogues), alpha=0.5 if m % 2 else 1.0)
+        add_product(program, a, b, next(epilogues))
     program.check()
 
 

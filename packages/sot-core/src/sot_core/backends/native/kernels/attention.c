@@ -31,13 +31,17 @@ SOT_INLINE sot_matrix rows_from(sot_matrix x, int64_t first) {
 /* c = a @ b, or c += a @ b. */
 NOINLINE void multiply(sot_matrix c, sot_matrix a, sot_matrix b, int64_t b_panel, int64_t m,
                        int64_t n, int64_t k, int accumulates) {
-    sot_product p = {m, n, k, a, b, c, 1, {.addend = accumulates ? c.data : NULL}, b_panel};
+    sot_product p = {m, n, k, a, b, c, {.addend = accumulates ? c.data : NULL}, b_panel};
     sot_tile_float32(&p);
 }
 
-/* Lays the rows out as the columns of b, in panels, and returns the end of what it wrote. */
+/* Lays the rows out as the columns of b, in panels, and returns the end of what it wrote. Zeros
+ * fill the last vector, so that products are written, and read again, in whole vectors. */
 NOINLINE float *pack_transposed(float *packed, const float *from, int64_t row, int64_t rows,
                                 int64_t depth) {
+    float *last_vector = packed + rows / PANEL * PANEL * depth + rows % PANEL / VF * VF;
+    if (rows % VF)
+        for (int64_t j = 0; j < depth; j++) store(last_vector + j * PANEL, splat(0));
     for (int64_t i = 0; i < rows; i += PANEL)
         transpose_matrix(packed + i * depth, PANEL, from + i * row, row, min(PANEL, rows - i),
                          depth);
@@ -126,12 +130,12 @@ static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int
     const int64_t depth = a->depth;
     if (a->dot) {
         sot_matrix k = {row_of(&a->k, b->batch, b->key_head, first_key), 1, a->k.row, NULL, NULL};
-        a->dot(&(sot_product){b->queries, keys, depth, q, k, rows_of(b->scores, b->scores_row), 1});
+        a->dot(&(sot_product){b->queries, keys, depth, q, k, rows_of(b->scores, b->scores_row)});
         return;
     }
     multiply(rows_of(b->scores, b->scores_row), q,
              rows_of(b->transposed_keys + first_key * depth, PANEL), PANEL * depth, b->queries,
-             keys, depth, 0);
+             round_up(keys, VF), depth, 0);
 }
 
 /* One query's products with a block of keys. */
@@ -282,7 +286,7 @@ SOT_INLINE void differentiate(score_row r, float *grads, const float *stats, flo
         /* Products with a weight at the floor would be subnormal, and so slow. */
         weight = (vf)((vi)weight & ~(weight < 1e-27f));
         store(r.scores + j, weight);
-        store(grads + j, weight * r.scale * (load_upto(grads + j, r.keys - j) - mean_grad));
+        store(grads + j, weight * r.scale * (load(grads + j) - mean_grad));
     }
 }
 
@@ -307,7 +311,7 @@ static void attend(block *b, const packed_operands *packed) {
         multiply_scores(b, q, first, keys);
         multiply(rows_of(packed->score_grads, row), dout,
                  rows_of(packed->transposed_values + first * value_depth, PANEL),
-                 PANEL * value_depth, b->queries, keys, value_depth, 0);
+                 PANEL * value_depth, b->queries, round_up(keys, VF), value_depth, 0);
         for (int64_t i = 0; i < b->queries; i++)
             differentiate(score_row_of(b, i, first, keys), packed->score_grads + i * row,
                           stats_of(b, i), mean_grads[i]);

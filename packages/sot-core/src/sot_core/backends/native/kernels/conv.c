@@ -132,7 +132,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     int64_t *columns = list_pixels(rows, c, &x);
     list_grid(columns, in, x.channel, c->h.size, c->h.dilation * x.row, c->w.size,
               c->w.dilation * x.column);
-    sot_product p = {.m = pixels, .n = out, .k = depth, .alpha = 1, .epilogue = c->epilogue,
+    sot_product p = {.m = pixels, .n = out, .k = depth, .epilogue = c->epilogue,
                      .a = {x.data, 0, 0, rows, columns},
                      .b = {c->weight, 1, depth, NULL, NULL},
                      .c = {c->y, c->out_channels, 1, NULL, NULL}};
@@ -193,7 +193,6 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
             sot_product p = {.m = x_pixels - y_pixels,
                              .n = in,
                              .k = filter_taps - y_taps,
-                             .alpha = 1,
                              .epilogue = epilogue_from(c->epilogue, 0, x_start),
                              .a = {y.data + y_start, 0, 0, y_pixels, y_taps},
                              .b = {(real *)c->weight + h.first_tap * c->w.size + w.first_tap, 0,
@@ -239,7 +238,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     } else {
         list_grid(rows, in, x.channel, c->h.size, tap_row, c->w.size, tap_column);
     }
-    sot_product p = {.m = depth, .n = out, .k = pixels, .alpha = 1,
+    sot_product p = {.m = depth, .n = out, .k = pixels,
                      .a = {x.data, x.channel, x.column, rows, columns},
                      .b = {c->y, c->out_channels, 1, NULL, NULL},
                      .c = {transposed, c->out_channels, 1, places, NULL}};

@@ -40,7 +40,7 @@ SOT_INLINE void multiply(const sot_product *p, const int rows, const int columns
                 dot_tile(p, totals + j, top, left + j, rows, columns);
             for (int64_t i = 0; i < min(rows, p->m - top); i++) {
                 const int64_t offset = (top + i) * p->c.row + left;
-                vec value = load_upto(totals + i * LANES, width) * (real)p->alpha;
+                vec value = load_upto(totals + i * LANES, width);
                 value = apply_epilogue(&p->epilogue, value, left, offset, width);
                 store_upto((real *)p->c.data + offset, value, width);
             }

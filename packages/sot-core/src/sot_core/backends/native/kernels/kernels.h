@@ -79,11 +79,10 @@ typedef struct {
 
 #define SOT_FETCH_STEPS 16
 
-/* c[m, n] = epilogue(alpha * a[m, k] @ b[k, n]), for tile.c, dot.c and gemm.c. */
+/* c[m, n] = epilogue(a[m, k] @ b[k, n]), for tile.c, dot.c and gemm.c. */
 typedef struct {
     int64_t m, n, k;
     sot_matrix a, b, c;
-    double alpha;
     sot_epilogue epilogue;
     int64_t b_panel; /* For tile.c: if not 0, b is packed in panels that lie this far apart. */
     sot_ahead *ahead; /* For tile.c: given if the product is too large for the caches. */

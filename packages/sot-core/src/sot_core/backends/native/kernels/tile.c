@@ -79,10 +79,9 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
 
     const sot_epilogue *e = &p->epilogue;
     const real *scale = e->scale, *bias = e->bias, *addend = e->addend;
-    if (scale || bias || p->alpha != 1) EACH_VECTOR {
-        vec factor = splat((real)p->alpha), term = splat(-0.0f);
-        if (scale) factor *= LOAD(scale + column, j);
-        if (bias) term = LOAD(bias + column, j);
+    if (scale || bias) EACH_VECTOR {
+        const vec factor = scale ? LOAD(scale + column, j) : splat(1);
+        const vec term = bias ? LOAD(bias + column, j) : splat(-0.0f);
         EACH_ROW sums[i][j] = fmadd(sums[i][j], factor, term);
     }
     if (addend) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(addend + column + s->c[i], j);

@@ -74,7 +74,6 @@ typedef int64_t vl __attribute__((vector_size(SOT_VECTOR_BYTES)));
 
 SOT_INLINE vi vi_iota(void) { return (vi){VF_LANES(SOT_LANE_XOR, 0)}; }
 SOT_INLINE vf vf_from_vi(vi v) { return __builtin_convertvector(v, vf); }
-SOT_INLINE vi vi_from_vf(vf v) { return __builtin_convertvector(v, vi); }
 
 /* The first n 32-bit words, n <= VF. Memory beyond them is not touched. */
 SOT_INLINE vf sot_load_words(const void *p, int n) {
@@ -143,9 +142,6 @@ SOT_DEFINE_BASICS(vd, double, vl, VD_LANES)
 SOT_DEFINE_BASICS(vl, int64_t, vl, VD_LANES)
 
 SOT_INLINE float vf_sum(vf v) { SOT_FOLD(v, VF, SOT_ADD); return v[0]; }
-SOT_INLINE int32_t vi_sum(vi v) { SOT_FOLD(v, VF, SOT_ADD); return v[0]; }
-SOT_INLINE double vd_sum(vd v) { SOT_FOLD(v, VD, SOT_ADD); return v[0]; }
-SOT_INLINE int64_t vl_sum(vl v) { SOT_FOLD(v, VD, SOT_ADD); return v[0]; }
 
 /* max is `a > b ? a : b` and min is `a < b ? a : b`, so a NaN in b comes through. */
 #if defined(SOT_AVX512) || defined(SOT_AVX2)
@@ -179,7 +175,6 @@ SOT_DEFINE_ORDER(vf, vi, "ps", __builtin_sqrtf)
 SOT_DEFINE_ORDER(vd, vl, "pd", __builtin_sqrt)
 
 SOT_INLINE float vf_max_lane(vf v) { SOT_FOLD(v, VF, vf_max); return v[0]; }
-SOT_INLINE float vf_min_lane(vf v) { SOT_FOLD(v, VF, vf_min); return v[0]; }
 
 #if defined(SOT_AVX512)
 SOT_INLINE vf vf_fma(vf a, vf b, vf c) { return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4); }
@@ -193,9 +188,7 @@ SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return a * b + c; }
 #endif
 
 SOT_INLINE vf vf_abs(vf v) { return (vf)((vi)v & INT32_MAX); }
-SOT_INLINE vd vd_abs(vd v) { return (vd)((vl)v & INT64_MAX); }
 SOT_INLINE vf vf_copysign(vf v, vf sign) { return (vf)((vi)vf_abs(v) | ((vi)sign & INT32_MIN)); }
-SOT_INLINE vd vd_copysign(vd v, vd sign) { return (vd)((vl)vd_abs(v) | ((vl)sign & INT64_MIN)); }
 
 /* One stage of a transpose: rows `step` apart swap their off-diagonal blocks of `step` lanes. */
 #define SOT_VF_LOW(i, step) ((i) & (step) ? VF + (i) - (step) : (i))

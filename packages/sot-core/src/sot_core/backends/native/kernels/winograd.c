@@ -199,7 +199,6 @@ static void compute_panels(void *context, int64_t begin, int64_t end) {
     for (int64_t out = begin * PANEL; out < end * PANEL; out += PANEL) {
         sot_product p = {.m = b->tiles,
                          .n = min(PANEL, j->out.channels - out),
-                         .alpha = 1,
                          .a = {.row = CHUNK, .column = 1},
                          .b = {.row = PANEL, .column = 1},
                          .c = {.row = PANEL, .column = 1}};
@@ -406,7 +405,6 @@ static void compute_filter_blocks(void *context, int64_t begin, int64_t end) {
         sot_product p = {.m = min(CHUNK, j->in.channels - in),
                          .n = min(PANEL, j->out.channels - out),
                          .k = b->tiles,
-                         .alpha = 1,
                          .a = {.row = 1, .column = CHUNK},
                          .b = {.row = PANEL, .column = 1},
                          .c = {.row = PANEL, .column = 1}};

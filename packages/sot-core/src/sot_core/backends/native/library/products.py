@@ -29,14 +29,9 @@ _SMALL_MULTIPLICATIONS = 400_000
 
 
 def matmul(
-    dtype: str,
-    out: Operand,
-    a: Operand,
-    b: Operand,
-    epilogue: Epilogue = NO_EPILOGUE,
-    alpha: float = 1.0,
+    dtype: str, out: Operand, a: Operand, b: Operand, epilogue: Epilogue = NO_EPILOGUE
 ) -> Call:
-    """``out[..., m, n] = epilogue(alpha * a[..., m, k] @ b[..., k, n])``.
+    """``out[..., m, n] = epilogue(a[..., m, k] @ b[..., k, n])``.
 
     ``a`` and ``b`` may have any strides; the rows of ``out`` are contiguous.
     """
@@ -46,7 +41,7 @@ def matmul(
     k = a.shape[-1]
     is_column = n == 1 and m != 1 and a.strides[-2] == out.strides[-2] == 1
     if is_column and not (epilogue.scale or epilogue.bias):  # As a row, it fills whole vectors.
-        return matmul(dtype, out.transposed, b.transposed, a.transposed, epilogue, alpha)
+        return matmul(dtype, out.transposed, b.transposed, a.transposed, epilogue)
     rows: Axis = (m, a.strides[-2], 0, out.strides[-2])
     strides = (_broadcast_strides(operand)[:-2] for operand in (a, b, out))
     batch = merged([*zip(batch_sizes, *strides), rows])
@@ -62,7 +57,10 @@ def matmul(
         epilogue = replace(epilogue, addend=f"({real} *)({epilogue.addend}){offsets[2]}")
     b_row, b_column = b.strides[-2], 1 if n == 1 else b.strides[-1]
     arguments = {
-        **{"m": m, "n": n, "k": k, "alpha": float(alpha), "epilogue": epilogue.fields()},
+        "m": m,
+        "n": n,
+        "k": k,
+        "epilogue": epilogue.fields(),
         "a": {"data": a_data, "row": a_row, "column": a.strides[-1]},
         "b": {"data": b_data, "row": b_row, "column": b_column},
         "c": {"data": out_data, "row": out_row, "column": 1},

@@ -118,9 +118,15 @@ class _Convolution:
     def _fields(self, epilogue: Epilogue) -> dict[str, object]:
         x, y = self.x, self.y
         return {
-            **{"x": x.data, "weight": self.weight.data, "y": y.data, "x_stride": x.strides},
-            **{"batch": x.shape[0], "in_channels": x.shape[1], "out_channels": y.shape[1]},
-            **{"groups": self.groups, "epilogue": epilogue.fields()},
+            "x": x.data,
+            "x_stride": x.strides,
+            "weight": self.weight.data,
+            "y": y.data,
+            "batch": x.shape[0],
+            "in_channels": x.shape[1],
+            "out_channels": y.shape[1],
+            "groups": self.groups,
+            "epilogue": epilogue.fields(),
             **_axes(x, y, self.weight.shape[2:], self.window),
         }
 
