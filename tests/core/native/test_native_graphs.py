@@ -1,6 +1,9 @@
 """What a program can see of compiled graphs is what it sees of eager."""
 
 import copy
+import os
+import signal
+import threading
 import warnings
 
 import numpy as np
@@ -392,3 +395,32 @@ class TestSavings:
             return [weight.grad for weight in model.parameters()]
 
         agrees(scenario)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_compiles_a_graph_that_another_thread_was_building_at_the_fork(monkeypatch):
+    is_building, has_forked, plan = threading.Event(), threading.Event(), passes.plan
+
+    def slowly(run):
+        is_building.set()
+        has_forked.wait()
+        return plan(run)
+
+    monkeypatch.setattr(passes, "plan", slowly)
+    function = sot_core.symbolic_translate(lambda x: x * x + 1, backend="native")
+    function(noise(3))
+    builder = threading.Thread(target=sot_core.wait_until_compiled)
+    builder.start()
+    is_building.wait()
+    child = os.fork()
+    has_forked.set()
+    if not child:
+        try:
+            signal.alarm(60)
+            sot_core.wait_until_compiled()
+            os._exit(sot_core.stats().native_ops)
+        finally:
+            os._exit(0)
+    builder.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == sot_core.stats().native_ops == 2

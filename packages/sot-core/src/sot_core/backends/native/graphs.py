@@ -22,6 +22,7 @@ from sot_core.backends.native.units import Build
 from sot_core.sir import symbols
 from sot_core.sir.graph import Graph, Statement
 
+_living: weakref.WeakSet[NativeGraph] = weakref.WeakSet()
 _unfinished: weakref.WeakSet[NativeGraph] = weakref.WeakSet()
 _reported_failures: set[str] = set()
 
@@ -40,6 +41,15 @@ def forget_pending() -> None:
     """Leaves every graph that is not compiled yet to replay."""
     for graph in list(_unfinished):
         graph.abandon()
+
+
+def _unlock_all() -> None:
+    """After a fork, since the threads that were building or checking have stayed behind."""
+    for graph in _living:
+        graph._lock, graph._settings = threading.Lock(), graph._settings.copy()
+
+
+os.register_at_fork(after_in_child=_unlock_all)
 
 
 def _describe(error: Exception) -> str:
@@ -78,6 +88,7 @@ class NativeGraph:
         self._lock = threading.Lock()
         self._pieces: list[_Piece | Statement] = []
         self._build: Build | None = None
+        _living.add(self)
         _unfinished.add(self)
 
     def _run_meanwhile(self, *inputs: Any) -> Any:
@@ -89,7 +100,8 @@ class NativeGraph:
 
     def advance(self, *, wait: bool) -> None:
         """Starts the build, and takes it into use if it is over."""
-        if not self._lock.acquire(blocking=wait):
+        lock = self._lock
+        if not lock.acquire(blocking=wait):
             return
         try:
             report = self._settings.run(self._advance, wait) if self in _unfinished else None
@@ -97,7 +109,7 @@ class NativeGraph:
             self._settle(self._graph.replay)
             report = functools.partial(_report_failure, self._graph, error)
         finally:
-            self._lock.release()
+            lock.release()
         if report:
             report()
 
