@@ -42,6 +42,8 @@ DEPTHWISE = [
     Conv((1, 5, 9, 11), 5, (5, 3), (1, 3), (4, 4), (2, 2), groups=5),
     Conv((3, 64, 2, 2), 64, (7, 7), padding=(3, 3), groups=64),
     Conv((2, 8, 1, 20), 8, (1, 4), padding=(0, 3), groups=8),
+    Conv((3, 117, 11, 19), 117, (7, 7), padding=(3, 3), groups=117),
+    Conv((2, 35, 17, 29), 35, (3, 4), (2, 2), (1, 2), (2, 2), groups=35),
     Conv((0, 8, 4, 4), 8, groups=8),
 ]
 NARROW_GROUPS = [

@@ -5,15 +5,21 @@
  */
 #include "real.h"
 
+#ifdef SOT_INPUT_GRAD
+enum { IS_MIRRORED = 1 };
+#else
+enum { IS_MIRRORED = 0 };
+#endif
+
 /* Along one axis of the image that is written: where `tap` reads for `pixel`, or -1 if nowhere. */
 SOT_INLINE int64_t source_of(const sot_window *w, int64_t pixel, int64_t tap) {
-#ifdef SOT_INPUT_GRAD
-    int64_t place = pixel + w->padding - tap * w->dilation;
-    return place < 0 || place % w->stride || place / w->stride >= w->out ? -1 : place / w->stride;
-#else
+    if (IS_MIRRORED) {
+        int64_t place = pixel + w->padding - tap * w->dilation;
+        return place < 0 || place % w->stride || place / w->stride >= w->out ? -1
+                                                                             : place / w->stride;
+    }
     int64_t place = pixel * w->stride - w->padding + tap * w->dilation;
     return place < 0 || place >= w->in ? -1 : place;
-#endif
 }
 
 typedef struct {
@@ -37,11 +43,13 @@ typedef struct {
     int failed;
 } plan;
 
+/* In the order of their sources. */
 static int64_t list_taps(tap *list, const sot_window *w, int64_t pixel, int64_t source_stride,
                          int64_t weight_stride) {
     int64_t count = 0;
-    for (int64_t i = 0; i < w->size; i++) {
-        int64_t source = source_of(w, pixel, i);
+    for (int64_t place = 0; place < w->size; place++) {
+        const int64_t i = IS_MIRRORED ? w->size - 1 - place : place;
+        const int64_t source = source_of(w, pixel, i);
         if (source >= 0) list[count++] = (tap){source * source_stride, i * weight_stride};
     }
     return count;
@@ -76,16 +84,29 @@ static int make_plan(plan *p, const sot_conv *c) {
     return 0;
 }
 
+enum { TAPS = 3 }; /* That share loads, which are what limits these kernels. */
+
+/* Taps slide if each reads what the one before it reads for the next pixel. Those from `first`
+ * slide TAPS at a time, and those from `lone` do not. */
+typedef struct {
+    const tap *first, *lone, *end;
+} tap_list;
+
 /* The taps of a run in two dimensions. */
-SOT_INLINE int64_t combine_taps(tap *list, const tap *down, int64_t down_count, const run *r) {
-    int64_t count = 0;
+SOT_INLINE tap_list combine_taps(tap *list, const tap *down, int64_t down_count, const run *r,
+                                 int64_t step) {
+    const int slides = r->tap_count > 1 && r->taps[1].source - r->taps[0].source == step;
+    const int64_t sliding = slides ? r->tap_count / TAPS * TAPS : 0;
+    const tap_list all = {list, list + down_count * sliding, list + down_count * r->tap_count};
+    tap *lone = list + down_count * sliding;
     for (int64_t i = 0; i < down_count; i++)
         for (int64_t j = 0; j < r->tap_count; j++)
-            list[count++] =
+            *(j < sliding ? list++ : lone++) =
                 (tap){down[i].source + r->taps[j].source, down[i].weight + r->taps[j].weight};
-    return count;
+    return all;
 }
 
+#define EACH_TAP SOT_UNROLL for (int t = 0; t < TAPS; t++)
 #define EACH_PIXEL SOT_UNROLL for (int i = 0; i < pixels; i++)
 #define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
 /* A tile of one vector is the last of its pixel, and may be short of lanes. */
@@ -93,22 +114,35 @@ SOT_INLINE int64_t combine_taps(tap *list, const tap *down, int64_t down_count, 
 
 #ifndef SOT_WEIGHT_GRAD
 
-SOT_INLINE void convolve_tile(const plan *p, const tap *taps, int64_t count, const real *source,
-                              int64_t offset, int64_t channel, const int pixels,
-                              const int vectors) {
+/* Adds `count` taps that slide, which may be one alone. */
+SOT_INLINE void add_taps(vec sums[][4], const tap *taps, const real *source, int64_t step,
+                         const real *filters, int64_t lanes, const int count, const int pixels,
+                         const int vectors) {
+    source += taps->source;
+    EACH_VECTOR {
+        vec weights[TAPS];
+        EACH_TAP if (t < count) weights[t] = LOAD(filters + taps[t].weight + j * LANES);
+        SOT_UNROLL for (int i = 0; i < pixels + count - 1; i++) {
+            vec x = LOAD(source + i * step + j * LANES);
+            if (count > 1) x = in_register(x);
+            EACH_TAP if (t < count && t <= i && i - t < pixels)
+                sums[i - t][j] = fmadd(x, weights[t], sums[i - t][j]);
+        }
+    }
+}
+
+SOT_INLINE void convolve_tile(const plan *p, tap_list taps, const real *source, int64_t offset,
+                              int64_t channel, const int pixels, const int vectors) {
     const int64_t lanes = min(p->channels - channel, LANES), step = p->step * p->channels;
     const real *filters = p->filters + channel;
     source += channel, offset += channel;
     vec sums[4][4];
     EACH_PIXEL EACH_VECTOR sums[i][j] = splat(0);
-    for (const tap *t = taps; t != taps + count; t++) {
-        const real *from = source + t->source, *weights = filters + t->weight;
-        EACH_VECTOR {
-            vec weight = LOAD(weights + j * LANES);
-            EACH_PIXEL sums[i][j] =
-                fmadd(LOAD(from + i * p->source_step + j * LANES), weight, sums[i][j]);
-        }
-    }
+    const tap *next = taps.first;
+    for (; pixels > 1 && next != taps.lone; next += TAPS)
+        add_taps(sums, next, source, p->source_step, filters, lanes, TAPS, pixels, vectors);
+    for (; next != taps.end; next++)
+        add_taps(sums, next, source, p->source_step, filters, lanes, 1, pixels, vectors);
     const sot_epilogue *e = &p->conv->epilogue;
     const real *scale = e->scale, *bias = e->bias, *addend = e->addend;
     if (scale || bias) EACH_VECTOR {
@@ -125,13 +159,13 @@ SOT_INLINE void convolve_tile(const plan *p, const tap *taps, int64_t count, con
                                       vectors == 1 ? lanes : LANES);
 }
 
-SOT_INLINE void convolve_pixels(const plan *p, const tap *taps, int64_t count, const real *source,
-                                int64_t offset, const int pixels, const int vectors) {
+SOT_INLINE void convolve_pixels(const plan *p, tap_list taps, const real *source, int64_t offset,
+                                const int pixels, const int vectors) {
     int64_t channel = 0;
     for (; channel + vectors * LANES <= p->channels; channel += vectors * LANES)
-        convolve_tile(p, taps, count, source, offset, channel, pixels, vectors);
+        convolve_tile(p, taps, source, offset, channel, pixels, vectors);
     for (; channel < p->channels; channel += LANES)
-        convolve_tile(p, taps, count, source, offset, channel, pixels, 1);
+        convolve_tile(p, taps, source, offset, channel, pixels, 1);
 }
 
 static void convolve_rows(void *context, int64_t begin, int64_t end) {
@@ -139,19 +173,20 @@ static void convolve_rows(void *context, int64_t begin, int64_t end) {
     const sot_conv *c = p->conv;
     tap *down = sot_runtime->scratch(SOT_WORKSPACE, c->h.size * (1 + c->w.size) * sizeof(tap));
     if (!down) return set_failed(&p->failed);
-    tap *taps = down + c->h.size;
+    tap *list = down + c->h.size;
     for (int64_t row = begin; row < end; row++) {
         int64_t down_count =
             list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
         for (const run *r = p->runs; r != p->runs + p->run_count; r++) {
-            const int64_t count = combine_taps(taps, down, down_count, r);
+            const tap_list taps = combine_taps(list, down, down_count, r, p->source_step);
             const real *source = p->source + row / p->height * p->source_image;
             for (int64_t i = 0, pixels; i < r->pixels; i += pixels) {
                 int64_t offset = (row * p->width + r->first + i * p->step) * p->channels;
+                const real *from = source + i * p->source_step;
                 if ((pixels = r->pixels - i < 4 ? 1 : 4) == 4)
-                    convolve_pixels(p, taps, count, source + i * p->source_step, offset, 4, 2);
+                    convolve_pixels(p, taps, from, offset, 4, 2);
                 else
-                    convolve_pixels(p, taps, count, source + i * p->source_step, offset, 1, 4);
+                    convolve_pixels(p, taps, from, offset, 1, 4);
             }
         }
     }
@@ -169,43 +204,66 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
 
 #else
 
-enum { TAPS = 3 }; /* That share each load of the gradient. */
+enum { CACHED_ELEMENTS = 16 << 10 }; /* Of the gradient, which each tap reads again. */
 
-#define EACH_TAP SOT_UNROLL for (int t = 0; t < TAPS; t++)
-
-/* What one run of pixels adds to the gradients of its taps. */
+/* What the same run of pixels in a few rows adds to the gradients of its taps. */
 typedef struct {
     real *sums;
     const real *source, *gradient;
-    const tap *taps;
-    int64_t tap_count, pixels;
+    tap_list taps;
+    int64_t rows, pixels;
 } share;
 
 /* Taps that a tile has to spare repeat the last one, and store the same sum again. */
-SOT_INLINE void correlate_tile(const plan *p, const share *s, int64_t channel, const int vectors) {
+SOT_INLINE void correlate_taps(const plan *p, const share *s, const tap *first, int64_t channel,
+                               const int slides, const int vectors) {
     const int64_t lanes = min(p->channels - channel, LANES);
-    for (int64_t first = 0; first < s->tap_count; first += TAPS) {
-        tap taps[TAPS];
-        vec sums[TAPS][4];
-        EACH_TAP taps[t] = s->taps[min(first + t, s->tap_count - 1)];
-        EACH_TAP EACH_VECTOR sums[t][j] = LOAD(s->sums + taps[t].weight + channel + j * LANES);
-        const real *x = s->source + channel, *gradient = s->gradient + channel;
-        for (int64_t i = s->pixels; i; i--, x += p->source_step, gradient += p->channels)
+    real *totals = s->sums + channel;
+    tap taps[TAPS];
+    vec sums[TAPS][4], x[TAPS][4];
+    EACH_TAP taps[t] = first[slides ? t : min(t, s->taps.end - first - 1)];
+    EACH_TAP EACH_VECTOR sums[t][j] = LOAD(totals + taps[t].weight + j * LANES);
+    for (int64_t row = 0; row < s->rows; row++) {
+        const real *source = s->source + row * p->conv->h.stride * p->source_row + channel;
+        const real *gradient = s->gradient + row * p->width * p->channels + channel;
+        EACH_TAP if (slides && t) EACH_VECTOR
+            x[t][j] = LOAD(source + taps[t - 1].source + j * LANES);
+        for (int64_t i = s->pixels; i; i--, source += p->source_step, gradient += p->channels)
             EACH_VECTOR {
                 const vec dy = in_register(LOAD(gradient + j * LANES));
-                EACH_TAP sums[t][j] = fmadd(LOAD(x + taps[t].source + j * LANES), dy, sums[t][j]);
+                EACH_TAP {
+                    const int is_held = slides && t + 1 < TAPS;
+                    x[t][j] = is_held ? x[t + 1][j] : LOAD(source + taps[t].source + j * LANES);
+                    sums[t][j] = fmadd(x[t][j], dy, sums[t][j]);
+                }
             }
-        real *to = s->sums + channel;
-        EACH_TAP EACH_VECTOR
-            store_upto(to + taps[t].weight + j * LANES, sums[t][j], vectors == 1 ? lanes : LANES);
     }
+    EACH_TAP EACH_VECTOR
+        store_upto(totals + taps[t].weight + j * LANES, sums[t][j], vectors == 1 ? lanes : LANES);
+}
+
+SOT_INLINE void correlate_tile(const plan *p, const share *s, int64_t channel, const int vectors) {
+    for (const tap *next = s->taps.first; next < s->taps.end; next += min(TAPS, s->taps.end - next))
+        if (next < s->taps.lone)
+            correlate_taps(p, s, next, channel, 1, vectors);
+        else
+            correlate_taps(p, s, next, channel, 0, vectors);
 }
 
 static void correlate_run(const plan *p, const share *s) {
     int64_t k = 0;
-    for (; k + 4 * LANES <= p->channels; k += 4 * LANES) correlate_tile(p, s, k, 4);
+    for (; k + PANEL <= p->channels; k += PANEL) correlate_tile(p, s, k, TILE_VECTORS);
     for (; k + 2 * LANES <= p->channels; k += 2 * LANES) correlate_tile(p, s, k, 2);
     for (; k < p->channels; k += LANES) correlate_tile(p, s, k, 1);
+}
+
+/* How many rows from this one, up to `most`, are reached by all the taps; at least one. */
+static int64_t count_alike_rows(const sot_window *h, int64_t row, int64_t most) {
+    int64_t count = 0;
+    while (count < most && row + count < h->out && source_of(h, row + count, 0) >= 0 &&
+           source_of(h, row + count, h->size - 1) >= 0)
+        count++;
+    return max(count, 1);
 }
 
 /* Each part of the rows has a sum of its own, so that the result does not depend on timing. */
@@ -213,20 +271,23 @@ static void correlate_parts(void *context, int64_t begin, int64_t end) {
     plan *p = context;
     const sot_conv *c = p->conv;
     const int64_t rows = c->batch * p->height, size = c->h.size * c->w.size * p->channels;
+    const int64_t cached_rows = CACHED_ELEMENTS / max(p->width * p->channels, 1);
     tap *down = sot_runtime->scratch(SOT_WORKSPACE, c->h.size * (1 + c->w.size) * sizeof(tap));
     if (!down) return set_failed(&p->failed);
-    tap *taps = down + c->h.size;
+    tap *list = down + c->h.size;
     for (int64_t part = begin; part < end; part++) {
         real *sums = p->filters + part * size;
         clear_run(sums, size);
-        for (int64_t row = rows * part / p->parts; row < rows * (part + 1) / p->parts; row++) {
+        const int64_t last = rows * (part + 1) / p->parts;
+        for (int64_t row = rows * part / p->parts, alike; row < last; row += alike) {
+            alike = count_alike_rows(&c->h, row % p->height, min(last - row, cached_rows));
             int64_t down_count =
                 list_taps(down, &c->h, row % p->height, p->source_row, c->w.size * p->channels);
             const real *source = p->source + row / p->height * p->source_image;
             for (const run *r = p->runs; r != p->runs + p->run_count; r++) {
-                const int64_t count = combine_taps(taps, down, down_count, r);
+                const tap_list taps = combine_taps(list, down, down_count, r, p->source_step);
                 const real *gradient = p->image + (row * p->width + r->first) * p->channels;
-                correlate_run(p, &(share){sums, source, gradient, taps, count, r->pixels});
+                correlate_run(p, &(share){sums, source, gradient, taps, alike, r->pixels});
             }
         }
     }
