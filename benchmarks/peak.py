@@ -30,5 +30,5 @@ def peak_flops() -> float:
         spin(_ROUNDS)
         return time.perf_counter() - start
 
-    lanes = toolchain.target().vector_bytes // 4
+    lanes = toolchain.vector_bytes() // 4
     return 2 * lanes * _CHAINS * _ROUNDS / min(seconds() for _ in range(300))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from sot_core import settings
 from sot_core.backends.native.toolchain import loader
 from sot_core.backends.native.toolchain.cache import DiskCache
-from sot_core.backends.native.toolchain.compiler import KERNELS_FOLDER, Target, find_compiler
+from sot_core.backends.native.toolchain.compiler import KERNELS_FOLDER, find_compiler
 from sot_core.backends.native.toolchain.jobs import Job
 
 # Hand-written kernels already sum in an order of their own, so they may also fuse a * b + c.
@@ -103,6 +103,6 @@ def submit(source: str, kernels: Iterable[Kernel] = ()) -> Future[ctypes.CDLL]:
     return _builder().library(source, kernels)
 
 
-def target() -> Target:
-    """The vectors that ``vector.h`` will use. Raises ``BuildError`` if there is no compiler."""
-    return _builder().compiler.result().target
+def vector_bytes() -> int:
+    """The width of the vectors in ``vector.h``. Raises ``BuildError`` without a compiler."""
+    return _builder().compiler.result().vector_bytes

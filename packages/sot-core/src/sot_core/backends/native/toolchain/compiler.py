@@ -30,15 +30,9 @@ _PROCESSOR_FLAGS = (("-march=native",), ("-mcpu=native",), ())
 
 
 @dataclass(frozen=True)
-class Target:
-    vector_bytes: int
-    registers: int
-
-
-@dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
-    target: Target
+    vector_bytes: int
     fingerprint: str
     """Covers all that decides what a source compiles to: compiler, flags, processor and headers."""
 
@@ -95,5 +89,4 @@ def _probe(command: tuple[str, ...]) -> Compiler:
     digest = hashlib.sha256(repr((command, sorted(macros.items()))).encode())
     for header in sorted(KERNELS_FOLDER.glob("*.h")):
         digest.update(header.read_bytes())
-    target = Target(int(macros["SOT_VECTOR_BYTES"]), int(macros["SOT_REGISTERS"]))
-    return Compiler(command, target, digest.hexdigest())
+    return Compiler(command, int(macros["SOT_VECTOR_BYTES"]), digest.hexdigest())
