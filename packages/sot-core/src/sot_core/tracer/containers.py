@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import budgets, lifetimes
+from sot_core.tracer.known import converts_to_number
 from sot_core.tracer.values import (
     DESCRIPTORS,
     SCALARS,
@@ -368,7 +369,9 @@ def index_of(t: Tracer, value: Value) -> Any:
         parts = slice_parts(t, value)
         return slice(*(None if t.is_singleton(part, None) else index_of(t, part) for part in parts))
     if isinstance(value, Tensor):
-        return int(t.recorder.contents(value, "using a tensor as an index"))
+        contents = t.recorder.contents(value, "using a tensor as an index")
+        if contents.size == 1 and converts_to_number(value.node):
+            return int(contents)
     raise unsupported(f"a {t.type_of(value).__name__} as an index")
 
 

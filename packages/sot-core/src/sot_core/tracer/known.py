@@ -5,8 +5,10 @@ Models often branch on ``paddle.shape(x)``, or compute sizes from it. That needs
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
+import warnings
 from typing import Any
 
 import numpy as np
@@ -70,6 +72,21 @@ def as_tensor(contents: Any, value: Value) -> Any:
     """A real tensor, on the assumption that the symbols keep their values."""
     numbers = [specialize(number) for number in contents.ravel().tolist()]
     return paddle.to_tensor(np.array(numbers, value.meta.dtype).reshape(contents.shape))
+
+
+def converts_to_number(value: Value) -> bool:
+    """Whether ``int`` and ``float`` may take it. Paddle asks NumPy, which has become stricter."""
+    return not value.meta.shape or _NUMPY_CONVERTS_ARRAYS
+
+
+def _numpy_converts_arrays() -> bool:
+    with warnings.catch_warnings(), contextlib.suppress(TypeError):
+        warnings.simplefilter("ignore")
+        return int(np.ones(1)) == 1
+    return False
+
+
+_NUMPY_CONVERTS_ARRAYS = _numpy_converts_arrays()
 
 
 def _is_symbolic(number: Any) -> bool:

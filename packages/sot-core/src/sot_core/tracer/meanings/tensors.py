@@ -19,6 +19,7 @@ from sot_core.tracer import devices
 from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import new_dict
 from sot_core.tracer.folding import SIZE, to_real, to_value
+from sot_core.tracer.known import converts_to_number
 from sot_core.tracer.meanings.process import observer
 from sot_core.tracer.meanings.sequences import unpack
 from sot_core.tracer.polyfills import paddle as polyfills
@@ -174,7 +175,10 @@ def _reader(name: str) -> Any:
     method = _MEMBERS[name]
 
     def read(t: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-        numbers = t.recorder.known.of(_tensor(t, tensor).node)
+        node = _tensor(t, tensor).node
+        numbers = t.recorder.known.of(node)
+        if numbers is not None and name in _CONVERSIONS and not converts_to_number(node):
+            raise unsupported(f"{name} of a tensor with dimensions")
         only = numbers.item() if numbers is not None and numbers.size == 1 else None
         if name in ("__int__", "__index__", "item") and type(hint(only)) is int and not args:
             return number(only)
@@ -187,9 +191,10 @@ def _reader(name: str) -> Any:
     return read
 
 
-_NAMES = "__bool__ __int__ __index__ __float__ __complex__ item tolist numpy __array__ __format__"
+_CONVERSIONS = ("__int__", "__index__", "__float__", "__complex__")
+_OTHER_READERS = "__bool__ item tolist numpy __array__ __format__ __str__ __repr__"
 _READERS = {
-    name: _reader(name) for name in (*_NAMES.split(), "__str__", "__repr__") if name in _MEMBERS
+    name: _reader(name) for name in (*_CONVERSIONS, *_OTHER_READERS.split()) if name in _MEMBERS
 }
 for _name_of_reader, _read in _READERS.items():
     if _name_of_reader != "__bool__":
