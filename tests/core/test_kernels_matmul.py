@@ -61,6 +61,16 @@ def test_products_of_any_shape_and_layout_match_numpy(dtype, symbolic):
     program.check()
 
 
+def test_rows_of_whole_cache_lines_match_numpy_wherever_they_start():
+    program = Program()
+    a, memory = program.normal((205, 530)), program.normal(530 * 144 + 32)
+    aligned = -memory.ctypes.data % 64 // memory.itemsize
+    for start, layout in itertools.product((aligned, aligned + 1), ("rows", "columns")):
+        b = memory[start : start + 530 * 144].reshape(530, 144)
+        add_product(program, LAYOUTS[layout](a), b[:, :137], "bias addend relu")
+    program.check()
+
+
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_batches_broadcast(symbolic):
     program = Program(symbolic)

@@ -1,7 +1,7 @@
 /* Matrix products of any size: cuts them among threads, and into blocks that fit the caches.
  *
  * A block of b is packed into panels and stays in the level 2 cache, while a few rows of a at a
- * time, read in place, pass along it. Packing is skipped where too few rows of a would repay it.
+ * time, read in place, pass along it. Packing is skipped where it would not repay itself.
  */
 #include "real.h"
 
@@ -85,6 +85,13 @@ typedef struct {
     int64_t depth, width, band;
 } blocking;
 
+/* Whether a block of b is one run of whole cache lines, with several rows on each page. Panels that
+ * are one line wide gain by packing even so. */
+static int is_as_good_as_packed(const sot_product *p, int64_t width) {
+    const int is_aligned = p->b.row % LINE == 0 && (uintptr_t)p->b.data % 64 == 0;
+    return PANEL > LINE && is_aligned && p->b.row <= min(width, LONG_ROW);
+}
+
 static blocking choose_blocking(const sot_product *p) {
     const int64_t budget = sot_runtime->level2_bytes / 2 / (int64_t)sizeof(real);
     const int64_t small = SMALL_BYTES / sizeof(real);
@@ -102,7 +109,7 @@ static blocking choose_blocking(const sot_product *p) {
     else if (min(plan.depth, p->k) * p->b.row <= small || p->b.row <= PANEL)
         plan.packs_b = 0;
     else if (p->m > FEW_ROWS)
-        plan.packs_b = 1;
+        plan.packs_b = p->m <= SOME_ROWS || !is_as_good_as_packed(p, plan.width);
     else if (p->b.row > LONG_ROW)
         plan.depth = STREAMED_DEPTH, plan.width = even_piece(p->n, 1024, PANEL), plan.packs_a = 0;
     else
