@@ -11,7 +11,7 @@ from sot_core.backends.native.codegen import generate
 from sot_core.backends.native.fusion import fuse
 from sot_core.backends.native.indexing import Buffer, View
 from sot_core.backends.native.partition import Run
-from sot_core.backends.native.saving import choose_saved, recompute_activations
+from sot_core.backends.native.saving import choose_saved, inline_activations
 from sot_core.backends.native.schedule import Schedule
 from sot_core.backends.native.simplify import simplify
 from sot_core.primitives import gradients
@@ -69,7 +69,6 @@ def plan(run: Run) -> Plan:
     if derivative is None:
         return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
 
-    recompute_activations([*results, *checks], grads)
     weights = {node for value, node in run.inputs.items() if value.is_weight}
     draws = {draw.node for draw in run.draws}
     saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, draws, weights)
@@ -78,6 +77,7 @@ def plan(run: Run) -> Plan:
     twins = {node: stand_ins[node] for node in stand_ins.keys() - direct}
     twins.update(zip(recomputed, simplify(recomputed, stand_ins.get)))
     grads = simplify(grads, twins.get)
+    inline_activations(grads)
     forward, views = _forward(run, sources, results, checks, saved, derivative.outputs)
 
     places = {node: place for place, node in enumerate(sources)}

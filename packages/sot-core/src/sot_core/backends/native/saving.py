@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
@@ -12,34 +11,8 @@ from sot_core.backends.native.loops import cost
 from sot_core.backends.native.storing import ALWAYS_IN_MEMORY, beneath_views
 from sot_core.primitives.node import ELEMENTWISE, Node, topological
 
-_MOST_CYCLES, _CYCLES_OF_A_STORE, _CYCLES_OF_A_LOAD = 96, 12, 8
+_MOST_CYCLES, _CYCLES_OF_A_STORE = 96, 12
 _LARGE_OPERAND = 1 << 14
-
-
-def recompute_activations(outputs: Sequence[Node], gradients: Sequence[Node]) -> None:
-    """Has loops compute an activation again, if they have to load what it came from in any case.
-
-    So it is for the ReLU after a batch norm. It rewrites the gradients' nodes in place.
-    """
-    forward = set(topological(outputs))
-    loops = [node for node in topological(gradients, forward) if node.op in ELEMENTWISE]
-    readers: dict[Node, list[Node]] = collections.defaultdict(list)
-    origins: dict[Node, Node] = {}
-    for node in loops:
-        for each in node.inputs:
-            readers[each].append(node)
-    for node in readers:
-        if node in forward and node.op in ELEMENTWISE:
-            sources, cycles = _sources(node, ())
-            large = _large(sources, node)
-            if len(large) == 1 and cycles <= _CYCLES_OF_A_LOAD:
-                origins[node] = large[0]
-    uses = collections.Counter(origins.values())
-    for node, origin in origins.items():
-        if uses[origin] > 1 and node.op in ("where", "maximum", "minimum"):
-            twin = Node(node.op, node.inputs, node.shape, node.dtype)
-            for reader in readers[node]:
-                reader.inputs = tuple(twin if each is node else each for each in reader.inputs)
 
 
 class Choice(NamedTuple):
@@ -93,6 +66,32 @@ def choose_saved(
         else:
             saved[node] = None
     return Choice(list(saved), [node for node in forward if node in direct], recomputed)
+
+
+def inline_activations(gradients: Sequence[Node]) -> None:
+    """Has loops compute a recomputed operand yet again, so that it can go when its kernel is done.
+
+    They have to load what it came from in any case. It rewrites the nodes in place.
+    """
+    nodes = topological(gradients)
+    operands = {beneath_views(each) for node in nodes if node.op in HEAVY for each in node.inputs}
+    origins = {node: _sources(node, ()) for node in operands if node.op in ELEMENTWISE}
+    activations = {
+        node: sources
+        for node, (sources, cycles) in origins.items()
+        if _is_quick_operand(node, sources, cycles) and _large(sources, node)[0].op == "input"
+    }
+
+    def twin(node: Node) -> Node:
+        twins: dict[Node, Node] = {}
+        for each in topological([node], activations[node]):
+            inputs = (twins.get(part, part) for part in each.inputs)
+            twins[each] = Node(each.op, inputs, each.shape, each.dtype, **each.attrs)
+        return twins[node]
+
+    for node in nodes:
+        if node.op in ELEMENTWISE:
+            node.inputs = tuple(twin(each) if each in activations else each for each in node.inputs)
 
 
 def _is_quick_operand(node: Node, sources: Sequence[Node], cycles: int) -> bool:
