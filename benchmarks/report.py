@@ -68,10 +68,10 @@ def step_table(rows: dict[str, Row]) -> str:
 
 def memory_table(rows: dict[str, Row]) -> str:
     def cells(model: str, row: Row) -> list[str]:
-        eager, ours = (row[runner]["peak_bytes"] / 1e6 for runner in ("eager", "sot"))
-        return [model, f"{eager:.1f}", f"{ours:.1f}"]
+        sizes = row["eager"]["peak_bytes"], row["sot"]["peak_bytes"], row["sot"]["code_bytes"]
+        return [model, *(f"{size / 1e6:.1f}" for size in sizes)]
 
-    heads = ["Model", "Eager, MB", "SOT, MB"]
+    heads = ["Model", "Eager, MB", "SOT, MB", "Of which graphs, guards and code"]
     return markdown_table(heads, (cells(*item) for item in rows.items()))
 
 

@@ -131,7 +131,8 @@ def time_steps(runner: str, model: str, mode: str) -> Replies:
 def peak_memory(runner: str, model: str, mode: str) -> Replies:
     """The most memory held during warm steps, beyond the model's own. Needs Linux and glibc.
 
-    It counts all that a runner keeps between steps, such as its graphs and buffers.
+    It counts all that a runner keeps between steps. ``code_bytes`` is the part that is there
+    before any compiled code has run: graphs, guards and code, but no buffers.
     """
 
     def status(field: str) -> int:
@@ -144,14 +145,18 @@ def peak_memory(runner: str, model: str, mode: str) -> Replies:
     workload = PaddleWorkload(runner, model, mode)
     release_free_memory()
     before = status("RssAnon")
-    for _ in range(3):
+    workload.step()
+    workload.settle()
+    release_free_memory()
+    code = status("RssAnon") - before
+    for _ in range(2):
         workload.step()
         workload.settle()
     release_free_memory()
     Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
     for _ in range(3):
         workload.step()
-    yield {"peak_bytes": status("VmHWM") - status("RssFile") - before}
+    yield {"peak_bytes": status("VmHWM") - status("RssFile") - before, "code_bytes": code}
 
 
 def count_flops(runner: str, model: str, mode: str) -> Replies:

@@ -19,7 +19,7 @@ def script(monkeypatch):
 
 def test_the_page_is_filled_from_a_run(script, monkeypatch, tmp_path):
     def figures(seconds):
-        sizes = {"peak_bytes": 5e6, "flops": 8e7, "peak_flops": 1e11}
+        sizes = {"peak_bytes": 5e6, "code_bytes": 1e6, "flops": 8e7, "peak_flops": 1e11}
         return {"step_s": seconds, "ready_s": 1.0, **sizes}
 
     report = script("report")
@@ -31,6 +31,7 @@ def test_the_page_is_filled_from_a_run(script, monkeypatch, tmp_path):
     sections = {name: text for part in report.PARTS.values() for name, text in part("").items()}
     page = report.fill((ROOT / "docs" / "performance.md").read_text(), sections)
     assert page.count("| a<b | 8 | 2 | 1 | 8.00x | 2.00x | 80% | 1.0 | 1.0 |") == 2
+    assert "| a<b | 5.0 | 5.0 | 1.0 |" in page
     assert report.fill(page, sections) == page
     words = list(ElementTree.parse(tmp_path / "performance.svg").getroot().itertext())
     assert words.count("a<b") == words.count("2.00x") == 2
