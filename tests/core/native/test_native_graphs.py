@@ -424,3 +424,17 @@ def test_a_child_compiles_a_graph_that_another_thread_was_building_at_the_fork(m
             os._exit(0)
     builder.join()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == sot_core.stats().native_ops == 2
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("which", [0, 1, 2])
+@pytest.mark.parametrize("change", [paddle.Tensor.set_value, paddle.Tensor.data.__set__])
+def test_an_input_that_is_replaced_without_a_trace_gives_eagers_gradients(which, change):
+    def scenario(jit):
+        inputs = noise(3000, 8, trains=True), noise(8, trains=True), noise(8, 8, trains=True)
+        loss = jit(lambda x, scale, weight: (F.relu(x * scale) @ weight).tanh().mean())(*inputs)
+        change(inputs[which], inputs[which].detach().flip(0))
+        loss.backward()
+        return [each.grad for each in inputs]
+
+    agrees(scenario)

@@ -69,9 +69,8 @@ def plan(run: Run) -> Plan:
     if derivative is None:
         return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
 
-    weights = {node for value, node in run.inputs.items() if value.is_weight}
     draws = {draw.node for draw in run.draws}
-    saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, draws, weights)
+    saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, draws)
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
     stand_ins = {node: prim.placeholder(node.shape, node.dtype) for node in saved}
     twins = {node: stand_ins[node] for node in stand_ins.keys() - direct}

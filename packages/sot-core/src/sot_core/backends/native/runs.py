@@ -22,7 +22,7 @@ from sot_core.sir.graph import Graph, Statement, leaves
 from sot_core.sir.symbols import Expr, Symbol, evaluate, symbols_in
 
 _MOST_BINDINGS = 128
-_version = core.eager.Tensor._inplace_version
+_version, _detach = core.eager.Tensor._inplace_version, core.eager.Tensor.detach
 
 
 def subgraph(run: Run, whole: Graph) -> Graph:
@@ -121,7 +121,8 @@ class CompiledRun:
             return self._replay(*arguments)
         if (derivative := self.derivative) is None:
             return outputs
-        read = [inputs[place] for place in derivative.read]
+        # Detached, since `tensor.data = other` must not reach what the backward pass reads.
+        read = [_detach(inputs[place]) for place in derivative.read]
         tape = _Tape(self, binding, inputs, read, outputs[-1])
         trained = [inputs[place] for place in derivative.inputs]
         autograd.join(tape, trained, tuple([outputs[place] for place in derivative.outputs]))

@@ -23,15 +23,12 @@ class Choice(NamedTuple):
 
 
 def choose_saved(
-    outputs: Sequence[Node],
-    gradients: Sequence[Node],
-    draws: Container[Node],
-    weights: Container[Node],
+    outputs: Sequence[Node], gradients: Sequence[Node], draws: Container[Node]
 ) -> Choice:
-    """Inputs may change before the backward pass, so what is recomputed from one needs a copy.
+    """What is recomputed from an input needs a copy of it, unless it is one of the ``draws``.
 
-    No one can reach the ``draws``, and changing what eager's backward pass reads is an error. But
-    an optimizer changes ``weights`` without a trace, so a weight may be both saved and direct.
+    An optimizer or ``set_value`` may change an input without a trace. A gradient's own formula
+    then reads the new contents, as eager's does, so an input may be both saved and direct.
     """
     forward = dict.fromkeys(topological(outputs))
     needed: set[Node] = set()
@@ -53,8 +50,7 @@ def choose_saved(
         if node in saved or node in direct:
             continue
         sources, cycles = _sources(node, saved)
-        unsaved = [each for each in sources if each not in saved and each not in draws]
-        new = [each for each in unsaved if each in weights or each not in direct]
+        new = [each for each in sources if each not in saved and each not in draws]
         if node in operands and node.inputs:
             is_worthwhile = _is_quick_operand(node, sources, cycles) and not _large(new, node)
         else:
