@@ -124,9 +124,10 @@ def _split(rows, groups):
 
 
 def _pool(shape, x, kind, window):
-    y = np.full(shape, -np.inf if kind == "max" else 0.0)
+    y = np.full(shape, np.finfo("float32").min if kind == "max" else 0, "float64")
     for _, place, source in _taps(window, x.shape, shape):
-        y[place] = (np.maximum if kind == "max" else np.add)(y[place], x[source])
+        old, new = y[place], x[source]
+        y[place] = np.where(old > new, old, new) if kind == "max" else old + new
     return y
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 
 import numpy as np
 import paddle
@@ -68,7 +67,8 @@ ELEMENTWISE = [
     (u * 9).astype("int32").astype("float32") * 5; F.gelu(a, approximate=True)
     F.softmax(a, 0); F.log_softmax(a * 100, axis=0); a.logsumexp(1); F.prelu(a, row, "NC")
     a.max(1); a.min(); a.amax(0, keepdim=True); a.argmax(1), a.argmin(0), a.argmax(); a.sum(0)
-    a.mean()
+    a.mean(); F.hardshrink(a), F.softshrink(a), F.thresholded_relu(a, 1.0, 3.0)
+    a.nan_to_num(math.inf, 2.0); paddle.lerp(a, b, u)
     """),
 ]
 """These also meet NaN, infinity, signed zeros and ties. sqrt and odd powers cannot: Paddle's own
@@ -202,6 +202,12 @@ GENERAL = _lines("""
     F.binary_cross_entropy_with_logits(a, u.detach(), pos_weight=row.exp().detach())
     F.margin_ranking_loss(a, b, u, 0.1), F.bilinear(a, square, t.mT); LAYERS["conv3d"](img[None])
     LAYERS["gru"](q[0], sequence_length=label % 4 + 1)
+    F.softmax(q.masked_fill(q[..., :1] > 0, -math.inf)); F.maxout(img.round(), 2), a.roll(1, [])
+    F.binary_cross_entropy_with_logits(ties, u.detach(), reduction="sum")
+    F.scaled_dot_product_attention(q, kv, kv, dropout_p=0.25, training=False)
+    F.instance_norm(img, weight=gain); paddle.einsum("aj,jB", a, w), paddle.uniform([3])
+    paddle.arange(0, 1000, 0.1) - paddle.arange(10000, dtype="float32") / 10
+    F.interpolate(img[..., :4, :4], [4, 4], data_format="NHWC")
 """)
 
 SPELLINGS = _lines("""
@@ -224,7 +230,7 @@ SPELLINGS = _lines("""
     F.scaled_dot_product_attention(q, kv, kv, is_causal=True); a.repeat_interleave(2, dim=1)
     F.scaled_dot_product_attention(q, kv[:, :, :2], kv[:, :, 2:], square > -1, scale=0.5)
     paddle.meshgrid(row, gain, indexing="xy"); F.conv2d(input=img, weight=filters)
-    a.round(decimals=0)
+    a.round(decimals=0); F.scaled_dot_product_attention(q, kv, kv, scale=0.0)
     F.embedding(cols, w, None, None, 2.0, False), a.take_along_dim(picks, dim=1)
 """)
 """The calls that newer releases also take as PyTorch spells them."""
@@ -262,11 +268,24 @@ def function_of(expression):
     return eval(f"lambda {', '.join(names)}: ({expression})", scope), names
 
 
+INDEXES_A_LATER_AXIS = (
+    "a[:, cols]", "t[:, rows, 1:]", "t[0, :, cols]", "t[:, :, picks]", "t[:, place, cols]",
+    "img[:, [0, 2]]", "img[:, [0, 1], [[1], [2]]]",
+)  # fmt: skip
+
+
+@functools.cache
+def misindexes_transposed_views():
+    """Eager Paddle 3.3 takes the rows of a transposed view where its columns are asked for."""
+    array = np.arange(4, dtype="float32").reshape(2, 2)
+    return paddle.to_tensor(array).T[:, [1, 0]].tolist() != array.T[:, [1, 0]].tolist()
+
+
 def tensors_for(expression, *sizes, special=False, strided=False):
     """Fresh operands. The floats need gradients."""
     arrays, tensors = operands(*sizes, special=special), []
-    # With index tensors or lists on a strided view, Paddle itself goes out of bounds.
-    strided = strided and not re.search(r"assigned|\w\[[^]]*(rows|cols|picks|place|\[)", expression)
+    if strided and any(subscript in expression for subscript in INDEXES_A_LATER_AXIS):
+        strided = not misindexes_transposed_views()
     for array in map(arrays.get, function_of(expression)[1]):
         if strided and array.ndim > 1 and array.dtype.kind == "f":
             tensor = paddle.to_tensor(array.T.copy()).transpose(list(range(array.ndim))[::-1])

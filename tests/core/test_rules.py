@@ -119,6 +119,28 @@ def test_rule_agrees_on_special_values(expression):
     check(expression, tensors_for(expression, 19, 7, special=True))
 
 
+@pytest.mark.parametrize("function", ["max_pool1d", "adaptive_max_pool1d", "maxout"])
+def test_rule_for_a_maximum_of_a_window_treats_nan_as_eager_does(function):
+    operand = "a[None, :18, None]" if function == "maxout" else "a[None, :, :6]"
+    # Paddle's gradient writes out of bounds for a window that has no maximum.
+    with paddle.no_grad():
+        check(f"F.{function}({operand}, 2)", tensors_for("a", 19, 7, special=True))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "k + 2**40",
+        "a.norm(axis=[0, 1])",
+        "F.pairwise_distance(a, a, 2.0, 0.0)",
+        "F.batch_norm(img, shift.detach(), spread.detach(), gain, shift, use_global_stats=False)",
+    ],
+)
+def test_rule_declines_where_eager_departs_from_the_formula(expression):
+    with pytest.raises(Unlowerable):
+        check(expression, tensors_for(expression, 3, 5))
+
+
 @pytest.mark.once
 @pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
 def test_rule_holds_for_other_sizes_than_the_traced_ones(expression):

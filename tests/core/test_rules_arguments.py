@@ -1,5 +1,6 @@
-"""Windows, resizing and subscripts with seeded random arguments, whose corners are many."""
+"""The rules' defaults, and seeded random arguments where the corners are many."""
 
+import inspect
 import random
 import re
 
@@ -8,6 +9,7 @@ from rule_cases import function_of, tensors_for
 from test_rules import check
 
 from sot_core.primitives import Unlowerable
+from sot_core.primitives.rules import table
 
 CHOICES = {
     "size": ["1", "2", "3", "[2, 3]", "[4, 1]"],
@@ -65,3 +67,21 @@ def test_rule_agrees_with_eager_or_declines(template, count=12):
         except AssertionError as error:
             raise AssertionError(expression) from error
     assert compared >= count / 4
+
+
+def numeric_defaults(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    return {p.name: p.default for p in parameters if isinstance(p.default, (int, float))}
+
+
+def test_rules_have_the_defaults_of_the_installed_paddle():
+    compared = 0
+    for path, rule in table._RULES.items():
+        ours, theirs = numeric_defaults(rule), numeric_defaults(table._find(path))
+        for name in ours.keys() & theirs.keys():
+            assert ours[name] == theirs[name], (path, name)
+            compared += 1
+    assert compared > 100

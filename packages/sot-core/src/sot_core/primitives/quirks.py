@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 from paddle import _C_ops
 
 
@@ -62,3 +63,27 @@ def clip_has_slope_at_bounds() -> bool:
 def pow_has_slope_at_zero() -> bool:
     """Whether ``0 ** y`` has a gradient of 0 for ``y``, and ``x ** 0`` for ``x``, and not NaN."""
     return _slope(lambda y: _C_ops.elementwise_pow(_tensor(0), y), 2) == 0
+
+
+@functools.cache
+def hardshrink_keeps_threshold() -> bool:
+    return float(F.hardshrink(_tensor(0.5))[0]) == 0.5
+
+
+@functools.cache
+def softmax_evens_masked_rows() -> bool:
+    """Whether eight float32 logits of minus infinity get equal shares, and not NaN."""
+    return not math.isnan(_C_ops.softmax(_tensor(*[-math.inf] * 8), -1)[0])
+
+
+@functools.cache
+def logit_loss_dips_at_zero() -> bool:
+    """Whether the gradient of the binary cross entropy is too low by 1 for a logit of 0."""
+    return _slope(lambda x: F.binary_cross_entropy_with_logits(x, _tensor(0)), 0) < 0
+
+
+@functools.cache
+def unmasked_attention_always_trains() -> bool:
+    """Whether it applies dropout in spite of ``training=False``. A rate of 1 draws nothing."""
+    x = _tensor(1).reshape([1, 1, 1, 1])
+    return not F.scaled_dot_product_attention(x, x, x, dropout_p=1.0, training=False).item()

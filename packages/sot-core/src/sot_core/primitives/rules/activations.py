@@ -10,15 +10,18 @@ import paddle
 from paddle import _C_ops
 
 from sot_core.primitives import node as prim
+from sot_core.primitives import quirks
 from sot_core.primitives.gradients import sum_to
 from sot_core.primitives.node import Node, cast, reduce, require, where, with_gradient
 from sot_core.primitives.node import elementwise as call
 from sot_core.primitives.rules.arguments import along, axis_of, dtype_or, listed, number, resized
 from sot_core.primitives.rules.arithmetic import clamp, scale
 from sot_core.primitives.rules.table import lowers
+from sot_core.sir.symbols import same
 
 _LOWEST_LOGIT = -64
 """Paddle's CPU kernels raise what is further below a row's maximum to this."""
+_VECTOR_LENGTH = 8
 
 
 def _not_in_place(inplace: Any) -> None:
@@ -150,15 +153,22 @@ def swiglu(x: Node, y: Node | None = None) -> Node:
     return silu(gate) * value
 
 
-def _shifted(x: Node, axis: int) -> Node:
+def _shifted(x: Node, axis: int, *, evens_masked_rows: bool = False) -> Node:
     require(x.ndim and x.shape[axis] > 0, "a softmax of nothing")
-    return call("maximum", x - reduce("max", x, [axis]), _LOWEST_LOGIT)
+    largest = reduce("max", x, [axis])
+    if evens_masked_rows:
+        # Only Paddle's vector code does: one element past the last whole vector makes all NaN.
+        is_whole = prim.constant(x.shape[axis] % _VECTOR_LENGTH, "int64").eq(0)
+        largest = where(is_whole & largest.eq(-math.inf), 0, largest)
+    return call("maximum", x - largest, _LOWEST_LOGIT)
 
 
 @lowers("F.softmax _C_ops.softmax")
 def softmax(x: Node, axis: int = -1, dtype: Any = None) -> Node:
     axis, x = axis_of(axis, x.ndim), cast(x, dtype_or(dtype, x.dtype))
-    powers = call("exp", _shifted(x, axis))
+    is_vectorised = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
+    evens_masked_rows = is_vectorised and quirks.softmax_evens_masked_rows()
+    powers = call("exp", _shifted(x, axis, evens_masked_rows=evens_masked_rows))
     y = powers * (1 / reduce("sum", powers, [axis]))
     return with_gradient(y, [x], lambda g: [(g - reduce("sum", g * y, [axis])) * y], softmax=axis)
 

@@ -84,6 +84,10 @@ def dtype_or(given: Any, default: str | None = None) -> str:
     return (default or default_float()) if given is None else dtype_name(given)
 
 
+def dtype_of_number(value: Any) -> str:
+    return {bool: "bool", int: "int64", float: default_float()}[type(hint(value))]
+
+
 def floating(x: Node) -> Node:
     return x if x.dtype in FLOATS else prim.cast(x, "float32")
 

@@ -11,11 +11,18 @@ import numpy as np
 
 from sot_core.primitives import node as prim
 from sot_core.primitives import quirks
-from sot_core.primitives.dtypes import default_float, dtype_name
+from sot_core.primitives.dtypes import dtype_name
 from sot_core.primitives.gradients import extremum_gradients, sum_to
 from sot_core.primitives.node import FLOATS, Node, cast, constant, require, where, with_gradient
 from sot_core.primitives.node import elementwise as call
-from sot_core.primitives.rules.arguments import DataDependent, floating, number, promote, scalar
+from sot_core.primitives.rules.arguments import (
+    DataDependent,
+    dtype_of_number,
+    floating,
+    number,
+    promote,
+    scalar,
+)
 from sot_core.primitives.rules.table import Rule, lowers
 from sot_core.sir.symbols import Expr, hint
 
@@ -132,7 +139,8 @@ def _arithmetic(op: str, x: Any, y: Any) -> Node:
     if not (isinstance(x, Node) and isinstance(y, Node)) and left.dtype not in FLOATS:
         # Paddle passes the number through a double.
         given = y if isinstance(x, Node) else x
-        require(abs(given) <= 2**53, "the number is too large to be exact")
+        largest = 2**53 if left.dtype == "int64" else 2**31 - 1
+        require(abs(given) <= largest, "the number is too large to be exact")
     return call(op, left, right)
 
 
@@ -245,18 +253,16 @@ for _op in ("and", "or", "xor"):
 def select(condition: Node, x: Any = None, y: Any = None) -> Node:
     if x is None and y is None:
         raise DataDependent("paddle.where of a condition alone")
-    kinds = {bool: "bool", int: "int64", float: default_float()}
     x, y = (
-        each if isinstance(each, Node) else scalar(each, kinds[type(hint(each))]) for each in (x, y)
+        each if isinstance(each, Node) else scalar(each, dtype_of_number(each)) for each in (x, y)
     )
     return where(condition, *promote(x, y))
 
 
 @lowers("masked_fill _C_ops.masked_fill")
 def masked_fill(x: Node, mask: Node, value: Any) -> Node:
-    return where(
-        mask, cast(value, x.dtype) if isinstance(value, Node) else scalar(value, x.dtype), x
-    )
+    value = cast(value, x.dtype) if isinstance(value, Node) else scalar(value, x.dtype)
+    return where(mask, value, x)
 
 
 @lowers("clip clamp _C_ops.clip")
@@ -289,7 +295,7 @@ def clamp(x: Node, low: Any, high: Any) -> Node:
 
 @lowers("lerp")
 def lerp(x: Node, y: Node, weight: Any) -> Node:
-    return x + (y - x) * weight
+    return x + (y - x) * (prim.detach(weight) if isinstance(weight, Node) else weight)
 
 
 @lowers("add_n")
@@ -301,5 +307,6 @@ def add_n(inputs: Any) -> Node:
 def nan_to_num(x: Node, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Node:
     largest = float(np.finfo("float32").max)
     require(x.dtype == "float32", "the defaults for other dtypes vary")
-    y = where(x.eq(math.inf), largest if posinf is None else posinf, where(x.ne(x), nan, x))
-    return where(x.eq(-math.inf), -largest if neginf is None else neginf, y)
+    x = where(x.ne(x), nan, x)
+    x = where(x.eq(math.inf), largest if posinf is None else posinf, x)
+    return where(x.eq(-math.inf), -largest if neginf is None else neginf, x)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sot_core.primitives import node as prim
+from sot_core.primitives import quirks
 from sot_core.primitives.node import Node, cast, narrow, require, reshape, swap_last, where
 from sot_core.primitives.node import elementwise as call
 from sot_core.primitives.rules.arguments import (
@@ -24,6 +25,7 @@ from sot_core.primitives.rules.products import linear, matmul
 from sot_core.primitives.rules.rearranging import as_format, channels_first, concat, split
 from sot_core.primitives.rules.reductions import p_norm, sum_
 from sot_core.primitives.rules.table import lowers
+from sot_core.primitives.rules.windows import max_pool
 
 
 def _at_least(x: Node, ndim: int) -> Node:
@@ -34,20 +36,30 @@ lowers("hstack")(lambda x: concat([_at_least(part, 1) for part in x], int(x[0].n
 lowers("vstack row_stack")(lambda x: concat([_at_least(part, 2) for part in x]))
 lowers("Tensor.split_with_sizes")(lambda x, split_sizes, axis=0: split(x, split_sizes, axis))
 lowers("Tensor.__rmatmul__")(lambda x, y: matmul(y, x))
-lowers("F.hardshrink")(lambda x, threshold=0.5: x * cast(abs(x) > threshold, x.dtype))
 lowers("stanh")(lambda x, scale_a=0.67, scale_b=1.7159: call("tanh", x * scale_a) * scale_b)
 lowers("isposinf")(lambda x: x.eq(math.inf))
 lowers("isneginf")(lambda x: x.eq(-math.inf))
 
 
+def _masked(x: Node, is_kept: Node) -> Node:
+    """Paddle multiplies by the mask, so an infinity that is dropped leaves NaN."""
+    return x * cast(is_kept, x.dtype)
+
+
+@lowers("F.hardshrink")
+def hardshrink(x: Node, threshold: float = 0.5) -> Node:
+    is_closed = quirks.hardshrink_keeps_threshold()
+    return _masked(x, abs(x) >= threshold if is_closed else abs(x) > threshold)
+
+
 @lowers("F.softshrink")
 def softshrink(x: Node, threshold: float = 0.5) -> Node:
-    return where(x > threshold, x - threshold, where(x < -threshold, x + threshold, x * 0))
+    return _masked(x - threshold, x > threshold) + _masked(x + threshold, x < -threshold)
 
 
 @lowers("F.thresholded_relu")
 def thresholded_relu(x: Node, threshold: float = 1.0, value: float = 0.0) -> Node:
-    return where(x > threshold, x, value)
+    return _masked(x, x > threshold) + cast(x <= threshold, x.dtype) * value
 
 
 @lowers("compat.split")
@@ -125,6 +137,7 @@ def label_smooth(label: Node, prior_dist: Node | None = None, epsilon: float = 0
 def pairwise_distance(
     x: Node, y: Node, p: float = 2.0, epsilon: float = 1e-6, keepdim: bool = False
 ) -> Node:
+    require(epsilon != 0, "without an epsilon, Paddle's gradient for equal points is NaN")
     gaps = x - y + epsilon
     distance = p_norm(gaps, p, [gaps.ndim - 1])
     return distance if keepdim else reshape(distance, gaps.shape[:-1])
@@ -148,11 +161,8 @@ def local_response_norm(
 
 @lowers("F.maxout")
 def maxout(x: Node, groups: int, axis: int = 1) -> Node:
-    """Of equal candidates, the first gets the gradient."""
     last = move_axis(x, axis, -1)
-    parts = reshape(last, (*last.shape[:-1], last.shape[-1] // groups, groups))
-    best = narrow(parts, x.ndim, 0, 1)
-    for index in range(1, groups):
-        candidate = narrow(parts, x.ndim, index, 1)
-        best = where(candidate > best, candidate, best)
-    return move_axis(reshape(best, parts.shape[:-1]), -1, axis)
+    *others, channels = last.shape
+    require(channels % groups == 0, "the groups do not divide the channels")
+    best = max_pool(reshape(last, [1, math.prod(others), channels]), groups)
+    return move_axis(reshape(best, [*others, channels // groups]), -1, axis)

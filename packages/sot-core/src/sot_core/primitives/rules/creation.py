@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from sot_core.primitives import node as prim
 from sot_core.primitives.dtypes import category, default_float
 from sot_core.primitives.node import Node, cast, constant, iota, require, where
 from sot_core.primitives.rules.arguments import (
+    dtype_of_number,
     dtype_or,
     integer,
     number,
@@ -35,10 +37,6 @@ def _plain(options: dict[str, Any]) -> None:
     require(not unknown, f"{', '.join(unknown)} is not compiled")
 
 
-def _kind(value: Any) -> str:
-    return {bool: "bool", int: "int64", float: default_float()}[type(hint(value))]
-
-
 @lowers("full _C_ops.full")
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, device: Any = None, **options: Any
@@ -46,10 +44,8 @@ def full(
     _plain(options)
     if isinstance(fill_value, Node):
         fill_value, dtype = prim.detach(fill_value), dtype_or(dtype)
-    return prim.broadcast(
-        scalar(fill_value, (_kind(fill_value) if dtype is None else dtype_or(dtype))),
-        shape_of(shape),
-    )
+    dtype = dtype_of_number(fill_value) if dtype is None else dtype_or(dtype)
+    return prim.broadcast(scalar(fill_value, dtype), shape_of(shape))
 
 
 @lowers("full_like _C_ops.full_like")
@@ -120,7 +116,17 @@ def arange(
     require(length >= 0, "a range runs backwards")
     if is_whole:
         return cast(iota(length) * step + start, dtype)
-    return iota(length, dtype) * step + start
+    terms = float(start), float(step)
+    if all((each * 256).is_integer() for each in terms) and abs(first) + abs(last) < 2**15:
+        return iota(length, dtype) * step + start  # Nothing is rounded.
+    return prim.drawn([length], dtype, _stepping, *terms, length, dtype)
+
+
+def _stepping(start: float, step: float, length: int, dtype: str) -> Any:
+    """Paddle adds the step again and again, and the roundings pile up."""
+    terms = np.full(length, step, dtype)
+    terms[:1] = start
+    return _from_numbers(terms.cumsum(), dtype)
 
 
 @lowers("linspace")
@@ -165,7 +171,7 @@ def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bo
     if isinstance(data, Node):
         return cast(prim.detach(data), dtype_or(dtype, data.dtype))
     require(not any(isinstance(leaf, Node) for leaf in leaves(data)), "a list of tensors")
-    return literal(data, dtype_or(dtype, max(map(_kind, leaves(data)), key=category)))
+    return literal(data, dtype_or(dtype, max(map(dtype_of_number, leaves(data)), key=category)))
 
 
 @lowers("assign")
@@ -195,8 +201,10 @@ lowers("randn standard_normal")(_random(paddle.randn))
 
 
 @lowers("uniform")
-def uniform(shape: Any, dtype: Any = None, min: Any = -1.0, max: Any = 1.0, seed: int = 0) -> Node:
+def uniform(shape: Any, dtype: Any = None, min: Any = None, max: Any = 1.0, seed: int = 0) -> Node:
     shape, dtype = shape_of(shape), dtype_or(dtype)
+    if min is None:  # -1 in some releases, and 0 in others.
+        min = inspect.signature(paddle.uniform).parameters["min"].default
     bounds = number(min, "a bound"), number(max, "a bound")
     return prim.drawn(shape, dtype, paddle.uniform, shape, dtype, *bounds, seed)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sot_core.primitives import node as prim
+from sot_core.primitives import quirks
 from sot_core.primitives.node import Node, cast, reduce, require, reshape, where, with_gradient
 from sot_core.primitives.node import elementwise as call
 from sot_core.primitives.rules.activations import log_softmax, relu
@@ -72,14 +73,17 @@ def binary_cross_entropy(
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 
-def _with_logits(logit: Node, label: Node, emphasis: Node | float = 1) -> Node:
-    """``emphasis`` weighs the part of the loss that a positive example pays."""
+def _with_logits(logit: Node, label: Node, pos_weight: Node | None = None) -> Node:
     _alike(logit, label)
+    emphasis = 1 if pos_weight is None else label * (pos_weight - 1) + 1
     surprise = call("log", call("exp", -abs(logit)) + 1) + call("maximum", -logit, 0)
     loss, is_ignored = (1 - label) * logit + surprise * emphasis, label.eq(-100)
 
     def backward(g: Node) -> list[Node]:
-        return [where(is_ignored, 0, g * (1 - label - call("sigmoid", -logit) * emphasis))]
+        slope = 1 - label - call("sigmoid", -logit) * emphasis
+        if pos_weight is None and quirks.logit_loss_dips_at_zero():
+            slope = where(logit.eq(0), slope - 1, slope)
+        return [where(is_ignored, 0, g * slope)]
 
     return with_gradient(where(is_ignored, 0, loss), [logit], backward)
 
@@ -92,7 +96,7 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Node | None = None,
 ) -> Node:
-    loss = _with_logits(logit, label, 1 if pos_weight is None else label * (pos_weight - 1) + 1)
+    loss = _with_logits(logit, label, pos_weight)
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 

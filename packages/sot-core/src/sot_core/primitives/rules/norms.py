@@ -79,6 +79,7 @@ def batch_norm(
         shift = -(old_mean * scale) if bias is None else bias - old_mean * scale
         return x * along(scale, axis, x.ndim) + along(shift, axis, x.ndim)
 
+    require(training, "outside training, Paddle's gradient is that of the running statistics")
     axes = [each for each in range(x.ndim) if each != axis]
     require(count(x, axes) > 1, "Paddle passes a batch of one element through")
     y, mean, variance = _standardised(x, _over(axes), epsilon)
@@ -133,6 +134,8 @@ def instance_norm(
     data_format: str = "NCHW",
 ) -> Node:
     """Paddle ignores the running statistics and the format."""
+    if weight is None or bias is None:  # Both get a gradient, or neither does.
+        weight, bias = (None if each is None else prim.detach(each) for each in (weight, bias))
     return _per_channel(_standardised(x, _over(range(2, x.ndim)), eps)[0], weight, bias)
 
 
@@ -167,7 +170,7 @@ def batch_norm_kernel(
 ) -> Written:
     is_global = bool(use_global_stats or (is_test and not trainable_statistics))
     done = batch_norm(
-        x, mean, variance, weight, bias, False, momentum, epsilon, data_format, is_global
+        x, mean, variance, weight, bias, not is_test, momentum, epsilon, data_format, is_global
     )
     y, writes = done if isinstance(done, Written) else (done, {})
     return Written([y, *(prim.scratch() for _ in range(5))], writes)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sot_core.primitives import node as prim
+from sot_core.primitives import quirks
 from sot_core.primitives.node import Node, permute, reduce, require, reshape, swap_last, where
 from sot_core.primitives.rules.activations import dropout, softmax
 from sot_core.primitives.rules.arguments import positions
@@ -21,14 +22,10 @@ def matmul(x: Node, y: Node, transpose_x: bool = False, transpose_y: bool = Fals
     rows, columns = left.shape[-2:-1] * (x.ndim > 1), right.shape[-1:] * (y.ndim > 1)
     if right.ndim == 2:
         # One tall product, whose gradient for the right side needs no sum over the batch.
-        tall = reshape(left, [_product(left.shape[:-1]), left.shape[-1]])
+        tall = reshape(left, [math.prod(left.shape[:-1]), left.shape[-1]])
         return reshape(tall @ right, left.shape[:-2] + rows + columns)
     product = left @ right
     return reshape(product, product.shape[:-2] + rows + columns)
-
-
-def _product(sizes: Any) -> Any:
-    return math.prod(sizes)
 
 
 @lowers("F.linear _C_ops.linear")
@@ -53,7 +50,7 @@ lowers("outer")(lambda x, y: reshape(x, [x.size, 1]) * reshape(y, [1, y.size]))
 
 @lowers("einsum")
 def einsum(equation: str, *operands: Node) -> Node:
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    inputs, arrow, output = equation.lower().replace(" ", "").partition("->")
     terms = inputs.split(",")
     require(len(terms) == len(operands), "the equation does not fit the operands")
     extra = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands)]
@@ -62,6 +59,7 @@ def einsum(equation: str, *operands: Node) -> Node:
     if not arrow:
         output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     output = output.replace("...", batch)
+    require(len(set(output)) == len(output), "a diagonal is not compiled")
     for term, x in zip(terms, operands):
         require(len(set(term)) == len(term) == x.ndim, "a diagonal is not compiled")
 
@@ -88,7 +86,7 @@ def _contract(left: str, x: Node, right: str, y: Node, needed: str) -> tuple[str
         return [node.shape[labels.index(label)] for label in group]
 
     def matrices(labels: str, node: Node, first: list[str], second: list[str]) -> Node:
-        merged = [_product(sizes(labels, node, group)) for group in (first, second)]
+        merged = [math.prod(sizes(labels, node, group)) for group in (first, second)]
         ordered = permute(node, [labels.index(label) for label in batch + first + second])
         return reshape(ordered, sizes(labels, node, batch) + merged)
 
@@ -123,7 +121,9 @@ def attention(
     q, k, v = (permute(each, [0, 2, 1, 3]) for each in (query, key, value))
     require(q.shape[1] % k.shape[1] == 0, "the heads do not match")
     k, v = (repeat_axis(each, 1, 1, q.shape[1] // k.shape[1]) for each in (k, v))
-    scale = q.shape[3] ** -0.5 if scale is None else scale
+    scale = scale or q.shape[3] ** -0.5
+    if not training and dropout_p != 0 and attn_mask is None:
+        training = quirks.unmasked_attention_always_trains()
     is_dropping = training and dropout_p != 0
     if is_causal:
         require(attn_mask is None and q.shape[2] == k.shape[2], "this causal mask is not compiled")

@@ -220,7 +220,7 @@ def flip(x: Node, axis: Any) -> Node:
 
 @lowers("roll")
 def roll(x: Node, shifts: Any, axis: Any = None) -> Node:
-    if axis is None:
+    if axis is None or not listed(axis):
         return prim.reshape(roll(prim.reshape(x, [x.size]), shifts, 0), x.shape)
     for shift, each in zip(integers(shifts, "a shift"), _axes(axis, x.ndim)):
         size = x.shape[each]
@@ -268,9 +268,8 @@ def pad(
     shape = list(x.shape)
     for axis, (before, after) in zip(axes, pairs):
         starts[axis], shape[axis] = before, before + shape[axis] + after
-    return prim.pad(
-        x, starts, shape, [1] * x.ndim, scalar(number(value, "a value"), x.dtype).attrs["value"]
-    )
+    filling = scalar(number(value, "a value"), x.dtype).attrs["value"]
+    return prim.pad(x, starts, shape, [1] * x.ndim, filling)
 
 
 def _extended(x: Node, axis: int, before: Size, after: Size, mode: str) -> Node:

@@ -140,9 +140,9 @@ def p_norm(x: Node, p: Any, axes: Sequence[int]) -> Node:
 
 @lowers("norm linalg.norm")
 def norm(x: Node, p: Any = None, axis: Any = None, keepdim: bool = False) -> Node:
-    axes, is_euclidean = axes_of(axis, x.ndim), p is None or p == "fro"
-    require(is_euclidean or axis is None or len(axes) == 1, "a matrix norm is not compiled")
-    return _finish(p_norm(x, 2 if is_euclidean else p, axes), axes, keepdim)
+    axes = axes_of(axis, x.ndim)
+    require(p == "fro" or axis is None or len(axes) == 1, "a matrix norm is not compiled")
+    return _finish(p_norm(x, 2 if p is None or p == "fro" else p, axes), axes, keepdim)
 
 
 @lowers("linalg.vector_norm")

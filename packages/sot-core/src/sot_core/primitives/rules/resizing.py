@@ -46,7 +46,7 @@ def interpolate(
     sizes = integers(size)
     require(len(sizes) == x.ndim - 2 and all(n > 0 for n in sizes), "the sizes do not fit")
     if sizes == list(x.shape[2:]):
-        return x
+        return as_format(x, data_format)
     # The last axis is the slow one to gather along, so it goes while the image is smallest.
     for axis in range(x.ndim - 1, 1, -1):
         old, new, scale = x.shape[axis], sizes[axis - 2], scales[axis - 2]

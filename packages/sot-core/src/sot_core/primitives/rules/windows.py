@@ -233,4 +233,5 @@ def _averaged(x: Node, axis: int, count: Size) -> Node:
 def adaptive_max_pool(x: Node, output_size: Any, return_mask: bool = False) -> Node:
     bins = _bins(x, output_size)
     require(all(n % count == 0 for n, count in zip(x.shape[2:], bins)), "the windows are uneven")
+    x = where(x.ne(x), -math.inf, x)  # Unlike in plain pooling, NaN never wins.
     return max_pool(x, [n // count for n, count in zip(x.shape[2:], bins)], None, 0, return_mask)
