@@ -4,7 +4,7 @@ import os
 
 import paddle
 
-from sot_core.inference.static import static_program
+from sot_core.backends.static.mode import static_program
 
 
 def test_paddle_is_in_the_requested_mode():

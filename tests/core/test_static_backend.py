@@ -8,7 +8,7 @@ import pytest
 
 import sot_core
 from sot_core.backends.static import programs
-from sot_core.inference.static import static_program
+from sot_core.backends.static.mode import static_program
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import paddle
 
+from sot_core.backends.static.mode import exclusive_static_mode, static_program
 from sot_core.inference.probe import silenced_warnings
-from sot_core.inference.static import exclusive_static_mode, static_program
 from sot_core.primitives.dtypes import dtype_name
 from sot_core.sir.graph import Graph, Statement, Value, leaves, map_leaves
 
