@@ -57,6 +57,29 @@ def test_a_model_runs_at_another_batch_size(name, tmp_path):
     assert_same(model(x), wanted, 1e-5)
 
 
+def doubles(x):
+    x.add_(x)
+    return x, x + 1
+
+
+def assigns(x):
+    x[0] = 7
+    return x
+
+
+def reshapes(x):
+    x.unsqueeze_(0)
+    return x
+
+
+@pytest.mark.parametrize("function", [doubles, assigns, reshapes])
+def test_an_argument_that_is_changed_is_returned_as_changed(function, tmp_path):
+    example, x = paddle.ones([3, 4]), paddle.randn([7, 4])
+    model = saved(function, (example,), tmp_path, dynamic_axes={0: [0]})
+    assert_same(model(x.clone()), function(x.clone()))
+    assert_same(example, paddle.ones([3, 4]))
+
+
 @pytest.mark.parametrize("batch", [1, 4])
 def test_a_layer_is_saved_for_evaluation_and_left_as_it_was(batch, tmp_path):
     layer = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1D(4), nn.Dropout(), nn.Flatten())

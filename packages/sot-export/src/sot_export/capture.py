@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -34,7 +34,7 @@ class Call:
     results: list[Any]
     """The tensors that the function returned, out of any containers."""
     outputs: list[Value | None]
-    """The graph's value for each result, unless the result existed before the call."""
+    """The graph's value for each result, unless the graph neither made nor changed it."""
 
 
 def tensors_in(structure: Any) -> list[Any]:
@@ -73,11 +73,19 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], axes: Sequence[Axis]) -
         return [capturer(args), capturer(_resized(args, _other_sizes(fn, args, axes)))]
 
 
+class _Run(NamedTuple):
+    graph: Graph
+    inputs: Sequence[Any]
+    made: dict[int, tuple[Value, Any]]
+    """The value and the contents of each output and each changed input, by the ``id`` of the
+    tensor that the function holds."""
+
+
 class _Capturer:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
         self._translated = translate_afresh(fn, self._backend, full_graph=True)
-        self._runs: list[tuple[Graph, Sequence[Any], Sequence[Any]]] = []
+        self._runs: list[_Run] = []
 
     def __call__(self, args: list[Any]) -> Call:
         self._runs.clear()
@@ -87,9 +95,8 @@ class _Capturer:
             problem = f"{self._name} cannot be saved as one model, because its graph breaks:"
             raise ExportError(f"{problem}\n{error}") from None
         if len(self._runs) > 1:
-            raise error_at(self._runs[1][0].statements[0], "a second graph begins here")
-        graph, inputs, outputs = self._runs[0] if self._runs else (Graph((), (), ()), (), ())
-        values = {id(real): value for value, real in zip(graph.outputs, outputs)}
+            raise error_at(self._runs[1].graph.statements[0], "a second graph begins here")
+        graph, inputs, made = self._runs[0] if self._runs else _Run(Graph((), (), ()), (), {})
         results = list(_flattened(returned))
         for result in results or [None]:
             if not isinstance(result, paddle.Tensor):
@@ -97,13 +104,20 @@ class _Capturer:
                     f"{self._name} returns a {type(result).__name__}, but a saved model can only "
                     "return tensors, alone or in lists, tuples, dicts and dataclasses"
                 )
-        return Call(args, graph, inputs, results, [values.get(id(each)) for each in results])
+        outputs, contents = zip(*(made.get(id(each), (None, each)) for each in results))
+        return Call(args, graph, inputs, list(contents), list(outputs))
 
     def _backend(self, graph: Graph, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        written = {value.storage for each in graph.statements for value in each.mutates}
+
         def run(*inputs: Any) -> Any:
             with graph.rehearsal(inputs) as stand_ins:
                 outputs = graph.replay(*stand_ins)
-            self._runs.append((graph, inputs, outputs))
+            made = {id(real): (value, real) for value, real in zip(graph.outputs, outputs)}
+            for value, real, stand_in in zip(graph.inputs, inputs, stand_ins):
+                if isinstance(value, Value) and value in written:
+                    made[id(real)] = value, stand_in
+            self._runs.append(_Run(graph, inputs, made))
             return outputs
 
         return run
