@@ -74,6 +74,7 @@ def test_an_eager_script_is_translated_and_reported_although_it_fails(tmp_path):
         (["explain", "train.py", "--html", "train.py"], "it is the input"),
         (["explain", "train.py", "--html", "."], "it is a folder"),
         (["explain", "train.py", "--json", "train.py/report"], "train.py is not a folder"),
+        (["explain", "train.py", "--json", "out", "--html", "./out"], "the same file"),
         (["explain", "train.py", "--epochs", "3"], "--epochs"),
         (["show", "train.py"], "not a report"),
         ([], "required"),

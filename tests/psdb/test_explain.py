@@ -183,6 +183,14 @@ def test_what_is_no_report_is_refused(text, complaint, tmp_path):
         psdb.load_report(tmp_path / "file")
 
 
+@pytest.mark.parametrize("part", ["graphs", "breaks", "fallbacks", "recompiles"])
+def test_a_report_with_a_field_of_the_wrong_type_is_refused(part):
+    document = json.loads((SAMPLES / "version_1.json").read_text())
+    document[part][0]["lineno"] = "seven"
+    with pytest.raises(ValueError, match=r"damaged.*lineno is no int"):
+        psdb.Report.from_json(json.dumps(document))
+
+
 def test_a_place_that_cannot_be_written_is_a_clear_error(report, tmp_path):
     (tmp_path / "file").write_text("")
     with pytest.raises(OSError, match="file is not a folder"):

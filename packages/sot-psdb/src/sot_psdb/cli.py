@@ -33,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             outputs[kind] = path.absolute()
             if problem := _problem_with(outputs[kind], source):
                 parser.error(f"cannot write {path}: {problem}")
+    if len({path.resolve() for path in outputs.values()}) < len(outputs):
+        parser.error("--html and --json name the same file")
     try:
         if options.command == "show":
             report, status = load_report(source), 0

@@ -20,6 +20,7 @@ REPORT_VERSION = 1
 
 _FORMAT = "sot-psdb report"
 _EMBEDDED = re.compile(r'<script type="application/json" id="report">(.*?)</script>', re.DOTALL)
+_JSON_TYPES: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "list[str]": list}
 
 
 @dataclass(repr=False)
@@ -137,7 +138,11 @@ def load_report(path: str | os.PathLike[str]) -> Report:
 
 
 def _build(kind: Any, entries: dict[str, Any]) -> Any:
-    return kind(**{each.name: entries[each.name] for each in dataclasses.fields(kind)})
+    fields = dataclasses.fields(kind)
+    for each in fields:
+        if not isinstance(entries[each.name], _JSON_TYPES.get(str(each.type), object)):
+            raise TypeError(f"{each.name} is no {each.type}")
+    return kind(**{each.name: entries[each.name] for each in fields})
 
 
 def _graph_from_json(entries: dict[str, Any]) -> CapturedGraph:
@@ -155,7 +160,8 @@ def _break_from_json(entries: dict[str, Any]) -> Break:
         reason = _reason_class(entries["wrapper"])(reason, calls)
     elif isinstance(reason, reasons.InlineCallBreak):
         reason.calls = tuple(calls)
-    return Break(entries["filename"], entries["lineno"], reason, entries["runs"])
+    found: Break = _build(Break, entries | {"reason": reason})
+    return found
 
 
 def _reason_class(name: str) -> Any:
