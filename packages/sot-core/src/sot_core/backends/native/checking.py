@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from sot_core.backends.native.indexing import estimate
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.tensors import from_array
 from sot_core.inference.probe import restored_random_state
@@ -26,6 +28,7 @@ _FLIPS = 0.005
 _FAR_WORSE = 8
 _NUDGE = 2.0**-22
 _LARGEST_SAMPLE = 1 << 17
+_WORTH_RELEASING = 1 << 19
 
 
 class _Observed(NamedTuple):
@@ -45,7 +48,9 @@ def disagreement(
         eager = _observe(run, graph.replay, arguments)
     except Exception as error:
         raise CannotReplay from error
+    _release_heap(run)
     native = _observe(run, compiled, arguments)
+    _release_heap(run)
     suspects = list(_differences(native, eager))
     if not suspects:
         return None
@@ -58,6 +63,14 @@ def disagreement(
             exact = _observe(run, _in_float64(graph).replay, arguments, widen=True)
             suspects = _far_worse(suspects, native, eager, exact)
     return f"{suspects[0]} differs from replay's" if suspects else None
+
+
+def _release_heap(run: Run) -> None:
+    """glibc would keep the pages of replay's tensors for good, though compiled code has its own."""
+    values = [*run.inputs, *(value for each in run.statements for value in each.outputs)]
+    elements = sum(estimate(value.meta.shape) for value in values)
+    if elements >= _WORTH_RELEASING and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _far_worse(
