@@ -11,7 +11,12 @@
 
 #define SOT_EXPORT __attribute__((visibility("default")))
 #define SOT_INLINE static inline __attribute__((always_inline))
+/* Given a count, clang unrolls before it inlines, and then keeps a tile's sums in memory. */
+#if defined(__clang__)
+#define SOT_UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define SOT_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #ifndef SOT_VECTOR_BYTES
 #if defined(__AVX512F__)
