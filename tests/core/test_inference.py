@@ -181,3 +181,17 @@ def test_a_known_tensor_of_sizes_is_replaced_by_them(assumed):
 def test_only_paddles_tensor_operators_have_a_name():
     assert operator_name(paddle.sin) == "paddle.sin"
     assert [operator_name(f) for f in (paddle.seed, paddle.save, T.item, len, np.sin)] == [None] * 5
+
+
+@pytest.mark.parametrize("ignored", [0, 1])
+def test_nll_loss_is_never_probed_with_labels_that_it_ignores(ignored):
+    """Paddle would write past the end of its result."""
+    labels = []
+
+    def spy(x, label, **options):
+        labels.extend(label.tolist())
+        return F.nll_loss(x, label)
+
+    args = tensor(6, 3), tensor(6, dtype="int64")
+    infer(operator_name(F.nll_loss), spy, args, {"ignore_index": ignored}, grad_enabled=True)
+    assert labels and ignored not in labels

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import primitive_oracle
 import pytest
-from rule_cases import ELEMENTWISE, GENERAL, SPELLINGS, function_of, tensors_for
+from rule_cases import ELEMENTWISE, GENERAL, SPELLINGS, eager_takes, function_of, tensors_for
 
 from sot_core import symbolic_translate
 from sot_core.primitives import Unlowerable, gradients, lower
@@ -152,11 +152,7 @@ def test_rule_holds_for_other_sizes_than_the_traced_ones(expression):
 @pytest.mark.parametrize("sizes", [(1, 1), (0, 3)], ids=str)
 @pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
 def test_rule_is_right_or_declines_on_sizes_zero_and_one(expression, sizes):
-    if sizes[0] == 0 and {"rows", "place"} & {*function_of(expression)[1]}:
-        pytest.skip("no index is in range")
-    try:
-        function_of(expression)[0](*tensors_for(expression, *sizes))
-    except Exception:
+    if not eager_takes(expression, *sizes):
         pytest.skip("eager Paddle rejects these sizes")
     try:
         check(expression, tensors_for(expression, *sizes))

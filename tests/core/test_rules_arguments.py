@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from rule_cases import function_of, tensors_for
+from rule_cases import eager_takes, tensors_for
 from test_rules import check
 
 from sot_core.primitives import Unlowerable
@@ -55,10 +55,8 @@ def test_rule_agrees_with_eager_or_declines(template, count=12):
     source, compared = random.Random(template), 0
     for _ in range(count):
         expression = re.sub(r"<(\w+)>", lambda key: source.choice(CHOICES[key[1]]), template)
-        try:
-            function_of(expression)[0](*tensors_for(expression, 3, 5))
-        except Exception:
-            continue  # Paddle rejects these arguments.
+        if not eager_takes(expression, 3, 5):
+            continue
         try:
             check(expression, tensors_for(expression, 3, 5))
             compared += 1

@@ -1,11 +1,12 @@
 """The rules' expressions as generated code, against eager Paddle. Many share one compilation."""
 
+import re
 import sys
 
 import numpy as np
 import paddle
 import pytest
-from rule_cases import ELEMENTWISE, GENERAL, LAYERS, function_of, tensors_for
+from rule_cases import ELEMENTWISE, GENERAL, LAYERS, eager_takes, function_of, tensors_for
 
 import sot_core
 from sot_core.sir.graph import leaves
@@ -42,7 +43,7 @@ def observe(run, expressions, sizes, *, special=False, strided=False):
     ]
 
 
-def check(expressions, *size_sets, **options):
+def check(expressions, *size_sets, is_compiled=True, **options):
     sot_core.reset()
     is_dynamic = len(size_sets) > 1
     compiled = sot_core.symbolic_translate(run_all, backend="native", dynamic=is_dynamic, wait=True)
@@ -55,7 +56,7 @@ def check(expressions, *size_sets, **options):
                 for pair in zip(ours, eagers):
                     np.testing.assert_allclose(*pair, rtol=5e-4, atol=2e-4, err_msg=expression)
     stats = sot_core.stats()
-    assert stats.native_ops > stats.ops / 3
+    assert stats.native_ops > stats.ops / 3 if is_compiled else stats.ops >= len(expressions)
 
 
 @pytest.mark.once
@@ -75,6 +76,18 @@ def test_compiled_rules_agree_on_special_values(expressions):
 @pytest.mark.parametrize("expressions", groups(ELEMENTWISE + GENERAL))
 def test_compiled_rules_agree_on_strided_inputs_of_changing_sizes(expressions):
     check(expressions, (3, 5), (17, 9), strided=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expressions", groups(ELEMENTWISE + GENERAL))
+def test_compiled_rules_agree_on_sizes_one_and_zero(expressions):
+    check([each for each in expressions if eager_takes(each, 1, 1)], (1, 1))
+    # Over nothing, Paddle leaves an extreme unset, and many of its gradients fail.
+    defined = [each for each in expressions if not re.search(r"\.(a|arg)?(max|min)\(", each)]
+    taken = [each for each in defined if eager_takes(each, 0, 3)]
+    with paddle.no_grad():
+        # A statement with an empty tensor is replayed, between the compiled ones.
+        check(taken, (0, 3), is_compiled=False, special=True)
 
 
 @pytest.mark.once

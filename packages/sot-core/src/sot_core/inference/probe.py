@@ -82,8 +82,7 @@ def probe(
     ``written`` numbers arguments that count as changed, even if these contents stay as they are.
     """
     errors = []
-    # Zero is the one index that is always in range, but dividing by it can kill the process.
-    for filling in (1,) if _DIVIDES.search(call.name) else fillings:
+    for filling in _harmless(call, fillings):
         try:
             with _grad_mode(True):
                 tensors = [_synthetic(call, v, contents, filling) for v in distinct_inputs(call)]
@@ -93,6 +92,17 @@ def probe(
         except Exception as error:
             errors.append(summary(error))
     raise BreakGraphError(InferMetaBreak(f"{call.name} rejects its arguments: {errors[0]}"))
+
+
+def _harmless(call: Statement, fillings: Sequence[int]) -> Sequence[int]:
+    """Zero is the one index that is always in range, but some calls die of it."""
+    if _DIVIDES.search(call.name):
+        return [1]
+    if call.name.endswith("nll_loss"):
+        # For each label that it ignores, the kernel writes past the end of a reduced loss.
+        ignored = call.args[3] if len(call.args) > 3 else call.kwargs.get("ignore_index")
+        return [1] if ignored == 0 else [0]
+    return fillings
 
 
 def summary(error: Exception) -> str:
