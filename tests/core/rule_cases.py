@@ -181,7 +181,8 @@ GENERAL = _lines("""
     F.binary_cross_entropy(u, p.detach() / 4)
     F.binary_cross_entropy_with_logits(a, u.detach(), row)
     F.sigmoid_focal_loss(a, mask.astype("float32"))
-    F.nll_loss(a, label), F.nll_loss(a, label, row.exp(), 1, "sum")
+    F.nll_loss(a, label), F.nll_loss(a, label, row.exp(), reduction="sum")
+    F.nll_loss(a, label, row.exp(), 1, "none"), F.nll_loss(a, assigned(label, 0, -100))
     F.cross_entropy(a * 50, label), F.cross_entropy(a, label[:, None], ignore_index=1)
     F.cross_entropy(a, label, reduction="none")
     F.cross_entropy(a, label, row.exp().detach()); F.cross_entropy(a, u, soft_label=True)
@@ -205,10 +206,13 @@ GENERAL = _lines("""
     F.softmax(q.masked_fill(q[..., :1] > 0, -math.inf)); F.maxout(img.round(), 2), a.roll(1, [])
     F.binary_cross_entropy_with_logits(ties, u.detach(), reduction="sum")
     F.scaled_dot_product_attention(q, kv, kv, dropout_p=0.25, training=False)
+    F.normalize(a, 2, 1, 0.5), F.normalize(b, 1, 1, 0.5), (a * 9).floor_divide_(p)
     F.instance_norm(img, weight=gain); paddle.einsum("aj,jB", a, w), paddle.uniform([3])
     paddle.arange(0, 1000, 0.1) - paddle.arange(10000, dtype="float32") / 10
     F.interpolate(img[..., :4, :4], [4, 4], data_format="NHWC")
 """)
+"""A reduced ``nll_loss`` may ignore only its first label. For any other, eager Paddle writes past
+the end of its result, and some later call crashes."""
 
 SPELLINGS = _lines("""
     t.sum(dim=1, keepdim=True), t.sum(1, True), t.mean(dim=-1), t.cumsum(dim=1), t.argmax(dim=1)
@@ -294,3 +298,14 @@ def tensors_for(expression, *sizes, special=False, strided=False):
         tensor.stop_gradient = array.dtype.kind != "f"
         tensors.append(tensor)
     return tensors
+
+
+def eager_takes(expression, *sizes):
+    function, names = function_of(expression)
+    if sizes[0] == 0 and {"rows", "place"} & {*names}:
+        return False  # No index is in range.
+    try:
+        function(*tensors_for(expression, *sizes))
+    except Exception:
+        return False
+    return True

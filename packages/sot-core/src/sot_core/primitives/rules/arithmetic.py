@@ -23,7 +23,7 @@ from sot_core.primitives.rules.arguments import (
     promote,
     scalar,
 )
-from sot_core.primitives.rules.table import Rule, lowers
+from sot_core.primitives.rules.table import Rule, Written, lowers
 from sot_core.sir.symbols import Expr, hint
 
 
@@ -190,6 +190,13 @@ def floor_divide(x: Any, y: Any) -> Node:
     quotient = call("rint", (x - rest) / y - cast(is_over, x.dtype))
     signed = where(quotient.eq(0), call("copysign", quotient, x / y), quotient)
     return prim.detach(where(y.eq(0), x / y, signed))
+
+
+@lowers("floor_divide_")
+def floor_divide_(x: Node, y: Any) -> Written:
+    """Paddle records no step for it, so the gradient passes as if ``x`` were unchanged."""
+    quotient = with_gradient(cast(floor_divide(x, y), x.dtype), [x], lambda g: [g])
+    return Written(quotient, {x: quotient})
 
 
 @_binary("remainder mod floor_mod _C_ops.remainder", "mod")

@@ -139,7 +139,7 @@ def pairwise_distance(
 ) -> Node:
     require(epsilon != 0, "without an epsilon, Paddle's gradient for equal points is NaN")
     gaps = x - y + epsilon
-    distance = p_norm(gaps, p, [gaps.ndim - 1])
+    distance = p_norm(gaps, p, [gaps.ndim - 1], epsilon=0)
     return distance if keepdim else reshape(distance, gaps.shape[:-1])
 
 

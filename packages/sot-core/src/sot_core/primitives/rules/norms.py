@@ -141,7 +141,7 @@ def instance_norm(
 
 @lowers("F.normalize")
 def normalize(x: Node, p: float = 2, axis: Any = 1, epsilon: float = 1e-12) -> Node:
-    return x / call("maximum", p_norm(x, p, axes_of(axis, x.ndim)), epsilon)
+    return x / call("maximum", p_norm(x, p, axes_of(axis, x.ndim), epsilon), epsilon)
 
 
 @lowers("F.cosine_similarity")

@@ -130,12 +130,14 @@ def cumsum(x: Node, axis: Any = None, dtype: Any = None) -> Node:
     return prim.cumsum(x, axis_of(axis, x.ndim)) if x.ndim else x
 
 
-def p_norm(x: Node, p: Any, axes: Sequence[int]) -> Node:
+def p_norm(x: Node, p: Any, axes: Sequence[int], epsilon: float = 1e-12) -> Node:
+    """Paddle adds ``epsilon`` to the divisor of the gradient."""
     require(number(p, "an order") in (1, 2) and x.size > 0, "this norm is not compiled")
     if p == 1:
-        return reduce("sum", abs(x), axes)
+        y = reduce("sum", abs(x), axes)
+        return with_gradient(y, [y], lambda g: [g / (1 + epsilon)])
     y = call("sqrt", reduce("sum", x * x, axes))
-    return with_gradient(y, [x], lambda g: [x * where(y.eq(0), 0, g / y)])
+    return with_gradient(y, [x], lambda g: [x * where(y.eq(0), 0, g / (y + epsilon))])
 
 
 @lowers("norm linalg.norm")
