@@ -99,6 +99,8 @@ def fault_of(batch, backend, tally=None):
     if tally is not None:
         stats = sot_core.stats()
         tally["captured"] += len(batch.programs) * (not stats.breaks and not stats.fallbacks)
+        tally["compared"] += len(batch.programs)
+        tally["differentiated"] += len(batch.programs) * any(".grad" in key for key in expected[0])
         tally.update(ops=stats.ops, native_ops=stats.native_ops)
     return None
 
@@ -170,7 +172,7 @@ def write_batch(seed, count):
 
 
 def fuzz(count, seed, *, backend="native", batch_size=10, report=print, progress=str):
-    """Counts of graphs, captured ones, statements, compiled ones and failures."""
+    """The counts that ``main`` prints."""
     tally = collections.Counter()
     for turn in range(seed, seed + -(-count // batch_size)):
         progress(f"seed {turn}, {tally['graphs']} graphs done")
@@ -204,7 +206,8 @@ def main():
     )
     print(
         f"{tally['graphs']} graphs in {time.perf_counter() - start:.0f} s: "
-        f"{tally['captured'] / tally['graphs']:.1%} captured whole, "
+        f"{tally['compared']} agreed with eager, {tally['differentiated']} in gradients too, "
+        f"{tally['captured'] / tally['graphs']:.1%} in batches captured whole, "
         f"{tally['native_ops'] / max(tally['ops'], 1):.1%} of {tally['ops']} statements compiled, "
         f"{tally['failures']} failures"
     )
