@@ -272,6 +272,9 @@ class Tracer(World):
         self._deliver(frame.stack.pop())
 
     def _delegate(self, frame: Frame, _: None) -> None:
+        if frame.generator and self.lookup(self.type_of(frame.stack[-1]), "__getattr__"):
+            # CPython reports an error in looking up `close` as unraisable, which Python cannot do.
+            raise Cut(frame.generator.born)
         # Pushed as a plain frame, so that its yields suspend the generator that it serves.
         program = program_of(_DELEGATE)
         slots = [frame.stack.pop(), *[NOTHING] * (len(program.slots) - 1)]
