@@ -156,6 +156,8 @@ GENERAL = _lines("""
     F.group_norm(img, 2, weight=gain, bias=shift); F.instance_norm(img, weight=gain, bias=shift)
     F.conv2d(img, filters, padding=1); F.conv2d(img, depthwise, gain, 2, 1, groups=4)
     F.conv2d(img, grouped, None, [2, 1], [1, 0, 2, 1], 2, 2)
+    F.conv2d(img, filters.reshape([24, 1, 3, 3]), stride=2, groups=4)
+    F.conv1d(seq, grouped.reshape([8, 1, 6]), padding=2, groups=4)
     F.conv2d(img, filters, stride=2, padding="SAME")
     F.conv2d(img.transpose([0, 2, 3, 1]), filters, data_format="NHWC")
     F.conv1d(seq, filters[..., 0], None, 2, 1)

@@ -87,8 +87,19 @@ def conv(
     way = _Sliding(x, data_format, weight.shape[2:], stride, padding, dilation)
     fits = way.image.shape[1] == weight.shape[1] * groups and weight.shape[0] % groups == 0
     require(fits, "the channels do not match")
-    y = prim.conv(way.image, way.lifted(weight), way.window, int(groups), way.output_size())
+    image, groups = way.image, int(groups)
+    if weight.shape[1] == 1 < groups < weight.shape[0]:
+        # With a copy of each channel for each of its filters, the depthwise kernel applies.
+        image, groups = _repeated_channels(image, weight.shape[0] // groups), int(weight.shape[0])
+    y = prim.conv(image, way.lifted(weight), way.window, groups, way.output_size())
     return way.result(y, bias)
+
+
+def _repeated_channels(image: Node, times: Size) -> Node:
+    batch, channels, *plane = image.shape
+    single = prim.reshape(image, [batch, channels, 1, *plane])
+    repeated = prim.broadcast(single, [batch, channels, times, *plane])
+    return prim.reshape(repeated, [batch, channels * times, *plane])
 
 
 @lowers("_C_ops.conv2d")
