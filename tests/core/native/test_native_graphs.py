@@ -438,3 +438,17 @@ def test_an_input_that_is_replaced_without_a_trace_gives_eagers_gradients(which,
         return [each.grad for each in inputs]
 
     agrees(scenario)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("same", [lambda x: x * 1.0, lambda x: x.mean(1, keepdim=True)])
+def test_an_input_may_change_if_backward_reads_only_a_result_that_equals_it(same):
+    def scenario(jit):
+        leaf = noise(5, 1, trains=True)
+        x = leaf + 1
+        loss = jit(lambda x: same(x).sin().sum())(x)
+        x.scale_(2.0)
+        loss.backward()
+        return leaf.grad
+
+    agrees(scenario)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sot_core.backends.native.indexing import estimate
+from sot_core.backends.native.storing import same_elements
 from sot_core.backends.native.uses import Uses
 from sot_core.primitives import Draw, Lowered, Unlowerable, lower
 from sot_core.primitives import node as prim
@@ -166,7 +167,8 @@ class _Cutter:
             run.fallible += [*lowered.results.values(), *lowered.writes.values()]
         for value, node in (*lowered.writes.items(), *lowered.results.items()):
             # A copy stays one, since the backward pass may need it after the original has changed.
-            is_copy = _is_an_input(node) and (value.base is None or value in lowered.writes)
+            is_input = same_elements(node).op == "input"
+            is_copy = is_input and (value.base is None or value in lowered.writes)
             self.nodes[tensor(value)] = _copy(node) if is_copy and self.uses.has_gradients else node
         for value in statement.outputs:
             self.defined[value] = statement
@@ -232,12 +234,6 @@ def _flat(node: Node) -> Node:
     while node.op in ("reshape", "detach"):
         node = node.inputs[0]
     return node
-
-
-def _is_an_input(node: Node) -> bool:
-    while node.op in (*prim.VIEWS, "detach", "with_gradient"):
-        node = node.inputs[0]
-    return node.op == "input"
 
 
 def _copy(node: Node) -> Node:

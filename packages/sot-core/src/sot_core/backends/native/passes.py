@@ -11,7 +11,7 @@ from sot_core.backends.native.codegen import generate
 from sot_core.backends.native.fusion import fuse
 from sot_core.backends.native.indexing import Buffer, View
 from sot_core.backends.native.partition import Run
-from sot_core.backends.native.saving import choose_saved, inline_activations
+from sot_core.backends.native.saving import choose_saved, inline_activations, read_by
 from sot_core.backends.native.schedule import Schedule
 from sot_core.backends.native.simplify import simplify
 from sot_core.primitives import gradients
@@ -69,8 +69,8 @@ def plan(run: Run) -> Plan:
     if derivative is None:
         return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
 
-    draws = {draw.node for draw in run.draws}
-    saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, draws)
+    read, draws = read_by(derivative.gradients, roots), {draw.node for draw in run.draws}
+    saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, read, draws)
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
     stand_ins = {node: prim.placeholder(node.shape, node.dtype) for node in saved}
     twins = {node: stand_ins[node] for node in stand_ins.keys() - direct}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sot_core.backends.native.heavy import HEAVY
 from sot_core.backends.native.indexing import ITEM_BYTES, estimate
 from sot_core.backends.native.loops import cost
-from sot_core.backends.native.storing import ALWAYS_IN_MEMORY, beneath_views
+from sot_core.backends.native.storing import ALWAYS_IN_MEMORY, beneath_views, same_elements
 from sot_core.primitives.node import ELEMENTWISE, Node, topological
 
 _MOST_CYCLES, _CYCLES_OF_A_STORE = 96, 12
@@ -22,13 +22,22 @@ class Choice(NamedTuple):
     recomputed: list[Node]
 
 
+def read_by(gradients: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
+    """What the gradients' formulas read, as eager's do. Once simplified, ``x * 1`` would count."""
+    formulas = topological(gradients, set(topological(outputs)))
+    return {same_elements(each) for node in formulas for each in node.inputs}
+
+
 def choose_saved(
-    outputs: Sequence[Node], gradients: Sequence[Node], draws: Container[Node]
+    outputs: Sequence[Node],
+    gradients: Sequence[Node],
+    read: Container[Node],
+    draws: Container[Node],
 ) -> Choice:
     """What is recomputed from an input needs a copy of it, unless it is one of the ``draws``.
 
     An optimizer or ``set_value`` may change an input without a trace. A gradient's own formula
-    then reads the new contents, as eager's does, so an input may be both saved and direct.
+    then gets the new contents, so an input that is ``read`` may be both saved and direct.
     """
     forward = dict.fromkeys(topological(outputs))
     needed: set[Node] = set()
@@ -42,7 +51,7 @@ def choose_saved(
         n for n in topological(gradients, forward) if n.op == "result" and n.inputs[0] in forward
     ]
     wanted = [node for node in (*forward, *late) if node in needed or node in operands]
-    direct = {node for node in wanted if node.op == "input"}
+    direct = {node for node in wanted if node.op == "input" and (node in read or node in draws)}
 
     saved = dict.fromkeys(node for node in wanted if node.op in ALWAYS_IN_MEMORY)
     recomputed: list[Node] = []

@@ -24,6 +24,13 @@ def beneath_views(node: Node) -> Node:
     return node
 
 
+def same_elements(node: Node) -> Node:
+    """Beneath views, and beneath what only steers gradients."""
+    while node.op in (*VIEWS, "detach", "with_gradient"):
+        node = node.inputs[0]
+    return node
+
+
 def merges_axes(node: Node) -> bool:
     """Such a view needs a layout that its input might not choose by itself."""
 
