@@ -70,14 +70,12 @@ def run(snippet):
             vars(builtins).pop("zork", None)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("snippet", snippets("whole.txt"))
 def test_runs_without_a_break(snippet):
     stats = run(snippet)
     assert (stats.breaks, stats.fallbacks) == (0, 0)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("snippet", snippets("exact.txt"))
 def test_does_what_eager_does(snippet):
     run(snippet)
