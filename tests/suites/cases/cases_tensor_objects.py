@@ -154,3 +154,23 @@ def case_a_tensor_is_given_new_data_between_calls(jit):
     second = f(ramp(2))
     weight.stop_gradient = True
     return first, second, f(ramp(2))
+
+
+def case_reshaping_in_place_reshapes_a_detached_twin(jit):
+    """whole"""
+
+    @jit
+    def made_here(x):
+        y, z = x * 2, x * 3
+        y.detach().unsqueeze_(0)
+        twin = z.detach()
+        z.flatten_()
+        return list(y.shape), y.sum(0), twin.ndim, twin.sum(0)
+
+    @jit
+    def given(x, twin):
+        twin.unsqueeze_(0)
+        return list(x.shape), x.sum(0)
+
+    x = ramp(2, 3)
+    return made_here(x), given(ramp(2, 3), ramp(2, 3)), given(x, x.detach())

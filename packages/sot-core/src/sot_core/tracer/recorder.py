@@ -20,7 +20,7 @@ from sot_core.reasons import (
 )
 from sot_core.sir import graph
 from sot_core.sir.graph import Graph, Meta, Statement, leaves
-from sot_core.sir.symbols import MIN_SIZE, Expr, Size, Symbol, specialize, symbols_in
+from sot_core.sir.symbols import MIN_SIZE, Expr, Size, Symbol, same, specialize, symbols_in
 from sot_core.tracer import devices
 from sot_core.tracer.containers import (
     base_of,
@@ -158,15 +158,26 @@ class Recorder:
         self.last_step = self._t.step
         self.known.note(statement)
         for old, new in statement.updates:
+            self._t.must_end |= not _looks_alike(old, new) and self._may_have_twin(tensors[old])
             tensors[old].node = new
             if tensors[old].source:
                 self._t.written.add(tensors[old])
-        same = {
+        returned = {
             result: tensors[given]
             for result, given in statement.returns_argument.items()
             if given in tensors
         }
-        return self._to_value(statement.result, same)
+        return self._to_value(statement.result, returned)
+
+    def _may_have_twin(self, tensor: Tensor) -> bool:
+        """``x`` and ``x.detach()`` share their shape, so reshaping one in place reshapes both."""
+        return tensor.source is not None or any(
+            made.storage is given.storage is tensor.node.storage and _looks_alike(made, given)
+            for each in self.statements
+            if not each.mutates
+            for made in each.outputs
+            for given in each.inputs
+        )
 
     def _refuse_writes_to_leaves(self, statement: Statement) -> None:
         """Paddle raises for a leaf that needs a gradient, but only after it has written to it."""
@@ -234,11 +245,11 @@ class Recorder:
             self.inputs[node] = array
         return self._arrays[array]
 
-    def _to_value(self, result: Any, same: dict[graph.Value, Tensor]) -> Value:
+    def _to_value(self, result: Any, tensors: dict[graph.Value, Tensor]) -> Value:
         if isinstance(result, graph.Value):
-            return same.get(result) or same.setdefault(result, Tensor(result))
+            return tensors.get(result) or tensors.setdefault(result, Tensor(result))
         if isinstance(result, (list, tuple)):
-            return Object(type(result), [self._to_value(item, same) for item in result])
+            return Object(type(result), [self._to_value(item, tensors) for item in result])
         return number(result) if isinstance(result, Expr) else to_value(self._t, result)
 
     def contents(self, tensor: Tensor, purpose: str) -> Any:
@@ -275,3 +286,9 @@ class Recorder:
         # By source, since a tensor's node may have moved on from the input that it began as.
         given = [self.inputs[value] for value in tensors]
         return captured, [*given, *(Symbolic(symbol) for symbol in symbols.values())]
+
+
+def _looks_alike(one: graph.Value, other: graph.Value) -> bool:
+    left, right = one.meta, other.meta
+    is_of_a_kind = (left.dtype, len(left.shape)) == (right.dtype, len(right.shape))
+    return is_of_a_kind and all(map(same, left.shape, right.shape))
