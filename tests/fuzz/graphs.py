@@ -64,12 +64,22 @@ def _difference(ours, eagers):
 
 
 def _eagerly(batch):
-    """``None`` if eager Paddle raises, as it does when backward needs what was overwritten."""
+    """``None`` if eager Paddle raises, as it does when backward needs what was overwritten.
+
+    It is no reference either if a gradient has the wrong shape, as after ``detach().unsqueeze_``.
+    """
     function = function_of(batch.programs)[0]
     try:
-        return [observe(function, batch.programs, sizes) for sizes in batch.size_sets]
+        calls = [observe(function, batch.programs, sizes) for sizes in batch.size_sets]
     except Exception:
         return None
+    shapes = [
+        (seen[name].shape, seen[f"{name}.grad"].shape)
+        for seen in calls
+        for name in seen
+        if f"{name}.grad" in seen
+    ]
+    return calls if all(own == gradients for own, gradients in shapes) else None
 
 
 def fault_of(batch, backend, tally=None):

@@ -452,3 +452,47 @@ def test_an_input_may_change_if_backward_reads_only_a_result_that_equals_it(same
         return leaf.grad
 
     agrees(scenario)
+
+
+@pytest.mark.once
+def test_a_strided_input_may_change_before_backward():
+    def scenario(jit):
+        leaf = noise(3, 5, trains=True)
+        x = (leaf + 1).T
+        loss = jit(lambda x: F.gelu(x).sum())(x)
+        x[0].scale_(2.0)
+        loss.backward()
+        return leaf.grad
+
+    agrees(scenario)
+
+
+@pytest.mark.once
+def test_a_gradient_to_differentiate_is_not_computed_from_a_changed_input():
+    leaf = noise(5, trains=True)
+    x = leaf + 1
+    loss = native(lambda x: x.exp().sum())(x)
+    x.scale_(2.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        paddle.grad(loss, leaf, create_graph=True)
+
+
+@pytest.mark.once
+def test_a_gradient_to_differentiate_lets_an_input_change_that_it_does_not_depend_on():
+    def scenario(jit):
+        x, offset = noise(5, trains=True), noise(5)
+        loss = jit(lambda x, offset: (x.exp() + offset).sum())(x, offset)
+        offset.scale_(2.0)
+        return paddle.grad(loss, x, create_graph=True)
+
+    agrees(scenario)
+
+
+@pytest.mark.once
+def test_an_output_that_was_reshaped_through_detach_passes_its_gradient_on():
+    x, seed = noise(2, 3, 4, trains=True), noise(1, 2, 3, 4)
+    y = native(lambda x: x.flip([2]))(x)
+    y.detach().unsqueeze_(0)
+    y.backward(seed)
+    assert sot_core.stats().native_ops == 1
+    np.testing.assert_array_equal(x.grad, seed[0].flip([2]))

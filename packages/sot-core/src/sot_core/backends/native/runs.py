@@ -18,11 +18,13 @@ from sot_core.backends.native.passes import Plan
 from sot_core.backends.native.programs import Template
 from sot_core.backends.native.tensors import from_array
 from sot_core.backends.native.units import Build
+from sot_core.primitives.node import topological
 from sot_core.sir.graph import Graph, Statement, leaves
 from sot_core.sir.symbols import Expr, Symbol, evaluate, symbols_in
 
 _MOST_BINDINGS = 128
 _version, _detach = core.eager.Tensor._inplace_version, core.eager.Tensor.detach
+_is_contiguous = core.eager.Tensor.is_contiguous
 
 
 def subgraph(run: Run, whole: Graph) -> Graph:
@@ -123,6 +125,9 @@ class CompiledRun:
             return outputs
         # Detached, since `tensor.data = other` must not reach what the backward pass reads.
         read = [_detach(inputs[place]) for place in derivative.read]
+        if not all(map(_is_contiguous, read)):
+            # Eager keeps a copy of a strided view, so what it is a view of may change.
+            read = [each if _is_contiguous(each) else each.clone() for each in read]
         tape = _Tape(self, binding, inputs, read, outputs[-1])
         trained = [inputs[place] for place in derivative.inputs]
         autograd.join(tape, trained, tuple([outputs[place] for place in derivative.outputs]))
@@ -139,13 +144,14 @@ class CompiledRun:
 
 
 class _Tape(autograd.Tape):
-    __slots__ = ("binding", "inputs", "owner", "read", "saved", "versions")
+    __slots__ = ("binding", "input_versions", "inputs", "owner", "read", "saved", "versions")
 
     def __init__(
         self, owner: CompiledRun, binding: _Binding, inputs: Any, read: list[Any], saved: Any
     ) -> None:
         self.owner, self.binding, self.inputs = owner, binding, inputs
         self.read, self.versions, self.saved = read, list(map(_version, read)), saved
+        self.input_versions = list(map(_version, inputs))
 
     def gradients(self, seeds: Sequence[Any], *, create_graph: bool) -> Sequence[Any]:
         if list(map(_version, self.read)) != self.versions:
@@ -153,7 +159,19 @@ class _Tape(autograd.Tape):
         program, owner = self.binding.backward, self.owner
         if program and not create_graph and (found := program(self.saved, *self.read, *seeds)):
             return found
-        assert owner.derivative
         owner.is_differentiated_twice |= create_graph
-        given = dict(zip((*owner.sources, *owner.derivative.seeds), (*self.inputs, *seeds)))
-        return interpreter.evaluate(owner.derivative.gradients, given, self.binding.symbols)
+        return self._from_the_inputs(seeds)
+
+    def _from_the_inputs(self, seeds: Sequence[Any]) -> Sequence[Any]:
+        """Both passes with Paddle's operators, so the inputs have to be as they were."""
+        derivative, symbols = self.owner.derivative, self.binding.symbols
+        assert derivative
+        given = dict(zip(self.owner.sources, self.inputs))
+        needed = set(topological(derivative.gradients))
+        for source, version in zip(self.owner.sources, self.input_versions):
+            if source in needed and _version(given[source]) != version:
+                raise autograd.StaleTensor
+        for node, seed in zip(derivative.seeds, seeds):
+            # An output may have been reshaped through `detach()`, of which autograd knows nothing.
+            given[node] = seed.reshape([evaluate(size, symbols) for size in node.shape])
+        return interpreter.evaluate(derivative.gradients, given, symbols)
