@@ -46,6 +46,12 @@ _KEEP_EXACT = """
     F.conv2d({x}[None], {x}[:, None, :3, :3], padding=1, groups={x}.shape[0])
     F.conv2d_transpose({x}[None], {x}[:, None, :2, :2], stride={count})
     F.interpolate({x}[None], scale_factor=2)
+    {x}.astype({x}.dtype); paddle.assign({t}); {t}.moveaxis({a}, {b}); {t}.T
+    {x}.split([1, -1], {a})[{bit}]; {x}.diagonal(); {x}.triu({k}); {x}.diff(axis={a})
+    {x}.expand_as({y}); paddle.lerp({x}, {y}, 0.5); paddle.einsum("...ij,...kj->...ik", {x}, {y})
+    paddle.gather({x}, {any_i}.flatten()[:5] % {x}.shape[{a}], {a})
+    F.pad({x}[None], [1, {bit}, {bit}, 1], "reflect"); F.unfold({x}[None], 2, {count})
+    F.conv1d({x}, {x}[:2, :, :3], padding={bit}, dilation={count})
 """
 _NEED_EXACT = """
     F.relu({x}); {x}.abs(); {x}.clip(-1, {count}); F.relu6({x}); F.leaky_relu({x}, 0.25)
@@ -56,7 +62,9 @@ _NEED_EXACT = """
     {x}.argmin({a}, keepdim=True)
     {x}.detach().astype("{integer}"); {x} % 2; {x} // 2
     paddle.take_along_axis({x}, {x}.argmax({a}, keepdim=True), {a})
-    F.max_pool2d({x}[None], 2, {count}, {bit})
+    F.max_pool2d({x}[None], 2, {count}, {bit}); F.hardtanh({x}); {x}.amin({a}); {x}.sort({a})
+    F.l1_loss({x}, {y}, "none"); F.smooth_l1_loss({x}, {y}, "none")
+    paddle.put_along_axis({x}, {x}.argmax({a}, keepdim=True), {c}, {a})
 """
 _ROUND = """
     {x}.tanh(); F.sigmoid({x}); {x}.tanh().exp(); {x}.sin(); {x}.cos(); {x}.erf(); F.gelu({x})
@@ -73,11 +81,18 @@ _ROUND = """
     {x} + paddle.rand({x}.shape)
     F.interpolate({x}[None], [5, 7], mode="bilinear")
     F.cross_entropy({x}, {i}[..., 0].astype("int64") % {x}.shape[-1])
+    F.group_norm({x}[None], 1, 0.1); F.instance_norm({x}, eps=0.1); F.softplus({x}); F.mish({x})
+    F.normalize({x} * {x} + 1, axis={a}); F.mse_loss({x}, {y}); F.glu({x}, {a})
+    F.binary_cross_entropy_with_logits({x}, F.sigmoid({y}).detach())
+    F.scaled_dot_product_attention({x}[None], {y}[None], {y}[None], is_causal={flag})
 """
 _WRITE = """
     {x}.add_({y}); {x}.scale_({c}); {x}.subtract_({y}); {x}[{index}] = {c}
     {x}[{index}] = {y}[{index}]
     {x}[{m}] = {c}; {i}[{index}] = {k}; {x}.zero_(); {x}[{index}].scale_(2.0); {x}.unsqueeze_(0)
+    {x}.flatten_(); {x}.squeeze_(); {x}.reshape_({x}.shape[::-1]); {x}.clip_(-1, {count})
+    {x}.fill_({c}); {x}.multiply_({y}); {x}.masked_fill_({m}, {c}); F.relu_({x}); {x}.tril_()
+    {x}[{index}] += {c}; paddle.assign({y}, {x}); {x}.stop_gradient = {flag}
 """
 _KINDS = {"x": "f", "y": "f", "i": "i", "j": "i", "m": "b", "n": "b", "t": "fib"}
 _CONSTANTS = {
@@ -97,7 +112,7 @@ _FAMILIES = {
     "keeps": (_templates(_KEEP_EXACT), 52),
     "needs": (_templates(_NEED_EXACT), 16),
     "rounds": (_templates(_ROUND), 25),
-    "writes": (_templates(_WRITE), 7),
+    "writes": (_templates(_WRITE), 10),
 }
 
 
@@ -247,8 +262,11 @@ def _may_crash(template, text, operands, *, is_write):
         is_strided = not all(tensor.is_contiguous() for tensor in operands)
         if is_strided or "::-1" in text or "None" in text or (is_write and "[0,-1]" in text):
             return True
+    if "masked_fill_" in text and len({tuple(tensor.shape) for tensor in operands}) > 1:
+        return True
     is_empty = any(0 in tensor.shape for tensor in operands)
-    return is_empty and re.search(r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum", text)
+    delicate = r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum|einsum|gather|sort"
+    return is_empty and re.search(delicate, text)
 
 
 def write_program(random, seed, size_sets):
