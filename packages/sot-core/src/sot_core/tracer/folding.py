@@ -256,7 +256,9 @@ class _Copies:
         self._open.add(value)
         real = self._copy(value)
         self._open.remove(value)
-        self._originals[id(real)] = real, value
+        # The plain int that stands for an instance of a subclass may be any other result, too.
+        if type(real) is value.cls:
+            self._originals[id(real)] = real, value
         return real
 
     def _copy(self, value: Object) -> Any:
