@@ -174,3 +174,64 @@ def case_reshaping_in_place_reshapes_a_detached_twin(jit):
 
     x = ramp(2, 3)
     return made_here(x), given(ramp(2, 3), ramp(2, 3)), given(x, x.detach())
+
+
+def case_contiguous_parts_a_view_from_its_base(jit):
+    """whole"""
+
+    @jit
+    def made_here(x):
+        y = x.T.contiguous()
+        y.scale_(2.0)
+        return y, x[:, 1:].contiguous(), (x + 1).T.contiguous()
+
+    @jit
+    def given(view):
+        return view.contiguous() + 1
+
+    seen = []
+    for _ in range(3):
+        x = ramp(2, 3)
+        results = made_here(x)
+        view = x[:, ::2]
+        seen += [x.clone(), given(view), [each.is_contiguous() for each in (*results, view)]]
+        x.zero_()
+        seen += [results, view]
+    return seen
+
+
+def case_the_output_of_assign_keeps_its_history(jit):
+    """whole"""
+
+    @jit
+    def f(x, other):
+        y = x * 2
+        paddle.assign(other, y)
+        return y
+
+    inputs = [trainable(3) for _ in range(3)]
+    for x in inputs:
+        f(x, ramp(3)).sum().backward()
+    return [x.grad for x in inputs]
+
+
+def case_an_operator_saves_a_copy_of_what_is_changed_later(jit):
+    """whole"""
+
+    @jit
+    def f(x):
+        y = x.abs()
+        gated = F.glu(y)
+        y.scale_(2.0)
+        return gated
+
+    inputs = [trainable(4) for _ in range(3)]
+    for x in inputs:
+        f(x).sum().backward()
+    return [x.grad for x in inputs]
+
+
+def case_arithmetic_on_a_size_gives_a_plain_int(jit):
+    """whole"""
+    f = jit(lambda x: (type(1 | x.size).__name__, type(x.size).__name__, x + 1))
+    return f(ramp(3))

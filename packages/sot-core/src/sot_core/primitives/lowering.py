@@ -98,8 +98,9 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     for value in statement.mutates:
         owners = [other for other in statement.mutates if nodes[other] is nodes[value]]
         require(len(owners) == 1 and nodes[value] in applied.writes, "an unexpected write")
-        # Under no_grad, the old contents' place in the autograd graph passes to the new ones.
-        is_tracked = statement.grad_enabled or value.meta.stop_gradient
+        # Under no_grad, or as `assign`'s output, new contents inherit the old ones' history.
+        is_recorded = statement.grad_enabled and value in leaves(statement.args[:1])
+        is_tracked = is_recorded or value.meta.stop_gradient
         require(is_tracked, "a tensor that needs a gradient is written without recording it")
         writes[value] = fitted(updated.get(value, value), applied.writes[nodes[value]])
     require(len(writes) == len(applied.writes), "the rule writes more than the call does")

@@ -178,6 +178,11 @@ class Graph:
         return "\n".join([*lines, f"    return {', '.join(map(repr, self.outputs))}".rstrip()])
 
 
+def made_dense(statement: Statement) -> set[Value]:
+    """``contiguous()`` returns its argument, which stops being a view if it was a strided one."""
+    return set(statement.inputs) if statement.name == "paddle.Tensor.contiguous" else set()
+
+
 def leaves(structure: Any) -> Iterator[Any]:
     """Everything inside nested lists, tuples, dicts and slices."""
     if isinstance(structure, (list, tuple)):

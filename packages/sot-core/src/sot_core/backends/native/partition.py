@@ -16,7 +16,7 @@ from sot_core.backends.native.uses import Uses
 from sot_core.primitives import Draw, Lowered, Unlowerable, lower
 from sot_core.primitives import node as prim
 from sot_core.primitives.node import Node
-from sot_core.sir.graph import Graph, Statement, Value, leaves
+from sot_core.sir.graph import Graph, Statement, Value, leaves, made_dense
 from sot_core.sir.symbols import same
 
 _MOST_WEIGHTS = 1 << 21
@@ -74,7 +74,7 @@ class _Cutter:
         nodes = {value: self._node(value) for value in statement.inputs}
         try:
             self._require_plain(statement)
-            self._require_steady_views(statement, place)
+            self._require_steady_sources(statement, place)
             lowered = lower(statement, nodes)
             self._require_unseen_changes(statement, lowered, place)
         except Unlowerable as reason:
@@ -118,17 +118,19 @@ class _Cutter:
             if not self.with_gradients:
                 raise Unlowerable("compiled code cannot join this Paddle's autograd")
 
-    def _require_steady_views(self, statement: Statement, place: int) -> None:
-        """Eager saves a copy of a strided view for the backward pass, and a run saves the view."""
-        views = [
-            value for value in statement.inputs if value.base and value.base not in self.defined
-        ]
-        is_changed = any(self.uses.last_write[view.storage] > place for view in views)
+    def _require_steady_sources(self, statement: Statement, place: int) -> None:
+        """For the backward pass, eager may save a copy of what a run reads where it is."""
+        sources = {value.storage for value in statement.inputs if value not in statement.mutates}
+        is_changed = any(
+            self.uses.last_write[source] > place for source in sources if source not in self.defined
+        )
         if is_changed and self.uses.sinks[statement]:
-            raise Unlowerable("it reads a view of a tensor that is changed later")
+            raise Unlowerable("it reads a tensor that is changed later")
 
     def _require_unseen_changes(self, statement: Statement, lowered: Lowered, place: int) -> None:
         uses = self.uses
+        if not self.defined.keys() >= made_dense(statement):
+            raise Unlowerable("it may give new storage to a tensor that compiled code did not make")
         for target in {*lowered.writes, *(old for old, _ in statement.updates)}:
             others = [
                 v for v in self.sharers[target.storage] if uses.tensor(v) is not uses.tensor(target)
@@ -188,7 +190,7 @@ class _Cutter:
         shared = self._shared_storage(needed)
         remade: list[Statement] = []
         for statement in reversed(run.statements):
-            wanted = needed.intersection(statement.outputs)
+            wanted = needed & {*statement.outputs, *made_dense(statement)}
             if any(self._needs_replay(value, shared) for value in wanted):
                 remade.insert(0, statement)
                 needed.difference_update(statement.outputs)

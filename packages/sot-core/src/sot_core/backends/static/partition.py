@@ -10,7 +10,7 @@ import paddle
 from sot_core.backends.static import derivatives
 from sot_core.backends.static.programs import can_build
 from sot_core.primitives.dtypes import is_floating
-from sot_core.sir.graph import Graph, Statement, Value, leaves
+from sot_core.sir.graph import Graph, Statement, Value, leaves, made_dense
 
 _LARGEST_EXACT_INTEGER = 1 << 24
 
@@ -82,7 +82,11 @@ def _visibly_shared(graph: Graph, written: set[Value]) -> set[Value]:
     escaping, shared = set(graph.outputs), set()
     for statement in reversed(graph.statements):
         views = [value for value in statement.outputs if value.base is not None]
-        if any(has_opaque or view in escaping or view.storage in written for view in views):
+        is_seen = any(
+            value in graph.inputs or (value.base and value in escaping)
+            for value in made_dense(statement)
+        )
+        if is_seen or any(has_opaque or v in escaping or v.storage in written for v in views):
             shared.update(views)
             escaping.update(statement.inputs)
     return shared
