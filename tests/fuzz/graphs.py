@@ -9,6 +9,7 @@ A demotion is a failure.
 import argparse
 import collections
 import dataclasses
+import itertools
 import random
 import re
 import sys
@@ -39,6 +40,12 @@ def observe(function, programs, sizes):
     outputs = dict(zip(names, function(*inputs.values())))
     seen = {name: tensor.numpy() for name, tensor in (inputs | outputs).items()}
     seen |= {f"{name}.stop_gradient": np.array(t.stop_gradient) for name, t in outputs.items()}
+    stored = {name: t for name, t in (inputs | outputs).items() if t.size}
+    for (name, one), (other_name, other) in itertools.combinations(stored.items(), 2):
+        if one._is_shared_buffer_with(other):
+            layouts = [one.is_contiguous(), other.is_contiguous()]
+            seen[f"the storage that {name} and {other_name} share"] = np.array(layouts)
+    seen |= {f"{name}.is_contiguous": np.array(t.is_contiguous()) for name, t in inputs.items()}
     seen["the next random number"] = paddle.rand([1]).numpy()
     roots = [t for t in outputs.values() if not t.stop_gradient and t.is_floating_point()]
     if roots and not any(0 in tensor.shape for tensor in (inputs | outputs).values()):
