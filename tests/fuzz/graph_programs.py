@@ -84,7 +84,7 @@ _ROUND = """
     F.group_norm({x}[None], 1, 0.1); F.instance_norm({x}, eps=0.1); F.softplus({x}); F.mish({x})
     F.normalize({x} * {x} + 1, axis={a}); F.mse_loss({x}, {y}); F.glu({x}, {a})
     F.binary_cross_entropy_with_logits({x}, F.sigmoid({y}).detach())
-    F.scaled_dot_product_attention({x}[None], {y}[None], {y}[None], is_causal={flag})
+    F.scaled_dot_product_attention({x}[None], {y}[None], {y}[None], is_causal={flag}).contiguous()
 """
 _WRITE = """
     {x}.add_({y}); {x}.scale_({c}); {x}.subtract_({y}); {x}[{index}] = {c}

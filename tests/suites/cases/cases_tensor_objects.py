@@ -189,14 +189,19 @@ def case_contiguous_parts_a_view_from_its_base(jit):
     def given(view):
         return view.contiguous() + 1
 
+    @jit
+    def through_a_twin(view):
+        return view.detach().contiguous() + 1
+
     seen = []
     for _ in range(3):
         x = ramp(2, 3)
         results = made_here(x)
-        view = x[:, ::2]
-        seen += [x.clone(), given(view), [each.is_contiguous() for each in (*results, view)]]
+        views = x[:, ::2], x.T
+        seen += [x.clone(), given(views[0]), through_a_twin(views[1])]
+        seen += [each.is_contiguous() for each in (*results, *views)]
         x.zero_()
-        seen += [results, view]
+        seen += [results, views]
     return seen
 
 
@@ -222,13 +227,27 @@ def case_an_operator_saves_a_copy_of_what_is_changed_later(jit):
     def f(x):
         y = x.abs()
         gated = F.glu(y)
-        y.scale_(2.0)
+        y.scale_(2.0).flatten_()
         return gated
 
-    inputs = [trainable(4) for _ in range(3)]
+    inputs = [trainable(2, 4) for _ in range(3)]
     for x in inputs:
         f(x).sum().backward()
     return [x.grad for x in inputs]
+
+
+def case_what_only_lends_its_shape_gets_no_gradient(jit):
+    """whole"""
+
+    @jit
+    def f(x, other):
+        model = x - other
+        return x.expand_as(model), model
+
+    pairs = [(trainable(3), trainable(3)) for _ in range(3)]
+    for pair in pairs:
+        f(*pair)[0].sum().backward()
+    return [(x.grad, other.grad) for x, other in pairs]
 
 
 def case_arithmetic_on_a_size_gives_a_plain_int(jit):

@@ -178,9 +178,23 @@ class Graph:
         return "\n".join([*lines, f"    return {', '.join(map(repr, self.outputs))}".rstrip()])
 
 
-def made_dense(statement: Statement) -> set[Value]:
-    """``contiguous()`` returns its argument, which stops being a view if it was a strided one."""
-    return set(statement.inputs) if statement.name == "paddle.Tensor.contiguous" else set()
+def made_dense(graph: Graph) -> dict[Statement, frozenset[Value]]:
+    """For each call of ``contiguous()``, the tensors that stop being views if they are strided.
+
+    It works in place, on its argument and on all that ``detach()`` has made twins of that.
+    """
+    twins: dict[Value, set[Value]] = {}
+    found = {}
+    for statement in graph.statements:
+        pairs = list(statement.updates)
+        if statement.name == "paddle.Tensor.detach":
+            pairs.append((statement.args[0], statement.result))
+        for old, new in pairs:
+            twins[new] = twins.setdefault(old, {old})
+            twins[new].add(new)
+        if statement.name == "paddle.Tensor.contiguous":
+            found[statement] = frozenset(twins.get(statement.args[0], statement.inputs))
+    return found
 
 
 def leaves(structure: Any) -> Iterator[Any]:

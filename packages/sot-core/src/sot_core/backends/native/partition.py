@@ -52,6 +52,7 @@ def partition(
 class _Cutter:
     def __init__(self, graph: Graph, with_gradients: bool) -> None:
         self.uses, self.with_gradients = Uses(graph), with_gradients
+        self.made_dense = made_dense(graph)
         self.pieces: list[Run | Statement] = []
         self.reasons: dict[Statement, str] = {}
         self._open()
@@ -129,7 +130,7 @@ class _Cutter:
 
     def _require_unseen_changes(self, statement: Statement, lowered: Lowered, place: int) -> None:
         uses = self.uses
-        if not self.defined.keys() >= made_dense(statement):
+        if not self.defined.keys() >= self.made_dense.get(statement, set()):
             raise Unlowerable("it may give new storage to a tensor that compiled code did not make")
         for target in {*lowered.writes, *(old for old, _ in statement.updates)}:
             others = [
@@ -190,7 +191,7 @@ class _Cutter:
         shared = self._shared_storage(needed)
         remade: list[Statement] = []
         for statement in reversed(run.statements):
-            wanted = needed & {*statement.outputs, *made_dense(statement)}
+            wanted = needed & {*statement.outputs, *self.made_dense.get(statement, ())}
             if any(self._needs_replay(value, shared) for value in wanted):
                 remade.insert(0, statement)
                 needed.difference_update(statement.outputs)

@@ -46,7 +46,9 @@ class Uses:
                 self._reach(written, next(bits))  # Without a history, Paddle would refuse it.
             sinks = self.sinks_of([*statement.outputs, *written]) if statement.grad_enabled else 0
             self.sinks[statement] = sinks
-            self._reach(statement.inputs, sinks)
+            # `expand_as` and its like take only a shape or a dtype from their second operand.
+            has_model = statement.name.endswith("_as") and statement.args
+            self._reach(statement.inputs[:1] if has_model else statement.inputs, sinks)
 
     @functools.cached_property
     def has_gradients(self) -> bool:

@@ -44,11 +44,11 @@ def partition(graph: Graph) -> list[Graph | Statement]:
         return sum(not value.meta.stop_gradient for value in results([statement]))
 
     for statement in reversed(graph.statements):
-        # For the backward pass eager keeps a copy of a strided view, which no later write reaches.
-        saves_view = any(
-            value.base in written and not value.meta.stop_gradient for value in statement.inputs
+        # For the backward pass eager may keep a copy of an operand, which no later write reaches.
+        may_save = any(
+            value.storage in written and not value.meta.stop_gradient for value in statement.inputs
         )
-        is_static = shared.isdisjoint(statement.outputs) and not saves_view and _is_exact(statement)
+        is_static = shared.isdisjoint(statement.outputs) and not may_save and _is_exact(statement)
         if not is_static or has_gradient + count_gradients(statement) > 1:
             close()
         if is_static and count_gradients(statement) <= 1:
@@ -79,12 +79,12 @@ def _visibly_shared(graph: Graph, written: set[Value]) -> set[Value]:
     if not written.isdisjoint(graph.inputs):
         written = written | {value for value in graph.inputs if isinstance(value, Value)}
     has_opaque = any(each.is_opaque for each in graph.statements)
-    escaping, shared = set(graph.outputs), set()
+    escaping, shared, dense = set(graph.outputs), set(), made_dense(graph)
     for statement in reversed(graph.statements):
         views = [value for value in statement.outputs if value.base is not None]
         is_seen = any(
             value in graph.inputs or (value.base and value in escaping)
-            for value in made_dense(statement)
+            for value in dense.get(statement, ())
         )
         if is_seen or any(has_opaque or v in escaping or v.storage in written for v in views):
             shared.update(views)
