@@ -46,6 +46,28 @@ FINDINGS = {
             helper(x)
         call(main, vector(3, 1))
     """,
+    "iterator_over_a_list_that_is_shorter_at_a_break": """
+        def main(xs):
+            for n in xs:
+                if n == 1:
+                    xs.clear()
+                    opaque(n)
+                    xs.extend([4, 5, 6])
+            return n
+        call(main, [1, 2, 3])
+    """,
+    "tee_resumed_after_a_break": """
+        call(lambda ys: list(map(list, opaque(itertools.tee(opaque(ys))))), [2, 0])
+    """,
+    "break_while_an_iterator_is_made": """
+        class Source:
+            def __iter__(self):
+                return iter(opaque([vector(3, 1) + 1]))
+        def main(source, x):
+            pairs = enumerate(source), zip(source, source), itertools.islice(source, 1)
+            return [list(each) for each in opaque(pairs)]
+        call(main, Source(), vector(3, 1))
+    """,
     "vars_of_an_object_with_slots": """
         call(lambda o: vars(o), Slotted(1, []))
     """,

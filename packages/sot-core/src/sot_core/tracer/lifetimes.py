@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from sot_core.tracer.frames import Frame
 
 # Guards and frameworks refer to these weakly, and hardly any program waits for their end.
-_LONG_LIVED = (type, types.FunctionType, types.ModuleType, types.CodeType, paddle.nn.Layer)
+_LONG_LIVED = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.ModuleType,
+    types.CodeType,
+    paddle.nn.Layer,
+)
 
 
 def is_mortal(real: Any) -> bool:

@@ -87,7 +87,10 @@ def _iterate_sequence(t: Tracer, sequence: Value, /) -> Outcome:
     items = items_of(t, sequence)
     if base is collections.deque:
         return _over_snapshot(t, sequence, base.__iter__, list(items), _changes(t, sequence))
-    return indexed(t, sequence, type(iter(base())), base.__iter__, _over(lambda: items))
+    iterator = indexed(t, sequence, type(iter(base())), base.__iter__, _over(lambda: items))
+    # No real iterator can be moved past the end of a list that has shrunk, and may grow again.
+    iterator.is_intact = lambda: iterator.is_finished or iterator.position <= len(items)
+    return iterator
 
 
 @means(collections.deque.__reversed__)
@@ -214,8 +217,10 @@ def disguised(t: Tracer, polyfill: Any, cls: type, *args: Value) -> Outcome:
 
 
 @means(polyfills.disguise)
-def _disguise(t: Tracer, cls: Any, generator: Generator) -> Outcome:
-    generator.cls = cls.value
+def _disguise(t: Tracer, cls: Value, generator: Value) -> Outcome:
+    if not isinstance(generator, Generator):
+        return generator  # A segment ended inside the stand-in, so this is a real one.
+    generator.cls = t.real_of(cls)
     # A break belongs at the call of the built-in, not inside our stand-in for it.
     called_at = t.frames[-1].called_at
     generator.born = generator.born if called_at is None else called_at
@@ -244,10 +249,11 @@ def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
 
 
 @means(polyfills.compound)
-def _compound(t: Tracer, cls: Any, step: Any, state: Value) -> Outcome:
+def _compound(t: Tracer, cls: Value, step: Value, state: Value) -> Outcome:
+    function = t.real_of(step)
     return Iterator(
-        cls.value,
-        lambda: t.inline(step.value, state),
+        t.real_of(cls),
+        lambda: t.inline(function, state),
         (polyfills.compound, cls, step, state),
         t.step - 1,
     )
