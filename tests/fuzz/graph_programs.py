@@ -262,7 +262,8 @@ def _may_crash(template, text, operands, *, is_write):
         is_strided = not all(tensor.is_contiguous() for tensor in operands)
         if is_strided or "::-1" in text or "None" in text or (is_write and "[0,-1]" in text):
             return True
-    if "masked_fill_" in text and len({tuple(tensor.shape) for tensor in operands}) > 1:
+    is_ragged = len({tuple(tensor.shape) for tensor in operands}) > 1
+    if is_ragged and re.search("masked_fill_|assign", text):
         return True
     is_empty = any(0 in tensor.shape for tensor in operands)
     delicate = r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum|einsum|gather|sort"

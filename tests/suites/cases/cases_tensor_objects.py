@@ -236,6 +236,29 @@ def case_an_operator_saves_a_copy_of_what_is_changed_later(jit):
     return [x.grad for x in inputs]
 
 
+def case_glu_keeps_a_copy_of_its_operand(jit):
+    """whole"""
+    f, leaves = jit(lambda y: F.glu(y, 0)), [trainable(2, 4) for _ in range(3)]
+    for x in leaves:
+        gated = f(y := x * 2)
+        y.scale_(2.0)
+        gated.sum().backward()
+    return [x.grad for x in leaves]
+
+
+def case_a_write_to_a_strided_tensor_does_not_repeat_a_draw(jit):
+    """whole"""
+
+    @jit
+    def f(x, target):
+        dropped = F.dropout(x, 0.5)
+        paddle.assign(x, target)
+        return dropped
+
+    base = paddle.zeros([4, 8])
+    return [f(ramp(4, 4), base[:, ::2]) for _ in range(3)], base, paddle.rand([2])
+
+
 def case_what_only_lends_its_shape_gets_no_gradient(jit):
     """whole"""
 

@@ -170,6 +170,11 @@ def cast(x: Node, dtype: str) -> Node:
     return x if x.dtype == dtype else Node("cast", (x,), x.shape, dtype)
 
 
+def copy(x: Node) -> Node:
+    """``x``, for a backward pass that must not notice a later write to it."""
+    return Node("cast", (x,), x.shape, x.dtype)
+
+
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     """At least one of the two choices must be a node."""
     nodes = _aligned([cast(condition, "bool"), *_typed((if_true, if_false))])

@@ -170,9 +170,9 @@ class _Cutter:
             run.fallible += [*lowered.results.values(), *lowered.writes.values()]
         for value, node in (*lowered.writes.items(), *lowered.results.items()):
             # A copy stays one, since the backward pass may need it after the original has changed.
-            is_input = same_elements(node).op == "input"
+            is_input = self.uses.has_gradients and same_elements(node).op == "input"
             is_copy = is_input and (value.base is None or value in lowered.writes)
-            self.nodes[tensor(value)] = _copy(node) if is_copy and self.uses.has_gradients else node
+            self.nodes[tensor(value)] = prim.copy(node) if is_copy else node
         for value in statement.outputs:
             self.defined[value] = statement
             self.sharers[value.storage].append(value)
@@ -237,7 +237,3 @@ def _flat(node: Node) -> Node:
     while node.op in ("reshape", "detach"):
         node = node.inputs[0]
     return node
-
-
-def _copy(node: Node) -> Node:
-    return Node("cast", (node,), node.shape, node.dtype)

@@ -25,6 +25,7 @@ from sot_core.sir.symbols import Expr, Symbol, evaluate, symbols_in
 _MOST_BINDINGS = 128
 _version, _detach = core.eager.Tensor._inplace_version, core.eager.Tensor.detach
 _is_contiguous = core.eager.Tensor.is_contiguous
+_generator = core.default_cpu_generator()
 
 
 def subgraph(run: Run, whole: Graph) -> Graph:
@@ -117,9 +118,12 @@ class CompiledRun:
         if self._blanks:
             inputs = tuple(self._blanks.get(place, given) for place, given in enumerate(inputs))
         if self._draws:
+            undrawn = _generator.get_state()
             inputs += self._draws.make(binding.symbols)
         outputs = binding.forward(*inputs)
         if outputs is None:
+            if self._draws:
+                _generator.set_state(undrawn)
             return self._replay(*arguments)
         if (derivative := self.derivative) is None:
             return outputs

@@ -143,7 +143,7 @@ def _halves(x: Node, axis: int) -> tuple[Node, Node]:
 
 @lowers("F.glu")
 def glu(x: Node, axis: int = -1) -> Node:
-    value, gate = _halves(x, axis_of(axis, x.ndim))
+    value, gate = map(prim.copy, _halves(x, axis_of(axis, x.ndim)))
     return value * call("sigmoid", gate)
 
 
