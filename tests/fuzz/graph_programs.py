@@ -265,6 +265,8 @@ def _may_crash(template, text, operands, *, is_write):
     is_ragged = len({tuple(tensor.shape) for tensor in operands}) > 1
     if is_ragged and re.search("masked_fill_|assign", text):
         return True
+    if "normalize" in text and not operands[0].ndim:
+        return True
     is_empty = any(0 in tensor.shape for tensor in operands)
     delicate = r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum|einsum|gather|sort"
     return is_empty and re.search(delicate, text)

@@ -55,3 +55,11 @@ def test_a_random_graph_and_its_gradients(seed):
 @pytest.mark.parametrize("seed", range(30, 400))
 def test_many_random_graphs(seed, trains):
     compare(seed, trains)
+
+
+def test_what_memory_held_before_does_not_mislead_the_search_for_a_nodes_fields():
+    generator = np.random.default_rng(0)
+    for _ in range(200):
+        litter = [generator.integers(0, 40, size) for size in generator.integers(130, 420, 10)]
+        del litter
+        assert autograd.is_connected.__wrapped__()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -33,7 +34,8 @@ _HELPERS = (
 )
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _LONGEST_NODE = 4096
-_PROBING_HOOKS = 23
+_PROBING_HOOKS = (11, 17, 23)
+"""One node for each, since in a single one, what was in that memory before can pass for a field."""
 
 
 class StaleTensor(Exception):
@@ -75,30 +77,40 @@ def join(tape: Tape, inputs: list[Any], outputs: tuple[Any, ...]) -> None:
     tape.context = tape.outputs = None
 
 
+class _Probe:
+    """A node with some hooks, whose first input needs no gradient."""
+
+    def __init__(self, hooks: int) -> None:
+        leaf, tape = tensors.from_array([0.0]), Tape()
+        leaf.stop_gradient = False
+        self._outputs = tape.outputs = (tensors.from_array([0.0]),)
+        with paddle.enable_grad():
+            Compiled.apply(tape, [tensors.from_array([0.0]), leaf])
+        self._context, tape.context.tape = tape.context, None
+        for _ in range(hooks):
+            self._outputs[0].register_hook(lambda grad: grad)
+        self.hooks, self.context = hooks, id(self._context)
+        self.node: int = self._outputs[0].grad_fn.node_ptr()
+
+
 @functools.cache
 def is_connected() -> bool:
     """Whether Paddle's nodes are as extension/nodes.c expects them."""
     if not tensors.RETURNS_BY_POINTER:
         return False
-    leaf, tape = tensors.from_array([0.0]), Tape()
-    leaf.stop_gradient = False
-    tape.outputs = (tensors.from_array([0.0]),)
-    with paddle.enable_grad():
-        Compiled.apply(tape, [tensors.from_array([0.0]), leaf])
-    context, (output,) = tape.context, tape.outputs
-    context.tape, node = None, output.grad_fn.node_ptr()
+    probes = [_Probe(hooks) for hooks in _PROBING_HOOKS]
+    node = probes[0].node
     table, helpers = _word(node), [*map(tensors.exported, _HELPERS)]
     methods = [_word(table + _WORD * place) for place in range(2, 5)]
     if methods != [*map(tensors.exported, _METHODS)] or not all(helpers):
         return False
     first_input = _word(_word(ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(helpers[1])(node)))
     is_stopped = ctypes.c_uint8.from_address(first_input).value == 1
-    node_offset = _find(node, id(context), core.eager.PyLayer.__basicsize__)
-    context_offset = _find(id(context), node, _LONGEST_NODE)
-    for _ in range(_PROBING_HOOKS):
-        output.register_hook(lambda grad: grad)
-    counts = range(_WORD, context_offset, _WORD)
-    hook_counts = [at for at in counts if _word(node + at) == _PROBING_HOOKS and _is_map(node + at)]
+    nodes = _fields({each.context: each.node for each in probes}, core.eager.PyLayer.__basicsize__)
+    contexts = _fields({each.node: each.context for each in probes}, _LONGEST_NODE)
+    node_offset, context_offset = next(nodes, 0), next(contexts, 0)
+    counts = _fields({each.node: each.hooks for each in probes}, context_offset)
+    hook_counts = [at for at in counts if _is_map(node + at)]
     if not (is_stopped and node_offset and len(hook_counts) == 1):
         return False
     _call.bind_nodes(
@@ -111,13 +123,14 @@ def _word(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
-def _find(pointer: int, address: int, size: int) -> int:
-    """The offset of the first field that holds the pointer, or 0."""
-    return next((at for at in range(_WORD, size, _WORD) if _word(address + at) == pointer), 0)
+def _fields(contents: Mapping[int, int], size: int) -> Iterator[int]:
+    """The offsets at which each object, given by its address, holds its word."""
+    for at in range(_WORD, size, _WORD):
+        if all(_word(address + at) == word for address, word in contents.items()):
+            yield at
 
 
 def _is_map(size_address: int) -> bool:
     """Whether a size follows the three distinct pointers of a std::map, as no other count does."""
-    return (
-        len({_word(size_address - _WORD * back) for back in (1, 2, 3)} - {0, _PROBING_HOOKS}) == 3
-    )
+    words = {_word(size_address - _WORD * back) for back in (1, 2, 3)}
+    return len(words) == 3 and min(words) >= mmap.PAGESIZE
