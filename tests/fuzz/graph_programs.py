@@ -82,7 +82,7 @@ _ROUND = """
     F.interpolate({x}[None], [5, 7], mode="bilinear")
     F.cross_entropy({x}, {i}[..., 0].astype("int64") % {x}.shape[-1])
     F.group_norm({x}[None], 1, 0.1); F.instance_norm({x}, eps=0.1); F.softplus({x}); F.mish({x})
-    F.normalize({x} * {x} + 1, axis={a}); F.mse_loss({x}, {y}); F.glu({x}, {a})
+    F.normalize({x}[None] * {x} + 1, axis={a}); F.mse_loss({x}, {y}); F.glu({x}, {a})
     F.binary_cross_entropy_with_logits({x}, F.sigmoid({y}).detach())
     F.scaled_dot_product_attention({x}[None], {y}[None], {y}[None], is_causal={flag}).contiguous()
 """
@@ -264,8 +264,6 @@ def _may_crash(template, text, operands, *, is_write):
             return True
     is_ragged = len({tuple(tensor.shape) for tensor in operands}) > 1
     if is_ragged and re.search("masked_fill_|assign", text):
-        return True
-    if "normalize" in text and not operands[0].ndim:
         return True
     is_empty = any(0 in tensor.shape for tensor in operands)
     delicate = r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum|einsum|gather|sort"
