@@ -252,6 +252,22 @@ def test_earlier_files_stay_even_when_exports_race(tmp_path):
     assert len(files_in(tmp_path)) == 10
 
 
+@pytest.mark.parametrize("number", [errno.EEXIST, errno.EPERM], ids=["given_up", "no_links"])
+def test_weights_that_could_not_be_linked_move_on_to_the_next_name(number, tmp_path, monkeypatch):
+    failures, link = [OSError(number, os.strerror(number))], os.link
+
+    def link_but_first(staged, final):
+        if failures:
+            raise failures.pop()
+        link(staged, final)
+
+    monkeypatch.setattr(os, "link", link_but_first)
+    (tmp_path / "lambda_0.py").write_text("mine")
+    (path,) = export(lambda x: x + 2, (paddle.zeros([1]),), directory=tmp_path)
+    assert (path.name, results_of(path)[0].item()) == ("lambda_1.py", 2)
+    assert len(files_in(tmp_path)) == 3
+
+
 def test_a_full_disk_leaves_no_file(tmp_path, monkeypatch):
     writers = [np.savez]
 

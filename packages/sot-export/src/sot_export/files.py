@@ -33,7 +33,7 @@ def publish(moves: Mapping[Path, Path]) -> bool:
         for staged, final in moves.items():
             if not _claim(staged, final):
                 return False
-            undo.callback(final.unlink)
+            undo.callback(_withdraw, staged, final)
         undo.pop_all()
     return True
 
@@ -58,9 +58,19 @@ def _claim(staged: Path, final: Path) -> bool:
     try:
         # Unlike a rename, a link fails if another process has just taken the name.
         os.link(staged, final)
+    except FileExistsError:
+        return False
     except OSError:
         if os.path.lexists(final):
             return False
         # Some file systems have no links.
         staged.rename(final)
     return True
+
+
+def _withdraw(staged: Path, final: Path) -> None:
+    """Leaves the file staged, so that it can be offered under another name."""
+    if staged.exists():
+        final.unlink()
+    else:
+        final.rename(staged)
