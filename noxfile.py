@@ -30,7 +30,7 @@ PACKAGES = {
 }
 TEST_TOOLS = ["pytest", "hypothesis", "pexpect", "coverage", "tqdm"]
 GPT2_TOOLS = ["huggingface_hub", "safetensors", "tokenizers>=1"]
-NATIVE_TESTS = [*map(str, sorted(ROOT.glob("tests/core/test_kernels_*.py"))), "tests/core/native"]
+NATIVE_TESTS = ["tests/compiler", "tests/core/backends"]
 RUFF, MYPY = "ruff==0.17.8", "mypy==2.5.0"
 
 
@@ -105,7 +105,8 @@ def base_python(session: nox.Session) -> Path:
 @nox.parametrize("mode", list(PADDLES))
 def tests(session: nox.Session, package: str, mode: str) -> None:
     """One package's tests, on one Python, in PIR or legacy mode."""
-    Environment(session, mode).test("not slow", f"tests/{package}")
+    folders = ["compiler", "core", "project"] if package == "core" else [package]
+    Environment(session, mode).test("not slow", *(f"tests/{folder}" for folder in folders))
 
 
 @nox.session(python=PYTHONS)
@@ -185,7 +186,7 @@ def sanitize(session: nox.Session) -> None:
     # ASan intercepts dlopen, after which Paddle no longer finds its own MKL.
     site_packages = f"{session.virtualenv.location}/lib/python{session.python}/site-packages"
     env["LD_LIBRARY_PATH"] = f"{site_packages}/paddle/libs"
-    targets = ["tests/core/test_hook.py", "tests/core/test_resume.py", "tests/core/test_checks.py"]
+    targets = ["tests/core/runtime", "tests/core/bytecode/test_resume.py"]
     targets = session.posargs or targets + NATIVE_TESTS * (session.python == MAIN_PYTHON)
     session.run("python", "-m", "pytest", "-q", "--capture=sys", *targets, env=env)
 

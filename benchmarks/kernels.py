@@ -22,7 +22,8 @@ from functools import partial
 import numpy as np
 from peak import peak_flops
 
-from sot_core.backends.native import library, toolchain
+from sot_compiler import toolchain
+from sot_compiler.kernels import library
 
 WEIGHT_BYTES = 64 << 20
 CHANNELS_LAST, HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)

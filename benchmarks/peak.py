@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from sot_core.backends.native import toolchain
+from sot_compiler import toolchain
 
 _CHAINS = 12  # Independent sums, enough to hide the latency of two multipliers.
 _ROUNDS = 200_000

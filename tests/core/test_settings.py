@@ -7,7 +7,7 @@ import sot_core
 from sot_core import events, reasons, stats, symbolic_translate
 from sot_core.runtime import logs
 from sot_core.tracer import budgets
-from sot_core.tracer.registry import means
+from sot_core.tracer.registry import handles
 
 pytestmark = pytest.mark.usefixtures("fresh_translator")
 
@@ -142,7 +142,7 @@ def test_a_fault_of_ours_is_a_counted_fallback():
     def helper(x):
         return x * 2
 
-    @means(helper)
+    @handles(helper)
     def faulty(t, x):
         raise KeyError("our own mistake")
 

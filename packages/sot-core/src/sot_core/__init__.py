@@ -4,6 +4,7 @@ from sot_core.launching import is_launching as _is_launching
 
 # A program that `python -m sot_core` runs must be the first to import Paddle.
 if not _is_launching():
+    from sot_compiler.ir.symbols import Expr, Symbol
     from sot_core import events, reasons
     from sot_core.api import reset, symbolic_translate, wait_until_compiled
     from sot_core.backends import get_backend, register_backend
@@ -19,7 +20,6 @@ if not _is_launching():
     from sot_core.paddle_jit import install
     from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
     from sot_core.sir.graph import Graph, Meta, Statement, Value, leaves, map_leaves
-    from sot_core.sir.symbols import Expr, Symbol
 
 __all__ = [
     "BreakGraphError",

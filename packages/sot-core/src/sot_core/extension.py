@@ -1,4 +1,4 @@
-"""What extensions build on: meanings at translation time, and translations of their own."""
+"""What extensions build on: handlers at translation time, and translations of their own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sot_core.sir.graph import Statement
 from sot_core.tracer import folding
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.interpreter import Tracer
-from sot_core.tracer.registry import Outcome, means
+from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.values import Object, Tensor, Value, unsupported
 from sot_guards import is_object
 
@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Translation:
-    """The translation under way. Its methods take the handles that a meaning is given.
+    """The translation under way. Its methods take the handles that a handler is given.
 
     Wherever a handle is expected, a plain constant will do as well.
     """
@@ -65,7 +65,7 @@ class Translation:
         return value.real
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Goes on with a translated call. The meaning must return the result as it is."""
+        """Goes on with a translated call. The handler must return the result as it is."""
         callee = function if isinstance(function, Value) else self._t.pin(function)
         return _Pending(self._t.call(callee, *map(self._value, args), **self._values(kwargs)))
 
@@ -98,23 +98,23 @@ class _Pending:
 
 
 def translates(function: Callable[..., Any]) -> Callable[[F], F]:
-    """A decorator: in translated code, ``meaning(translation, *handles)`` replaces the function.
+    """A decorator: in translated code, ``handler(translation, *handles)`` replaces the function.
 
-    The meaning returns a constant or a handle. If it raises ``BreakGraphError``, the real function
+    The handler returns a constant or a handle. If it raises ``BreakGraphError``, the real function
     is called between two graphs; ``FallbackError`` gives the frame to CPython; and ``InnerError``
     reaches the user.
     """
     if not callable(function):
         raise TypeError(f"a callable is needed, not {type(function).__name__}")
 
-    def register(meaning: F) -> F:
-        @means(function)
+    def register(handler: F) -> F:
+        @handles(function)
         def run(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
             translation = Translation(t)
-            result = meaning(translation, *args, **kwargs)
+            result = handler(translation, *args, **kwargs)
             return result.outcome if isinstance(result, _Pending) else translation._value(result)
 
-        return meaning
+        return handler
 
     return register
 

@@ -70,8 +70,6 @@ COLLECT_INFO: Setting[tuple[str, ...]] = Setting(
     "SOT_COLLECT_INFO", _summaries, f"a list of {' and '.join(_SUMMARIES)}", ()
 )
 EXPORT = Setting("SOT_EXPORT", str, "a folder", "")
-CACHE_DIR = Setting("SOT_CACHE_DIR", str, "a folder", "")
-C_COMPILER = Setting("CC", str, "a command", "")
 
 
 def check_all() -> None:

@@ -21,7 +21,7 @@ from sot_core.runtime.pauses import REDO, Pause, Plan, hand_over
 from sot_core.tracer import budgets, stubs
 from sot_core.tracer.frames import Author, author_of
 from sot_core.tracer.polyfills.protocol import call_root
-from sot_core.tracer.registry import may_have_meaning, meaning_of, means
+from sot_core.tracer.registry import handler_of, handles, may_have_handler
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LONGEST_SEARCHED = 64
@@ -37,7 +37,7 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if entry is None:
         if function.__code__.co_flags & _SUSPENDS:
             return _with_callees_translated(context, function(*args, **kwargs))
-        if meaning_of(function):
+        if handler_of(function):
             return call(context, call_root, (function, args, kwargs), {})
         entry = context.entry(function)
     if kwargs or len(args) != entry.plain_count:
@@ -50,7 +50,7 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
     return run(entry, (function, *args))
 
 
-@means(call)
+@handles(call)
 def _inline_call(t: Any, context: Any, *parts: Any) -> Any:
     """A translated function that another one calls becomes part of the caller's graph."""
     return t.inline(call_root, *parts)
@@ -160,7 +160,7 @@ def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callab
         skip_code(code)
         return None
     state = (function, *parameters)
-    if may_have_meaning(code):
+    if may_have_handler(code):
         finish, args, _ = hand_over(context.entry(function), state).call  # type: ignore[misc]
         return functools.partial(finish, *args)
     if not _has_tensors(parameters, depth=2):

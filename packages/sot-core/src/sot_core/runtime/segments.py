@@ -15,8 +15,8 @@ from sot_core.runtime.rebuilding import Writer
 from sot_core.runtime.stops import Action, Stop
 from sot_core.sir.graph import Graph
 from sot_core.tracer.frames import Author, Frame
+from sot_core.tracer.handlers.tensors import quicker_call
 from sot_core.tracer.interpreter import Tracer, pop_call
-from sot_core.tracer.meanings.tensors import quicker_call
 from sot_core.tracer.stubs import reraise
 from sot_core.tracer.values import Constant, Generator, Value
 from sot_guards import Source

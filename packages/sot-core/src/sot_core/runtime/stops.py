@@ -24,8 +24,8 @@ from sot_core.reasons import (
     UnsupportedPaddleAPIBreak,
 )
 from sot_core.tracer.frames import Author
+from sot_core.tracer.handlers.class_statements import new_class_break
 from sot_core.tracer.interpreter import Tracer
-from sot_core.tracer.meanings.class_statements import new_class_break
 from sot_core.tracer.recorder import Cut
 from sot_guards import Guard
 

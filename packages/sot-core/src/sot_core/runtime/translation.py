@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from sot_compiler.ir import symbols
 from sot_core import events, settings
 from sot_core.backends import compile_graph
 from sot_core.errors import BreakGraphError, InnerError
@@ -18,8 +19,11 @@ from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
 from sot_core.runtime.stops import Action, Stop
-from sot_core.sir import symbols
-from sot_core.tracer import devices, meanings, saved_tensors  # noqa: F401
+from sot_core.tracer import (
+    devices,
+    handlers,  # noqa: F401
+    saved_tensors,
+)
 from sot_core.tracer.interpreter import Tracer
 from sot_guards import Check, Guard
 

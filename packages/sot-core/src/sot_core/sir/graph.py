@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sot_core.sir.symbols import Expr, Size, Symbol, symbols_in
+from sot_compiler.ir.symbols import Expr, Size, Symbol, symbols_in
 
 
 class Meta(NamedTuple):

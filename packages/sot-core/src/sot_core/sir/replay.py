@@ -9,8 +9,8 @@ from typing import Any
 
 from paddle.base import core
 
+from sot_compiler.ir.symbols import Expr, symbols_in
 from sot_core.sir.graph import Graph, Value, leaves
-from sot_core.sir.symbols import Expr, symbols_in
 
 
 def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:

@@ -191,8 +191,8 @@ def bind(t: Tracer, member: Value, owner: Value | None, cls: type) -> Any:
     elif kind in _MEMBERS:
         return _get_member(t, member.value, t.look(owner))  # type: ignore[attr-defined]
     elif builtin is property:
-        if meaning := GETTERS.get(getattr(member, "real", None)):
-            return lambda: meaning(t, t.look(owner))
+        if handler := GETTERS.get(getattr(member, "real", None)):
+            return lambda: handler(t, t.look(owner))
         return lambda: t.call(get_field(t, member, "fget") or NONE, owner)
     elif kind.__name__ == "_tuplegetter":
         return items_of(t, owner)[member.value.__reduce__()[1][0]]  # type: ignore[attr-defined]
@@ -222,8 +222,8 @@ def _bind_builtin(descriptor: Any, receiver: Any, cls: type) -> Any:
 
 def _get_member(t: Tracer, descriptor: Any, owner: Value) -> Any:
     name, base = descriptor.__name__, descriptor.__objclass__
-    if meaning := GETTERS.get(descriptor):
-        return meaning(t, owner)
+    if handler := GETTERS.get(descriptor):
+        return handler(t, owner)
     if name == "__class__":
         return pinned_class(t, t.type_of(owner))
     if name == "__dict__":
@@ -358,8 +358,8 @@ _FIELD_TYPES: dict[type, dict[str, Any]] = {
 
 def _set_member(t: Tracer, descriptor: Any, owner: Value, value: Value) -> Outcome:
     name, base = descriptor.__name__, descriptor.__objclass__
-    if meaning := SETTERS.get(descriptor):
-        return meaning(t, owner, value)
+    if handler := SETTERS.get(descriptor):
+        return handler(t, owner, value)
     if name == "__dict__" and type(owner) is Object and not (owner.source or owner.recipe):
         if not issubclass(t.type_of(value), dict):
             raise unsupported("a __dict__ that is no dict")

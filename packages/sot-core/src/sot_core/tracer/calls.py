@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sot_core.errors import BreakGraphError
-from sot_core.inference import operator_name
+from sot_core.ops.shapes import operator_name
 from sot_core.reasons import (
     BuiltinFunctionBreak,
     SideEffectBreak,
@@ -22,7 +22,7 @@ from sot_core.tracer.containers import items_of, new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.frames import Author, Frame, author_of, program_of
 from sot_core.tracer.polyfills.protocol import call_descriptor
-from sot_core.tracer.registry import Meaning, Outcome, meaning_of
+from sot_core.tracer.registry import Handler, Outcome, handler_of
 from sot_core.tracer.values import (
     DESCRIPTORS,
     NONE,
@@ -63,9 +63,9 @@ def call(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outco
         return _call_constant(t, function, args, kwargs)
     if not isinstance(function, Object):
         raise unsupported("calling a number")
-    if function.source and (meaning := _meaning_of_object(function.real)):
+    if function.source and (handler := _handler_of_object(function.real)):
         t.guards.append(is_object(function.source, function.real))
-        return _run_meaning(t, meaning, function.real, args, kwargs)
+        return _run_meaning(t, handler, function.real, args, kwargs)
     if function.cls is types.FunctionType:
         return inline(t, function, args, kwargs)
     if function.cls is types.MethodType or function.cls in _BOUND_BUILTINS:
@@ -100,9 +100,9 @@ def is_plain_method(cls: type) -> bool:
     return cls in plain or cls.__name__ == "instancemethod"
 
 
-def _meaning_of_object(real: Any) -> Meaning | None:
-    if meaning := meaning_of(real):
-        return meaning
+def _handler_of_object(real: Any) -> Handler | None:
+    if handler := handler_of(real):
+        return handler
     if folding.is_pure(real):
         return lambda t, /, *args, **kwargs: folding.fold(t, real, args, kwargs)
     if type(real) in _FUNCTIONS and (name := operator_name(real)):
@@ -115,8 +115,8 @@ def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywo
     needs_instance = type(real) in DESCRIPTORS and type(real) is not types.ClassMethodDescriptorType
     if needs_instance and not (args and issubclass(t.type_of(args[0]), real.__objclass__)):
         raise unsupported(f"{real.__qualname__} on another type")
-    if meaning := _meaning_of_object(real):
-        return _run_meaning(t, meaning, real, args, kwargs)
+    if handler := _handler_of_object(real):
+        return _run_meaning(t, handler, real, args, kwargs)
     if type(real) is types.FunctionType:
         return inline(t, function, args, kwargs)
     if isinstance(real, type) or type(type_lookup(type(real), "__call__", 0)) is types.FunctionType:
@@ -136,10 +136,10 @@ def _cannot_look_inside(real: Any) -> BreakGraphError:
 
 
 def _run_meaning(
-    t: Tracer, meaning: Meaning, real: Any, args: Arguments, kwargs: Keywords
+    t: Tracer, handler: Handler, real: Any, args: Arguments, kwargs: Keywords
 ) -> Outcome:
     try:
-        return meaning(t, *args, **kwargs)
+        return handler(t, *args, **kwargs)
     except TypeError:
         trace = sys.exc_info()[2]
         if trace and trace.tb_next:
@@ -172,8 +172,8 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
     assert isinstance(code_value, Constant)
     code = code_value.value
     # Closures of a library are known by their code.
-    if meaning := meaning_of(code):
-        return meaning(t, function, *args, **kwargs)
+    if handler := handler_of(code):
+        return handler(t, function, *args, **kwargs)
     namespace = t.look(get_field(t, function, "__globals__") or NONE)
     real_namespace = namespace.value if isinstance(namespace, Constant) else namespace.real  # type: ignore[attr-defined]
     if real_namespace is None or code.co_flags & _ASYNC:

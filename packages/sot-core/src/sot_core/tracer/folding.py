@@ -27,6 +27,7 @@ from sot_core.tracer.containers import (
     slice_parts,
     table_of,
 )
+from sot_core.tracer.heap import HIGHEST_SYMBOL, call_source
 from sot_core.tracer.values import (
     DESCRIPTORS,
     DTYPES,
@@ -45,7 +46,6 @@ from sot_core.tracer.values import (
     is_written_in_python,
     unsupported,
 )
-from sot_core.tracer.world import HIGHEST_SYMBOL, call_source
 from sot_guards import Source, equals, exists, is_comparable
 
 if TYPE_CHECKING:

@@ -15,6 +15,7 @@ from sot_core.tracer import budgets, calls, exceptions, lifetimes
 from sot_core.tracer.containers import items_of, table_of
 from sot_core.tracer.fields import get_field, set_field
 from sot_core.tracer.frames import Author, Frame, program_of
+from sot_core.tracer.heap import Heap
 from sot_core.tracer.history import History
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.recorder import Cut, Recorder
@@ -32,13 +33,12 @@ from sot_core.tracer.values import (
     error,
     unsupported,
 )
-from sot_core.tracer.world import World
 from sot_guards import Source
 
 _DELEGATE = protocol.delegate.__code__
 
 
-class Tracer(World):
+class Tracer(Heap):
     """One attempt at one segment. It changes nothing outside itself, so it can be thrown away."""
 
     def __init__(

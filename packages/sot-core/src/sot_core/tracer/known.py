@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import paddle
 
+from sot_compiler.ir.symbols import hint, specialize, symbols_in
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
-from sot_core.sir.symbols import hint, specialize, symbols_in
 
 _LARGEST = 64
 _DEEPEST = 16

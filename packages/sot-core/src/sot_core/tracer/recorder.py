@@ -9,9 +9,10 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from sot_compiler.ir.symbols import MIN_SIZE, Expr, Size, Symbol, same, specialize, symbols_in
 from sot_core.errors import BreakGraphError
-from sot_core.inference import infer
-from sot_core.primitives.dtypes import dtype_name
+from sot_core.ops.dtypes import dtype_name
+from sot_core.ops.shapes import infer
 from sot_core.reasons import (
     DataDependencyOperationBreak,
     DygraphInconsistentWithStaticBreak,
@@ -20,7 +21,6 @@ from sot_core.reasons import (
 )
 from sot_core.sir import graph
 from sot_core.sir.graph import Graph, Meta, Statement, leaves
-from sot_core.sir.symbols import MIN_SIZE, Expr, Size, Symbol, same, specialize, symbols_in
 from sot_core.tracer import devices
 from sot_core.tracer.containers import (
     base_of,

@@ -16,27 +16,27 @@ if TYPE_CHECKING:
 
 Outcome = Union[Value, Frame, None]
 """A result; a frame that will compute it; or ``None`` if frames were already pushed for that."""
-Meaning = Callable[..., Outcome]
-M = TypeVar("M", bound=Meaning)
+Handler = Callable[..., Outcome]
+M = TypeVar("M", bound=Handler)
 
-_MEANINGS: dict[int, tuple[Any, Meaning]] = {}
+_HANDLERS: dict[int, tuple[Any, Handler]] = {}
 _CODES: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
 
-def means(*functions: Any) -> Callable[[M], M]:
-    """Registers ``meaning(tracer, *args, **kwargs)``, whose arguments are the tracer's values."""
+def handles(*functions: Any) -> Callable[[M], M]:
+    """Registers ``handler(tracer, *args, **kwargs)``, whose arguments are the tracer's values."""
 
-    def register(meaning: M) -> M:
+    def register(handler: M) -> M:
         for function in functions:
             key = id(function)
             try:
-                holder = weakref.ref(function, functools.partial(_MEANINGS.pop, key))
+                holder = weakref.ref(function, functools.partial(_HANDLERS.pop, key))
             except TypeError:
                 holder = function
-            _MEANINGS[key] = holder, meaning
+            _HANDLERS[key] = holder, handler
             if type(function) is types.FunctionType:
                 _CODES.add(function.__code__)
-        return meaning
+        return handler
 
     return register
 
@@ -45,7 +45,7 @@ def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Any]:
     """Registers a polyfill: plain Python that is traced in place of the functions."""
 
     def register(polyfill: Callable[..., Any]) -> Any:
-        @means(*functions)
+        @handles(*functions)
         def inline(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
             return t.inline(polyfill, *args, **kwargs)
 
@@ -54,12 +54,12 @@ def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def meaning_of(function: Any) -> Meaning | None:
-    entry = _MEANINGS.get(id(function))
+def handler_of(function: Any) -> Handler | None:
+    entry = _HANDLERS.get(id(function))
     return entry[1] if entry else None
 
 
-def may_have_meaning(code: types.CodeType) -> bool:
+def may_have_handler(code: types.CodeType) -> bool:
     """For the frame hook: before Python 3.11, a frame does not know which function it runs."""
     return code in _CODES
 

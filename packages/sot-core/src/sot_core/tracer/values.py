@@ -12,12 +12,12 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from sot_compiler.ir.symbols import Expr
 from sot_core.bytecode.composites import HEAP_TYPE, IMMUTABLE_TYPE
 from sot_core.bytecode.instructions import EXHAUSTED, UNBOUND, Marker
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
 from sot_core.sir import graph
-from sot_core.sir.symbols import Expr
 from sot_guards import Source
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from sot_core.backends.native.indexing import estimate
+from sot_compiler.schedule.indexing import estimate
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.tensors import from_array
-from sot_core.inference.probe import restored_random_state
+from sot_core.ops.shapes.probe import restored_random_state
 from sot_core.sir.graph import Graph, map_leaves
 
 # Gradients get more room: one rounding can flip a ReLU, or a maximum, upstream of many elements.

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from paddle.base import core
 
-from sot_core.backends.native import toolchain
+from sot_compiler import toolchain
+from sot_compiler.toolchain.compiler import KERNELS_FOLDER
 from sot_core.backends.native.tensors import from_array
-from sot_core.backends.native.toolchain.compiler import KERNELS_FOLDER
-from sot_core.inference.probe import restored_random_state
-from sot_core.primitives import Draw, keep_mask
+from sot_core.ops import Draw, keep_mask
+from sot_core.ops.shapes.probe import restored_random_state
 
 _FEWEST_ELEMENTS = 1 << 15
 """Taking the generator's state and handing it back costs as much as Paddle needs for this many."""

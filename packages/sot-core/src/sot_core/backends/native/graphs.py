@@ -13,13 +13,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sot_compiler.ir import symbols
+from sot_compiler.toolchain import BuildError, wait_all
+from sot_compiler.toolchain.units import Build
 from sot_core import events
 from sot_core.backends.demotion import demote
 from sot_core.backends.native import autograd, checking, passes, runs, tensors
 from sot_core.backends.native.partition import Run, partition
-from sot_core.backends.native.toolchain import BuildError, wait_all
-from sot_core.backends.native.units import Build
-from sot_core.sir import symbols
 from sot_core.sir.graph import Graph, Statement
 
 _living: weakref.WeakSet[NativeGraph] = weakref.WeakSet()

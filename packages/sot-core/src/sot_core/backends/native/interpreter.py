@@ -14,8 +14,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from sot_core.primitives.node import COMPARISONS, ELEMENTWISE, FLOATS, Node, Window, topological
-from sot_core.sir import symbols
+from sot_compiler.ir import COMPARISONS, ELEMENTWISE, FLOATS, Node, Window, symbols, topological
 from sot_core.sir.graph import map_leaves
 
 

@@ -10,14 +10,14 @@ import collections
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sot_core.backends.native.indexing import estimate
-from sot_core.backends.native.storing import same_elements
+from sot_compiler import ir
+from sot_compiler.ir import Node
+from sot_compiler.ir.symbols import same
+from sot_compiler.schedule.indexing import estimate
+from sot_compiler.schedule.materialize import same_elements
 from sot_core.backends.native.uses import Uses
-from sot_core.primitives import Draw, Lowered, Unlowerable, lower
-from sot_core.primitives import node as prim
-from sot_core.primitives.node import Node
+from sot_core.ops import Draw, Lowered, Unlowerable, lower
 from sot_core.sir.graph import Graph, Statement, Value, leaves, made_dense
-from sot_core.sir.symbols import same
 
 _MOST_WEIGHTS = 1 << 21
 
@@ -103,7 +103,7 @@ class _Cutter:
 
     def _node(self, value: Value) -> Node:
         node = self.nodes.get(self.uses.tensor(value))
-        return prim.placeholder(value.meta.shape, value.meta.dtype) if node is None else node
+        return ir.placeholder(value.meta.shape, value.meta.dtype) if node is None else node
 
     def _require_plain(self, statement: Statement) -> None:
         inputs, outputs = statement.inputs, statement.outputs
@@ -114,7 +114,7 @@ class _Cutter:
             if all(value.meta.stop_gradient for value in inputs):
                 raise Unlowerable("it makes a leaf that needs a gradient")
             reached = [value for value in outputs if self.uses.sinks_of([value])]
-            if any(value.meta.dtype not in prim.FLOATS for value in reached):
+            if any(value.meta.dtype not in ir.FLOATS for value in reached):
                 raise Unlowerable("its gradient is not a float")
             if not self.with_gradients:
                 raise Unlowerable("compiled code cannot join this Paddle's autograd")
@@ -161,7 +161,7 @@ class _Cutter:
                 # Under a second name, one tensor is two inputs, of which just one is read.
                 is_first = self.nodes.setdefault(tensor(value), node) is node
                 is_new = is_first and node not in run.inputs.values()
-                run.inputs[value] = node if is_new else prim.placeholder(node.shape, node.dtype)
+                run.inputs[value] = node if is_new else ir.placeholder(node.shape, node.dtype)
                 self.sharers[value.storage].append(value)
                 self.weights += _is_trained(value) * estimate(value.meta.shape)
         run.statements.append(statement)
@@ -172,7 +172,7 @@ class _Cutter:
             # A copy stays one, since the backward pass may need it after the original has changed.
             is_input = self.uses.has_gradients and same_elements(node).op == "input"
             is_copy = is_input and (value.base is None or value in lowered.writes)
-            self.nodes[tensor(value)] = prim.copy(node) if is_copy else node
+            self.nodes[tensor(value)] = ir.copy(node) if is_copy else node
         for value in statement.outputs:
             self.defined[value] = statement
             self.sharers[value.storage].append(value)

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from sot_core.backends.native import patterns
-from sot_core.backends.native.calls import Call
-from sot_core.backends.native.codegen import generate
-from sot_core.backends.native.fusion import fuse
-from sot_core.backends.native.indexing import Buffer, View
+from sot_compiler import ir
+from sot_compiler.codegen.writer import generate
+from sot_compiler.ir import COMPARISONS, Node, topological
+from sot_compiler.passes import patterns
+from sot_compiler.passes.autodiff import gradients
+from sot_compiler.passes.rematerialize import choose_saved, inline_activations, read_by
+from sot_compiler.passes.simplify import simplify
+from sot_compiler.schedule.fuse import fuse
+from sot_compiler.schedule.indexing import Buffer, View
+from sot_compiler.schedule.layout import Schedule
+from sot_compiler.schedule.steps import Call
 from sot_core.backends.native.partition import Run
-from sot_core.backends.native.saving import choose_saved, inline_activations, read_by
-from sot_core.backends.native.schedule import Schedule
-from sot_core.backends.native.simplify import simplify
-from sot_core.primitives import gradients
-from sot_core.primitives import node as prim
-from sot_core.primitives.node import COMPARISONS, Node, topological
+from sot_core.ops import quirks
 
 
 @dataclass
@@ -72,7 +73,7 @@ def plan(run: Run) -> Plan:
     read, draws = read_by(derivative.gradients, roots), {draw.node for draw in run.draws}
     saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, read, draws)
     # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
-    stand_ins = {node: prim.placeholder(node.shape, node.dtype) for node in saved}
+    stand_ins = {node: ir.placeholder(node.shape, node.dtype) for node in saved}
     twins = {node: stand_ins[node] for node in stand_ins.keys() - direct}
     twins.update(zip(recomputed, simplify(recomputed, stand_ins.get)))
     grads = simplify(grads, twins.get)
@@ -105,8 +106,8 @@ def _differentiate(run: Run, sources: Sequence[Node], trained: Sequence[Node]) -
         for place, (value, node) in enumerate(run.outputs.items())
         if value in run.differentiable and node in live
     }
-    seeds = [prim.placeholder(node.shape, node.dtype) for node in outputs.values()]
-    found = dict(zip(trained, gradients([*outputs.values()], seeds, trained)))
+    seeds = [ir.placeholder(node.shape, node.dtype) for node in outputs.values()]
+    found = dict(zip(trained, gradients([*outputs.values()], seeds, trained, quirks.conventions())))
     grads = {p: grad for p, node in enumerate(sources) if (grad := found.get(node)) is not None}
     return Derivative([*outputs], [*grads], seeds, [*grads.values()]) if grads else None
 

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sot_core.backends.native import _call, arena, tensors
-from sot_core.backends.native.calls import Call
-from sot_core.backends.native.indexing import ITEM_BYTES, Buffer
+from sot_compiler.ir.symbols import Expr, Number, hint
+from sot_compiler.schedule import memory as arena
+from sot_compiler.schedule.indexing import ITEM_BYTES, Buffer
+from sot_compiler.schedule.steps import Call
+from sot_compiler.toolchain.units import Build
+from sot_core.backends.native import _call, tensors
 from sot_core.backends.native.passes import Pass
-from sot_core.backends.native.units import Build
-from sot_core.sir.symbols import Expr, Number, hint
 
 
 class _InSlot(NamedTuple):

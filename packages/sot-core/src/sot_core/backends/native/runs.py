@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from paddle.base import core
 
-from sot_core.backends.native import _call, arena, autograd, interpreter
-from sot_core.backends.native.calls import Call
+from sot_compiler.ir import topological
+from sot_compiler.ir.symbols import Expr, Symbol, evaluate, symbols_in
+from sot_compiler.schedule import memory as arena
+from sot_compiler.schedule.steps import Call
+from sot_compiler.toolchain.units import Build
+from sot_core.backends.native import _call, autograd, interpreter
 from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.passes import Plan
 from sot_core.backends.native.programs import Template
 from sot_core.backends.native.tensors import from_array
-from sot_core.backends.native.units import Build
-from sot_core.primitives.node import topological
 from sot_core.sir.graph import Graph, Statement, leaves
-from sot_core.sir.symbols import Expr, Symbol, evaluate, symbols_in
 
 _MOST_BINDINGS = 128
 _version, _detach = core.eager.Tensor._inplace_version, core.eager.Tensor.detach

@@ -15,9 +15,9 @@ import paddle
 from paddle import _C_ops
 from paddle.base import core, libpaddle
 
+from sot_compiler.schedule.indexing import ITEM_BYTES
 from sot_core.backends.native import _call
-from sot_core.backends.native.indexing import ITEM_BYTES
-from sot_core.primitives.dtypes import dtype_name
+from sot_core.ops.dtypes import dtype_name
 
 _ACCESSORS = "initialized is_dense_tensor is_cpu is_contiguous dtype dims strides data place"
 _EMPTY = (

@@ -12,7 +12,7 @@ from sot_core.backends.demotion import demote
 from sot_core.backends.static.partition import partition
 from sot_core.backends.static.rewriting import specialised
 from sot_core.backends.static.runs import StaticRun
-from sot_core.inference.probe import summary
+from sot_core.ops.shapes.probe import summary
 from sot_core.sir.graph import Graph, Statement, Value
 
 __all__ = ["compile_static"]

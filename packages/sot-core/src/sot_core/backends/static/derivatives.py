@@ -11,10 +11,11 @@ from typing import Any
 
 import paddle
 
+from sot_compiler.ir import Node, placeholder
+from sot_compiler.passes.autodiff import gradients
 from sot_core.backends.native import autograd, interpreter
 from sot_core.backends.static.rewriting import as_if_on_cpu
-from sot_core.primitives import Unlowerable, gradients, lower
-from sot_core.primitives.node import Node, placeholder
+from sot_core.ops import Unlowerable, lower, quirks
 from sot_core.sir.graph import Graph, Statement, Value
 
 
@@ -52,7 +53,9 @@ def differentiable_gradients(
 
     result = nodes[run.outputs[output]]
     start = placeholder(result.shape, result.dtype)
-    found = gradients([result], [start], [sources[place] for place in trained])
+    found = gradients(
+        [result], [start], [sources[place] for place in trained], quirks.conventions()
+    )
     computed = iter(
         interpreter.evaluate([n for n in found if n is not None], {**given, start: seed}, {})
     )

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle.base import framework, unique_name
 
-from sot_core.inference.probe import silenced_warnings
+from sot_core.ops.shapes.probe import silenced_warnings
 
 _lock = threading.RLock()
 

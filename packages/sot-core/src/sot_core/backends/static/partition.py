@@ -9,7 +9,7 @@ import paddle
 
 from sot_core.backends.static import derivatives
 from sot_core.backends.static.programs import can_build
-from sot_core.primitives.dtypes import is_floating
+from sot_core.ops.dtypes import is_floating
 from sot_core.sir.graph import Graph, Statement, Value, leaves, made_dense
 
 _LARGEST_EXACT_INTEGER = 1 << 24

@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 
 from sot_core.backends.static.mode import exclusive_static_mode, static_program
-from sot_core.inference.probe import silenced_warnings
-from sot_core.primitives.dtypes import dtype_name
+from sot_core.ops.dtypes import dtype_name
+from sot_core.ops.shapes.probe import silenced_warnings
 from sot_core.sir.graph import Graph, Statement, Value, leaves, map_leaves
 
 _FLAGS_TO_CLEAR = (

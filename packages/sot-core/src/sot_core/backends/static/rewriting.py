@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from sot_compiler.ir.symbols import evaluate
 from sot_core.sir.graph import Graph, Value, map_leaves
-from sot_core.sir.symbols import evaluate
 
 
 def specialised(graph: Graph, values: Mapping[str, Any]) -> Graph:

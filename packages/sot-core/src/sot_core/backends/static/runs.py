@@ -14,7 +14,7 @@ from sot_core.backends.native import autograd
 from sot_core.backends.probation import agrees
 from sot_core.backends.static.derivatives import differentiable_gradients
 from sot_core.backends.static.programs import Program, exact_passes
-from sot_core.inference.probe import silenced_warnings, summary
+from sot_core.ops.shapes.probe import silenced_warnings, summary
 from sot_core.sir.graph import Graph
 
 

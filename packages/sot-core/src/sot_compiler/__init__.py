@@ -1,0 +1,1 @@
+"""Compiles tensor programs to C. It is private, and imports neither Paddle nor ``sot_core``."""

@@ -1,0 +1,1 @@
+"""Writes loops as C."""

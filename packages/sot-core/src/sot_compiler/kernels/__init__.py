@@ -1,0 +1,1 @@
+"""The hand-written kernels, and the choice among them."""

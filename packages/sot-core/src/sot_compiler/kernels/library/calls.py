@@ -1,0 +1,132 @@
+"""What a call of a hand-written kernel is made of, and how it is written in C."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Union
+
+from sot_compiler.toolchain import Kernel
+
+Size = Union[int, str]
+"""A size or a stride: a number, or a C expression if it is known only at run time."""
+
+ITEM_SIZES = {"float32": 4, "float64": 8}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor in memory. Strides count elements, and a stride of 0 broadcasts."""
+
+    pointer: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    @property
+    def data(self) -> str:
+        return f"(void *)({self.pointer})"
+
+    @property
+    def transposed(self) -> Operand:
+        """With the last two axes swapped."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return Operand(self.pointer, shape, strides)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One C statement, which returns 1 if memory runs out, and the kernels that it needs."""
+
+    code: str
+    kernels: frozenset[Kernel]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """``out = clamp(value * scale[column] + bias[column] + addend[row, column], low, high)``.
+
+    ``scale``, ``bias`` and ``addend`` are C pointers; ``addend`` is laid out as ``out``, and may be
+    ``out``.
+    """
+
+    scale: str | None = None
+    bias: str | None = None
+    addend: str | None = None
+    low: float | None = None
+    high: float | None = None
+    rectifies: bool = False
+    """In place of the clamp, Paddle's relu, which turns NaN into 0."""
+
+    def fields(self) -> dict[str, object]:
+        fields: dict[str, object] = {"scale": self.scale, "bias": self.bias, "addend": self.addend}
+        if self.low is not None or self.high is not None:
+            fields["clamps"] = 1
+            fields["low"] = -math.inf if self.low is None else float(self.low)
+            fields["high"] = math.inf if self.high is None else float(self.high)
+        if self.rectifies:
+            fields["rectifies"] = 1
+        return fields
+
+
+NO_EPILOGUE = Epilogue()
+
+
+def typed(file: str, dtype: str, *needs: Kernel, variants: tuple[str, ...] = ()) -> Kernel:
+    if dtype not in ITEM_SIZES:
+        raise ValueError(f"the {file} kernel takes float32 or float64, not {dtype}")
+    return Kernel(file, (*variants, dtype), needs)
+
+
+def call(kernel: Kernel, struct: str, fields: Mapping[str, object], *also: Kernel) -> Call:
+    code = f"if ({kernel.name}(&({struct}){_initialiser(fields)})) return 1;"
+    return Call(code, frozenset((kernel, *also)))
+
+
+def _initialiser(value: object) -> str:
+    if isinstance(value, Mapping):
+        items = [f".{k} = {_initialiser(v)}" for k, v in value.items() if v not in (None, (), [])]
+        return f"{{{', '.join(items) or '0'}}}"
+    if isinstance(value, (list, tuple)):
+        return f"{{{', '.join(map(_initialiser, value))}}}"
+    if isinstance(value, float) and math.isnan(value):
+        return '__builtin_nan("")'
+    if isinstance(value, float) and math.isinf(value):
+        return "__builtin_inf()" if value > 0 else "-__builtin_inf()"
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def product(*sizes: Size) -> Size:
+    number = math.prod(size for size in sizes if isinstance(size, int))
+    symbols = [size for size in sizes if isinstance(size, str)]
+    if not number or not symbols:
+        return number
+    if number == 1 and len(symbols) == 1:
+        return symbols[0]
+    return " * ".join([f"(int64_t){number}", *(f"({symbol})" for symbol in symbols)])
+
+
+Axis = tuple[Size, ...]
+"""A size, followed by each operand's stride."""
+
+
+def merged(axes: Iterable[Axis]) -> list[Axis]:
+    """Drops axes of size 1, and joins neighbours that every operand steps through evenly."""
+    result: list[Axis] = []
+    for size, *strides in axes:
+        if size == 1:
+            continue
+        if result and list(result[-1][1:]) == [product(size, stride) for stride in strides]:
+            size = product(result.pop()[0], size)
+        result.append((size, *strides))
+    return result
+
+
+def offsets_in_loops(axes: Sequence[Axis], operands: int) -> tuple[str, list[str]]:
+    """Returns the heads of C loops over the axes, and each operand's offset inside them."""
+    heads, offsets = "", [""] * operands
+    for depth, (size, *strides) in enumerate(axes):
+        index = f"outer{depth}"
+        heads += f"for (int64_t {index} = 0; {index} < ({size}); {index}++) "
+        offsets = [f"{offset} + {index} * ({stride})" for offset, stride in zip(offsets, strides)]
+    return heads, offsets

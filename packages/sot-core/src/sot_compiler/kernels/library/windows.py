@@ -1,0 +1,259 @@
+"""Convolutions and poolings: 2-D, on images of shape NCHW that are laid out channels-last."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sot_compiler.kernels.library.calls import (
+    ITEM_SIZES,
+    NO_EPILOGUE,
+    Call,
+    Epilogue,
+    Operand,
+    Size,
+    call,
+    product,
+    typed,
+)
+from sot_compiler.kernels.library.products import matmul
+from sot_compiler.toolchain import Kernel
+
+_POOL_KINDS = ("max", "sum", "avg", "avg_padded")
+# With fewer channels, Winograd's transforms cost more than the multiplications that they save.
+_WINOGRAD_CHANNELS = 32
+_FEW_CHANNELS = 4
+# The channels of groups that a vector holds a whole number of.
+_NARROW_GROUPS = (2, 4, 8, 16)
+# Up to so many pixels, unfolding the image beats any rearranging of the weights.
+_FEW_PIXELS = 16
+# Winograd's method writes the weights' gradient slowly, so there it needs more pixels to win.
+_FEW_PIXELS_FOR_WEIGHT_GRAD = 64
+
+
+@dataclass(frozen=True)
+class Window:
+    """``padding`` is at the top and the left; the rest follows from the output's shape."""
+
+    stride: tuple[Size, Size] = (1, 1)
+    padding: tuple[Size, Size] = (0, 0)
+    dilation: tuple[Size, Size] = (1, 1)
+
+
+def conv(
+    dtype: str,
+    out: Operand,
+    x: Operand,
+    weight: Operand,
+    window: Window,
+    groups: int,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Call:
+    """``weight`` is dense OIHW. ``x`` may have any strides."""
+    how = _Convolution(dtype, x, weight, out, window, groups)
+
+    def multiply(patches: Operand) -> Call:
+        return matmul(dtype, _pixels(out), patches, _filters(weight).transposed, epilogue)
+
+    if how.is_pointwise():
+        return how.if_dense(multiply(_pixels(x)), how.call("forward", epilogue))
+    if how.suits_patches("forward"):
+        return how.with_patches(how.move_patches("forward"), multiply(how.patches))
+    return how.call("forward", epilogue)
+
+
+def conv_input_grad(
+    dtype: str,
+    dx: Operand,
+    dy: Operand,
+    weight: Operand,
+    window: Window,
+    groups: int,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Call:
+    """Also the forward pass of a transposed convolution, from ``dy`` to ``dx``."""
+    how = _Convolution(dtype, dx, weight, dy, window, groups)
+    if how.is_pointwise():
+        return matmul(dtype, _pixels(dx), _pixels(dy), _filters(weight), epilogue)
+    if how.suits_patches("input_grad"):
+        multiply = matmul(dtype, how.patches, _pixels(dy), _filters(weight))
+        return how.with_patches(multiply, how.move_patches("input_grad", epilogue))
+    return how.call("input_grad", epilogue)
+
+
+def conv_weight_grad(
+    dtype: str, dweight: Operand, x: Operand, dy: Operand, window: Window, groups: int
+) -> Call:
+    """``dweight`` is dense OIHW. ``x`` may have any strides."""
+    how = _Convolution(dtype, x, dweight, dy, window, groups)
+
+    def multiply(patches: Operand) -> Call:
+        return matmul(dtype, _filters(dweight), _pixels(dy).transposed, patches)
+
+    if how.is_pointwise():
+        return how.if_dense(multiply(_pixels(x)), how.call("weight_grad", NO_EPILOGUE))
+    if how.suits_patches("weight_grad"):
+        return how.with_patches(how.move_patches("forward"), multiply(how.patches))
+    return how.call("weight_grad", NO_EPILOGUE)
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """``y = conv(x, weight)``, whichever of the three is being computed from the other two."""
+
+    dtype: str
+    x: Operand
+    weight: Operand
+    y: Operand
+    window: Window
+    groups: int
+
+    def call(self, direction: str, epilogue: Epilogue) -> Call:
+        kernel, fields = self._algorithm(direction), self._fields(epilogue)
+        if not self._has_narrow_groups():
+            return call(kernel, "sot_conv", fields)
+        variants = (direction,) if direction == "weight_grad" else ()
+        groups = typed("groups", self.dtype, variants=variants)
+        return call(kernel, "sot_conv", fields | {"narrow_groups": groups.name}, groups)
+
+    def _fields(self, epilogue: Epilogue) -> dict[str, object]:
+        x, y = self.x, self.y
+        return {
+            "x": x.data,
+            "x_stride": x.strides,
+            "weight": self.weight.data,
+            "y": y.data,
+            "batch": x.shape[0],
+            "in_channels": x.shape[1],
+            "out_channels": y.shape[1],
+            "groups": self.groups,
+            "epilogue": epilogue.fields(),
+            **_axes(x, y, self.weight.shape[2:], self.window),
+        }
+
+    def _algorithm(self, direction: str) -> Kernel:
+        dtype, variants, (filters, channels, *_) = self.dtype, (direction,), self.weight.shape
+        if 1 < self.groups == filters and channels == 1 and self.x.strides[1] == 1:
+            return typed("depthwise", dtype, variants=variants)
+        indexed_tile = typed("tile", dtype, variants=("indexed",))
+        direct = typed("conv", dtype, typed("gemm", dtype), indexed_tile, variants=variants)
+        if self._suits_winograd():
+            return typed("winograd", dtype, typed("tile", dtype), direct, variants=variants)
+        return direct
+
+    def _has_narrow_groups(self) -> bool:
+        filters, channels, *_ = self.weight.shape
+        is_square = channels in _NARROW_GROUPS and filters == product(channels, self.groups)
+        return self.groups > 1 and is_square and self.x.strides[1] == 1
+
+    def _suits_winograd(self) -> bool:
+        filters, channels, *size = self.weight.shape
+        is_plain = (*size, *self.window.stride, *self.window.dilation) == (3, 3, 1, 1, 1, 1)
+        is_wide = all(isinstance(n, int) and n >= _WINOGRAD_CHANNELS for n in (filters, channels))
+        return self.groups == 1 and is_plain and is_wide and self.x.strides[1] == 1
+
+    def is_pointwise(self) -> bool:
+        """Whether the convolution is a plain product of matrices, given a dense ``x``."""
+        is_one_to_one = (*self.weight.shape[2:], *self.window.stride) == (1, 1, 1, 1)
+        is_unpadded = self.window.padding == (0, 0) and self.x.shape[2:] == self.y.shape[2:]
+        return self.groups == 1 and is_one_to_one and is_unpadded
+
+    def if_dense(self, dense: Call, otherwise: Call) -> Call:
+        """Chooses by the strides of ``x``: at run time, if they are symbolic."""
+        _, channels, height, width = self.x.shape
+        dense_strides = (product(height, width, channels), 1, product(width, channels), channels)
+        doubts = [
+            (stride, wanted)
+            for size, stride, wanted in zip(self.x.shape, self.x.strides, dense_strides)
+            if size != 1 and stride != wanted
+        ]
+        if not doubts:
+            return dense
+        if any(isinstance(stride, int) and isinstance(wanted, int) for stride, wanted in doubts):
+            return otherwise
+        condition = " && ".join(f"({stride}) == ({wanted})" for stride, wanted in doubts)
+        code = f"if ({condition}) {{ {dense.code} }} else {{ {otherwise.code} }}"
+        return Call(code, dense.kernels | otherwise.kernels)
+
+    def suits_patches(self, direction: str) -> bool:
+        """Whether unfolding the image is cheaper than rearranging the weights."""
+        (pixels, depth), (filters, channels, *size) = self.patches.shape, self.weight.shape
+        if self.groups > 1 or size == [1, 1] or self.x.strides[1] != 1:
+            return False
+        if not (isinstance(depth, int) and isinstance(filters, int) and isinstance(channels, int)):
+            return False
+        if direction == "input_grad" and channels <= _FEW_CHANNELS:
+            return depth <= _FEW_CHANNELS * filters  # Or the patches would dwarf the image.
+        if direction == "forward":
+            most = _FEW_PIXELS
+        elif self._suits_winograd():
+            most = _FEW_PIXELS if direction == "input_grad" else _FEW_PIXELS_FOR_WEIGHT_GRAD
+        else:
+            most = filters
+        return isinstance(pixels, int) and pixels <= most
+
+    @property
+    def patches(self) -> Operand:
+        depth = _filters(self.weight).shape[1]
+        return Operand("patches", (_pixels(self.y).shape[0], depth), (depth, 1))
+
+    def move_patches(self, direction: str, epilogue: Epilogue = NO_EPILOGUE) -> Call:
+        kernel = typed("patches", self.dtype, variants=(direction,))
+        return call(kernel, "sot_conv", self._fields(epilogue) | {"y": self.patches.data})
+
+    def with_patches(self, first: Call, second: Call) -> Call:
+        size = product(*self.patches.shape, ITEM_SIZES[self.dtype])
+        allocate = (
+            f"void *patches = sot_runtime->scratch(SOT_IMAGE, {size}); if (!patches) return 1;"
+        )
+        return Call(f"{{ {allocate} {first.code} {second.code} }}", first.kernels | second.kernels)
+
+
+def _pixels(image: Operand) -> Operand:
+    batch, channels, height, width = image.shape
+    return Operand(image.pointer, (product(batch, height, width), channels), (channels, 1))
+
+
+def _filters(weight: Operand) -> Operand:
+    depth = product(*weight.shape[1:])
+    return Operand(weight.pointer, (weight.shape[0], depth), (depth, 1))
+
+
+def _axes(x: Operand, y: Operand, size: tuple[Size, ...], window: Window) -> dict[str, object]:
+    axes = zip(x.shape[2:], y.shape[2:], size, window.stride, window.padding, window.dilation)
+    return dict(zip(("h", "w"), axes))
+
+
+def pool(
+    dtype: str, kind: str, out: Operand, x: Operand, size: tuple[Size, Size] | None, window: Window
+) -> Call:
+    """``kind`` is max, sum, avg, or avg_padded, which counts the padding. No size: adaptive."""
+    return _pool(dtype, kind, x, out, size, window, {"x": x.data})
+
+
+def pool_grad(
+    dtype: str,
+    kind: str,
+    dx: Operand,
+    dy: Operand,
+    x: Operand | None,
+    size: tuple[Size, Size] | None,
+    window: Window,
+) -> Call:
+    """Overwrites ``dx``. Only the kind max reads ``x``."""
+    return _pool(dtype, kind, dx, dy, size, window, {"dx": dx.data, "x": x and x.data})
+
+
+def _pool(
+    dtype: str,
+    kind: str,
+    x: Operand,
+    y: Operand,
+    size: tuple[Size, Size] | None,
+    window: Window,
+    inputs: dict[str, object],
+) -> Call:
+    if kind not in _POOL_KINDS:
+        raise ValueError(f"a pooling is one of {', '.join(_POOL_KINDS)}, not {kind!r}")
+    fields = {"kind": f"SOT_POOL_{kind.upper()}", "batch": x.shape[0], "channels": x.shape[1]}
+    axes = _axes(x, y, size or (0, 0), window)
+    return call(typed("pooling", dtype), "sot_pooling", {**fields, **inputs, "y": y.data, **axes})

@@ -1,0 +1,1 @@
+"""Turns IR into steps: what is stored, in which layout, and which loops become one."""

@@ -1,0 +1,222 @@
+"""Merges loops that walk the same elements, so that values pass through registers, not memory."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Union
+
+from sot_compiler.ir.symbols import Size, hint, same
+from sot_compiler.schedule.indexing import (
+    Buffer,
+    divides,
+    estimate,
+    product,
+)
+from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Loop, cost
+from sot_compiler.schedule.reductions import block_of, in_blocks
+from sot_compiler.schedule.steps import Call
+
+Step = Union[Loop, Call]
+
+_LONGEST_CODE = 200
+
+
+def fuse(steps: Sequence[Step]) -> list[Step]:
+    """Steps with the same effect on every buffer that is not scratch."""
+    fuser = _Fuser()
+    for step in steps:
+        fuser.place(step)
+    live = _without_dead_stores([slot.step for slot in fuser.slots])
+    groups: Iterator[Iterable[Step]] = (in_blocks(s) if isinstance(s, Loop) else [s] for s in live)
+    return [step for group in groups for step in group]
+
+
+@dataclass(eq=False)
+class _Slot:
+    step: Step
+    place: tuple[int, ...]
+
+    def __lt__(self, other: _Slot) -> bool:
+        return self.place < other.place
+
+
+class _Fuser:
+    def __init__(self) -> None:
+        self.slots: list[_Slot] = []
+        self.counter = itertools.count()
+        self.writer: dict[Buffer, _Slot] = {}
+        self.readers: dict[Buffer, list[_Slot]] = {}
+
+    def place(self, step: Step) -> None:
+        is_free = isinstance(step, Loop) and not step.is_ordered
+        needed = step.reads if is_free else [*step.reads, *step.writes]
+        latest = max((self.writer[b] for b in needed if b in self.writer), default=None)
+        slot = self._join(step, latest) if isinstance(step, Loop) and is_free else None
+        if slot is None:
+            count = next(self.counter)
+            slot = _Slot(step, (count,))
+            if isinstance(step, Loop) and is_free and latest and _is_small(step):
+                # Early, lest it come between two large loops that could be one.
+                slot.place = (*latest.place, count)
+            bisect.insort(self.slots, slot)
+        for buffer in step.writes:
+            self.writer[buffer] = max(slot, self.writer.get(buffer, slot))
+        for buffer in step.reads:
+            self.readers.setdefault(buffer, []).append(slot)
+        for buffer in step.reads if is_free else ():
+            if buffer in self.writer:
+                self._pull(self.writer[buffer], slot)
+
+    def _pull(self, early: _Slot, late: _Slot) -> None:
+        """Moves a plain loop into a later one that reads from it, if nothing between does."""
+        producer, consumer = early.step, late.step
+        if not (early < late and isinstance(producer, Loop) and isinstance(consumer, Loop)):
+            return
+        readers = [slot for buffer in producer.writes for slot in self.readers.get(buffer, ())]
+        is_awaited = any(slot < late and slot is not early for slot in readers)
+        is_followed = any(self.writer[buffer] is not early for buffer in producer.writes)
+        if is_awaited or is_followed or any(producer.reduced) or _is_small(producer):
+            return
+        if not same(product(producer.sizes), product(consumer.sizes)):
+            return
+        if merged := _merged(producer, consumer):
+            late.step = merged
+            self.slots.remove(early)
+            self.writer.update(dict.fromkeys(producer.writes, late))
+            for buffer in (*producer.reads, *producer.writes):
+                slots = self.readers.get(buffer, ())
+                self.readers[buffer] = [late if slot is early else slot for slot in slots]
+
+    def _join(self, loop: Loop, latest: _Slot | None) -> _Slot | None:
+        """Adds the loop to one that writes or reads what it reads, if any will have it."""
+        large = [b for b in loop.reads if 2 * hint(b.size) >= estimate(loop.sizes)]
+        siblings = [slot for buffer in large for slot in self.readers.get(buffer, ())[-2:]]
+        later = {slot: None for slot in siblings if latest is None or latest < slot}
+        for slot in [*([latest] if latest else []), *sorted(later)[-3:]]:
+            if isinstance(slot.step, Loop) and (merged := _merged(slot.step, loop)):
+                slot.step = merged
+                return slot
+        return None
+
+
+def _is_small(loop: Loop) -> bool:
+    return estimate(loop.sizes) <= SMALL_LOOP and all(
+        hint(buffer.size) <= SMALL_LOOP for buffer in loop.writes
+    )
+
+
+def _merged(host: Loop, guest: Loop) -> Loop | None:
+    if host.is_ordered or len(host.code) + len(guest.code) > _LONGEST_CODE:
+        return None
+    pair = _over_common_variables(host, guest)
+    if pair is None:
+        return None
+    host, guest = pair
+    written = set(host.writes)
+    stored = {(e.buffer, e.index): e.args[0] for e in host.code if e.op == "store"}
+    sources: dict[int, int] = {}
+    for number, each in enumerate(guest.code):
+        if each.op == "load" and each.buffer in written:
+            if each.args or (each.buffer, each.index) not in stored:
+                return None
+            sources[number] = stored[each.buffer, each.index]
+    sweeps, dependence = host.sweeps(), host.dependence()
+    sweep = max((sweeps[source] for source in sources.values()), default=0)
+    inner = sum(1 << variable for variable in host.variables(reduced=True))
+    is_inner = any(bits & inner for bits in guest.dependence())
+    if block_of(host) and ((is_inner and sweep) or max(sweeps) > 1):
+        return None
+    numbers: list[int] = []
+    for number, each in enumerate(guest.code):
+        source = sources.get(number)
+        if source is None:
+            numbers.append(host.add(each._replace(args=tuple(numbers[a] for a in each.args))))
+        elif sweeps[source] < sweep and dependence[source] & inner and _is_costly(host, source):
+            numbers.append(host.add(each._replace(value=sweep)))
+        else:
+            numbers.append(source)
+    return host
+
+
+def _is_costly(loop: Loop, number: int) -> bool:
+    """Whether a later sweep had better load a value than compute it again."""
+    total, pending, seen = 0, [number], {number}
+    while pending:
+        each = loop.code[pending.pop()]
+        if each.op not in REDUCERS:
+            total += cost(each.op)
+            pending += [arg for arg in each.args if arg not in seen]
+            seen.update(each.args)
+    return total > 12
+
+
+def _over_common_variables(host: Loop, guest: Loop) -> tuple[Loop, Loop] | None:
+    """Copies of both loops over one list of variables. The guest may span just the kept ones."""
+    spanned = list(range(len(host.sizes)))
+    if not same(product(host.sizes), product(guest.sizes)):
+        spanned = host.variables(reduced=False)
+        if any(guest.reduced) or not same(
+            product(host.sizes[v] for v in spanned), product(guest.sizes)
+        ):
+            return None
+    sizes: list[Size] = []
+    reduced: list[bool] = []
+    host_basis: list[tuple[int, Size]] = []
+    guest_basis: list[tuple[int, Size] | None] = []
+    theirs = len(guest.sizes) - 1
+    their_step: Size = 1
+    for mine in reversed(range(len(host.sizes))):
+        my_step: Size = 1
+        while not same(my_step, host.sizes[mine]):
+            size, flag = _quotient(host.sizes[mine], my_step), host.reduced[mine]
+            if mine not in spanned:
+                guest_basis.append(None)
+            else:
+                if theirs < 0:
+                    return None
+                rest = _quotient(guest.sizes[theirs], their_step)
+                if not (same(size, rest) or divides(size, rest)):
+                    if not divides(rest, size):
+                        return None
+                    size = rest
+                if any(host.reduced) and any(guest.reduced) and flag != guest.reduced[theirs]:
+                    return None
+                flag = flag or guest.reduced[theirs]
+                guest_basis.append((theirs, their_step))
+                theirs, their_step = (
+                    (theirs - 1, 1) if same(size, rest) else (theirs, their_step * size)
+                )
+            sizes.append(size)
+            reduced.append(flag)
+            host_basis.append((mine, my_step))
+            my_step = my_step * size
+    if sizes and hint(sizes[0]) < min(8, *(hint(e.sizes[-1]) for e in (host, guest) if e.sizes)):
+        return None
+    return (
+        host.rebased(sizes[::-1], reduced[::-1], host_basis[::-1]),
+        guest.rebased(sizes[::-1], reduced[::-1], guest_basis[::-1]),
+    )
+
+
+def _quotient(size: Size, step: Size) -> Size:
+    return size if same(step, 1) else size // step
+
+
+def _without_dead_stores(steps: Sequence[Step]) -> list[Step]:
+    read: set[Buffer] = set()
+
+    def is_needed(buffer: Buffer | None) -> bool:
+        return buffer is None or buffer.home != "scratch" or buffer in read
+
+    result: list[Step] = []
+    for step in reversed(steps):
+        if isinstance(step, Loop):
+            read.update(e.buffer for e in step.code if e.op == "load" and e.buffer and e.value)
+            step = step.pruned(n for n in step.effects() if is_needed(step.code[n].buffer))
+        if step.code if isinstance(step, Loop) else any(map(is_needed, step.writes)):
+            read.update(step.reads)
+            result.append(step)
+    return result[::-1]

@@ -1,0 +1,296 @@
+"""Gives each stored node a layout, and lists the steps that fill its memory."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+
+from sot_compiler import ir
+from sot_compiler.ir import ELEMENTWISE, VIEWS, Node, same_shape, topological
+from sot_compiler.ir.symbols import hint, same
+from sot_compiler.kernels import library
+from sot_compiler.kernels.heavy import HEAVY, IMAGE_OPS
+from sot_compiler.schedule.fuse import Step
+from sot_compiler.schedule.indexing import (
+    CHANNELS_LAST,
+    ITEM_BYTES,
+    Index,
+    View,
+    dense_strides,
+    estimate,
+)
+from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
+from sot_compiler.schedule.loops import REDUCERS, Instruction, Loop
+from sot_compiler.schedule.materialize import (
+    ALWAYS_IN_MEMORY,
+    beneath_views,
+    merges_axes,
+    worth_storing,
+)
+from sot_compiler.schedule.steps import Call
+
+_FEWEST_CHANNELS = 8
+_LARGE_COPY, _TRANSPOSED_TILE = 1024, 16
+
+
+class Schedule:
+    """``steps`` fill the buffers of ``outputs``, and leave each of ``kept`` in its own memory."""
+
+    def __init__(
+        self,
+        given: Mapping[Node, View],
+        outputs: Sequence[tuple[Node, View]],
+        kept: Sequence[Node] = (),
+    ) -> None:
+        self.views = dict(given)
+        self.steps: list[Step] = []
+        self._results: dict[Node, Sequence[View]] = {}
+        self._copies: dict[object, View] = {}
+        self._targets: dict[Node, View] = {}
+        self._preferred: dict[Node, Sequence[int]] = {}
+        private = set(map(beneath_views, kept))
+        for node, view in outputs:
+            while node.op == "reshape":
+                node = node.inputs[0]
+            if node not in private:
+                target = view._replace(shape=node.shape, strides=dense_strides(node.shape))
+                self._targets.setdefault(node, target)
+        nodes = _by_depth([*(node for node, _ in outputs), *kept], given)
+        self.factors = collections.Counter(node.inputs[1] for node in nodes if node.op == "matmul")
+        self._stored = worth_storing(nodes, {*self._targets, *kept})
+        self._preferred.update(dict.fromkeys(_images(nodes), CHANNELS_LAST))
+        for node in nodes:
+            if node in self._stored:
+                self.realize(node)
+        for node, view in outputs:
+            self._deliver(node, view)
+
+    def view_of(self, node: Node) -> View | None:
+        view = self.views.get(node)
+        if view is None and node.op in VIEWS:
+            source = self.view_of(node.inputs[0])
+            if view := source and source.through(node):
+                self.views[node] = view
+        return view
+
+    def in_memory(self, node: Node) -> View:
+        if not self.view_of(node) and node.op in VIEWS and not merges_axes(node):
+            self.in_memory(node.inputs[0])
+        return self.realize(node)
+
+    def in_order(self, node: Node, order: Sequence[int] | None = None) -> View:
+        """Dense, with the axes in that order."""
+        key = node, order
+        if not self.view_of(node) and order:
+            self._preferred[node] = order
+        view = self._copies.get(key) or self.in_memory(node)
+        if not view.is_dense(order):
+            source, view = view, View.allocate(node.shape, node.dtype, order)
+            self.copy(source, view)
+            self._copies[key] = view
+        return view._replace(strides=dense_strides(node.shape, order))
+
+    def destination(self, node: Node, order: Sequence[int] | None = None) -> View:
+        """Where to write a node: straight into the output that it is, if the layouts agree."""
+        target = self._targets.get(node)
+        if target and target.is_dense(order):
+            return target._replace(strides=dense_strides(node.shape, order))
+        return View.allocate(node.shape, node.dtype, order)
+
+    def realize(self, node: Node) -> View:
+        if view := self.view_of(node):
+            return view
+        if node.op in HEAVY:
+            call = Call(node.op)
+            code, self._results[node] = HEAVY[node.op](node, call, self)
+            self.steps.append(call.of(code))
+            view = self._results[node][0]
+        elif node.op == "result":
+            view = self._results[node.inputs[0]][node.attrs["index"]]
+        elif node.op in REDUCERS or node.op == "cumsum":
+            view = self._reduce(node)
+        else:
+            special = {"concat": self._concat, "pad": self._pad, "scatter": self._scatter}
+            view = special.get(node.op, self._pointwise)(node)
+        self.views[node] = view
+        return view
+
+    def copy(self, source: View, target: View) -> None:
+        axes = {source.innermost(), target.innermost()}
+        if len(axes - {None}) == 2 and estimate(source.shape) >= _LARGE_COPY:
+            call = Call("transpose")
+            operands = call.operand(target, write=True), call.operand(source)
+            self.steps.append(call.of(library.copy(ITEM_BYTES[source.buffer.dtype], *operands)))
+        else:
+            node = ir.placeholder(source.shape, source.buffer.dtype)
+            self.views[node] = source
+            self._store(draft(self, [node], may_cut=False), target)
+
+    def _deliver(self, node: Node, output: View) -> None:
+        while node.op == "reshape" and node not in self._targets:
+            node = node.inputs[0]
+        view = self.in_memory(node)
+        if view.buffer is not output.buffer:
+            self.copy(view, View(output.buffer, node.shape, dense_strides(node.shape)))
+
+    def reshape_by_copy(self, node: Node) -> View:
+        source, view = self.in_memory(node.inputs[0]), self.destination(node)
+        self.copy(source, View(view.buffer, source.shape, dense_strides(source.shape)))
+        self.views[node] = view
+        return view
+
+    def _pointwise(self, node: Node) -> View:
+        if node.op == "reshape" and self.view_of(node.inputs[0]):
+            return self.reshape_by_copy(node)
+        drafts = draft(self, [node], preferred=self._preferred.get(node))
+        if view := self.views.get(node):  # No loop could index it, so it was copied.
+            return view
+        view = self._allocate(node, drafts)
+        self._store(drafts, view)
+        return view
+
+    def _concat(self, node: Node) -> View:
+        axis, preferred = node.attrs["axis"], self._preferred.get(node)
+        parts = [draft(self, [part], preferred=preferred) for part in node.inputs]
+        view = self._allocate(node, [each for drafts in parts for each in drafts])
+        ends = itertools.accumulate(part.shape[axis] for part in node.inputs)
+        for start, drafts in zip([0, *ends], parts):
+            self._store(drafts, view._replace(offset=start * view.strides[axis]))
+        return view
+
+    def _pad(self, node: Node) -> View:
+        drafts = draft(self, node.inputs, preferred=self._preferred.get(node))
+        view = self._allocate(node, drafts)
+        filling = ir.constant(node.attrs["value"], node.dtype, [node.size])
+        self._store(draft(self, [filling]), View(view.buffer, filling.shape, (1,)))
+        inside = view.sliced(node.attrs["starts"], node.inputs[0].shape, node.attrs["steps"])
+        self._store(drafts, inside, is_ordered=True)
+        return view
+
+    def _scatter(self, node: Node) -> View:
+        original, updates, *indices = node.inputs
+        rank = indices[0].ndim
+        spread = indices[0].shape + (1,) * (updates.ndim - rank)
+        indices = [ir.broadcast(ir.reshape(index, spread), updates.shape) for index in indices]
+        (each,) = draft(self, [updates, *indices], may_cut=False)
+        # The updates are applied in their order; within one, memory decides.
+        axes = [variable.axis for variable in each.region.variables]
+        order = sorted(each.order, key=lambda v: v if axes[v] < rank else len(axes))
+        walked = [axes[v] - rank + len(indices) for v in order if axes[v] >= rank]
+        layout = sorted(range(node.ndim), key=lambda a: walked.index(a) if a in walked else -1)
+        view = self.destination(node, layout)
+        self._store(draft(self, [original]), view)
+        rest = view.strides[len(indices) :]
+        position = each.position(view._replace(strides=(0,) * (updates.ndim - len(rest)) + rest))
+        args = each.values[0], indirect_offset(each.loop, each.values[1:], view.strides)
+        op = "accumulate" if node.attrs["add"] else "store"
+        each.loop.add(Instruction(op, node.dtype, args, view.buffer, position))
+        each.loop.is_ordered = True
+        self.steps.append(each.loop.reordered(order))
+        return view
+
+    def _reduce(self, node: Node) -> View:
+        is_scan = node.op == "cumsum"
+        axes = [node.attrs["axis"]] if is_scan else node.attrs["axes"]
+        drafts = draft(self, node.inputs, axes, self._preferred.get(node.inputs[0]))
+        view = self._allocate(node, drafts)
+        strides = [0 if same(size, 1) else step for size, step in zip(view.shape, view.strides)]
+        for each in drafts:
+            result = each.loop.add(Instruction(node.op, node.dtype, (each.values[0],)))
+            position = each.position(view._replace(strides=tuple(strides)))
+            each.loop.add(Instruction("store", node.dtype, (result,), view.buffer, position))
+            each.loop.is_ordered = is_scan
+            # Reduced variables keep their order: it is a scan's meaning.
+            self._append(each.loop.reordered(sorted(each.order) if is_scan else each.order))
+        return view
+
+    def _allocate(self, node: Node, drafts: Sequence[Draft]) -> View:
+        """Memory in the order in which the largest draft reads its operands."""
+        largest = max(drafts, key=lambda each: estimate(each.loop.sizes))
+        walked = [largest.region.variables[variable].axis for variable in largest.order]
+        order = list(dict.fromkeys(walked))
+        for axis in range(node.ndim):
+            if axis not in order:
+                order.insert(0 if estimate(largest.loop.sizes) >= 256 else axis, axis)
+        target = self._targets.get(node)
+        if target and (
+            estimate(node.shape) < _LARGE_COPY or not walked or target.innermost() == walked[-1]
+        ):
+            return target
+        view = self.destination(node, order)
+        if largest.unrolled is not None:
+            view.buffer.plane = view.strides[largest.unrolled]
+        return view
+
+    def _store(self, drafts: Sequence[Draft], view: View, *, is_ordered: bool = False) -> None:
+        for each in drafts:
+            position, loop = each.position(view), each.loop
+            loop.add(
+                Instruction("store", view.buffer.dtype, (each.values[0],), view.buffer, position)
+            )
+            loop.is_ordered = is_ordered
+            order = sorted(each.order, key=lambda variable: -abs(hint(position.strides[variable])))
+            self._append(loop.reordered(order))
+
+    def _append(self, loop: Loop) -> None:
+        """Adds a loop, after packing each operand that is quicker to copy than to gather."""
+        for number, each in enumerate(loop.code):
+            if each.op != "load" or each.args or not each.index or not loop.sizes:
+                continue
+            varying = [v for v, stride in enumerate(each.index.strides) if not same(stride, 0)]
+            sizes = tuple(loop.sizes[variable] for variable in varying)
+            is_reused = estimate(loop.sizes) >= max(8 * estimate(sizes), _LARGE_COPY)
+            if hint(each.index.strides[-1]) in (0, 1):
+                continue
+            steps = tuple(each.index.strides[variable] for variable in varying)
+            assert each.buffer
+            source = View(each.buffer, sizes, steps, each.index.offset)
+            if not is_reused and not _transposes_well(source):
+                continue
+            if source not in self._copies:
+                self._copies[source] = View.allocate(sizes, each.dtype)
+                self.copy(source, self._copies[source])
+            packed = self._copies[source]
+            strides = dict(zip(varying, packed.strides))
+            index = Index(0, tuple(strides.get(v, 0) for v in range(len(loop.sizes))))
+            loop.code[number] = each._replace(buffer=packed.buffer, index=index)
+        self.steps.append(loop)
+
+
+def _images(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes that are best laid out as convolutions want them: all that touch one's images."""
+    neighbours: dict[Node, list[Node]] = collections.defaultdict(list)
+    pending: list[Node] = []
+    for node in nodes:
+        if node.op in IMAGE_OPS:
+            pending += node.inputs[: 2 if node.op in ("conv_weight_grad", "pool_grad") else 1]
+            pending += [node] if node.op != "conv_weight_grad" else []
+        elif node.op in ELEMENTWISE or node.op in ("concat", "pad", "slice", "reshape"):
+            for each in node.inputs:
+                if node.op != "reshape" or same_shape(node.shape, each.shape):
+                    neighbours[node].append(each)
+                    neighbours[each].append(node)
+    found: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in found and hint(node.shape[1]) >= _FEWEST_CHANNELS:
+            found.add(node)
+            pending += neighbours[node] if node.op != "broadcast" else []
+    return found
+
+
+def _transposes_well(source: View) -> bool:
+    axis = source.innermost()
+    if axis is None or estimate(source.shape) < 4 * _LARGE_COPY:
+        return False
+    return min(hint(source.shape[axis]), hint(source.shape[-1])) >= _TRANSPOSED_TILE
+
+
+def _by_depth(roots: Sequence[Node], given: Mapping[Node, View]) -> list[Node]:
+    """Shallow roots come first, so that a layer's gradients are done before the next layer's."""
+    depths: dict[Node, int] = {}
+    for node in topological(roots, given):
+        deepest = max((depths.get(each, 0) for each in node.inputs), default=0)
+        depths[node] = deepest + (node.op in ALWAYS_IN_MEMORY)
+    return topological(sorted(roots, key=lambda root: depths.get(root, 0)), given)

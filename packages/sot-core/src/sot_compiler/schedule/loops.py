@@ -1,0 +1,209 @@
+"""A loop nest over straight-line code: the form in which work is fused and then written as C."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Optional
+
+from sot_compiler.ir.symbols import Size, hint, same
+from sot_compiler.schedule.indexing import Buffer, Index, estimate
+
+REDUCERS = frozenset({"sum", "prod", "max", "min"})
+STORES = frozenset({"store", "accumulate"})
+SMALL_LOOP = 4096
+"""So many elements stay in the first-level cache."""
+
+Basis = Sequence[Optional[tuple[int, Size]]]
+"""For each new loop variable: the old one that it advances, and by how much."""
+
+
+class Instruction(NamedTuple):
+    """An elementwise primitive, a reducer, "cumsum", "constant", "index", "load" or a store.
+
+    ``args`` are earlier instructions. A load or store may have one more, which adds to ``index``.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    buffer: Buffer | None = None
+    index: Index | None = None  # type: ignore[assignment]
+    value: Any = None
+    """A constant's number; for a load, the first sweep in which it may happen."""
+
+
+@dataclass(eq=False)
+class Loop:
+    """The variables are in memory order, and the last one is vectorised.
+
+    For each value of the kept variables, the reduced ones are swept as often as the chain of
+    reductions needs. That covers rows (softmax) and columns (a bias gradient) alike.
+    """
+
+    sizes: list[Size]
+    reduced: list[bool]
+    code: list[Instruction] = field(default_factory=list)
+    is_ordered: bool = False
+    """Its steps depend on their order, so it is neither fused nor split among threads."""
+    ragged: tuple[int, int, Size] | None = None
+    """Two variables that count blocks and elements within one, and the elements in all."""
+    _numbers: dict[Any, int] = field(default_factory=dict)
+
+    def add(self, instruction: Instruction) -> int:
+        """The instruction's number. An equal one is never added twice."""
+        key = instruction[:5], repr(instruction.value)
+        number = self._numbers.setdefault(key, len(self.code))
+        if number == len(self.code):
+            self.code.append(instruction)
+        return number
+
+    def accesses(self) -> Iterator[tuple[Instruction, Index]]:
+        return ((each, each.index) for each in self.code if each.index is not None)
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [each.buffer for each in self.code if each.buffer and each.op != "store"]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [each.buffer for each in self.code if each.buffer and each.op != "load"]
+
+    def variables(self, *, reduced: bool) -> list[int]:
+        return [variable for variable, flag in enumerate(self.reduced) if flag == reduced]
+
+    def extent(self, *, reduced: bool) -> int:
+        return estimate(self.sizes[variable] for variable in self.variables(reduced=reduced))
+
+    def sweeps(self) -> list[int]:
+        """For each instruction, how many sweeps must have ended before it can run."""
+        result: list[int] = []
+        for each in self.code:
+            ready = max((result[arg] for arg in each.args), default=0)
+            earliest = (each.value or 0) if each.op == "load" else 0
+            result.append(max(ready + (each.op in REDUCERS), earliest))
+        return result
+
+    def dependence(self) -> list[int]:
+        """For each instruction, the variables that it varies with, as bits."""
+        kept = sum(1 << variable for variable in self.variables(reduced=False))
+        result: list[int] = []
+        for each in self.code:
+            strides = each.index.strides if each.index else ()
+            bits = sum(1 << v for v, stride in enumerate(strides) if not same(stride, 0))
+            for arg in each.args:
+                bits |= result[arg]
+            if each.op in ("cumsum", "accumulate"):
+                bits = (1 << len(self.sizes)) - 1
+            result.append(kept if each.op in REDUCERS else bits)
+        return result
+
+    def rebased(self, sizes: Sequence[Size], reduced: Sequence[bool], basis: Basis) -> Loop:
+        """The same code over other variables."""
+        loop = Loop(list(sizes), list(reduced), is_ordered=self.is_ordered)
+        for each in self.code:
+            if each.index:
+                old = each.index.strides
+                strides = tuple(old[step[0]] * step[1] if step else 0 for step in basis)
+                each = each._replace(index=Index(each.index.offset, strides))
+            loop._numbers[each[:5], repr(each.value)] = len(loop.code)
+            loop.code.append(each)
+        return loop
+
+    def reordered(self, order: Sequence[int]) -> Loop:
+        """The variables in that order, with neighbours merged wherever every access allows."""
+        sizes: list[Size] = []
+        kept: list[int] = []
+        indices = [index.strides for _, index in self.accesses()]
+        for inner in order:
+            size = self.sizes[inner]
+            if (
+                kept
+                and self.reduced[kept[-1]] == self.reduced[inner]
+                and all(same(strides[kept[-1]], strides[inner] * size) for strides in indices)
+            ):
+                sizes[-1], kept[-1] = sizes[-1] * size, inner
+            else:
+                sizes.append(size)
+                kept.append(inner)
+        return self.rebased(sizes, [self.reduced[v] for v in kept], [(v, 1) for v in kept])
+
+    def memory_order(self, default: Sequence[int]) -> list[int]:
+        """The variables from the longest stride to the shortest. Larger operands decide first."""
+        dependence, steps = self.dependence(), []
+        for each, index in self.accesses():
+            if each.op == "load":
+                own = [abs(hint(stride)) for stride in index.strides]
+                # Computed indices jump about, so they go outside any walk along neighbours.
+                jumps = dependence[each.args[0]] if each.args and 1 in own else 0
+                steps.append([math.inf if jumps >> v & 1 else step for v, step in enumerate(own)])
+        steps.sort(key=lambda each: -estimate(n for n, step in zip(self.sizes, each) if step))
+
+        @functools.cache
+        def compare(left: int, right: int) -> int:
+            pairs = ((each[left], each[right]) for each in steps if each[left] and each[right])
+            gaps = ((a > b) - (a < b) for a, b in pairs)
+            return next(filter(None, gaps), 0)
+
+        order: list[int] = []
+        for variable in default:
+            place = len(order)
+            for earlier in reversed(range(len(order))):
+                if compare(variable, order[earlier]) < 0:
+                    break
+                if compare(variable, order[earlier]) > 0:
+                    place = earlier
+            order.insert(place, variable)
+        return order
+
+    def pruned(self, roots: Iterable[int]) -> Loop:
+        """Only the code that the roots need."""
+        live = set(roots)
+        for number in reversed(range(len(self.code))):
+            if number in live:
+                live.update(self.code[number].args)
+        loop = Loop(self.sizes, self.reduced, is_ordered=self.is_ordered, ragged=self.ragged)
+        numbers: dict[int, int] = {}
+        for number in sorted(live):
+            each = self.code[number]
+            numbers[number] = loop.add(each._replace(args=tuple(numbers[a] for a in each.args)))
+        return loop
+
+    def overwritable(self) -> dict[Buffer, list[Buffer]]:
+        """For each stored buffer, the operands whose every element it may replace after use."""
+        accesses = collections.Counter(each.buffer for each in self.code)
+        sweeps, result = self.sweeps(), {}
+        loads: list[frozenset[int]] = []
+        for number, each in enumerate(self.code):
+            args = () if each.op in REDUCERS else each.args
+            used = frozenset[int]().union(*(loads[arg] for arg in args))
+            loads.append(used | {number} if each.op == "load" and not each.args else used)
+            if each.op != "store" or len(each.args) > 1 or sweeps[number] < max(sweeps):
+                continue
+            assert each.buffer and each.index
+            if accesses[each.buffer] == 1 and not any(same(step, 0) for step in each.index.strides):
+                operands = (self.code[load] for load in sorted(used))
+                result[each.buffer] = [
+                    operand.buffer
+                    for operand in operands
+                    if operand.buffer and accesses[operand.buffer] == 1
+                    if repr((operand.index, operand.dtype)) == repr((each.index, each.dtype))
+                ]
+        return result
+
+    def effects(self) -> list[int]:
+        return [n for n, each in enumerate(self.code) if each.op in STORES or each.op == "checked"]
+
+
+_CHEAP = "constant index load store cast where checked neg abs add sub mul maximum minimum"
+_COSTS = dict.fromkeys(f"{_CHEAP} not and or xor shl shr eq ne lt le gt ge".split(), 1)
+_COSTS |= {"div": 4, "sqrt": 5, "rsqrt": 8, "floor": 1, "ceil": 1, "trunc": 1, "rint": 1}
+_COSTS |= dict.fromkeys((*REDUCERS, "cumsum", "accumulate"), 2)
+
+
+def cost(op: str) -> int:
+    """Roughly, the cycles that one vector takes."""
+    return _COSTS.get(op, 16)

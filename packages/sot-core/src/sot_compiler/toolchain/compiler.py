@@ -1,0 +1,92 @@
+"""Finds the C compiler, learns what it builds for, and compiles with it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sot_compiler.toolchain import processes
+from sot_compiler.toolchain.processes import BuildError
+
+KERNELS_FOLDER = Path(__file__).parent.parent / "kernels"
+
+COMPILE_SECONDS = 300.0
+PROBE_SECONDS = 30.0
+
+_USUAL_NAMES = ("cc", "gcc", "clang")
+# Nothing here changes a result: in particular, a * b + c is rounded twice, as in eager.
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-fPIC", "-pipe", "-fvisibility=hidden", "-Wno-psabi"),
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-tree-vectorize"),
+    *("-fwrapv", "-fno-strict-aliasing", "-Werror=implicit-function-declaration"),
+)
+_PROCESSOR_FLAGS = (("-march=native",), ("-mcpu=native",), ())
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    vector_bytes: int
+    fingerprint: str
+    """Covers all that decides what a source compiles to: compiler, flags, processor and headers."""
+
+    def compile(self, source: str, flags: Sequence[str] = ()) -> bytes:
+        """Returns the contents of a shared library."""
+        arguments = [*flags, f"-I{KERNELS_FOLDER}", "-shared", "unit.c", "-o", "unit.so", "-lm"]
+        files = {"unit.c": source}
+        return processes.run([*self.command, *arguments], files, "unit.so", COMPILE_SECONDS)
+
+
+def find_compiler(setting: str) -> Compiler:
+    """Returns the compiler that ``CC`` names, or the system's if it is empty."""
+    words = _command_words(setting)
+    # A launcher such as ccache keeps its compiler next to it, and the user's flags override ours.
+    first_flag = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
+    program, user_flags = words[:first_flag], words[first_flag:]
+    names_processor = any(flag.startswith(("-march=", "-mcpu=")) for flag in user_flags)
+    failures = []
+    for processor in [()] if names_processor else _PROCESSOR_FLAGS:
+        try:
+            return _probe((*program, *_FLAGS, *processor, *user_flags))
+        except BuildError as error:
+            failures.append(error)
+            if not any(flag.partition("=")[0][1:] in str(error) for flag in processor):
+                break  # The flag was not the cause.
+    raise failures[-1]
+
+
+def _command_words(setting: str) -> list[str]:
+    try:
+        words = [setting] if os.path.isfile(setting) else shlex.split(setting)
+    except ValueError as error:
+        raise BuildError(f"CC={setting!r} is not a command: {error}") from None
+    for name in words[:1] or _USUAL_NAMES:
+        if path := shutil.which(name):
+            return [os.path.abspath(path), *words[1:]]
+    wanted = f"CC names {words[0]!r}, which was not found" if words else "no C compiler was found"
+    raise BuildError(f"{wanted}. Install gcc or clang, or set CC to one of them")
+
+
+def _probe(command: tuple[str, ...]) -> Compiler:
+    # The predefined macros name the compiler's version and every feature of the processor.
+    arguments = [f"-I{KERNELS_FOLDER}", "-dM", "-E", "probe.c", "-o", "macros"]
+    files = {"probe.c": '#include "vector.h"\n'}
+    output = processes.run([*command, *arguments], files, "macros", PROBE_SECONDS)
+    text = output.decode(errors="replace")
+    macros = dict(re.findall(r"^#define (\w+) ?(.*)$", text, re.MULTILINE))
+    if "__GNUC__" not in macros or "SOT_VECTOR_BYTES" not in macros:
+        raise BuildError(f"{shlex.quote(command[0])} is neither gcc nor clang")
+    if "__FAST_MATH__" in macros or macros.get("__FINITE_MATH_ONLY__") == "1":
+        raise BuildError("CC asks for fast math, which would change results at NaN and infinity")
+    if "SOT_AVX512" in macros:
+        command += ("-mprefer-vector-width=512",)  # Or clang splits each vector in two.
+    digest = hashlib.sha256(repr((command, sorted(macros.items()))).encode())
+    for header in sorted(KERNELS_FOLDER.glob("*.h")):
+        digest.update(header.read_bytes())
+    return Compiler(command, int(macros["SOT_VECTOR_BYTES"]), digest.hexdigest())

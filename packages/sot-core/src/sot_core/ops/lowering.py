@@ -1,0 +1,175 @@
+"""Finds a statement's rule, and applies it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sot_compiler import ir
+from sot_compiler.ir import DTYPES, FLOATS, Node, Unlowerable, require
+from sot_compiler.ir.symbols import evaluate
+from sot_core.ops.rules import Written, rule_for
+from sot_core.sir.graph import Statement, Value, leaves, map_leaves
+
+_ALIASES = {
+    "input": "x", "tensors": "x", "tensor": "x", "other": "y", "exponent": "y", "mat2": "y",
+    "dim": "axis", "dims": "axis", "keepdims": "keepdim", "eps": "epsilon", "size": "shape",
+    "start_dim": "start_axis", "end_dim": "stop_axis", "target": "label",
+}  # fmt: skip
+"""Paddle's other spellings of keywords, which apply where a rule has no such parameter."""
+
+
+class Draw(NamedTuple):
+    """An input that Paddle makes before each run, as a rule from its random generator."""
+
+    node: Node
+
+    @property
+    def function(self) -> Any:
+        return self.node.attrs["recipe"][0]
+
+    def arguments(self, symbols: Mapping[str, Any]) -> Any:
+        return map_leaves(lambda leaf: evaluate(leaf, symbols), self.node.attrs["recipe"][1])
+
+    def make(self, symbols: Mapping[str, Any]) -> Any:
+        """The tensor, given each symbol's value by name."""
+        return self.function(*self.arguments(symbols))
+
+
+class Lowered(NamedTuple):
+    results: dict[Value, Node]
+    """A node for each of the statement's outputs."""
+    writes: dict[Value, Node]
+    """The new contents of each argument that is written."""
+    draws: tuple[Draw, ...]
+    """To be made in this order, whether or not their nodes are used."""
+
+
+class Applied(NamedTuple):
+    """What a rule made of a call."""
+
+    result: Any
+    writes: dict[Node, Node]
+    nodes: list[Node]
+    """All that are new."""
+
+    @property
+    def draws(self) -> tuple[Draw, ...]:
+        return tuple(Draw(node) for node in self.nodes if "recipe" in node.attrs)
+
+    @property
+    def is_fallible(self) -> bool:
+        return any(map(_may_fail, self.nodes))
+
+
+def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
+    """The statement in terms of its inputs' nodes. Call it inside ``symbols.recording()``."""
+    require(not statement.is_opaque, f"{statement.name} has effects beyond its tensors")
+    for value in (*statement.inputs, *statement.outputs):
+        is_here = value.meta.place in ("cpu", "unset")
+        require(is_here, f"{statement.name} has an operand that is no CPU tensor")
+    if statement.name == "paddle.Tensor.__setattr__":
+        ((old, new),) = statement.updates
+        require(new.meta.stop_gradient, "a tensor becomes a leaf of the gradient")
+        return Lowered({new: ir.detach(nodes[old])}, {}, ())
+
+    applied = apply_rule(statement, nodes)
+    for node in (*applied.nodes, *(nodes[value] for value in statement.inputs)):
+        require(node.dtype in DTYPES, f"{node.dtype} is not compiled")
+        require(node.op != "opaque", f"{statement.name} has no lowering")
+    require(applied.draws or not statement.is_random, f"{statement.name} draws random numbers")
+    is_live = any(not value.meta.stop_gradient for value in statement.inputs)
+
+    def fitted(value: Value, node: Any) -> Node:
+        if isinstance(node, Node) and node.op == "scratch":
+            return ir.constant(0, value.meta.dtype, value.meta.shape)
+        fits = isinstance(node, Node) and node.dtype == value.meta.dtype
+        fits = fits and node.ndim == len(value.meta.shape) and node.shape == value.meta.shape
+        require(fits, f"{statement.name} gives {value.meta} where its rule gives {node}")
+        node = ir.reshape(node, value.meta.shape)
+        is_cut = is_live and value.meta.stop_gradient and node.op not in ir.COMPARISONS
+        return ir.detach(node) if is_cut else node
+
+    updated, writes = dict(statement.updates), {}
+    for value in statement.mutates:
+        owners = [other for other in statement.mutates if nodes[other] is nodes[value]]
+        require(len(owners) == 1 and nodes[value] in applied.writes, "an unexpected write")
+        # Under no_grad, or as `assign`'s output, new contents inherit the old ones' history.
+        is_recorded = statement.grad_enabled and value in leaves(statement.args[:1])
+        is_tracked = is_recorded or value.meta.stop_gradient
+        require(is_tracked, "a tensor that needs a gradient is written without recording it")
+        writes[value] = fitted(updated.get(value, value), applied.writes[nodes[value]])
+    require(len(writes) == len(applied.writes), "the rule writes more than the call does")
+
+    results = {new: writes[old] for old, new in statement.updates}
+    for value, node in pair_up(statement.result, applied.result):
+        if isinstance(value, Value):
+            is_leaf = not (statement.grad_enabled or value in statement.returns_argument)
+            require(value.meta.stop_gradient or not is_leaf, "the result is a leaf of the gradient")
+            results[value] = fitted(value, node)
+    return Lowered(results, writes, applied.draws)
+
+
+def pair_up(result: Any, nodes: Any) -> list[tuple[Any, Any]]:
+    """Each leaf of a call's result, with the rule's."""
+    left, right = list(leaves(result)), list(leaves(nodes))
+    require(len(left) == len(right), "the rule gives another number of results")
+    return list(zip(left, right))
+
+
+def apply_rule(call: Statement, nodes: Mapping[Value, Node]) -> Applied:
+    rule = rule_for(call.name)
+    require(rule, f"{call.name} has no lowering")
+    assert rule
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Value):
+            return nodes[leaf]
+        return leaf.item() if isinstance(leaf, (np.integer, np.floating, np.bool_)) else leaf
+
+    args, kwargs = map_leaves(convert, (call.args, call.kwargs))
+    try:
+        result = rule(*_without_name(call.function, args), **_keywords(rule, kwargs))
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        raise Unlowerable(f"{call.name} is not lowered with these arguments: {error}") from error
+    result, writes = result if isinstance(result, Written) else (result, {})
+    roots = [leaf for leaf in leaves((result, writes)) if isinstance(leaf, Node)]
+    given = {nodes[value] for value in call.inputs}
+    return Applied(result, writes, ir.topological(roots, given))
+
+
+def _without_name(function: Callable[..., Any], args: Sequence[Any]) -> Sequence[Any]:
+    is_named = _parameters(function)[len(args) - 1 : len(args)] == ("name",)
+    return args[:-1] if is_named and (args[-1] is None or isinstance(args[-1], str)) else args
+
+
+def _keywords(rule: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    known = _parameters(rule)
+    return {
+        key if key in known else _ALIASES.get(key, key): item
+        for key, item in kwargs.items()
+        if key != "name" and not (key == "out" and item is None)
+    }
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        return tuple(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return ()
+
+
+def _may_fail(node: Node) -> bool:
+    if node.op in ("div", "rem") and node.dtype not in FLOATS:
+        divisor = node.inputs[1]
+        while divisor.op in ir.VIEWS:
+            divisor = divisor.inputs[0]
+        return divisor.op != "constant" or not divisor.attrs["value"]
+    if node.op in ("gather", "scatter"):
+        return not node.attrs.get("in_range")
+    return node.op == "checked"

@@ -1,0 +1,95 @@
+"""Corners in which Paddle's releases differ. Each is settled by asking the installed one, once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import _C_ops
+
+from sot_compiler.passes.autodiff import Conventions
+
+
+def _tensor(*numbers: float, dtype: str = "float32") -> Any:
+    return paddle.Tensor(np.array(numbers, dtype), place=paddle.CPUPlace())
+
+
+def _slope(function: Callable[[Any], Any], *point: float) -> float:
+    """The gradient for the first element."""
+    x = _tensor(*point)
+    x.stop_gradient = False
+    with paddle.enable_grad():
+        return float(paddle.grad(function(x), x)[0][0])
+
+
+@functools.cache
+def divides_by_reciprocal() -> bool:
+    """Whether ``x / 2`` is computed as ``x * 0.5 + 0``."""
+    return math.copysign(1, float((_tensor(-0.0) / 2)[0])) > 0
+
+
+@functools.cache
+def rounds_to_even() -> bool:
+    return float(paddle.round(_tensor(0.5))[0]) == 0
+
+
+@functools.cache
+def maximum_passes_any_nan() -> bool:
+    """Otherwise only the second operand's."""
+    return math.isnan(_C_ops.maximum(_tensor(math.nan), _tensor(1))[0])
+
+
+@functools.cache
+def maximum_splits_ties() -> bool:
+    """Otherwise the second operand gets the whole gradient."""
+    return _slope(lambda x: _C_ops.maximum(x, _tensor(1)), 1) == 0.5
+
+
+@functools.cache
+def max_splits_ties() -> bool:
+    """Otherwise each of the tied elements gets the whole gradient."""
+    return _slope(paddle.max, 1, 1) == 0.5
+
+
+@functools.cache
+def clip_has_slope_at_bounds() -> bool:
+    return _slope(lambda x: _C_ops.clip(x, 0, 1), 1) == 1
+
+
+@functools.cache
+def pow_has_slope_at_zero() -> bool:
+    """Whether ``0 ** y`` has a gradient of 0 for ``y``, and ``x ** 0`` for ``x``, and not NaN."""
+    return _slope(lambda y: _C_ops.elementwise_pow(_tensor(0), y), 2) == 0
+
+
+@functools.cache
+def hardshrink_keeps_threshold() -> bool:
+    return float(F.hardshrink(_tensor(0.5))[0]) == 0.5
+
+
+@functools.cache
+def softmax_evens_masked_rows() -> bool:
+    """Whether eight float32 logits of minus infinity get equal shares, and not NaN."""
+    return not math.isnan(_C_ops.softmax(_tensor(*[-math.inf] * 8), -1)[0])
+
+
+@functools.cache
+def logit_loss_dips_at_zero() -> bool:
+    """Whether the gradient of the binary cross entropy is too low by 1 for a logit of 0."""
+    return _slope(lambda x: F.binary_cross_entropy_with_logits(x, _tensor(0)), 0) < 0
+
+
+@functools.cache
+def unmasked_attention_always_trains() -> bool:
+    """Whether it applies dropout in spite of ``training=False``. A rate of 1 draws nothing."""
+    x = _tensor(1).reshape([1, 1, 1, 1])
+    return not F.scaled_dot_product_attention(x, x, x, dropout_p=1.0, training=False).item()
+
+
+def conventions() -> Conventions:
+    return Conventions(maximum_splits_ties(), pow_has_slope_at_zero())

@@ -1,0 +1,71 @@
+"""The rules, by the names of their operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import paddle
+
+from sot_compiler.ir import Node, require
+from sot_core.ops.operators import operator_name
+
+Rule = Callable[..., Any]
+_R = TypeVar("_R", bound=Rule)
+_RULES: dict[str, Rule] = {}
+
+
+class Written(NamedTuple):
+    """What a rule returns if it changes arguments: the result, and their new contents."""
+
+    result: Any
+    writes: dict[Node, Node]
+
+
+def lowers(paths: str) -> Callable[[_R], _R]:
+    """Registers a rule for operators, given by their paths below ``paddle``, with spaces between.
+
+    "F." stands for "nn.functional.". The in-place twin, such as ``add_``, follows from the rule.
+    """
+
+    def register(rule: _R) -> _R:
+        for path in paths.split():
+            _RULES["paddle." + path.replace("F.", "nn.functional.")] = rule
+        return rule
+
+    return register
+
+
+def rule_for(name: str) -> Rule | None:
+    # Where a library has replaced paddle.f, the original is known as paddle.tensor.f.
+    rules = _by_public_name()
+    return rules.get(name) or rules.get(name.replace("paddle.tensor.", "paddle."))
+
+
+@functools.cache
+def _by_public_name() -> dict[str, Rule]:
+    """Which of an operator's several paths is its name depends on Paddle's release."""
+    twins = {f"{path}_": _in_place(rule) for path, rule in _RULES.items() if path[-1] != "_"}
+    twins |= {
+        path.replace("paddle.", "paddle.Tensor."): rule
+        for path, rule in twins.items()
+        if path.count(".") == 1
+    }
+    rules = twins | _RULES
+    return {name: rules[path] for path in rules if (name := operator_name(_find(path)))} | rules
+
+
+def _find(path: str) -> Any:
+    return functools.reduce(lambda at, key: getattr(at, key, None), path.split(".")[1:], paddle)
+
+
+def _in_place(rule: Rule) -> Rule:
+    @functools.wraps(rule)
+    def twin(x: Node, /, *args: Any, **kwargs: Any) -> Written:
+        result = rule(x, *args, **kwargs)
+        is_plain = isinstance(result, Node) and result.dtype == x.dtype
+        require(is_plain, "an in-place call changes the dtype")
+        return Written(result, {x: result})
+
+    return twin

@@ -1,0 +1,182 @@
+"""Observes calls whose sizes are all constant: cheaply, and once for each signature."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from paddle.base import core, framework
+
+from sot_compiler.ir import DTYPES, Node, Shape, Unlowerable, placeholder, require
+from sot_core.errors import BreakGraphError
+from sot_core.ops.dtypes import default_float, is_floating
+from sot_core.ops.lowering import apply_rule
+from sot_core.ops.shapes.probe import Observation, Returned, distinct_inputs, probe, with_numbers
+from sot_core.reasons import DataDependencyDynamicShapeBreak
+from sot_core.sir.graph import Statement, Value, leaves, map_leaves
+
+_MOST_ELEMENTS = 1 << 13
+"""A call with a larger tensor is observed in miniature."""
+_LARGEST_KEPT = 8
+_MOST_CACHED = 1 << 13
+
+_SHAPED_BY_CONTENTS = re.compile(
+    r"nonzero|argwhere|unique|masked_select|bincount|nms|proposals|segment_|lstsq|viterbi"
+    r"|ctc_align|beam_search|reindex|neighbors|sampler|repeat_interleave_with|trim_zeros"
+)
+_REJECTS_CONTENTS = re.compile(
+    r"inv$|inverse|cholesky|solve|eig|svd|matrix_power|multinomial|bernoulli|poisson|binomial"
+    r"|binary_cross_entropy$|bce_loss|clip|clamp|histogram|dropout|quantile"
+)
+"""Operators that can fail on the contents of floats. Any may on those of integers."""
+
+_NOTHING: Mapping[Value, Any] = {}
+_observations: dict[Hashable, Observation] = {}
+
+
+class Shapes(NamedTuple):
+    """What a rule says of a call."""
+
+    results: list[Shape | None]
+    written: dict[int, Shape]
+    is_fallible: bool
+    may_draw: bool
+
+
+def rule_shapes(call: Statement) -> Shapes:
+    """Raises ``Unlowerable``. A placeholder is named by its place in ``distinct_inputs``."""
+    nodes = {}
+    for index, value in enumerate(distinct_inputs(call)):
+        require(value.meta.place != "numpy", "rules take no arrays")
+        dtype = value.meta.dtype if value.meta.dtype in DTYPES else "float32"
+        nodes[value] = placeholder(value.meta.shape, dtype, str(index))
+    applied = apply_rule(call, nodes)
+    results = [
+        leaf.shape if isinstance(leaf, Node) and leaf.op != "scratch" else None
+        for leaf in leaves(applied.result)
+    ]
+    written = {int(old.attrs["name"]): new.shape for old, new in applied.writes.items()}
+    may_draw = bool(applied.draws) or any(node.op == "opaque" for node in applied.nodes)
+    return Shapes(results, written, applied.is_fallible, may_draw)
+
+
+def with_shapes(seen: Observation, shapes: Shapes) -> Observation:
+    """The observation of a like call, with the sizes of this one."""
+    require(len(list(leaves(seen.result))) == len(shapes.results), "the results differ in number")
+    require(seen.mutated.keys() == shapes.written.keys(), "other arguments are written")
+    remaining = iter(shapes.results)
+
+    def resize(leaf: Any) -> Any:
+        if (shape := next(remaining)) is None:
+            return leaf
+        require(isinstance(leaf, Returned), "the results differ in kind")
+        return dataclasses.replace(leaf, meta=leaf.meta._replace(shape=shape))
+
+    mutated = {i: meta._replace(shape=shapes.written[i]) for i, meta in seen.mutated.items()}
+    result = map_leaves(resize, seen.result)
+    return seen._replace(result=result, mutated=mutated, is_fallible=shapes.is_fallible)
+
+
+def observe(call: Statement) -> Observation:
+    """For a call that has a rule; otherwise it raises ``Unlowerable``."""
+    return _cached(_observe, call)
+
+
+def _observe(call: Statement) -> Observation:
+    shapes = rule_shapes(call)
+    every = [*(value.meta.shape for value in call.inputs), *filter(None, shapes.results)]
+    if any(math.prod(shape) > _MOST_ELEMENTS for shape in every):
+        with contextlib.suppress(Unlowerable, BreakGraphError):
+            if (seen := _cached(_observe_in_full, _miniature(call))).follows_rule:
+                return with_shapes(seen, shapes)
+    return _observe_in_full(call, shapes)
+
+
+def _observe_in_full(call: Statement, shapes: Shapes | None = None) -> Observation:
+    shapes = shapes or rule_shapes(call)
+    seen = probe(call, {}, written=shapes.written, may_draw=shapes.may_draw)
+    with contextlib.suppress(Unlowerable):
+        if (expected := with_shapes(seen, shapes))[:2] == seen[:2]:
+            return expected._replace(follows_rule=True)
+    return seen._replace(is_fallible=True)
+
+
+def _miniature(call: Statement) -> Statement:
+    """With small ints in place of large ones, in the same order, so equal sizes stay equal."""
+    numbers = leaves((call.args, call.kwargs, [value.meta.shape for value in call.inputs]))
+    large = sorted({abs(n) for n in numbers if type(n) is int and abs(n) > _LARGEST_KEPT})
+    small = {n: place for place, n in enumerate(large, _LARGEST_KEPT + 1)}
+    small |= {-n: -place for n, place in small.items()}
+    return with_numbers(call, lambda leaf: small.get(leaf, leaf) if type(leaf) is int else leaf)
+
+
+def observe_without_rule(call: Statement, contents: Mapping[Value, Any]) -> Observation:
+    if contents:
+        return _observe_blindly(call, contents)
+    return _cached(_observe_blindly, call)
+
+
+def _observe_blindly(call: Statement, contents: Mapping[Value, Any] = _NOTHING) -> Observation:
+    unknown = [value for value in call.inputs if value not in contents]
+    is_operator = call.name.startswith("paddle.")
+    if unknown and is_operator and _SHAPED_BY_CONTENTS.search(call.name):
+        raise data_dependent(call, "it selects by value")
+    seen = probe(call, contents)
+    integers = [value.meta for value in unknown if not is_floating(value.meta.dtype)]
+    # A few integers may be sizes or axes, and then other contents give other shapes.
+    may_be_sizes = any(
+        meta.dtype != "bool" and len(meta.shape) < 2 and math.prod(meta.shape) <= _LARGEST_KEPT
+        for meta in integers
+    )
+    if may_be_sizes:
+        try:
+            others = [probe(call, contents, fillings=[each]) for each in (0, 1)]
+        except BreakGraphError:
+            raise data_dependent(call, "a tensor may be one of its sizes") from None
+        if others[0][:2] != others[1][:2]:
+            raise data_dependent(call, "a tensor is one of its sizes")
+    is_fallible = bool(integers or not is_operator or _REJECTS_CONTENTS.search(call.name))
+    return seen._replace(is_fallible=is_fallible)
+
+
+def data_dependent(call: Statement, cause: str) -> BreakGraphError:
+    message = f"the shape that {call.name} returns depends on a tensor's contents: {cause}"
+    return BreakGraphError(DataDependencyDynamicShapeBreak(message))
+
+
+def _cached(compute: Callable[[Statement], Observation], call: Statement) -> Observation:
+    # Under autocast, dtypes depend on lists of operators that the user can change.
+    if not call.name.startswith("paddle.") or core._get_amp_attrs()._amp_level != core.AmpLevel.O0:
+        return compute(call)
+    arguments = _signature((call.args, call.kwargs), {})
+    key = compute, call.function, call.grad_enabled, default_float(), _place_name(), arguments
+    try:
+        return _observations[key]
+    except TypeError:
+        return compute(call)
+    except KeyError:
+        pass
+    if len(_observations) >= _MOST_CACHED:
+        _observations.clear()
+    seen = _observations[key] = compute(call)
+    return seen
+
+
+def _place_name() -> str:
+    return str(framework._current_expected_place_())
+
+
+def _signature(item: Any, numbers: dict[Value, int]) -> Any:
+    if isinstance(item, Value):
+        return numbers.setdefault(item, len(numbers)), item.meta
+    if isinstance(item, (list, tuple)):
+        return type(item), *[_signature(part, numbers) for part in item]
+    if isinstance(item, dict):
+        return dict, _signature(list(item.items()), numbers)
+    if isinstance(item, slice):
+        return slice, _signature((item.start, item.stop, item.step), numbers)
+    return type(item), repr(item) if isinstance(item, float) else item

@@ -1,0 +1,21 @@
+"""What built-in functions and Paddle's own mean to the tracer. Importing this registers them."""
+
+from sot_core.tracer.handlers import (  # noqa: F401
+    access,
+    arrays,
+    class_statements,
+    classes,
+    functions,
+    helpers,
+    identity,
+    instances,
+    introspection,
+    iterators,
+    mappings,
+    numbers,
+    operators,
+    process,
+    sequences,
+    tensors,
+)
+from sot_core.tracer.polyfills import builtins, containers, itertools, library, paddle  # noqa: F401

@@ -1,0 +1,80 @@
+"""Questions about classes: ``type``, ``isinstance`` and what an ``except`` clause catches."""
+
+from __future__ import annotations
+
+import abc
+import types
+from typing import TYPE_CHECKING
+
+from sot_core.bytecode import composites
+from sot_core.runtime._hook import type_lookup
+from sot_core.tracer.attributes import pinned_class
+from sot_core.tracer.containers import items_of
+from sot_core.tracer.fields import get_field
+from sot_core.tracer.polyfills import protocol
+from sot_core.tracer.registry import Outcome, handles
+from sot_core.tracer.values import (
+    NONE,
+    Constant,
+    Value,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+
+def class_in(t: Tracer, value: Value) -> type:
+    value = t.look(value)
+    if not isinstance(value, Constant) or not isinstance(value.value, type):
+        raise unsupported(f"a {t.type_of(value).__name__} in place of a class")
+    return value.value
+
+
+@handles(type)
+def _type(t: Tracer, value: Value, /) -> Outcome:
+    return pinned_class(t, t.type_of(value))
+
+
+@handles(isinstance)
+def _isinstance(t: Tracer, value: Value, expected: Value, /) -> Outcome:
+    cls = t.type_of(value)
+    answer = _is_subclass(t, cls, expected, "__instancecheck__")
+    if answer is None:
+        return t.inline(protocol.check_classes, value, expected, Constant("__instancecheck__"))
+    if not answer and type_lookup(cls, "__class__", None) is not vars(object)["__class__"]:
+        raise unsupported("isinstance of an object that gives its own __class__")
+    return Constant(answer)
+
+
+@handles(issubclass)
+def _issubclass(t: Tracer, cls: Value, expected: Value, /) -> Outcome:
+    answer = _is_subclass(t, class_in(t, cls), expected, "__subclasscheck__")
+    if answer is None:
+        return t.inline(protocol.check_classes, cls, expected, Constant("__subclasscheck__"))
+    return Constant(answer)
+
+
+def _is_subclass(t: Tracer, cls: type, expected: Value, hook: str) -> bool | None:
+    """``None`` if a metaclass has to be asked."""
+    if issubclass(t.type_of(expected), tuple):
+        answers = (_is_subclass(t, cls, item, hook) for item in items_of(t, expected))
+        return next((answer for answer in answers if answer is not False), False)
+    if t.type_of(expected).__name__ == "UnionType":
+        return _is_subclass(t, cls, get_field(t, t.look(expected), "__args__") or NONE, hook)
+    check = type_lookup(t.type_of(expected), hook, None)
+    if check is vars(abc.ABCMeta)[hook]:
+        # Registering a class with any ABC changes the token.
+        t.concrete(t.observe(abc.get_cache_token))
+    elif check is not vars(type)[hook] and type(check) is not types.MethodDescriptorType:
+        return None
+    return issubclass(cls, class_in(t, expected))
+
+
+@handles(composites.exception_matches)
+def _exception_matches(t: Tracer, exception: Value, expected: Value) -> Outcome:
+    is_tuple = issubclass(t.type_of(expected), tuple)
+    classes = [class_in(t, item) for item in (items_of(t, expected) if is_tuple else [expected])]
+    if not all(issubclass(cls, BaseException) for cls in classes):
+        raise unsupported("catching what is no exception")
+    return Constant(any(cls in t.type_of(exception).__mro__ for cls in classes))

@@ -1,0 +1,168 @@
+"""Making instances, exceptions among them."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import types
+from typing import TYPE_CHECKING, Any
+
+from sot_core.tracer import attributes, folding
+from sot_core.tracer.containers import items_of, new_dict
+from sot_core.tracer.fields import get_field, set_field
+from sot_core.tracer.handlers.classes import class_in
+from sot_core.tracer.polyfills import protocol
+from sot_core.tracer.registry import Outcome, handles, methods
+from sot_core.tracer.values import (
+    NONE,
+    Constant,
+    Object,
+    Value,
+    is_mutable_class,
+    new_tuple,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+_EXCEPTIONS = tuple(
+    cls
+    for cls in vars(builtins).values()
+    if isinstance(cls, type)
+    and issubclass(cls, BaseException)
+    # These take their arguments apart, in ways that only the real constructor knows.
+    and not issubclass(cls, (SyntaxError, UnicodeError))
+    and "Group" not in cls.__name__
+)
+
+
+@handles(vars(type)["__call__"])
+def _instantiate(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    if t.lookup(class_in(t, cls), "__del__"):
+        raise unsupported("making an object that has __del__")
+    return t.inline(protocol.instantiate, cls, new_tuple(*args), new_dict(t, kwargs.items()))
+
+
+def _blank(t: Tracer, cls_value: Value, base: Any) -> Object:
+    """A new instance, if the real ``base.__new__`` would make one without looking further."""
+    cls = class_in(t, cls_value)
+    try:
+        if t.lookup(cls, "__del__") or type(base.__new__(cls)) is not cls:
+            raise TypeError
+    except TypeError:
+        raise unsupported(f"making a {cls.__name__}") from None
+    instance = Object(cls)
+    instance.maker = base
+    return instance
+
+
+@handles(object.__new__)
+def _new_object(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    real: Any = class_in(t, cls)
+    if (args or kwargs) and (
+        real.__new__ is not object.__new__ or real.__init__ is object.__init__
+    ):
+        raise unsupported("a call with surplus arguments")
+    return _blank(t, cls, object)
+
+
+@handles(object.__init__)
+def _init_object(t: Tracer, instance: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    cls: Any = t.type_of(instance)
+    if (args or kwargs) and (cls.__init__ is not object.__init__ or cls.__new__ is object.__new__):
+        raise unsupported("a call with surplus arguments")
+    return NONE
+
+
+def _register_mutable_new(base: Any) -> None:
+    @handles(base.__new__)
+    def new(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+        instance = _blank(t, cls, base)
+        if base in (list, set, collections.deque):
+            instance.contents = base()
+        return instance
+
+
+for _base in (dict, list, set, collections.deque, types.SimpleNamespace):
+    _register_mutable_new(_base)
+
+
+@handles(tuple.__new__)
+def _new_tuple(t: Tracer, cls: Value, items: Value = Constant(()), /) -> Outcome:
+    if t.type_of(items) not in (tuple, list):
+        return t.inline(protocol.new_tuple, cls, items)
+    instance = _blank(t, cls, tuple)
+    instance.contents = list(items_of(t, items))
+    return instance
+
+
+def _register_scalar_new(base: Any) -> None:
+    @handles(base.__new__)
+    def new(t: Tracer, cls: Value, value: Value, /) -> Outcome:
+        if t.type_of(value) is not base or class_in(t, cls) is base:
+            raise unsupported(f"converting to a {base.__name__}")
+        instance = _blank(t, cls, base)
+        instance.contents = value
+        return instance
+
+
+for _scalar in (int, float, str):
+    _register_scalar_new(_scalar)
+
+
+@handles(types.SimpleNamespace.__init__)
+def _init_namespace(t: Tracer, namespace: Value, /, **entries: Value) -> Outcome:
+    for name, value in entries.items():
+        attributes.set_attribute(t, object, namespace, name, value)
+    return NONE
+
+
+@handles(*(cls.__new__ for cls in _EXCEPTIONS))
+def _new_exception(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    real = class_in(t, cls)
+    bases = [base for base in real.__mro__[:-1] if not is_mutable_class(base)]
+    if not all(base in _EXCEPTIONS for base in bases) or (
+        issubclass(real, OSError) and len(args) > 1
+    ):
+        raise unsupported(f"making a {real.__name__}")
+    instance = _blank(t, cls, bases[0])
+    instance.fields["args"] = new_tuple(*args)
+    return instance
+
+
+@handles(*methods(_EXCEPTIONS, "__init__"))
+def _init_exception(t: Tracer, exception: Value, /, *args: Value) -> Outcome:
+    if t.look(exception).source or (issubclass(t.type_of(exception), OSError) and len(args) > 1):
+        raise unsupported("this exception's arguments")
+    set_field(t, t.look(exception), "args", new_tuple(*args))
+    return NONE
+
+
+def _stop_value(t: Tracer, stop: Object) -> Outcome:
+    if stop.source:
+        return get_field(t, stop, "value")
+    return next(iter(items_of(t, stop.fields["args"])), NONE)
+
+
+attributes.GETTERS[vars(StopIteration)["value"]] = _stop_value
+
+
+@handles(BaseException.with_traceback)
+def _with_traceback(t: Tracer, exception: Value, traceback: Value, /) -> Outcome:
+    attributes.set_attribute(t, object, exception, "__traceback__", traceback)
+    return exception
+
+
+def _register_exception_text(method: Any) -> None:
+    @handles(method)
+    def text(t: Tracer, exception: Value, /) -> Outcome:
+        if t.look(exception).source and method.__objclass__ in (OSError, ImportError):
+            raise unsupported("the text of an exception with fields")
+        args = folding.to_real(t, get_field(t, t.look(exception), "args") or NONE)
+        twin = type(t.type_of(exception).__name__, (method.__objclass__,), {})
+        return Constant(method(twin(*args)))
+
+
+for _method_of_exception in methods(_EXCEPTIONS, "__str__", "__repr__"):
+    _register_exception_text(_method_of_exception)

@@ -1,0 +1,270 @@
+"""Dicts and sets. What needs a loop is a polyfill instead."""
+
+from __future__ import annotations
+
+import collections
+import types
+from typing import TYPE_CHECKING, Any
+
+from sot_core.bytecode import composites
+from sot_core.tracer.calls import call_method
+from sot_core.tracer.containers import (
+    MAPPINGS,
+    SETS,
+    base_of,
+    items_of,
+    key_of,
+    members_of,
+    new_dict,
+    table_of,
+    value_of_key,
+)
+from sot_core.tracer.fields import set_field
+from sot_core.tracer.handlers.sequences import unpack
+from sot_core.tracer.polyfills import containers as polyfills
+from sot_core.tracer.registry import Outcome, handles, methods
+from sot_core.tracer.values import (
+    NONE,
+    NOT_IMPLEMENTED,
+    TRUE,
+    Constant,
+    Object,
+    Value,
+    error,
+    new_list,
+    new_tuple,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+VIEWS = {
+    type(getattr(base(), part)()): (base, part)
+    for base in (dict, collections.OrderedDict)
+    for part in ("keys", "values", "items")
+}
+
+
+@handles(dict)
+def _dict(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    if not args:
+        return new_dict(t, kwargs.items())
+    return t.call(Constant(vars(type)["__call__"]), Constant(dict), *args, **kwargs)
+
+
+@handles(composites.zip_dict)
+def _zip_dict(t: Tracer, keys: Value, values: Value) -> Outcome:
+    return new_dict(t, zip([key_of(t, key) for key in items_of(t, keys)], items_of(t, values)))
+
+
+@handles(dict.__getitem__)
+def _getitem(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+    if found := table_of(t, mapping).get(key_of(t, key)):
+        return found
+    if missing := t.lookup(t.type_of(mapping), "__missing__"):
+        return call_method(t, missing, mapping, [key], {})
+    raise error(KeyError, key)
+
+
+@handles(dict.get)
+def _get(t: Tracer, mapping: Value, key: Value, default: Value = NONE, /) -> Outcome:
+    return table_of(t, mapping).get(key_of(t, key)) or default
+
+
+@handles(dict.__contains__)
+def _contains(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+    return Constant(table_of(t, mapping).get(key_of(t, key)) is not None)
+
+
+@handles(*methods(MAPPINGS, "__setitem__"))
+def _setitem(t: Tracer, mapping: Value, key: Value, value: Value, /) -> Outcome:
+    table_of(t, mapping).set(key_of(t, key), value)
+    return NONE
+
+
+@handles(*methods(MAPPINGS, "__delitem__"))
+def _delitem(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+    _pop(t, mapping, key)
+    return NONE
+
+
+@handles(dict.pop)
+def _pop(t: Tracer, mapping: Value, key: Value, default: Value | None = None, /) -> Outcome:
+    table = table_of(t, mapping)
+    if found := table.get(key_of(t, key)):
+        table.delete(key_of(t, key))
+    elif default is None:
+        raise error(KeyError, key)
+    return found or default
+
+
+@handles(collections.OrderedDict.move_to_end)
+def _move_to_end(t: Tracer, mapping: Value, /, key: Value, last: Value = TRUE) -> Outcome:
+    if t.type_of(last) is not bool:
+        raise unsupported("move_to_end with these arguments")
+    if not table_of(t, mapping).get(key_of(t, key)):
+        raise error(KeyError, key)
+    table_of(t, mapping).move(key_of(t, key), to_end=t.is_singleton(last, True))
+    return NONE
+
+
+@handles(types.MappingProxyType)
+def _proxy(t: Tracer, mapping: Value, /) -> Outcome:
+    if not issubclass(t.type_of(mapping), dict):
+        raise unsupported("a proxy of this mapping")
+    return Object(types.MappingProxyType, mapping, recipe=(types.MappingProxyType, mapping))
+
+
+@handles(polyfills.proxied)
+def _proxied(t: Tracer, proxy: Any) -> Outcome:
+    proxy = t.look(proxy)
+    if isinstance(proxy, Constant) or t.class_writes:
+        raise unsupported("this mappingproxy")
+    if proxy.source:
+        return t.read(polyfills.proxied(proxy.real), proxy.source.apply(polyfills.proxied))
+    return proxy.contents
+
+
+@handles(dict.popitem)
+def _popitem(t: Tracer, mapping: Value, /) -> Outcome:
+    mapping, table = t.look(mapping), table_of(t, mapping)
+    if issubclass(t.type_of(mapping), collections.OrderedDict):
+        raise unsupported("dict.popitem of an OrderedDict")
+    if not (keys := table.keys()):
+        raise error(KeyError, "popitem(): dictionary is empty")
+    entry = new_tuple(value_of_key(keys[-1]), table.get(keys[-1]) or NONE)
+    table.delete(keys[-1])
+    if mapping.source:
+        # Unlike a deletion, it frees the entry's place, which an iterator under way can tell.
+        t.effects[-1] = dict.popitem, mapping
+    return entry
+
+
+@handles(dict.__len__)
+def _length(t: Tracer, mapping: Value, /) -> Outcome:
+    return table_of(t, mapping).length()
+
+
+@handles(dict.copy)
+def _copy(t: Tracer, mapping: Value, /) -> Outcome:
+    table = table_of(t, mapping)
+    return new_dict(t, [(key, table.get(key)) for key in table.keys()])  # type: ignore[misc]  # noqa: SIM118
+
+
+@handles(collections.defaultdict.__init__)
+def _init_default(
+    t: Tracer, mapping: Value, factory: Value = NONE, /, *args: Value, **kwargs: Value
+) -> Outcome:
+    if not (t.is_singleton(factory, None) or t.lookup(t.type_of(factory), "__call__")):
+        raise unsupported("a factory that cannot be called")
+    set_field(t, t.look(mapping), "default_factory", factory)
+    return t.call(Constant(dict.update), mapping, *args, **kwargs)
+
+
+def _register_view(view: type, base: type, part: str) -> None:
+    method = getattr(base, part)
+
+    @handles(method)
+    def make(t: Tracer, mapping: Value, /) -> Outcome:
+        return Object(view, t.look(mapping), recipe=(method, mapping))
+
+    @handles(*methods((view,), "__len__"))
+    def length(t: Tracer, instance: Value, /) -> Outcome:
+        return table_of(t, viewed(t, instance)).length()
+
+    if part == "keys":
+
+        @handles(*methods((view,), "__contains__"))
+        def contains(t: Tracer, instance: Value, key: Value, /) -> Outcome:
+            return _contains(t, viewed(t, instance), key)
+
+
+for _view, (_base, _part) in VIEWS.items():
+    _register_view(_view, _base, _part)
+
+
+def viewed(t: Tracer, view: Value) -> Value:
+    view = t.look(view)
+    if not isinstance(view, Object) or view.source:
+        raise unsupported("a view of a dict that was made elsewhere")
+    mapping: Value = view.contents
+    return mapping
+
+
+@handles(*methods(SETS, "__len__"))
+def _set_length(t: Tracer, members: Value, /) -> Outcome:
+    return Constant(len(members_of(t, members)))
+
+
+@handles(*methods(SETS, "__contains__"))
+def _set_contains(t: Tracer, members: Value, item: Value, /) -> Outcome:
+    return Constant(key_of(t, item) in members_of(t, members))
+
+
+@handles(frozenset)
+def _frozenset(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:
+    keys = _keys_in(t, iterable)
+    if keys is None:
+        return t.inline(polyfills.with_listed, Constant(frozenset), iterable)
+    return Object(frozenset, frozenset(keys))
+
+
+def _keys_in(t: Tracer, iterable: Value) -> Any:
+    if base_of(t.type_of(iterable)) in SETS:
+        return members_of(t, iterable)
+    items = unpack(t, iterable)
+    if items is None:
+        return None
+    keys = [key_of(t, item) for item in items]
+    # A set makes room for all the keys of a dict at once, which decides its order.
+    return dict.fromkeys(keys) if t.type_of(iterable) is dict else keys
+
+
+def _register_set_method(method: Any) -> None:
+    """A method of sets, which runs on the set of keys itself."""
+    name = method.__name__
+    takes_item = name in ("add", "discard", "remove")
+    is_operator = name.startswith("__") and name != "__init__"
+    changes = (
+        takes_item
+        or name in ("clear", "__init__")
+        or name.endswith("update")
+        or name.startswith("__i")
+    )
+
+    @handles(method)
+    def apply(t: Tracer, target: Any, /, *args: Value) -> Outcome:
+        target = t.look(target)
+        if is_operator and not all(base_of(t.type_of(arg)) in SETS for arg in args):
+            return NOT_IMPLEMENTED
+        operands: list[Any] = [key_of(t, arg) if takes_item else _keys_in(t, arg) for arg in args]
+        if not takes_item and None in operands:
+            return t.inline(polyfills.with_listed, Constant(method), target, *args)
+        members = members_of(t, target)
+        if name == "remove" and operands and operands[0] not in members:
+            raise error(KeyError, *args)
+        # Listed now, since an operand may be the very set that changes.
+        logged = args if takes_item else [new_list(*map(value_of_key, keys)) for keys in operands]
+        try:
+            result = method(members, *operands)
+        except TypeError:
+            raise unsupported(f"{name} with these arguments") from None
+        if changes:
+            t.write(target, getattr(set, _IN_PLACE.get(name, name)), *logged)
+        if result is members:
+            return target
+        return Object(type(result), result) if type(result) in SETS else Constant(result)
+
+
+_IN_PLACE = {
+    "__ior__": "update",
+    "__iand__": "intersection_update",
+    "__isub__": "difference_update",
+    "__ixor__": "symmetric_difference_update",
+}
+_SET_METHODS = """add discard remove clear copy union intersection difference symmetric_difference
+    issubset issuperset isdisjoint __init__ __and__ __or__ __sub__ __xor__ __rand__ __ror__
+    __rsub__ __rxor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
+for _method in methods(SETS, *_SET_METHODS.split(), *_IN_PLACE, *_IN_PLACE.values()):
+    _register_set_method(_method)

@@ -1,0 +1,266 @@
+"""The objects that existed before the segment: reading one adds guards, changing one is logged."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from sot_compiler.ir.symbols import Expr, Symbol, specialize, symbols_in
+from sot_core.bytecode.instructions import UNBOUND, Marker
+from sot_core.runtime._hook import type_lookup
+from sot_core.tracer.history import History
+from sot_core.tracer.values import (
+    DTYPES,
+    KNOWN_BY_IDENTITY,
+    PLACES,
+    SCALARS,
+    Address,
+    Constant,
+    Object,
+    Symbolic,
+    Unread,
+    Value,
+    is_mutable_class,
+    is_numpy_scalar,
+    unsupported,
+)
+from sot_guards import Guard, Source, distinct, equals, has_type, holds, is_object, pinned
+
+HIGHEST_SYMBOL = 2**62
+
+
+class Heap:
+    def __init__(self, history: History, open_tensor: Callable[[Any, Source], Object]) -> None:
+        self.history, self._open_tensor = history, open_tensor
+        self.guards: list[Guard] = []
+        self.implied: set[Source] = set()
+        """Conditions that only explain a miss, since a quicker one covers them."""
+        self.effects: list[tuple[Any, ...]] = []
+        """``(function, *values)`` for each change to an existing object, in order."""
+        self.symbols: dict[str, tuple[Symbol, Source]] = {}
+        self.written: set[Object] = set()
+        self.class_writes: dict[tuple[int, str], Value] = {}
+        self.addresses: dict[Value | int, Address] = {}
+        self.numeric_keys: dict[tuple[int, ...], type] = {}
+        """For each place in a key, what has been there: an ``Address``, or a large ``int``."""
+        self.changes: collections.Counter[Object] = collections.Counter()
+        """How often each object has been changed, be it new or not."""
+        self.mortals: list[Any] = []
+        """The real objects in the frames whose end the program can see."""
+        self.shared_arrays: set[Value] = set()
+        """NumPy views, and the arrays that they were taken of."""
+        self.must_end = False
+        """Whether an effect has results that only the next segment can read."""
+        self._identified: set[Object] = set()
+        self._objects: dict[int, Object] = {}
+        self._values: dict[Source, Unread] = {}
+        self._lookups: dict[tuple[int, str], Value | None] = {}
+
+    def read(self, real: Any, source: Source) -> Unread:
+        value = self._values.get(source)
+        if value is None:
+            value = self._values[source] = Unread(real, source)
+        return value
+
+    def release(self) -> None:
+        """Lets go of the real objects at once. The trace itself has cycles, and so lingers."""
+        self.mortals.clear()
+        for value in self._values.values():
+            value.real = None
+            if isinstance(value.seen, Object):
+                value.seen.real = None
+
+    def observe(self, function: Callable[..., Any], *args: Any) -> Unread:
+        """The result of a call that only reads the state of the process."""
+        return self.read(function(*args), call_source(function, args))
+
+    def pin(self, real: Any) -> Value:
+        return self.look(self.read(real, pinned(real)))
+
+    def look(self, value: Value) -> Value:
+        """The value as something to compute with: never ``Unread``."""
+        if type(value) is not Unread:
+            return value
+        if value.seen is None:
+            value.seen = self._open(value.real, value.source)
+        return value.seen
+
+    def concrete(self, value: Value) -> Value:
+        """Like ``look``, and never ``Symbolic`` either."""
+        value = self.look(value)
+        return Constant(specialize(value.expr)) if type(value) is Symbolic else value
+
+    def type_of(self, value: Value) -> type:
+        if type(value) is Unread:
+            if value.seen is None:
+                self._guard_type(value.real, value.source)
+                return type(value.real)
+            value = value.seen
+        if isinstance(value, Object):
+            return value.cls
+        return type(value.expr.hint if type(value) is Symbolic else value.value)  # type: ignore[attr-defined]
+
+    def is_singleton(self, value: Value, singleton: Any) -> bool:
+        """``value is singleton``, for ``None``, ``True``, a marker and their like."""
+        if type(value) is Unread and value.seen is None:
+            answer = value.real is singleton
+            self.guards.append(
+                holds("{} is {}" if answer else "{} is not {}", value.source, singleton)
+            )
+            return answer
+        value = self.look(value)
+        if type(value) is Symbolic:
+            is_flag = type(value.expr.hint) is type(singleton) is bool
+            return is_flag and bool(value.expr) is singleton
+        return type(value) is Constant and value.value is singleton
+
+    def identify(self, *values: Value) -> None:
+        """Notes that the program can tell whether these objects are other ones."""
+        self._identified.update(each for each in values if isinstance(each, Object) and each.source)
+
+    def write(self, target: Object, function: Callable[..., Any], *values: Value) -> None:
+        """Logs ``function(target, *values)``. A new object needs no log: it is built complete."""
+        self.changes[target] += 1
+        if target.source:
+            self.written.add(target)
+            self.effects.append((function, target, *values))
+
+    def lookup(self, cls: type, name: str) -> Value | None:
+        """An attribute of a class or its bases, as it is stored."""
+        if self.class_writes and any(written == name for _, written in self.class_writes):
+            return self.lookup_among(cls.__mro__, name)
+        key = id(cls), name
+        if key not in self._lookups:
+            real = type_lookup(cls, name, UNBOUND)
+            source = pinned(cls).apply(type_lookup, name, UNBOUND, label=f"{cls.__name__}.{name}")
+            self._lookups[key] = self._class_member(cls, real, source)
+        return self._lookups[key]
+
+    def lookup_among(self, classes: tuple[type, ...], name: str) -> Value | None:
+        for cls in classes:
+            if (id(cls), name) in self.class_writes:
+                return self.class_writes[id(cls), name]
+            label = f"{cls.__name__}.{name}"
+            source = pinned(cls).apply(_own_member, name, label=label)
+            if found := self._class_member(cls, _own_member(cls, name), source):
+                return found
+        return None
+
+    def new_symbol(self, hint: Any, source: Source, minimum: float = -math.inf) -> Symbol:
+        symbol = Symbol(f"s{len(self.symbols)}", hint, minimum)
+        self.symbols[symbol.name] = symbol, source
+        return symbol
+
+    def source_of(self, expr: Expr) -> Source:
+        if isinstance(expr, Symbol):
+            return self.symbols[expr.name][1]
+        names = list(dict.fromkeys(symbol.name for symbol in symbols_in(expr)))
+        template = re.sub(r"\bs\d+\b", lambda name: f"{{{names.index(name[0]) + 1}}}", expr.text)
+        return Source(template.replace("math.", "{0}."), math, *(self.symbols[n][1] for n in names))
+
+    def guard_of(self, condition: Expr) -> Guard:
+        subject = self.source_of(next(symbols_in(condition)))
+        return Guard(self.source_of(condition), subject)
+
+    def real_of(self, value: Value) -> Any:
+        """The object that a value stands for in this call, if that exists yet."""
+        value = self.look(value)
+        if isinstance(value, Object):
+            return value.real
+        return value.expr.hint if isinstance(value, Symbolic) else value.value  # type: ignore[attr-defined]
+
+    def aliasing_guards(self) -> list[Guard]:
+        """Objects that the trace took to be different must be so, wherever it could notice."""
+        groups = collections.defaultdict(list)
+        for each in self._objects.values():
+            groups[id(each.cls)].append(each)
+        guards = []
+        for group in groups.values():
+            if self.written.isdisjoint(group):
+                group = [each for each in group if each in self._identified]
+            if len(group) > 1:
+                guards.append(distinct(*(each.source for each in group if each.source)))
+        return guards
+
+    def _class_member(self, cls: type, real: Any, source: Source) -> Value | None:
+        if not is_mutable_class(cls):
+            return None if real is UNBOUND else Constant(real)
+        if real is UNBOUND:
+            self.guards.append(holds("{} is {}", source, UNBOUND, shown="{} is absent"))
+            return None
+        if type(real) in SCALARS:
+            self.guards.append(holds("{} is not {}", source, UNBOUND, shown="{} exists"))
+            return self.read(real, source)
+        return self.look(self.read(real, source))
+
+    def _open(self, real: Any, source: Source) -> Value:
+        kind = type(real)
+        if kind is int or kind is float:
+            if abs(real) < HIGHEST_SYMBOL and self.history.is_changing(source, real):
+                self.guards.append(has_type(source, kind))
+                return Symbolic(self.new_symbol(real, source), source)
+        elif (known := self._objects.get(id(real))) is not None:
+            self.guards.append(holds("{} is {}", source, known.source))
+            return known
+        if (guard := self._constant_guard(real, source)) is not None:
+            self.guards.append(guard)
+            return Constant(real, source)
+        self._guard_type(real, source)
+        opened = (
+            self._open_tensor(real, source) if issubclass(kind, paddle.Tensor) else Object(kind)
+        )
+        opened.real, opened.source = real, source
+        if kind not in (tuple, frozenset, types.MethodType):
+            self._objects[id(real)] = opened
+        return opened
+
+    def _guard_type(self, real: Any, source: Source) -> None:
+        self._check_lasting(type(real), source)
+        self.guards.append(has_type(source, type(real)))
+
+    def _check_lasting(self, cls: type, source: Source) -> None:
+        if self.history.is_remade(source, cls):
+            raise unsupported("a class that is made anew in each call")
+
+    def _constant_guard(self, real: Any, source: Source) -> Guard | None:
+        kind = type(real)
+        if issubclass(kind, type):
+            self._check_lasting(real, source)
+        if kind in SCALARS:
+            return equals(source, real)
+        if kind is Marker:
+            return holds("{} is {}", source, real)
+        if issubclass(kind, np.generic):
+            steady = is_numpy_scalar(kind) and self.history.is_steady(source, real.tobytes())
+            return equals(source, real) if steady else None
+        if issubclass(kind, (*DTYPES, np.dtype)):
+            return holds("type({0}) is {1} and {0} == {2}", source, kind, real, shown="{0} == {2}")
+        if kind in PLACES:
+            return holds("type({0}) is {1} and str({0}) == {2}", source, kind, str(real))
+        if issubclass(kind, KNOWN_BY_IDENTITY) or _is_plain_builtin(real):
+            return is_object(source, real)
+        return None
+
+
+def call_source(function: Any, operands: Sequence[Any]) -> Source:
+    return Source(f"{{}}({', '.join(['{}'] * len(operands))})", function, *operands)
+
+
+def _own_member(cls: type, name: str) -> Any:
+    return type.__dict__["__dict__"].__get__(cls).get(name, UNBOUND)
+
+
+def _is_plain_builtin(real: Any) -> bool:
+    """A compiled function, as opposed to a method that is bound to some object."""
+    if type(real) is not types.BuiltinFunctionType:
+        return type(real).__name__ in ("instancemethod", "_ArrayFunctionDispatcher", "_tuplegetter")
+    owner = type(real.__self__)
+    is_module = owner.__name__.startswith(("PyCapsule", "pybind11_detail")) or real.__self__ is None
+    return is_module or issubclass(owner, types.ModuleType) or real.__name__ == "__new__"

@@ -1,0 +1,217 @@
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from kernel_harness import Program, channels_last, machine  # noqa: F401
+
+from sot_compiler.kernels import library
+
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
+
+
+class Conv(NamedTuple):
+    x: tuple
+    filters: int
+    size: tuple = (3, 3)
+    stride: tuple = (1, 1)
+    padding: tuple = (1, 1)
+    dilation: tuple = (1, 1)
+    groups: int = 1
+
+
+DIRECT = [
+    Conv((2, 3, 23, 20), 17, (7, 7), (2, 2), (3, 3)),
+    Conv((2, 5, 9, 8), 7),
+    Conv((1, 256, 5, 6), 20, stride=(2, 2)),
+    Conv((3, 20, 17, 16), 70, (3, 2), (2, 3), (0, 2), (2, 1)),
+    Conv((2, 12, 9, 9), 18, padding=(3, 2), dilation=(3, 2), stride=(2, 2), groups=3),
+    Conv((2, 4, 7, 7), 8, groups=4),
+    Conv((2, 19, 6, 5), 33, (1, 1), padding=(0, 0)),
+    Conv((2, 19, 7, 8), 33, (1, 1), (2, 2), (0, 0)),
+    Conv((2, 6, 1, 40), 9, (1, 5), padding=(0, 2)),
+    Conv((1, 3, 16, 16), 24, (4, 4), (4, 4), (0, 0)),
+    Conv((1, 1, 2, 2), 1, (2, 2), padding=(3, 3)),
+    Conv((0, 5, 4, 4), 6),
+]
+DEPTHWISE = [
+    Conv((2, 77, 14, 13), 77, groups=77),
+    Conv((2, 96, 15, 30), 96, stride=(2, 2), groups=96),
+    Conv((1, 5, 9, 11), 5, (5, 3), (1, 3), (4, 4), (2, 2), groups=5),
+    Conv((3, 64, 2, 2), 64, (7, 7), padding=(3, 3), groups=64),
+    Conv((2, 8, 1, 20), 8, (1, 4), padding=(0, 3), groups=8),
+    Conv((3, 117, 11, 19), 117, (7, 7), padding=(3, 3), groups=117),
+    Conv((2, 35, 17, 29), 35, (3, 4), (2, 2), (1, 2), (2, 2), groups=35),
+    Conv((0, 8, 4, 4), 8, groups=8),
+]
+NARROW_GROUPS = [
+    Conv((2, 64, 13, 11), 64, groups=16),
+    Conv((3, 56, 9, 10), 56, stride=(2, 2), groups=7),
+    Conv((1, 48, 7, 5), 48, (5, 3), (1, 2), (4, 1), (2, 1), groups=3),
+    Conv((2, 22, 6, 7), 22, groups=11),
+    Conv((2, 12, 7, 7), 12, (1, 1), (2, 3), (0, 0), groups=3),
+    Conv((0, 8, 4, 4), 8, groups=2),
+]
+WINOGRAD = [
+    Conv((2, 32, 7, 9), 48),
+    Conv((3, 80, 26, 25), 32),
+    Conv((4, 144, 4, 4), 80),
+    Conv((1, 32, 13, 10), 32, padding=(0, 2)),
+    Conv((1, 112, 7, 11), 96),
+    Conv((1, 32, 1, 1), 32),
+    Conv((0, 32, 8, 8), 32),
+]
+PATCHES = [
+    Conv((2, 32, 2, 2), 40),
+    Conv((1, 16, 7, 6), 70, stride=(2, 2)),
+    Conv((1, 53, 6, 9), 33, (5, 4), (2, 3), (3, 1), (1, 2)),
+    Conv((2, 3, 14, 12), 20, (4, 4), (2, 2)),
+    Conv((3, 256, 4, 4), 64),
+    Conv((1, 16, 4, 4), 1, (4, 4), padding=(0, 0)),
+]
+EPILOGUES = ["", "scale bias addend clamp", "bias", "accumulate", "scale relu"]
+
+
+def reference(case, x, weight, make_gradient):
+    """Returns y, dy, dx and dweight, in float64, tap by tap."""
+    (top, left), groups = case.padding, case.groups
+    padded = np.pad(x.astype("float64"), [(0, 0), (0, 0), (top, top), (left, left)])
+    padded = padded.reshape(len(x), groups, x.shape[1] // groups, *padded.shape[2:])
+    filters = weight.astype("float64").reshape(groups, -1, *weight.shape[1:])
+    axes = list(zip(padded.shape[3:], case.size, case.stride, case.dilation))
+    sizes = [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in axes]
+    dy = make_gradient((len(x), case.filters, *sizes))
+    grouped = dy.astype("float64").reshape(len(x), *filters.shape[:2], *sizes)
+    y, dx, dweight = np.zeros_like(grouped), np.zeros_like(padded), np.zeros_like(filters)
+    for tap in np.ndindex(*case.size):
+        steps = zip(tap, case.dilation, case.stride, sizes)
+        patch = (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps))
+        y += np.einsum("ngchw,goc->ngohw", padded[patch], filters[(..., *tap)])
+        dx[patch] += np.einsum("ngohw,goc->ngchw", grouped, filters[(..., *tap)])
+        dweight[(..., *tap)] = np.einsum("ngohw,ngchw->goc", grouped, padded[patch])
+    dx = dx[..., top : top + x.shape[2], left : left + x.shape[3]]
+    return y.reshape(dy.shape), dy, dx.reshape(x.shape), dweight.reshape(weight.shape)
+
+
+def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda array: array):
+    x = layout(spoil(program.normal(case.x, dtype)))
+    weight = program.normal((case.filters, case.x[1] // case.groups, *case.size), dtype)
+    weight /= np.sqrt(weight[0].size)
+    y, dy, dx, dweight = reference(
+        case, x, weight, lambda shape: spoil(program.normal(shape, dtype))
+    )
+    dy = channels_last(dy)
+    how = library.Window(case.stride, case.padding, case.dilation), case.groups
+
+    def image(array):
+        return program.operand(array, static_axes=(1,))
+
+    def filters(array):
+        return program.operand(array, static_axes=range(4))
+
+    for function, source, want in ((library.conv, x, y), (library.conv_input_grad, dy, dx)):
+        out = program.image(want.shape, dtype)
+        epilogue, apply = program.epilogue(parts.split(), out, 1)
+        program.add(function(dtype, image(out), image(source), filters(weight), *how, epilogue))
+        program.expect((function.__name__, case, parts), out, apply(want))
+    out = program.output(weight.shape, dtype)
+    program.add(library.conv_weight_grad(dtype, filters(out), image(x), image(dy), *how))
+    program.expect(("conv_weight_grad", case), out, dweight)
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [DIRECT, DEPTHWISE, NARROW_GROUPS, WINOGRAD, PATCHES],
+    ids=["direct", "depthwise", "groups", "winograd", "patches"],
+)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
+    program = Program()
+    for case, parts in zip(cases, itertools.cycle(EPILOGUES)):
+        add_conv(program, case, dtype, parts)
+    program.symbolic = True
+    for case, parts in zip(cases, itertools.cycle(EPILOGUES[::-1])):
+        add_conv(program, case, dtype, parts)
+    program.check()
+
+
+def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
+    program = Program()
+    for case, parts in zip(
+        PATCHES, itertools.cycle(["scale bias addend relu", "accumulate clamp"])
+    ):
+        add_conv(program, case, "float32", parts)
+    unfolded = [any(kernel.file == "patches" for kernel in call.kernels) for call in program.calls]
+    assert all(unfolded[:9]) and unfolded[10]
+    program.check()
+
+
+def test_narrow_groups_share_a_vector_in_every_direction():
+    program = Program()
+    add_conv(program, NARROW_GROUPS[0], "float32")
+    assert all(any(kernel.file == "groups" for kernel in call.kernels) for call in program.calls)
+    program.check()
+
+
+def test_the_input_may_have_any_layout():
+    program = Program()
+    for case in (*DIRECT[:2], *DIRECT[4:10], DEPTHWISE[2], NARROW_GROUPS[0], WINOGRAD[0]):
+        add_conv(program, case, "float32", layout=np.ascontiguousarray)
+    for case in (DIRECT[1], DIRECT[6], DEPTHWISE[0], NARROW_GROUPS[1], WINOGRAD[0]):
+        add_conv(program, case, "float32", layout=lambda x: channels_last(x.repeat(2, 3))[..., ::2])
+        add_conv(program, case, "float32", layout=lambda x: x.repeat(2, 3)[..., ::2])
+    program.check()
+
+
+def test_a_pointwise_convolution_reads_a_slice_of_symbolic_size():
+    program = Program(symbolic=True)
+    for channels in (1, 3):
+        case = Conv((2, channels, 6, 5), 7, (1, 1), padding=(0, 0))
+        add_conv(program, case, "float32", layout=lambda x: channels_last(x.repeat(2, 0))[::2])
+        add_conv(program, case, "float32", layout=lambda x: channels_last(x.repeat(2, 2))[:, :, :6])
+    program.check()
+
+
+def test_nan_and_infinity_reach_only_the_windows_that_hold_them():
+    def spoil(image):
+        image[0, 1, 2, 2], image[-1, 2, -3, -3] = np.nan, np.inf
+        return image
+
+    program = Program()
+    with np.errstate(invalid="ignore"):
+        for case in (DIRECT[1], DEPTHWISE[0], *NARROW_GROUPS[::3], *WINOGRAD[:4:3], PATCHES[1]):
+            for parts in ("", "accumulate clamp", "addend relu"):
+                add_conv(program, case, "float32", parts, spoil=spoil)
+    program.check()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_pooling_matches_eager_at_ties_nan_and_infinity(dtype):
+    program = Program(symbolic=dtype == "float64")
+    windows = [((3, 3), (2, 2), (1, 1)), ((2, 3), (3, 1), (0, 1)), (None, (1, 1), (0, 0))]
+    kinds = ["max", "avg", "avg_padded", "sum"]
+    for kind, (size, stride, padding), channels in itertools.product(kinds, windows, (3, 77)):
+        if size is None and kind != "avg":
+            continue
+        x = program.normal((2, channels, 11, 18), dtype).round()
+        x[0, 0, 1, 1], x[0, 1, 2, 3], x[1, 0, 5, 5], x[1, 2, :4] = np.nan, np.nan, np.inf, -np.inf
+        tensor = paddle.to_tensor(x, stop_gradient=False)
+        if size is None:
+            y = F.adaptive_avg_pool2d(tensor, (3, 4))
+        elif kind == "max":
+            y = F.max_pool2d(tensor, size, stride, padding, ceil_mode=channels == 3)
+        else:
+            y = F.avg_pool2d(tensor, size, stride, padding, exclusive=kind == "avg")
+            y = y * (size[0] * size[1]) if kind == "sum" else y
+        dy = program.normal(y.shape, dtype)
+        y.backward(paddle.to_tensor(dy))
+        out, dx = program.image(y.shape, dtype), program.image(x.shape, dtype)
+        x, dy = (program.operand(channels_last(array)) for array in (x, dy))
+        window = library.Window(stride, padding)
+        program.add(library.pool(dtype, kind, program.operand(out), x, size, window))
+        program.add(library.pool_grad(dtype, kind, program.operand(dx), dy, x, size, window))
+        program.expect((kind, size), out, y.numpy(), 0 if kind == "max" else 1e-6)
+        program.expect((kind, size, "gradient"), dx, tensor.grad.numpy(), 1e-6)
+    program.check()

@@ -1,0 +1,134 @@
+"""What is public, who may import whom, and that the manual keeps up with both."""
+
+import ast
+import dataclasses
+import enum
+import importlib
+import inspect
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import sot_core
+from sot_core import settings
+from sot_core.tracer import budgets
+
+pytestmark = pytest.mark.once
+
+ROOT = Path(__file__).parents[2]
+PINNED = Path(__file__).with_name("public_api.txt")
+MODULES = "sot_guards sot_core sot_core.events sot_core.reasons sot_export sot_psdb"
+LAYERS = """settings reasons errors signals events plugins launching bytecode sir ops
+    backends tracer runtime api extension paddle_jit __init__ __main__"""
+# The frame hook imports nothing, and a pickle has to name a public function.
+ANYONE_MAY_USE = ("sot_core.runtime._hook", "sot_core.api.symbolic_translate")
+NEEDS = {
+    "sot_guards": set(),
+    "sot_core": {"sot_guards"},
+    "sot_export": {"sot_core"},
+    "sot_psdb": {"sot_core"},
+}
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
+
+
+def described(name, thing):
+    if inspect.isfunction(thing):
+        yield f"{name}{parameters(thing)}"
+        return
+    yield name
+    if inspect.isclass(thing) and not issubclass(thing, enum.Enum):
+        fields = (
+            [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        )
+        members = {**dict.fromkeys(fields), **vars(thing)}
+        for key, member in sorted(members.items()):
+            if not key.startswith("_") or key == "__init__":
+                yield from described(
+                    f"{name}.{key}", member if inspect.isfunction(member) else None
+                )
+
+
+def test_public_names_and_signatures_are_as_pinned():
+    """After a deliberate change, run with REPIN=1 and review the difference."""
+    found = [
+        line
+        for module in map(importlib.import_module, MODULES.split())
+        for name in sorted(module.__all__)
+        for line in described(f"{module.__name__}.{name}", getattr(module, name))
+    ]
+    if os.environ.get("REPIN"):
+        PINNED.write_text("\n".join(found) + "\n")
+    assert found == PINNED.read_text().splitlines()
+
+
+def imports(package):
+    """Each file's path in the package, with each dotted name that it imports when it runs."""
+    [folder] = ROOT.glob(f"packages/*/src/{package}")
+    for file in folder.rglob("*.py"):
+        tree = ast.parse(file.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+                node.body.clear()
+        for node in ast.walk(tree):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((file.relative_to(folder), prefix + each.name) for each in node.names)
+
+
+@pytest.mark.parametrize("package", NEEDS)
+def test_packages_import_only_the_public_names_of_what_they_need(package):
+    for file, name in imports(package):
+        owner, _, rest = name.partition(".")
+        assert not name.startswith("paddle.jit.sot"), file
+        assert owner != "paddle" or package != "sot_guards", file
+        if owner in NEEDS and owner != package:
+            assert owner in NEEDS[package], (file, name)
+            public = importlib.import_module(owner).__all__
+            assert not rest or rest.partition(".")[0] in public, (file, name)
+
+
+def test_layers_import_only_upward():
+    order = LAYERS.split()
+    wrong = [
+        (str(file), name)
+        for file, name in imports("sot_core")
+        if name.startswith("sot_core.") and not name.startswith(ANYONE_MAY_USE)
+        if order.index(name.split(".")[1]) > order.index(Path(file.parts[0]).stem)
+    ]
+    assert wrong == []
+
+
+def test_the_reference_has_every_name_and_setting():
+    page = (ROOT / "docs" / "reference.md").read_text()
+    variables = [
+        each.variable for each in vars(settings).values() if type(each) is settings.Setting
+    ]
+    names = [*sot_core.__all__, *vars(sot_core.stats()), *variables]
+    assert [name for name in names if not re.search(rf"`(sot_core\.)?{name}[`(]", page)] == []
+
+
+def test_the_page_on_breaks_has_every_budget():
+    page = (ROOT / "docs" / "breaks.md").read_text()
+    limits = [limit for name, limit in vars(budgets).items() if name.isupper() and limit]
+    assert [limit for limit in limits if not re.search(rf" {limit:,}\b(?!,\d)", page)] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guards.md", "docs/reference.md"])
+def test_examples_run(page, fresh_translator):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    for example in examples:
+        exec(example, {"__name__": "example"})
+    assert sot_core.stats().ops
+
+
+def test_links_lead_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+    links = [(p, to) for p in pages for to in re.findall(r"\]\((?!https?:)([^)#]+)", p.read_text())]
+    assert [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []

@@ -1,0 +1,147 @@
+"""Runs calls of the hand-written kernels on NumPy arrays."""
+
+import ctypes
+import os
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+from sot_compiler import toolchain
+from sot_compiler.kernels import library
+
+GUARD = 64
+GUARD_VALUE = 12345
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((None, 1), id="native"),
+        pytest.param((None, 3), id="threads"),
+        # Other widths than the processor's run the portable code, with other tile sizes.
+        pytest.param((64, 2), id="64-bytes", marks=pytest.mark.slow),
+        pytest.param((16, 1), id="16-bytes", marks=pytest.mark.slow),
+    ]
+)
+def machine(request):
+    width, threads = request.param
+    command = os.environ.get("CC") or "cc"
+    wanted = f"{command} -DSOT_VECTOR_BYTES={width}" if width else os.environ.get("CC", "")
+    with mock.patch.dict(os.environ, CC=wanted):
+        paddle.base.core.set_num_threads(threads)
+        yield
+        paddle.base.core.set_num_threads(1)
+
+
+def channels_last(array):
+    return np.ascontiguousarray(array.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
+class Program:
+    """Collects many calls, so that one run of the compiler serves them all."""
+
+    def __init__(self, symbolic=False):
+        self.arrays, self.sizes, self.calls = [], [], []
+        self.guarded, self.expectations = [], []
+        self.symbolic = symbolic
+        self.random = np.random.default_rng(0)
+
+    def normal(self, shape, dtype="float32"):
+        return self.random.standard_normal(shape).astype(dtype)
+
+    def output(self, shape, dtype="float32", order=None):
+        """Full of NaN, between guards. ``order`` lists the axes from the outermost in memory."""
+        size = int(np.prod(shape))
+        memory = np.full(size + 2 * GUARD, GUARD_VALUE).astype(dtype)
+        self.guarded.append((memory, memory[0]))
+        if memory.dtype.kind == "f":
+            memory[GUARD:-GUARD] = np.nan
+        strides, stride = [0] * len(shape), memory.itemsize
+        for axis in reversed(order or range(len(shape))):
+            strides[axis], stride = stride, stride * max(shape[axis], 1)
+        return as_strided(memory[GUARD:], shape, strides)
+
+    def image(self, shape, dtype="float32"):
+        return self.output(shape, dtype, order=(0, 2, 3, 1))
+
+    def pointer(self, array):
+        self.arrays.append(array)
+        return f"pointers[{len(self.arrays) - 1}]"
+
+    def operand(self, array, static_axes=()):
+        shape = [n if i in static_axes else self._size(n) for i, n in enumerate(array.shape)]
+        strides = [self._size(stride // array.itemsize) for stride in array.strides]
+        if not array.size:  # NumPy's strides mean nothing then.
+            strides = [1] * array.ndim
+        return library.Operand(self.pointer(array), tuple(shape), tuple(strides))
+
+    def _size(self, number):
+        if not self.symbolic or number in (0, 1):
+            return number
+        if number not in self.sizes:
+            self.sizes.append(number)
+        return f"sizes[{self.sizes.index(number)}]"
+
+    def epilogue(self, parts, out, axis):
+        """Returns an epilogue of the named parts, and the same as a function on arrays."""
+        columns = out.shape[axis]
+        along = [-1 if i == axis % out.ndim else 1 for i in range(out.ndim)]
+        scale, bias = (self.normal(columns, out.dtype) for _ in range(2))
+        addend = self.normal(out.shape, out.dtype)
+        fields = {}
+        if "scale" in parts:
+            fields["scale"] = self.pointer(scale)
+        if "bias" in parts:
+            fields["bias"] = self.pointer(bias)
+        if "addend" in parts or "accumulate" in parts:
+            order = np.argsort([-stride for stride in out.strides], kind="stable").tolist()
+            place = out if "accumulate" in parts else self.output(out.shape, out.dtype, order)
+            place[...] = addend
+            fields["addend"] = self.pointer(place)
+        if "clamp" in parts:
+            fields |= {"low": -1.0, "high": 6.0}
+        if "relu" in parts:
+            fields["rectifies"] = True
+
+        def apply(value):
+            value = value * scale.reshape(along) if "scale" in parts else value
+            value = value + bias.reshape(along) if "bias" in parts else value
+            value = value + addend if "addend" in fields else value
+            value = np.clip(value, -1, 6) if "clamp" in parts else value
+            return np.where(value > 0, value, 0) if "relu" in parts else value
+
+        return library.Epilogue(**fields), apply
+
+    def add(self, call):
+        self.calls.append(call)
+
+    def expect(self, label, got, want, tolerance=None):
+        """``tolerance`` is relative to the largest finite element."""
+        if tolerance is None:
+            tolerance = 2e-5 if got.dtype == "float32" else 1e-13
+        self.expectations.append((label, got, want, tolerance))
+
+    def build(self):
+        """Returns a function that makes the calls, and returns 0 if all succeeded."""
+        calls = "\n".join(call.code for call in self.calls)
+        source = f"""
+            SOT_EXPORT int run(void **pointers, const int64_t *sizes) {{
+                {calls}
+                return 0;
+            }}"""
+        kernels = frozenset().union(*(call.kernels for call in self.calls))
+        run = toolchain.submit(source, kernels).result().run
+        pointers = (ctypes.c_void_p * len(self.arrays))(*(a.ctypes.data for a in self.arrays))
+        sizes = (ctypes.c_int64 * len(self.sizes))(*self.sizes)
+        return lambda: run(pointers, sizes)
+
+    def check(self):
+        assert self.expectations
+        assert self.build()() == 0
+        for label, got, want, tolerance in self.expectations:
+            size = np.abs(want[np.isfinite(want)]).max(initial=1.0) if tolerance else 0
+            np.testing.assert_allclose(got, want, 0, tolerance * size, err_msg=str(label))
+        for memory, value in self.guarded:
+            assert (memory[:GUARD] == value).all() and (memory[-GUARD:] == value).all()
