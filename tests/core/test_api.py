@@ -1,12 +1,16 @@
 import copy
 import inspect
+import pickle
 import traceback
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
-from sot_core import stats, symbolic_translate
+from sot_core import backends, stats, symbolic_translate
+from sot_core.api import refresh
+from sot_core.options import Options
 
 pytestmark = pytest.mark.usefixtures("fresh_translator")
 
@@ -103,6 +107,58 @@ def test_bad_options_are_refused_with_the_choices():
         symbolic_translate(lambda x: x, backend="natve")
     with pytest.raises(TypeError, match="callable"):
         symbolic_translate(3)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"freeze": True, "weights": "int7"}, "bfloat16, int8, int4"),
+        ({"weights": "int8"}, "needs freeze=True"),
+        ({"freeze": 1}, "freeze must be"),
+        ({"exact": None}, "exact must be"),
+    ],
+)
+def test_bad_options_for_freezing_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        symbolic_translate(network(), **options)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("sample", "options"),
+    [
+        ("positional_options", Options("replay", full_graph=True, dynamic=False, wait=True)),
+        ("named_options", Options("replay", wait=True, freeze=True, weights="int8", exact=True)),
+    ],
+)
+def test_stored_pickles_load(sample, options):
+    """Each holds a translated Tanh layer and a translated ``paddle.exp``."""
+    stored = pickle.loads((Path(__file__).parent / "samples" / f"{sample}.pickle").read_bytes())
+    x = paddle.randn([3])
+    for layer, function in (stored, pickle.loads(pickle.dumps(stored))):
+        close(function(layer(x)), x.tanh().exp())
+        assert layer._sot_context.options == function._sot_context.options == options
+    assert stats().graphs == 2
+
+
+@pytest.mark.once
+def test_loading_a_state_or_refreshing_thaws_the_weights(monkeypatch):
+    thawed = []
+    monkeypatch.setattr(backends, "thaw", thawed.append)
+    layer, other = paddle.nn.BatchNorm1D(3), paddle.nn.BatchNorm1D(3)
+    layer.register_buffer("table", paddle.ones([2]), persistable=False)
+    other.bias.set_value(paddle.ones([3]))
+    model = symbolic_translate(layer, freeze=True)
+    for load in (model.set_state_dict, model.set_dict, model.load_dict):
+        assert load(other.state_dict()) == ([], [])
+    close(layer.bias, other.bias)
+    refresh(model)
+    refresh(symbolic_translate(layer.forward, freeze=True))
+    tensors = [id(each) for each in (*layer.parameters(), layer.table)]
+    assert [each and list(map(id, each)) for each in thawed] == [tensors] * 4 + [None]
+    with pytest.raises(TypeError, match="not int"):
+        refresh(3)
 
 
 def test_an_error_points_at_the_users_line():

@@ -20,10 +20,10 @@ pytestmark = pytest.mark.once
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = "sot_guards sot_core sot_core.events sot_core.reasons sot_export sot_psdb"
-LAYERS = """settings reasons errors signals events plugins launching bytecode sir ops
+LAYERS = """settings options reasons errors signals events plugins launching bytecode sir ops
     backends tracer runtime api extension paddle_jit __init__ __main__"""
-# The frame hook imports nothing, and a pickle has to name a public function.
-ANYONE_MAY_USE = ("sot_core.runtime._hook", "sot_core.api.symbolic_translate")
+# The frame hook imports nothing.
+ANYONE_MAY_USE = ("sot_core.runtime._hook",)
 NEEDS = {
     "sot_guards": set(),
     "sot_core": {"sot_guards"},

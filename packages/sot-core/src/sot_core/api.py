@@ -10,14 +10,12 @@ import paddle
 
 from sot_core import backends, events
 from sot_core.backends import native
-from sot_core.runtime import logs
-from sot_core.runtime.continuations import Context, Options
-from sot_core.runtime.wrappers import translated_function, translated_layer
+from sot_core.options import Options
+from sot_core.runtime.continuations import clear_shared_contexts, shared_context
+from sot_core.runtime.wrappers import thaw_layer, wrap
 from sot_core.tracer.frames import forget_programs
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_contexts: dict[tuple[Any, ...], Context] = {}
 
 
 @overload
@@ -27,6 +25,10 @@ def symbolic_translate(
     full_graph: bool = ...,
     dynamic: bool | None = ...,
     wait: bool = ...,
+    *,
+    freeze: bool = ...,
+    weights: str | None = ...,
+    exact: bool = ...,
 ) -> F: ...
 
 
@@ -37,6 +39,9 @@ def symbolic_translate(
     full_graph: bool = ...,
     dynamic: bool | None = ...,
     wait: bool = ...,
+    freeze: bool = ...,
+    weights: str | None = ...,
+    exact: bool = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -46,6 +51,10 @@ def symbolic_translate(
     full_graph: bool = False,
     dynamic: bool | None = None,
     wait: bool = False,
+    *,
+    freeze: bool = False,
+    weights: str | None = None,
+    exact: bool = False,
 ) -> Any:
     """A function, method or Layer that behaves as ``fn`` does, and runs as compiled graphs.
 
@@ -57,29 +66,41 @@ def symbolic_translate(
         dynamic: When a size or number becomes a symbol: once it changes (``None``), from the
             start (``True``), or never (``False``).
         wait: Whether the first call waits for compiled code, instead of replaying meanwhile.
+        freeze: A promise that parameters and buffers stay as they are until ``refresh``, so that
+            calls which need no gradient may use copies that are packed and folded once.
+        weights: How frozen weights are stored: "bfloat16", "int8" or "int4". It implies ``wait``.
+        exact: Whether to avoid algorithms, such as Winograd's, whose error at an output can come
+            from terms that this output does not depend on.
     """
-    _check_choice("full_graph", full_graph, (True, False))
-    _check_choice("dynamic", dynamic, (None, True, False))
-    _check_choice("wait", wait, (True, False))
-    options = Options(backends.resolve(backend), full_graph, dynamic, wait)
+    backend = backends.resolve(backend)
+    options = Options(backend, full_graph, dynamic, wait, freeze, weights, exact).validated()
     if fn is ...:
         return functools.partial(symbolic_translate, **options._asdict())
     if isinstance(fn, (staticmethod, classmethod)):
-        return type(fn)(symbolic_translate(fn.__func__, *options))
+        return type(fn)(symbolic_translate(fn.__func__, **options._asdict()))
     if not callable(fn):
         raise TypeError(
             f"symbolic_translate needs a callable (a function, method or Layer), "
             f"not {type(fn).__name__}"
         )
-    logs.refresh()
-    wrap = translated_layer if isinstance(fn, paddle.nn.Layer) else translated_function
-    return wrap(fn, _context(options))
+    return wrap(fn, shared_context(options))
+
+
+def refresh(translated: Callable[..., Any]) -> None:
+    """Reads frozen weights again: those of a Layer, or for a function, all that are frozen."""
+    if isinstance(translated, paddle.nn.Layer):
+        thaw_layer(translated)
+    elif callable(translated):
+        backends.thaw(None)
+    else:
+        raise TypeError(
+            f"refresh needs a translated function or Layer, not {type(translated).__name__}"
+        )
 
 
 def reset() -> None:
     """Empties the in-memory caches and the counters."""
-    for context in list(_contexts.values()):
-        context.clear()
+    clear_shared_contexts()
     forget_programs()
     native.forget_pending()
     events.reset_counters()
@@ -88,17 +109,3 @@ def reset() -> None:
 def wait_until_compiled() -> None:
     """Returns when no compilation is pending."""
     native.wait_until_compiled()
-
-
-def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not any(value is choice for choice in choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
-
-
-def _context(options: Options) -> Context:
-    """Wrappers with the same options share their caches."""
-    try:
-        hash(key := tuple(options))
-    except TypeError:
-        key = (id(options.backend), *options[1:])
-    return _contexts.get(key) or _contexts.setdefault(key, Context(options))

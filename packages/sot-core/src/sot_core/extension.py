@@ -12,8 +12,9 @@ import paddle
 
 from sot_core import backends
 from sot_core.errors import BreakGraphError
+from sot_core.options import Options
 from sot_core.reasons import Location, UnsupportedOperationBreak
-from sot_core.runtime.continuations import Context, Options
+from sot_core.runtime.continuations import Context
 from sot_core.runtime.wrappers import translated_function, translated_layer
 from sot_core.sir.graph import Statement
 from sot_core.tracer import folding
@@ -149,7 +150,7 @@ def translate_afresh(
     """Like ``symbolic_translate(wait=True)``, with empty caches that go when the result does.
 
     Listeners therefore hear all about ``fn``, however often it has run before. If it is translated
-    already, its own ``backend`` and ``dynamic`` stand in for ``None``.
+    already, its own options apply, ``backend`` and ``dynamic`` where these are ``None``.
     """
     if not callable(fn):
         raise TypeError(f"a function, method or Layer is needed, not {type(fn).__name__}")
@@ -163,7 +164,8 @@ def translate_afresh(
         fn._forward_pre_hooks or fn._forward_post_hooks
     )
     wrap: Any = translated_layer if is_plain_layer else translated_function
-    return wrap(fn, Context(Options(backend, full_graph, dynamic, wait=True)))
+    options = own._replace(backend=backend, full_graph=full_graph, dynamic=dynamic, wait=True)
+    return wrap(fn, Context(options))
 
 
 def _options_of(fn: Any) -> Options:
@@ -173,7 +175,7 @@ def _options_of(fn: Any) -> Options:
         with contextlib.suppress(ValueError):
             holders.append(cell.cell_contents)
     found = (holder.options for holder in holders if type(holder) is Context)
-    return next(found, Options("auto", full_graph=False, dynamic=None, wait=True))
+    return next(found, Options())
 
 
 def _with_identity(function: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Union
 from sot_core import events, settings
 from sot_core.backends.native import NativeGraph
 from sot_core.backends.probation import OnProbation
+from sot_core.options import Options
 from sot_core.plugins import entry_point, entry_points
 from sot_core.sir.graph import Graph, Value
 
@@ -47,7 +48,7 @@ def get_backend(backend: Choice) -> Backend:
         return choice
 
     def compile_now(graph: Graph, example_inputs: Sequence[Any]) -> Runner:
-        compiled = compile_graph(graph, example_inputs, choice, wait=True)
+        compiled = compile_graph(graph, example_inputs, Options(choice, wait=True))
         return lambda *inputs: compiled.run(*inputs)
 
     return compile_now
@@ -67,9 +68,8 @@ def resolve(backend: Choice) -> Choice:
     raise kind(f"backend must be a callable or one of {choices}, not {backend!r}")
 
 
-def compile_graph(
-    graph: Graph, example_inputs: Sequence[Any], backend: Choice, *, wait: bool
-) -> Compiled:
+def compile_graph(graph: Graph, example_inputs: Sequence[Any], options: Options) -> Compiled:
+    backend = options.backend
     if callable(backend):
         return OnProbation(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
     if why := why_replayed(graph, backend):
@@ -80,9 +80,13 @@ def compile_graph(
 
         return types.SimpleNamespace(run=compile_static(graph, example_inputs))
     compiled = NativeGraph(graph)
-    if wait:
+    if options.wait:
         compiled.advance(wait=True)
     return compiled
+
+
+def thaw(tensors: Sequence[Any] | None) -> None:
+    """Drops the frozen copies of these tensors, or of all. No backend keeps any yet."""
 
 
 def why_replayed(graph: Graph, backend: str) -> str | None:

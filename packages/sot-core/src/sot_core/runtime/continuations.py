@@ -13,9 +13,10 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from sot_core.bytecode.instructions import UNBOUND
+from sot_core.options import Options
 from sot_core.reasons import Location
 from sot_core.tracer import budgets, calls, lifetimes
 from sot_core.tracer.fields import get_field
@@ -32,13 +33,6 @@ class Arrival(enum.Enum):
     NOTHING = "the innermost frame simply goes on"
     RESULT = "its last instruction has given a result"
     ERROR = "its last instruction has raised"
-
-
-class Options(NamedTuple):
-    backend: Any
-    full_graph: bool
-    dynamic: bool | None
-    wait: bool
 
 
 class Context:
@@ -67,6 +61,23 @@ class Context:
         self.entries.clear()
         self._continuations.clear()
         self.recursions.clear()
+
+
+_shared: dict[tuple[Any, ...], Context] = {}
+
+
+def shared_context(options: Options) -> Context:
+    """Wrappers with the same options share their caches."""
+    try:
+        hash(key := tuple(options))
+    except TypeError:
+        key = (id(options.backend), *options[1:])
+    return _shared.get(key) or _shared.setdefault(key, Context(options))
+
+
+def clear_shared_contexts() -> None:
+    for context in list(_shared.values()):
+        context.clear()
 
 
 class Continuation:

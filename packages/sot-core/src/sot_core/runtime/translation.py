@@ -59,8 +59,9 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
     if graph:
         events.count(graphs=1, ops=len(graph.statements))
-        backend = "replay" if saved_tensors.hooks.are_set else options.backend
-        compiled = compile_graph(graph, inputs, backend, wait=options.wait)
+        if saved_tensors.hooks.are_set:
+            options = options._replace(backend="replay")
+        compiled = compile_graph(graph, inputs, options)
     function = segment.function(compiled)
     return check, functools.partial(_watched, on_run, function) if on_run else function
 

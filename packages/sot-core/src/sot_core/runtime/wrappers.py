@@ -18,10 +18,28 @@ from typing import Any
 import paddle
 from paddle.base.framework import in_dygraph_mode
 
-from sot_core.runtime.continuations import Context
+from sot_core import backends
+from sot_core.options import Options
+from sot_core.runtime import logs
+from sot_core.runtime.continuations import Context, shared_context
 from sot_core.runtime.driver import call
 
 _classes: weakref.WeakValueDictionary[tuple[int, bool], type] = weakref.WeakValueDictionary()
+
+
+_LOADERS = ("set_state_dict", "set_dict", "load_dict")
+
+
+def wrap(original: Any, context: Context) -> Any:
+    logs.refresh()
+    if isinstance(original, paddle.nn.Layer):
+        return translated_layer(original, context)
+    return translated_function(original, context)
+
+
+def restore(original: Any, options: dict[str, Any]) -> Any:
+    """Stored pickles name this function, so it must stay where it is."""
+    return wrap(original, shared_context(Options(**options).validated()))
 
 
 def translated_function(function: Callable[..., Any], context: Context) -> Callable[..., Any]:
@@ -61,6 +79,10 @@ def translated_layer(layer: Any, context: Context) -> Any:
 def original_of(layer: Any) -> Any:
     """The eager layer behind a translated one; any other layer itself."""
     return layer._sot_layer if isinstance(layer, _Twin) else layer
+
+
+def thaw_layer(layer: Any) -> None:
+    backends.thaw([*layer.parameters(), *layer.buffers()])
 
 
 class TranslatedCallable:
@@ -157,6 +179,7 @@ def _twin_class(cls: Any, wraps_call: bool) -> type:
 
     members = {
         **{name: _slot_of_original(name) for name in _slots(cls)},
+        **{name: _thawing(getattr(cls, name), name) for name in _LOADERS if hasattr(cls, name)},
         "__slots__": ("_sot_layer", "_sot_context"),
         # For code that says `super(self.__class__, self)`, as all does after paddle.jit's rewrite.
         "__class__": cls,
@@ -168,6 +191,18 @@ def _twin_class(cls: Any, wraps_call: bool) -> type:
     }
     # Not through the metaclass, which may register or patch the classes that it makes.
     return type.__new__(type(cls), cls.__name__, (_Twin, cls), members)
+
+
+def _thawing(loader: Any, name: str) -> Callable[..., Any]:
+    @_looks_like(loader, updated=())
+    def load(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        layer = self._sot_layer
+        try:
+            return getattr(type(layer), name)(layer, *args, **kwargs)
+        finally:
+            thaw_layer(layer)
+
+    return load
 
 
 def _looks_like(original: Any, **options: Any) -> Callable[[Any], Any]:
@@ -195,9 +230,7 @@ def _slot_of_original(name: str) -> property:
 
 def _recipe(original: Any, context: Context) -> tuple[Any, ...]:
     """For pickle. Translations are not saved: they are made again on use."""
-    from sot_core.api import symbolic_translate
-
-    return symbolic_translate, (original, *context.options)
+    return restore, (original, context.options._asdict())
 
 
 def _found_by_name(function: Any) -> Any:
