@@ -23,7 +23,10 @@ import numpy as np
 from peak import peak_flops
 
 from sot_compiler import toolchain
-from sot_compiler.kernels import library
+from sot_compiler.kernels.attention.calls import attention, attention_grad
+from sot_compiler.kernels.calls import Code, Operand
+from sot_compiler.kernels.conv.calls import Window, conv, conv_input_grad, conv_weight_grad
+from sot_compiler.kernels.gemm.calls import matmul
 
 WEIGHT_BYTES = 64 << 20
 CHANNELS_LAST, HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
@@ -38,7 +41,7 @@ class Memory:
 
     def __call__(
         self, *shape: int, order: Sequence[int] | None = None, is_weight: bool = False
-    ) -> library.Operand:
+    ) -> Operand:
         """``order`` lists the axes from the outermost in memory."""
         size = -(-math.prod(shape) // 16) * 16
         copies = min(max(self.weight_bytes // (4 * size), 1), 128) if is_weight else 1
@@ -49,51 +52,51 @@ class Memory:
         for axis in reversed(order or range(len(shape))):
             strides[axis], stride = stride, stride * shape[axis]
         pointer = f"p[{len(self.arrays) - 1}] + turn % {copies} * {size}"
-        return library.Operand(pointer, shape, tuple(strides))
+        return Operand(pointer, shape, tuple(strides))
 
 
-Work = tuple[library.Call, int]
+Work = tuple[Code, int]
 """A call, and its multiply-adds."""
 
 
-def matmul(layout: str, m: int, n: int, k: int, new: Memory) -> Work:
+def matmul_work(layout: str, m: int, n: int, k: int, new: Memory) -> Work:
     """``layout`` has T for each operand that is transposed."""
     left, right = ((1, 0) if letter == "T" else None for letter in layout)
     a, b = new(m, k, order=left), new(k, n, order=right, is_weight=not left)
-    return library.matmul("float32", new(m, n, is_weight=bool(left)), a, b), m * n * k
+    return matmul("float32", new(m, n, is_weight=bool(left)), a, b), m * n * k
 
 
-def conv(direction: str, sizes: Sequence[int], new: Memory) -> Work:
+def conv_work(direction: str, sizes: Sequence[int], new: Memory) -> Work:
     batch, inputs, outputs, side, size, stride, groups = sizes
     out_side = (side - 1) // stride + 1
     x = new(batch, inputs, side, side, order=CHANNELS_LAST if inputs > 4 else None)
     y = new(batch, outputs, out_side, out_side, order=CHANNELS_LAST)
     weight = new(outputs, inputs // groups, size, size, is_weight=True)
     function, *operands = {
-        "y": (library.conv, y, x, weight),
-        "dx": (library.conv_input_grad, x, y, weight),
-        "dw": (library.conv_weight_grad, weight, x, y),
+        "y": (conv, y, x, weight),
+        "dx": (conv_input_grad, x, y, weight),
+        "dw": (conv_weight_grad, weight, x, y),
     }[direction]
-    window = library.Window((stride, stride), (size // 2, size // 2))
+    window = Window((stride, stride), (size // 2, size // 2))
     count = batch * out_side**2 * math.prod(weight.shape)
     return function("float32", *operands, window, groups), count
 
 
-def attention(direction: str, causal: bool, sizes: Sequence[int], new: Memory) -> Work:
+def attention_work(direction: str, causal: bool, sizes: Sequence[int], new: Memory) -> Work:
     batch, heads, queries, keys, depth = sizes
 
-    def rows(*counts: int) -> list[library.Operand]:
+    def rows(*counts: int) -> list[Operand]:
         return [new(batch, heads, count, depth, order=HEADS_INSIDE) for count in counts]
 
     out, q, k, v = rows(queries, queries, keys, keys)
     stats = new(batch, heads, queries, 2).pointer
     arguments = (out, stats, q, k, v, None, depth**-0.5, causal)
-    call, count = library.attention(*arguments), 2 * math.prod(sizes)
+    call, count = attention(*arguments), 2 * math.prod(sizes)
     if direction == "y":
         return call, count
-    grad = library.attention_grad(*rows(queries, keys, keys, queries), *arguments)
+    grad = attention_grad(*rows(queries, keys, keys, queries), *arguments)
     code = f"if (!turn) {{ {call.code} }} {grad.code}"
-    return library.Call(code, call.kernels | grad.kernels), 2 * count
+    return Code(code, call.routines | grad.routines), 2 * count
 
 
 PRODUCTS = [
@@ -124,25 +127,25 @@ def cases() -> Iterator[tuple[str, Callable[[Memory], Work]]]:
     for sizes in PRODUCTS:
         for layout, order in {"NN": (0, 1, 2), "NT": (0, 2, 1), "TN": (2, 1, 0)}.items():
             m, n, k = (sizes[i] for i in order)
-            yield f"matmul {layout} {m}x{n}x{k}", partial(matmul, layout, m, n, k)
+            yield f"matmul {layout} {m}x{n}x{k}", partial(matmul_work, layout, m, n, k)
     for sizes in CONVOLUTIONS:
         name = "{}x{}>{} side {} filter {} stride {} groups {}".format(*sizes)
         for direction in ("y", "dx", "dw") if sizes[1] > 4 else ("y", "dw"):
-            yield f"conv {direction:2} {name}", partial(conv, direction, sizes)
+            yield f"conv {direction:2} {name}", partial(conv_work, direction, sizes)
     for sizes in ATTENTIONS:
         for causal in (False, True) if sizes[2] > 100 else (False,):
             for direction in ("y", "dx"):
                 name = f"attention {direction:2} {'x'.join(map(str, sizes))}{' causal' * causal}"
-                yield name, partial(attention, direction, causal, sizes)
+                yield name, partial(attention_work, direction, causal, sizes)
 
 
-def seconds_for(call: library.Call, count: int, memory: Memory, duration: float) -> float:
+def seconds_for(call: Code, count: int, memory: Memory, duration: float) -> float:
     """The least time for one call."""
     source = f"""SOT_EXPORT int run(float **p, long turn, long end) {{
         for (; turn < end; turn++) {{ {call.code} }}
         return 0;
     }}"""
-    run = toolchain.submit(source, call.kernels).result().run
+    run = toolchain.submit(source, call.routines).result().run
     pointers = (ctypes.c_void_p * len(memory.arrays))(*(a.ctypes.data for a in memory.arrays))
     calls, times, end = 1 + 10**7 // (count + 10**4), [], time.perf_counter() + duration
     while len(times) < 5 or time.perf_counter() < end:

@@ -10,7 +10,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from sot_compiler import toolchain
-from sot_compiler.kernels import library
+from sot_compiler.kernels.calls import Epilogue, Operand
 
 GUARD = 64
 GUARD_VALUE = 12345
@@ -75,7 +75,7 @@ class Program:
         strides = [self._size(stride // array.itemsize) for stride in array.strides]
         if not array.size:  # NumPy's strides mean nothing then.
             strides = [1] * array.ndim
-        return library.Operand(self.pointer(array), tuple(shape), tuple(strides))
+        return Operand(self.pointer(array), tuple(shape), tuple(strides))
 
     def _size(self, number):
         if not self.symbolic or number in (0, 1):
@@ -112,7 +112,7 @@ class Program:
             value = np.clip(value, -1, 6) if "clamp" in parts else value
             return np.where(value > 0, value, 0) if "relu" in parts else value
 
-        return library.Epilogue(**fields), apply
+        return Epilogue(**fields), apply
 
     def add(self, call):
         self.calls.append(call)
@@ -131,7 +131,7 @@ class Program:
                 {calls}
                 return 0;
             }}"""
-        kernels = frozenset().union(*(call.kernels for call in self.calls))
+        kernels = frozenset().union(*(call.routines for call in self.calls))
         run = toolchain.submit(source, kernels).result().run
         pointers = (ctypes.c_void_p * len(self.arrays))(*(a.ctypes.data for a in self.arrays))
         sizes = (ctypes.c_int64 * len(self.sizes))(*self.sizes)

@@ -3,7 +3,7 @@ import paddle
 import pytest
 from kernel_harness import Program, machine  # noqa: F401
 
-from sot_compiler.kernels import library
+from sot_compiler.kernels.attention.calls import attention, attention_grad
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
 
@@ -33,13 +33,13 @@ def add_attention(program, q, k, v, mask=None, causal=False, gradients=True):
     stats = program.pointer(program.output((*q.shape[:3], 2)))
     mask = None if mask is None else program.operand(np.broadcast_to(mask, scores.shape))
     arguments = (program.operand(out), stats, *map(program.operand, (q, k, v)), mask, scale, causal)
-    program.add(library.attention(*arguments))
+    program.add(attention(*arguments))
     program.expect(label, out, want.numpy())
     if gradients:
         dout = program.normal(want.shape)
         want.backward(paddle.to_tensor(dout))
         grads = [program.output(x.shape, order=HEADS_INSIDE_ROWS) for x in (q, k, v)]
-        program.add(library.attention_grad(*map(program.operand, (*grads, dout)), *arguments))
+        program.add(attention_grad(*map(program.operand, (*grads, dout)), *arguments))
         for name, got, tensor in zip("qkv", grads, tensors):
             program.expect((name, *label), got, tensor.grad.numpy())
 
@@ -98,8 +98,8 @@ def test_without_keys_the_output_and_the_gradient_are_zero():
     out, dq = program.output(q.shape), program.output(q.shape)
     stats = program.pointer(program.output((1, 2, 3, 2)))
     arguments = (program.operand(out), stats, *map(program.operand, (q, k, v)), None, 1.0, False)
-    program.add(library.attention(*arguments))
-    program.add(library.attention_grad(*map(program.operand, (dq, k, v, q)), *arguments))
+    program.add(attention(*arguments))
+    program.add(attention_grad(*map(program.operand, (dq, k, v, q)), *arguments))
     program.expect("out", out, np.zeros(q.shape))
     program.expect("dq", dq, np.zeros(q.shape))
     program.check()

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from kernel_harness import Program, machine  # noqa: F401
 
-from sot_compiler.kernels import library
+from sot_compiler.kernels.calls import Operand
+from sot_compiler.kernels.copy import copy
+from sot_compiler.kernels.gemm.calls import matmul
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
 
@@ -45,7 +47,7 @@ def add_product(program, a, b, parts=""):
     out = program.output(want.shape, a.dtype)
     a, b = (np.broadcast_to(x, want.shape[:-2] + x.shape[-2:]) for x in (a, b))
     epilogue, apply = program.epilogue(parts.split(), out, -1)
-    program.add(library.matmul(a.dtype.name, *map(program.operand, (out, a, b)), epilogue))
+    program.add(matmul(a.dtype.name, *map(program.operand, (out, a, b)), epilogue))
     label = (a.shape, a.strides, b.shape, b.strides, parts)
     program.expect(label, out, apply(want), 2e-4 if a.dtype == "float32" else 1e-12)
 
@@ -120,14 +122,14 @@ def test_copies_move_every_bit_between_layouts(dtype):
         x = np.array(program.random.integers(0, 250, shape), dtype)
         there, back = program.output(shape, dtype, order), program.output(shape, dtype)
         for out, source in ((there, x), (back, there)):
-            program.add(library.copy(x.itemsize, program.operand(out), program.operand(source)))
+            program.add(copy(x.itemsize, program.operand(out), program.operand(source)))
             program.expect((shape, order), out, x, 0)
     program.check()
 
 
 def test_unsupported_operands_are_refused_by_name():
-    matrix = library.Operand("p", (4, 4), (4, 1))
+    matrix = Operand("p", (4, 4), (4, 1))
     with pytest.raises(ValueError, match="float32 or float64, not int32"):
-        library.matmul("int32", matrix, matrix, matrix)
+        matmul("int32", matrix, matrix, matrix)
     with pytest.raises(ValueError, match="contiguous rows"):
-        library.matmul("float32", library.Operand("p", (4, 4), (1, 4)), matrix, matrix)
+        matmul("float32", Operand("p", (4, 4), (1, 4)), matrix, matrix)

@@ -7,7 +7,8 @@ import paddle.nn.functional as F
 import pytest
 from kernel_harness import Program, channels_last, machine  # noqa: F401
 
-from sot_compiler.kernels import library
+from sot_compiler.kernels.conv.calls import Window, conv, conv_input_grad, conv_weight_grad
+from sot_compiler.kernels.pool.calls import pool, pool_grad
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
 
@@ -103,7 +104,7 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
         case, x, weight, lambda shape: spoil(program.normal(shape, dtype))
     )
     dy = channels_last(dy)
-    how = library.Window(case.stride, case.padding, case.dilation), case.groups
+    how = Window(case.stride, case.padding, case.dilation), case.groups
 
     def image(array):
         return program.operand(array, static_axes=(1,))
@@ -111,13 +112,13 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
     def filters(array):
         return program.operand(array, static_axes=range(4))
 
-    for function, source, want in ((library.conv, x, y), (library.conv_input_grad, dy, dx)):
+    for function, source, want in ((conv, x, y), (conv_input_grad, dy, dx)):
         out = program.image(want.shape, dtype)
         epilogue, apply = program.epilogue(parts.split(), out, 1)
         program.add(function(dtype, image(out), image(source), filters(weight), *how, epilogue))
         program.expect((function.__name__, case, parts), out, apply(want))
     out = program.output(weight.shape, dtype)
-    program.add(library.conv_weight_grad(dtype, filters(out), image(x), image(dy), *how))
+    program.add(conv_weight_grad(dtype, filters(out), image(x), image(dy), *how))
     program.expect(("conv_weight_grad", case), out, dweight)
 
 
@@ -143,7 +144,9 @@ def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
         PATCHES, itertools.cycle(["scale bias addend relu", "accumulate clamp"])
     ):
         add_conv(program, case, "float32", parts)
-    unfolded = [any(kernel.file == "patches" for kernel in call.kernels) for call in program.calls]
+    unfolded = [
+        any(kernel.file == "conv/patches" for kernel in call.routines) for call in program.calls
+    ]
     assert all(unfolded[:9]) and unfolded[10]
     program.check()
 
@@ -151,7 +154,9 @@ def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
 def test_narrow_groups_share_a_vector_in_every_direction():
     program = Program()
     add_conv(program, NARROW_GROUPS[0], "float32")
-    assert all(any(kernel.file == "groups" for kernel in call.kernels) for call in program.calls)
+    assert all(
+        any(kernel.file == "conv/groups" for kernel in call.routines) for call in program.calls
+    )
     program.check()
 
 
@@ -209,9 +214,9 @@ def test_pooling_matches_eager_at_ties_nan_and_infinity(dtype):
         y.backward(paddle.to_tensor(dy))
         out, dx = program.image(y.shape, dtype), program.image(x.shape, dtype)
         x, dy = (program.operand(channels_last(array)) for array in (x, dy))
-        window = library.Window(stride, padding)
-        program.add(library.pool(dtype, kind, program.operand(out), x, size, window))
-        program.add(library.pool_grad(dtype, kind, program.operand(dx), dy, x, size, window))
+        window = Window(stride, padding)
+        program.add(pool(dtype, kind, program.operand(out), x, size, window))
+        program.add(pool_grad(dtype, kind, program.operand(dx), dy, x, size, window))
         program.expect((kind, size), out, y.numpy(), 0 if kind == "max" else 1e-6)
         program.expect((kind, size, "gradient"), dx, tensor.grad.numpy(), 1e-6)
     program.check()

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -8,7 +9,8 @@ import sys
 import pytest
 from build_harness import SOURCE, Workshop, finish
 
-from sot_compiler.toolchain import cache, compiler
+from sot_compiler.kernels import routines
+from sot_compiler.toolchain import cache
 
 pytestmark = pytest.mark.once
 
@@ -143,10 +145,8 @@ def test_an_entry_for_another_processor_or_compiler_is_not_used(shop):
 
 def test_an_entry_of_another_version_is_not_used(shop, monkeypatch):
     shop.answer()
-    (headers := shop.folder / "new headers").mkdir()
-    for header in compiler.KERNELS_FOLDER.glob("*.h"):
-        (headers / header.name).write_text(header.read_text())
-    monkeypatch.setattr(compiler, "KERNELS_FOLDER", headers)
+    headers = shutil.copytree(routines.FOLDER, shop.folder / "new headers")
+    monkeypatch.setattr(routines, "FOLDER", headers)
     assert (shop.answer(), shop.compilations) == (42, 1)
     with (headers / "vmath.h").open("a") as file:
         file.write("/* Changed. */\n")

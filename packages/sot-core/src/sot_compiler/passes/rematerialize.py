@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from sot_compiler.ir import ELEMENTWISE, Node, topological
-from sot_compiler.kernels.heavy import HEAVY
+from sot_compiler.kernels.choice import has_kernel
 from sot_compiler.schedule.indexing import ITEM_BYTES, estimate
 from sot_compiler.schedule.loops import cost
 from sot_compiler.schedule.materialize import ALWAYS_IN_MEMORY, beneath_views, same_elements
@@ -44,7 +44,7 @@ def choose_saved(
     operands: set[Node] = set()
     for node in topological(gradients, forward):
         for each in map(beneath_views, node.inputs):
-            (operands if node.op in HEAVY else needed).add(each)
+            (operands if has_kernel(node) else needed).add(each)
     needed.update(map(beneath_views, gradients))
     # An attention's statistics are used by nothing else, yet only the forward pass can give them.
     late = [
@@ -79,7 +79,7 @@ def inline_activations(gradients: Sequence[Node]) -> None:
     They have to load what it came from in any case. It rewrites the nodes in place.
     """
     nodes = topological(gradients)
-    operands = {beneath_views(each) for node in nodes if node.op in HEAVY for each in node.inputs}
+    operands = {beneath_views(each) for node in nodes if has_kernel(node) for each in node.inputs}
     origins = {node: _sources(node, ()) for node in operands if node.op in ELEMENTWISE}
     activations = {
         node: sources

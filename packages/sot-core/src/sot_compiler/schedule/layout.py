@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from sot_compiler import ir
 from sot_compiler.ir import ELEMENTWISE, VIEWS, Node, same_shape, topological
 from sot_compiler.ir.symbols import hint, same
-from sot_compiler.kernels import library
-from sot_compiler.kernels.heavy import HEAVY, IMAGE_OPS
+from sot_compiler.kernels.choice import emit, has_kernel, images
+from sot_compiler.kernels.copy import copy
 from sot_compiler.schedule.fuse import Step
 from sot_compiler.schedule.indexing import (
     CHANNELS_LAST,
@@ -101,9 +101,9 @@ class Schedule:
     def realize(self, node: Node) -> View:
         if view := self.view_of(node):
             return view
-        if node.op in HEAVY:
+        if has_kernel(node):
             call = Call(node.op)
-            code, self._results[node] = HEAVY[node.op](node, call, self)
+            code, self._results[node] = emit(node, call, self)
             self.steps.append(call.of(code))
             view = self._results[node][0]
         elif node.op == "result":
@@ -121,7 +121,7 @@ class Schedule:
         if len(axes - {None}) == 2 and estimate(source.shape) >= _LARGE_COPY:
             call = Call("transpose")
             operands = call.operand(target, write=True), call.operand(source)
-            self.steps.append(call.of(library.copy(ITEM_BYTES[source.buffer.dtype], *operands)))
+            self.steps.append(call.of(copy(ITEM_BYTES[source.buffer.dtype], *operands)))
         else:
             node = ir.placeholder(source.shape, source.buffer.dtype)
             self.views[node] = source
@@ -263,9 +263,8 @@ def _images(nodes: Sequence[Node]) -> set[Node]:
     neighbours: dict[Node, list[Node]] = collections.defaultdict(list)
     pending: list[Node] = []
     for node in nodes:
-        if node.op in IMAGE_OPS:
-            pending += node.inputs[: 2 if node.op in ("conv_weight_grad", "pool_grad") else 1]
-            pending += [node] if node.op != "conv_weight_grad" else []
+        if has_kernel(node):
+            pending += images(node)
         elif node.op in ELEMENTWISE or node.op in ("concat", "pad", "slice", "reshape"):
             for each in node.inputs:
                 if node.op != "reshape" or same_shape(node.shape, each.shape):

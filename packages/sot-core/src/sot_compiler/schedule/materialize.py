@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from sot_compiler.ir import ELEMENTWISE, VIEWS, Node
 from sot_compiler.ir.symbols import same
-from sot_compiler.kernels.heavy import HEAVY
+from sot_compiler.kernels.choice import KERNEL_OPS
 from sot_compiler.schedule.indexing import estimate
 from sot_compiler.schedule.loops import REDUCERS, cost
 
-ALWAYS_IN_MEMORY = frozenset({*HEAVY, *REDUCERS, "result", "cumsum", "scatter", "checked"})
+ALWAYS_IN_MEMORY = frozenset({*KERNEL_OPS, *REDUCERS, "result", "cumsum", "scatter", "checked"})
 _CHEAP_TO_REPEAT, _LONGEST_EXPRESSION = 5, 40
 _MOST_INLINED_PARTS = 4
 _MANY_TIMES = 8
@@ -80,7 +80,7 @@ def _demand(nodes: Sequence[Node], stored: set[Node]) -> tuple[set[Node], dict[N
         if node.op not in VIEWS and elements > size:
             repeats[node], elements = elements / size, size
         for place, each in enumerate(node.inputs):
-            if node.op in HEAVY or (node.op == "gather" and place == 0):
+            if node.op in KERNEL_OPS or (node.op == "gather" and place == 0):
                 operands.add(each)
             elif node.op in REDUCERS or node.op == "scatter":
                 demand[each] += estimate(each.shape)

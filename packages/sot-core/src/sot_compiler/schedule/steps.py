@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sot_compiler import toolchain
 from sot_compiler.ir.symbols import Number, Size
-from sot_compiler.kernels import library
+from sot_compiler.kernels.calls import Code, Operand
+from sot_compiler.kernels.routines import Routine
 from sot_compiler.schedule.indexing import Buffer, View
 
 
@@ -23,7 +23,7 @@ class Call:
 
     name: str
     code: str = ""
-    kernels: frozenset[toolchain.Kernel] = frozenset()
+    routines: frozenset[Routine] = frozenset()
     count: Size = 1
     cycles: Size = 0
     """A rough cost, which decides whether other threads are worth waking."""
@@ -46,18 +46,18 @@ class Call:
             self.numbers.append(argument)
         return place
 
-    # The library chooses its algorithm by the sizes, so it is shown those that are fixed.
+    # A kernel chooses its algorithm by the sizes, so it is shown those that are fixed.
 
     def address(self, view: View, *, write: bool = False) -> str:
         return f"p[{self.pointer(view.buffer, view.offset, write=write)}]"
 
-    def operand(self, view: View, *, write: bool = False) -> library.Operand:
+    def operand(self, view: View, *, write: bool = False) -> Operand:
         address = self.address(view, write=write)
-        return library.Operand(address, self._sizes(view.shape), self._sizes(view.strides))
+        return Operand(address, self._sizes(view.shape), self._sizes(view.strides))
 
     def _sizes(self, sizes: Sequence[Size]) -> tuple[int | str, ...]:
         return tuple(n if isinstance(n, int) else f"n[{self.number(n)}].integer" for n in sizes)
 
-    def of(self, call: library.Call) -> Call:
-        self.code, self.kernels = f"{call.code}\nreturn 0;", call.kernels
+    def of(self, call: Code) -> Call:
+        self.code, self.routines = f"{call.code}\nreturn 0;", call.routines
         return self

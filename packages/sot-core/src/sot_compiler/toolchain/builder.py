@@ -1,4 +1,4 @@
-"""Builds generated source together with the hand-written kernels that it calls."""
+"""Builds generated source together with the hand-written routines that it calls."""
 
 from __future__ import annotations
 
@@ -8,48 +8,28 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
 
+from sot_compiler.kernels.routines import THREADS, Routine
 from sot_compiler.toolchain import loader
 from sot_compiler.toolchain.cache import DiskCache
-from sot_compiler.toolchain.compiler import KERNELS_FOLDER, find_compiler
+from sot_compiler.toolchain.compiler import find_compiler
 from sot_compiler.toolchain.jobs import Job
-
-# Hand-written kernels already sum in an order of their own, so they may also fuse a * b + c.
-_KERNEL_FLAGS = ("-ffp-contract=fast", "-pthread")
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """One file of ``kernels/``, compiled with ``SOT_<VARIANT>`` defined for each variant."""
-
-    file: str
-    variants: tuple[str, ...] = ()
-    needs: tuple[Kernel, ...] = ()
-
-    @property
-    def name(self) -> str:
-        """What C code calls it by."""
-        return "_".join(("sot", self.file, *self.variants))
-
-
-_THREADS = Kernel("threads")
 
 
 class _Builder:
-    """Builds with one compiler and one cache, and builds each kernel and each source once."""
+    """Builds with one compiler and one cache, and builds each routine and each source once."""
 
     def __init__(self, compiler: str, folder: str) -> None:
         self.compiler = Job(lambda: find_compiler(compiler))
         self._cache = DiskCache(folder)
         self._jobs: dict[object, Job[ctypes.CDLL]] = {}
 
-    def kernel(self, kernel: Kernel) -> Job[ctypes.CDLL]:
-        imports = {} if kernel == _THREADS else self._imports(kernel.needs)
-        return self._once(kernel, lambda: self._build_kernel(kernel, imports))
+    def routine(self, routine: Routine) -> Job[ctypes.CDLL]:
+        imports = {} if routine == THREADS else self._imports(routine.needs)
+        return self._once(routine, lambda: self._build_routine(routine, imports))
 
-    def library(self, source: str, kernels: Iterable[Kernel]) -> Job[ctypes.CDLL]:
-        imports = self._imports(kernels)
+    def library(self, source: str, routines: Iterable[Routine]) -> Job[ctypes.CDLL]:
+        imports = self._imports(routines)
         key = hashlib.sha256(source.encode()).digest(), frozenset(imports)
         return self._once(key, lambda: self._build(source, (), imports))
 
@@ -60,16 +40,13 @@ class _Builder:
             job = self._jobs[key] = Job(work)
         return job
 
-    def _imports(self, kernels: Iterable[Kernel]) -> dict[str, Job[ctypes.CDLL]]:
-        imports = {kernel.name: self.kernel(kernel) for kernel in kernels}
-        return {**imports, "sot_runtime": self.kernel(_THREADS)}
+    def _imports(self, routines: Iterable[Routine]) -> dict[str, Job[ctypes.CDLL]]:
+        imports = {routine.name: self.routine(routine) for routine in routines}
+        return {**imports, "sot_runtime": self.routine(THREADS)}
 
-    def _build_kernel(self, kernel: Kernel, imports: dict[str, Job[ctypes.CDLL]]) -> ctypes.CDLL:
-        source = (KERNELS_FOLDER / f"{kernel.file}.c").read_text(encoding="utf-8")
-        defines = (f"-DSOT_{variant.upper()}" for variant in kernel.variants)
-        source = f'#line 1 "{kernel.file}.c"\n{source}'
-        library = self._build(source, (*_KERNEL_FLAGS, *defines), imports)
-        if kernel == _THREADS:
+    def _build_routine(self, routine: Routine, imports: dict[str, Job[ctypes.CDLL]]) -> ctypes.CDLL:
+        library = self._build(routine.source, routine.flags, imports)
+        if routine == THREADS:
             loader.follow_paddles_thread_count(library)
         return library
 
@@ -103,9 +80,9 @@ def _builder() -> _Builder:
     return _builder_for(*configuration())
 
 
-def submit(source: str, kernels: Iterable[Kernel] = ()) -> Future[ctypes.CDLL]:
-    """Starts to build source that calls ``kernels``. If it fails, the result is a BuildError."""
-    return _builder().library(source, kernels)
+def submit(source: str, routines: Iterable[Routine] = ()) -> Future[ctypes.CDLL]:
+    """Starts to build source that calls ``routines``. If it fails, the result is a BuildError."""
+    return _builder().library(source, routines)
 
 
 def vector_bytes() -> int:

@@ -9,12 +9,10 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from sot_compiler.kernels import routines
 from sot_compiler.toolchain import processes
 from sot_compiler.toolchain.processes import BuildError
-
-KERNELS_FOLDER = Path(__file__).parent.parent / "kernels"
 
 COMPILE_SECONDS = 300.0
 PROBE_SECONDS = 30.0
@@ -38,7 +36,7 @@ class Compiler:
 
     def compile(self, source: str, flags: Sequence[str] = ()) -> bytes:
         """Returns the contents of a shared library."""
-        arguments = [*flags, f"-I{KERNELS_FOLDER}", "-shared", "unit.c", "-o", "unit.so", "-lm"]
+        arguments = [*flags, f"-I{routines.FOLDER}", "-shared", "unit.c", "-o", "unit.so", "-lm"]
         files = {"unit.c": source}
         return processes.run([*self.command, *arguments], files, "unit.so", COMPILE_SECONDS)
 
@@ -75,7 +73,7 @@ def _command_words(setting: str) -> list[str]:
 
 def _probe(command: tuple[str, ...]) -> Compiler:
     # The predefined macros name the compiler's version and every feature of the processor.
-    arguments = [f"-I{KERNELS_FOLDER}", "-dM", "-E", "probe.c", "-o", "macros"]
+    arguments = [f"-I{routines.FOLDER}", "-dM", "-E", "probe.c", "-o", "macros"]
     files = {"probe.c": '#include "vector.h"\n'}
     output = processes.run([*command, *arguments], files, "macros", PROBE_SECONDS)
     text = output.decode(errors="replace")
@@ -86,7 +84,6 @@ def _probe(command: tuple[str, ...]) -> Compiler:
         raise BuildError("CC asks for fast math, which would change results at NaN and infinity")
     if "SOT_AVX512" in macros:
         command += ("-mprefer-vector-width=512",)  # Or clang splits each vector in two.
-    digest = hashlib.sha256(repr((command, sorted(macros.items()))).encode())
-    for header in sorted(KERNELS_FOLDER.glob("*.h")):
-        digest.update(header.read_bytes())
+    facts = command, sorted(macros.items()), routines.headers_digest()
+    digest = hashlib.sha256(repr(facts).encode())
     return Compiler(command, int(macros["SOT_VECTOR_BYTES"]), digest.hexdigest())

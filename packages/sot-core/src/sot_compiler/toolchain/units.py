@@ -32,7 +32,7 @@ class Build:
         new = [call for code, call in self._calls.items() if not _is_usable(known.get(code))]
         for unit in _spread(new):
             source = "\n".join([_prelude(), *map(_step, unit)])
-            job = toolchain.submit(source, {kernel for call in unit for kernel in call.kernels})
+            job = toolchain.submit(source, {each for call in unit for each in call.routines})
             known.update((call.code, job) for call in unit)
         self._jobs = {code: known[code] for code in self._calls}
         self._distinct_jobs = list(dict.fromkeys(self._jobs.values()))

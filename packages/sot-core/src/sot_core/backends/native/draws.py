@@ -13,7 +13,7 @@ import numpy as np
 from paddle.base import core
 
 from sot_compiler import toolchain
-from sot_compiler.toolchain.compiler import KERNELS_FOLDER
+from sot_compiler.kernels.routines import Routine
 from sot_core.backends.native.tensors import from_array
 from sot_core.ops import Draw, keep_mask
 from sot_core.ops.shapes.probe import restored_random_state
@@ -31,8 +31,7 @@ class Draws:
         groups = itertools.groupby(draws, lambda draw: draw.function is keep_mask)
         self._groups = [(are_masks, list(group)) for are_masks, group in groups]
         if any(are_masks for are_masks, _ in self._groups):
-            source = (KERNELS_FOLDER / "masks.c").read_text(encoding="utf-8")
-            self._library = toolchain.submit(source)
+            self._library = toolchain.submit(Routine("masks").source)
 
     def make(self, symbols: Mapping[str, Any]) -> tuple[Any, ...]:
         """The tensors, in order. The generator ends up as it would in eager mode."""

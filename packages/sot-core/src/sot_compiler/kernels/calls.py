@@ -1,4 +1,4 @@
-"""What a call of a hand-written kernel is made of, and how it is written in C."""
+"""What a call of a hand-written routine is made of, and how it is written in C."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Union
 
-from sot_compiler.toolchain import Kernel
+from sot_compiler.kernels.routines import Routine
 
 Size = Union[int, str]
 """A size or a stride: a number, or a C expression if it is known only at run time."""
@@ -35,11 +35,11 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Call:
-    """One C statement, which returns 1 if memory runs out, and the kernels that it needs."""
+class Code:
+    """One C statement, which returns 1 if memory runs out, and the routines that it needs."""
 
     code: str
-    kernels: frozenset[Kernel]
+    routines: frozenset[Routine]
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,15 @@ class Epilogue:
 NO_EPILOGUE = Epilogue()
 
 
-def typed(file: str, dtype: str, *needs: Kernel, variants: tuple[str, ...] = ()) -> Kernel:
+def typed(file: str, dtype: str, *needs: Routine, variants: tuple[str, ...] = ()) -> Routine:
     if dtype not in ITEM_SIZES:
         raise ValueError(f"the {file} kernel takes float32 or float64, not {dtype}")
-    return Kernel(file, (*variants, dtype), needs)
+    return Routine(file, (*variants, dtype), needs)
 
 
-def call(kernel: Kernel, struct: str, fields: Mapping[str, object], *also: Kernel) -> Call:
-    code = f"if ({kernel.name}(&({struct}){_initialiser(fields)})) return 1;"
-    return Call(code, frozenset((kernel, *also)))
+def call(routine: Routine, struct: str, fields: Mapping[str, object], *also: Routine) -> Code:
+    code = f"if ({routine.name}(&({struct}){_initialiser(fields)})) return 1;"
+    return Code(code, frozenset((routine, *also)))
 
 
 def _initialiser(value: object) -> str:

@@ -1,13 +1,13 @@
-"""Convolutions and poolings: 2-D, on images of shape NCHW that are laid out channels-last."""
+"""Convolutions: 2-D, on images of shape NCHW that are laid out channels-last."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sot_compiler.kernels.library.calls import (
+from sot_compiler.kernels.calls import (
     ITEM_SIZES,
     NO_EPILOGUE,
-    Call,
+    Code,
     Epilogue,
     Operand,
     Size,
@@ -15,10 +15,9 @@ from sot_compiler.kernels.library.calls import (
     product,
     typed,
 )
-from sot_compiler.kernels.library.products import matmul
-from sot_compiler.toolchain import Kernel
+from sot_compiler.kernels.gemm.calls import matmul
+from sot_compiler.kernels.routines import Routine
 
-_POOL_KINDS = ("max", "sum", "avg", "avg_padded")
 # With fewer channels, Winograd's transforms cost more than the multiplications that they save.
 _WINOGRAD_CHANNELS = 32
 _FEW_CHANNELS = 4
@@ -47,11 +46,11 @@ def conv(
     window: Window,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
-) -> Call:
+) -> Code:
     """``weight`` is dense OIHW. ``x`` may have any strides."""
     how = _Convolution(dtype, x, weight, out, window, groups)
 
-    def multiply(patches: Operand) -> Call:
+    def multiply(patches: Operand) -> Code:
         return matmul(dtype, _pixels(out), patches, _filters(weight).transposed, epilogue)
 
     if how.is_pointwise():
@@ -69,7 +68,7 @@ def conv_input_grad(
     window: Window,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
-) -> Call:
+) -> Code:
     """Also the forward pass of a transposed convolution, from ``dy`` to ``dx``."""
     how = _Convolution(dtype, dx, weight, dy, window, groups)
     if how.is_pointwise():
@@ -82,11 +81,11 @@ def conv_input_grad(
 
 def conv_weight_grad(
     dtype: str, dweight: Operand, x: Operand, dy: Operand, window: Window, groups: int
-) -> Call:
+) -> Code:
     """``dweight`` is dense OIHW. ``x`` may have any strides."""
     how = _Convolution(dtype, x, dweight, dy, window, groups)
 
-    def multiply(patches: Operand) -> Call:
+    def multiply(patches: Operand) -> Code:
         return matmul(dtype, _filters(dweight), _pixels(dy).transposed, patches)
 
     if how.is_pointwise():
@@ -107,13 +106,13 @@ class _Convolution:
     window: Window
     groups: int
 
-    def call(self, direction: str, epilogue: Epilogue) -> Call:
-        kernel, fields = self._algorithm(direction), self._fields(epilogue)
+    def call(self, direction: str, epilogue: Epilogue) -> Code:
+        routine, fields = self._algorithm(direction), self._fields(epilogue)
         if not self._has_narrow_groups():
-            return call(kernel, "sot_conv", fields)
+            return call(routine, "sot_conv", fields)
         variants = (direction,) if direction == "weight_grad" else ()
-        groups = typed("groups", self.dtype, variants=variants)
-        return call(kernel, "sot_conv", fields | {"narrow_groups": groups.name}, groups)
+        groups = typed("conv/groups", self.dtype, variants=variants)
+        return call(routine, "sot_conv", fields | {"narrow_groups": groups.name}, groups)
 
     def _fields(self, epilogue: Epilogue) -> dict[str, object]:
         x, y = self.x, self.y
@@ -127,17 +126,21 @@ class _Convolution:
             "out_channels": y.shape[1],
             "groups": self.groups,
             "epilogue": epilogue.fields(),
-            **_axes(x, y, self.weight.shape[2:], self.window),
+            **window_axes(x, y, self.weight.shape[2:], self.window),
         }
 
-    def _algorithm(self, direction: str) -> Kernel:
+    def _algorithm(self, direction: str) -> Routine:
         dtype, variants, (filters, channels, *_) = self.dtype, (direction,), self.weight.shape
         if 1 < self.groups == filters and channels == 1 and self.x.strides[1] == 1:
-            return typed("depthwise", dtype, variants=variants)
-        indexed_tile = typed("tile", dtype, variants=("indexed",))
-        direct = typed("conv", dtype, typed("gemm", dtype), indexed_tile, variants=variants)
+            return typed("conv/depthwise", dtype, variants=variants)
+        indexed_tile = typed("gemm/tile", dtype, variants=("indexed",))
+        direct = typed(
+            "conv/conv", dtype, typed("gemm/gemm", dtype), indexed_tile, variants=variants
+        )
         if self._suits_winograd():
-            return typed("winograd", dtype, typed("tile", dtype), direct, variants=variants)
+            return typed(
+                "conv/winograd", dtype, typed("gemm/tile", dtype), direct, variants=variants
+            )
         return direct
 
     def _has_narrow_groups(self) -> bool:
@@ -157,7 +160,7 @@ class _Convolution:
         is_unpadded = self.window.padding == (0, 0) and self.x.shape[2:] == self.y.shape[2:]
         return self.groups == 1 and is_one_to_one and is_unpadded
 
-    def if_dense(self, dense: Call, otherwise: Call) -> Call:
+    def if_dense(self, dense: Code, otherwise: Code) -> Code:
         """Chooses by the strides of ``x``: at run time, if they are symbolic."""
         _, channels, height, width = self.x.shape
         dense_strides = (product(height, width, channels), 1, product(width, channels), channels)
@@ -172,7 +175,7 @@ class _Convolution:
             return otherwise
         condition = " && ".join(f"({stride}) == ({wanted})" for stride, wanted in doubts)
         code = f"if ({condition}) {{ {dense.code} }} else {{ {otherwise.code} }}"
-        return Call(code, dense.kernels | otherwise.kernels)
+        return Code(code, dense.routines | otherwise.routines)
 
     def suits_patches(self, direction: str) -> bool:
         """Whether unfolding the image is cheaper than rearranging the weights."""
@@ -196,16 +199,18 @@ class _Convolution:
         depth = _filters(self.weight).shape[1]
         return Operand("patches", (_pixels(self.y).shape[0], depth), (depth, 1))
 
-    def move_patches(self, direction: str, epilogue: Epilogue = NO_EPILOGUE) -> Call:
-        kernel = typed("patches", self.dtype, variants=(direction,))
-        return call(kernel, "sot_conv", self._fields(epilogue) | {"y": self.patches.data})
+    def move_patches(self, direction: str, epilogue: Epilogue = NO_EPILOGUE) -> Code:
+        routine = typed("conv/patches", self.dtype, variants=(direction,))
+        return call(routine, "sot_conv", self._fields(epilogue) | {"y": self.patches.data})
 
-    def with_patches(self, first: Call, second: Call) -> Call:
+    def with_patches(self, first: Code, second: Code) -> Code:
         size = product(*self.patches.shape, ITEM_SIZES[self.dtype])
         allocate = (
             f"void *patches = sot_runtime->scratch(SOT_IMAGE, {size}); if (!patches) return 1;"
         )
-        return Call(f"{{ {allocate} {first.code} {second.code} }}", first.kernels | second.kernels)
+        return Code(
+            f"{{ {allocate} {first.code} {second.code} }}", first.routines | second.routines
+        )
 
 
 def _pixels(image: Operand) -> Operand:
@@ -218,42 +223,8 @@ def _filters(weight: Operand) -> Operand:
     return Operand(weight.pointer, (weight.shape[0], depth), (depth, 1))
 
 
-def _axes(x: Operand, y: Operand, size: tuple[Size, ...], window: Window) -> dict[str, object]:
+def window_axes(
+    x: Operand, y: Operand, size: tuple[Size, ...], window: Window
+) -> dict[str, object]:
     axes = zip(x.shape[2:], y.shape[2:], size, window.stride, window.padding, window.dilation)
     return dict(zip(("h", "w"), axes))
-
-
-def pool(
-    dtype: str, kind: str, out: Operand, x: Operand, size: tuple[Size, Size] | None, window: Window
-) -> Call:
-    """``kind`` is max, sum, avg, or avg_padded, which counts the padding. No size: adaptive."""
-    return _pool(dtype, kind, x, out, size, window, {"x": x.data})
-
-
-def pool_grad(
-    dtype: str,
-    kind: str,
-    dx: Operand,
-    dy: Operand,
-    x: Operand | None,
-    size: tuple[Size, Size] | None,
-    window: Window,
-) -> Call:
-    """Overwrites ``dx``. Only the kind max reads ``x``."""
-    return _pool(dtype, kind, dx, dy, size, window, {"dx": dx.data, "x": x and x.data})
-
-
-def _pool(
-    dtype: str,
-    kind: str,
-    x: Operand,
-    y: Operand,
-    size: tuple[Size, Size] | None,
-    window: Window,
-    inputs: dict[str, object],
-) -> Call:
-    if kind not in _POOL_KINDS:
-        raise ValueError(f"a pooling is one of {', '.join(_POOL_KINDS)}, not {kind!r}")
-    fields = {"kind": f"SOT_POOL_{kind.upper()}", "batch": x.shape[0], "channels": x.shape[1]}
-    axes = _axes(x, y, size or (0, 0), window)
-    return call(typed("pooling", dtype), "sot_pooling", {**fields, **inputs, "y": y.data, **axes})

@@ -8,7 +8,7 @@
  * The transforms would smear NaN and infinity over a whole tile, so a result that holds one is
  * computed again by conv.c, which also takes the shapes that would not gain.
  */
-#include "winograd.h"
+#include "conv/winograd.h"
 
 enum { CHUNK = TILE_VECTORS == 2 ? 64 : 32 }; /* The channels whose filters are held at a time. */
 

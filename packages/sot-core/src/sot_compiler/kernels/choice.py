@@ -8,7 +8,11 @@ from typing import Any, Protocol
 
 from sot_compiler.ir import Node
 from sot_compiler.ir.symbols import Expr, same
-from sot_compiler.kernels import library
+from sot_compiler.kernels.attention.calls import attention, attention_grad
+from sot_compiler.kernels.calls import Code, Epilogue, Operand
+from sot_compiler.kernels.conv.calls import Window, conv, conv_input_grad, conv_weight_grad
+from sot_compiler.kernels.gemm.calls import matmul
+from sot_compiler.kernels.pool.calls import pool, pool_grad
 from sot_compiler.schedule.indexing import CHANNELS_LAST, View
 from sot_compiler.schedule.steps import Call
 
@@ -26,7 +30,7 @@ class Layouts(Protocol):
     def destination(self, node: Node, order: Sequence[int] | None = None) -> View: ...
 
 
-Results = tuple[library.Call, Sequence[View]]
+Results = tuple[Code, Sequence[View]]
 
 
 def _epilogue(node: Node, call: Call, layouts: Layouts, order: Sequence[int] | None) -> Any:
@@ -36,12 +40,12 @@ def _epilogue(node: Node, call: Call, layouts: Layouts, order: Sequence[int] | N
         for name, operand in zip(node.attrs.get("epilogue", ()), node.inputs[2:])
     }
     limits = {name: node.attrs[name] for name in ("low", "high", "rectifies") if name in node.attrs}
-    return library.Epilogue(**pointers, **limits)
+    return Epilogue(**pointers, **limits)
 
 
-def _window(node: Node) -> library.Window:
+def _window(node: Node) -> Window:
     window = node.attrs["window"]
-    return library.Window(*(tuple(map(int, pair)) for pair in window[1:]))  # type: ignore[arg-type]
+    return Window(*(tuple(map(int, pair)) for pair in window[1:]))  # type: ignore[arg-type]
 
 
 def _matmul(node: Node, call: Call, layouts: Layouts) -> Results:
@@ -51,7 +55,7 @@ def _matmul(node: Node, call: Call, layouts: Layouts) -> Results:
     left = call.operand(layouts.in_memory(node.inputs[0]))
     right = call.operand(_in_rows(factor, layouts) if is_reused else layouts.in_memory(factor))
     epilogue, out = _epilogue(node, call, layouts, None), layouts.destination(node)
-    return library.matmul(node.dtype, call.operand(out, write=True), left, right, epilogue), [out]
+    return matmul(node.dtype, call.operand(out, write=True), left, right, epilogue), [out]
 
 
 def _in_rows(node: Node, layouts: Layouts) -> View:
@@ -74,7 +78,7 @@ def _conv(node: Node, call: Call, layouts: Layouts) -> Results:
     out = layouts.destination(node, CHANNELS_LAST)
     operands = call.operand(image), call.operand(layouts.in_order(weight))
     epilogue = _epilogue(node, call, layouts, CHANNELS_LAST)
-    function = library.conv if is_forward else library.conv_input_grad
+    function = conv if is_forward else conv_input_grad
     result = call.operand(out, write=True)
     return function(node.dtype, result, *operands, _window(node), groups, epilogue), [out]
 
@@ -83,7 +87,7 @@ def _conv_weight_grad(node: Node, call: Call, layouts: Layouts) -> Results:
     groups, out = int(node.attrs["groups"]), layouts.destination(node)
     grad = call.operand(layouts.in_order(node.inputs[0], CHANNELS_LAST))
     x, result = call.operand(_image(node.inputs[1], groups, layouts)), call.operand(out, write=True)
-    return library.conv_weight_grad(node.dtype, result, x, grad, _window(node), groups), [out]
+    return conv_weight_grad(node.dtype, result, x, grad, _window(node), groups), [out]
 
 
 def _pool(node: Node, call: Call, layouts: Layouts) -> Results:
@@ -92,12 +96,12 @@ def _pool(node: Node, call: Call, layouts: Layouts) -> Results:
     head = node.dtype, node.attrs["kind"], call.operand(out, write=True), first
     height, width = map(int, node.attrs["window"].size)
     if node.op == "pool":
-        return library.pool(*head, (height, width), _window(node)), [out]
-    return library.pool_grad(*head, next(iter(rest), None), (height, width), _window(node)), [out]
+        return pool(*head, (height, width), _window(node)), [out]
+    return pool_grad(*head, next(iter(rest), None), (height, width), _window(node)), [out]
 
 
 def _attention(node: Node, call: Call, layouts: Layouts) -> Results:
-    def rows(operand: Node) -> library.Operand:
+    def rows(operand: Node) -> Operand:
         return call.operand(_in_rows(operand, layouts))
 
     is_forward = node.op == "attention"
@@ -112,7 +116,7 @@ def _attention(node: Node, call: Call, layouts: Layouts) -> Results:
         # The kernel keeps two numbers for each row, which only its gradient reads.
         stats = View.allocate((*query.shape[:3], 2), node.dtype)
         head = call.operand(out, write=True), call.address(stats, write=True)
-        return library.attention(*head, *tail), [out, stats]
+        return attention(*head, *tail), [out, stats]
     grads = [View.allocate(each.shape, node.dtype, _HEADS_INSIDE) for each in (query, key, value)]
     dq, dk, dv = (call.operand(grad, write=True) for grad in grads)
     saved = (
@@ -120,10 +124,10 @@ def _attention(node: Node, call: Call, layouts: Layouts) -> Results:
         rows(node.inputs[1]),
         call.address(layouts.in_memory(node.inputs[2])),
     )
-    return library.attention_grad(dq, dk, dv, *saved, *tail), grads
+    return attention_grad(dq, dk, dv, *saved, *tail), grads
 
 
-HEAVY: dict[str, Callable[[Node, Call, Layouts], Results]] = {
+_EMITTERS: dict[str, Callable[[Node, Call, Layouts], Results]] = {
     "matmul": _matmul,
     "conv": _conv,
     "conv_input_grad": _conv,
@@ -133,4 +137,25 @@ HEAVY: dict[str, Callable[[Node, Call, Layouts], Results]] = {
     "attention": _attention,
     "attention_grad": _attention,
 }
-IMAGE_OPS = frozenset({"conv", "conv_input_grad", "conv_weight_grad", "pool", "pool_grad"})
+
+
+KERNEL_OPS = frozenset(_EMITTERS)
+"""The primitives that kernels compute, and generated loops do not."""
+
+
+def has_kernel(node: Node) -> bool:
+    return node.op in _EMITTERS
+
+
+def emit(node: Node, call: Call, layouts: Layouts) -> Results:
+    """The C that computes the node, and where each of its results then lies."""
+    return _EMITTERS[node.op](node, call, layouts)
+
+
+def images(node: Node) -> list[Node]:
+    """Those of the node and its inputs that its kernel wants laid out channels-last."""
+    if node.op == "conv_weight_grad":
+        return list(node.inputs)
+    if node.op in ("pool", "pool_grad"):
+        return [*node.inputs, node]
+    return [node.inputs[0], node] if node.op in ("conv", "conv_input_grad") else []
