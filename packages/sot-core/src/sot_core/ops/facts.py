@@ -1,0 +1,79 @@
+"""What Paddle's operators do that neither a rule nor one observed call can show.
+
+An operator is listed by the last part of its name, and its in-place twin shares its facts. One that
+is listed nowhere gets the careful treatment: it is only ever tried on the program's own values.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from sot_core.sir.graph import Facts
+
+_PYTHON_OPERATORS = """__abs__ __neg__ __invert__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
+    __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__
+    __rpow__ __matmul__ __rmatmul__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __and__ __rand__
+    __or__ __ror__ __xor__ __rxor__ __lshift__ __rlshift__ __rshift__ __rrshift__"""
+_DIVISIONS = """__div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __mod__
+    __rmod__ __pow__ __rpow__ div divide true_divide floor_divide trunc_divide mod floor_mod
+    remainder gcd lcm pow elementwise_pow reciprocal"""
+_ARITHMETIC = f"""{_PYTHON_OPERATORS} {_DIVISIONS} add subtract sub multiply mul maximum minimum
+    equal not_equal less_than less_equal greater_than greater_equal where masked_fill lerp copysign
+    __getitem__ __setitem__"""
+
+TABLE = {
+    "is_python_operator": _PYTHON_OPERATORS,
+    "is_subscript": "__getitem__",
+    "sets_flag": "__setattr__",
+    "detaches": "detach",
+    "makes_dense": "contiguous",
+    "writes_first": "__setitem__",
+    "is_uninitialised": "empty empty_like new_empty",
+    "reads_first_only": "expand_as view_as reshape_as type_as reduce_as",
+    "is_view": """reshape reshape_as view view_as flatten unflatten __getitem__ split chunk unbind
+        split_with_num split_with_sizes""",
+    "divides": _DIVISIONS,
+    "ignores_a_label": "nll_loss",
+    "needs_valid_integers": """ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack roi_align
+        roi_pool psroi_pool""",
+    "rejects_floats": """inv inverse pinv cond cholesky cholesky_inverse cholesky_solve solve
+        lu_solve triangular_solve eig eigh eigvals eigvalsh svd svdvals svd_lowrank pca_lowrank
+        matrix_power matrix_norm matrix_rank multinomial bernoulli poisson binomial
+        binary_cross_entropy bce_loss gaussian_nll_loss gammainc gammaincc clip clamp histogram
+        histogramdd histogram_bin_edges dropout quantile nanquantile""",
+    "is_shaped_by_contents": """nonzero argwhere where_index restrict_nonzero masked_select unique
+        unique_consecutive bincount int_bincount range range_v2 lstsq nms matrix_nms multiclass_nms
+        multiclass_nms3 generate_proposals generate_proposals_v2 distribute_fpn_proposals
+        collect_fpn_proposals yolo_box_post segment_sum segment_mean segment_min segment_max
+        segment_pool viterbi_decode ctc_align beam_search beam_search_decode reindex_graph
+        reindex_heter_graph graph_reindex sample_neighbors weighted_sample_neighbors
+        graph_sample_neighbors graph_khop_sampler tdm_sampler decode_jpeg sequence_expand
+        repeat_interleave_with_tensor_index index_elementwise_get""",
+    "integers_are_data": f"""{_ARITHMETIC} ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack
+        roi_pool psroi_pool yolo_box yolo_loss accuracy gather index_select index_put index_fill
+        take isin kron inner multiplex bucketize bitwise_left_shift bitwise_right_shift ldexp
+        atleast_1d atleast_2d atleast_3d cartesian_prod column_stack dstack block_diag combinations
+        vander cummax cummin msort median mode nansum increment is_empty isreal rank histogram
+        randint_like shard_index scatter_add scatter_reduce select_scatter slice_scatter cross
+        masked_scatter cosine_embedding_loss multi_margin_loss hsigmoid_loss dice_loss
+        adaptive_log_softmax_with_loss softmax_with_cross_entropy npair_loss edit_distance
+        send_uv""",
+    "takes_any_number": f"""{_ARITHMETIC} scale full full_like new_full fill to_tensor clip clamp
+        arange linspace slice strided_slice narrow roll tril triu pad leaky_relu nan_to_num""",
+}
+"""For each field of ``Facts``, the operators of which it holds."""
+
+
+@functools.cache
+def facts_of(name: str) -> Facts:
+    """For a statement's dotted name. Nothing is known of a function that is not Paddle's."""
+    if not name.startswith("paddle."):
+        return Facts()
+    own = name.rpartition(".")[2]
+    is_in_place = own.endswith("_") and not own.endswith("__")
+    listed = own[:-1] if is_in_place else own
+    found = {fact: True for fact, names in TABLE.items() if listed in names.split()}
+    if is_in_place:
+        found["writes_first"] = True
+    is_kernel = name.startswith(("paddle._C_ops.", "paddle._legacy_C_ops."))
+    return Facts(is_operator=True, is_kernel=is_kernel, **found)
