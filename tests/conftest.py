@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+os.environ["SOT_VERIFY_IR"] = "1"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):

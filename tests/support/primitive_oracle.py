@@ -192,7 +192,7 @@ def run(roots, inputs, symbols):
     arrays = dict(inputs)
     for node in topological(roots, inputs):
         shape = tuple(evaluate(size, symbols) for size in node.shape)
-        attrs = map_leaves(lambda leaf: evaluate(leaf, symbols), node.attrs)
+        attrs = map_leaves(lambda leaf: evaluate(leaf, symbols), {**node.attrs})
         operands = [arrays[each] for each in node.inputs]
         with np.errstate(all="ignore"):
             if node.op in ELEMENTWISE:

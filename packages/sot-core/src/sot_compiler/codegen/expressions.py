@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from sot_compiler.ir import COMPARISONS, FLOAT_FUNCTIONS, FLOATS
+from sot_compiler.ir.dtypes import TABLE
 
 _OPERATORS = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "-{0}",
@@ -38,7 +39,9 @@ _ON_FLOAT_VECTORS = {name: f"vf_{name}({{0}})" for name in (*_IN_VMATH, "abs")} 
 def scalar(op: str, dtype: str, result: str) -> str:
     """A template for operands of ``dtype``."""
     if op == "cast":
-        return "{0} != 0" if result == "bool" else "{0}"
+        return (
+            "{0} != 0" if result == "bool" else TABLE[dtype].widen or TABLE[result].narrow or "{0}"
+        )
     if dtype == "bool":
         return "!{0}" if op == "not" else _ON_INTEGERS[_ON_BOOL.get(op, op)]
     if dtype not in FLOATS:
@@ -82,6 +85,8 @@ def vector(op: str, dtype: str, result: str) -> str | None:
 
 
 def _cast(source: str, result: str) -> str | None:
+    if TABLE[source].computed_as or TABLE[result].computed_as:
+        return None
     if source in ("bool", "uint8"):
         number = "-{0}" if source == "bool" else "widened({0})"
         return f"{number} != 0" if result == "bool" else f"CONVERT({number}, {result})"

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from sot_compiler.codegen import expressions
-from sot_compiler.ir import FLOATS
-from sot_compiler.ir.symbols import Expr, Size, hint, same
-from sot_compiler.schedule.indexing import Index, divides, product, surely
-from sot_compiler.schedule.loops import REDUCERS, STORES, Instruction, Loop, cost
+from sot_compiler.ir import FLOATS, PRIMITIVES
+from sot_compiler.ir.symbols import Expr, Size, divides, hint, product, same, surely
+from sot_compiler.schedule.indexing import Index
+from sot_compiler.schedule.loops import REDUCERS, SCANS, STORES, Instruction, Loop, cost
 from sot_compiler.schedule.steps import Call
 
 _WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
 _CHUNK = 64
 """Threads share a vectorised variable in pieces of this many elements."""
-_COMBINE = {"sum": "add", "cumsum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_COMBINE = {name: each.combines for name, each in PRIMITIVES.items() if each.combines}
 _PREFIXES = {"float32": "vf", "int32": "vi"}
 """Of the functions in vector.h."""
 _FOLD = {"sum": "vf_sum", "max": "vf_maximum_lane", "min": "vf_minimum_lane"}
@@ -67,7 +67,7 @@ class _Writer:
             return False
         varying = [e for e, bits in zip(self.code, self.dependence) if bits >> self.last]
         for each in varying:
-            if each.op == "cumsum" and loop.reduced[-1]:
+            if each.op in SCANS and loop.reduced[-1]:
                 return False
             if each.op in STORES and each.args[1:] and self._may_collide(each):
                 return False
@@ -221,7 +221,7 @@ class _Writer:
                 dtypes = [each.dtype] * 2
                 combined = _apply(_COMBINE[each.op], dtypes, each.dtype, [total, term], is_vector)
                 self._line(f"{total} = {combined};")
-                if each.op == "cumsum":
+                if each.op in SCANS:
                     scope.names[number] = total
             for number in effects:
                 self._effect(number)

@@ -11,7 +11,7 @@ import contextlib
 import contextvars
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Union
 
 Number = Union[int, float, "Expr"]
@@ -118,6 +118,25 @@ def hint(number: Any) -> Any:
 def same(left: Any, right: Any) -> bool:
     """Whether two sizes are equal whatever the symbols are. It assumes nothing."""
     return (left == right) is True
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = math.prod(sizes)
+    return result
+
+
+def estimate(sizes: Iterable[Size]) -> int:
+    """The number of elements in the traced call, for heuristics."""
+    return int(math.prod(map(hint, sizes)))
+
+
+def surely(condition: Any) -> bool:
+    """Whether a comparison of sizes holds whatever the symbols are."""
+    return condition is True
+
+
+def divides(divisor: Size, dividend: Size) -> bool:
+    return surely(divisor > 0) and same(dividend % divisor, 0)
 
 
 def specialize(number: Any) -> Any:

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from sot_compiler.ir import ELEMENTWISE, Node, topological
-from sot_compiler.kernels.choice import has_kernel
-from sot_compiler.schedule.indexing import ITEM_BYTES, estimate
-from sot_compiler.schedule.loops import cost
-from sot_compiler.schedule.materialize import ALWAYS_IN_MEMORY, beneath_views, same_elements
+from sot_compiler.ir import (
+    ELEMENTWISE,
+    Function,
+    Kind,
+    Node,
+    beneath_views,
+    item_bytes,
+    placeholder,
+    rewrite,
+    same_elements,
+    topological,
+)
+from sot_compiler.ir.symbols import estimate
+from sot_compiler.passes.simplify import simplify
+from sot_compiler.schedule.materialize import is_always_stored
 
-_MOST_CYCLES, _CYCLES_OF_A_STORE = 96, 12
+_MOST_CYCLES, _CYCLES_OF_A_STORE, _CYCLES_OF_A_MOVE = 96, 12, 16
 _LARGE_OPERAND = 1 << 14
 
 
-class Choice(NamedTuple):
+class _Choice(NamedTuple):
     saved: list[Node]
     direct: list[Node]
     """The inputs that the backward pass reads where they are."""
@@ -28,12 +39,35 @@ def read_by(gradients: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     return {same_elements(each) for node in formulas for each in node.inputs}
 
 
-def choose_saved(
+def split(
+    joint: Function, gradients: int, seeds: int, read: Container[Node]
+) -> tuple[Function, Function]:
+    """A function whose last outputs are gradients, and whose last inputs seeds, as two passes.
+
+    The forward pass gives what it saves after its own outputs. The backward pass takes that, then
+    the inputs that it reads where they are, then the seeds.
+    """
+    inputs, outputs = joint.inputs[:-seeds], joint.outputs[:-gradients]
+    forward = dataclasses.replace(joint, inputs=inputs, outputs=outputs)
+    draws = {node for node in inputs if node.attrs.get("drawn")}
+    grads = joint.outputs[-gradients:]
+    saved, direct, recomputed = _choose_saved([*inputs, *forward.roots], grads, read, draws)
+    stand_ins = {node: placeholder(node.shape, node.dtype) for node in saved}
+    twins = {node: stand_ins[node] for node in stand_ins.keys() - direct}
+    twins.update(zip(recomputed, simplify(recomputed, stand_ins.get)))
+    backward = Function(
+        (*stand_ins.values(), *direct, *joint.inputs[-seeds:]),
+        tuple(_inline_activations(simplify(grads, twins.get))),
+    )
+    return dataclasses.replace(forward, outputs=(*outputs, *saved)), backward
+
+
+def _choose_saved(
     outputs: Sequence[Node],
     gradients: Sequence[Node],
     read: Container[Node],
     draws: Container[Node],
-) -> Choice:
+) -> _Choice:
     """What is recomputed from an input needs a copy of it, unless it is one of the ``draws``.
 
     An optimizer or ``set_value`` may change an input without a trace. A gradient's own formula
@@ -44,7 +78,7 @@ def choose_saved(
     operands: set[Node] = set()
     for node in topological(gradients, forward):
         for each in map(beneath_views, node.inputs):
-            (operands if has_kernel(node) else needed).add(each)
+            (operands if node.kind is Kind.KERNEL else needed).add(each)
     needed.update(map(beneath_views, gradients))
     # An attention's statistics are used by nothing else, yet only the forward pass can give them.
     late = [
@@ -53,7 +87,7 @@ def choose_saved(
     wanted = [node for node in (*forward, *late) if node in needed or node in operands]
     direct = {node for node in wanted if node.op == "input" and (node in read or node in draws)}
 
-    saved = dict.fromkeys(node for node in wanted if node.op in ALWAYS_IN_MEMORY)
+    saved = dict.fromkeys(node for node in wanted if is_always_stored(node))
     recomputed: list[Node] = []
     for node in wanted:
         if node in saved or node in direct:
@@ -70,16 +104,18 @@ def choose_saved(
             direct.update(each for each in sources if each in draws and each not in saved)
         else:
             saved[node] = None
-    return Choice(list(saved), [node for node in forward if node in direct], recomputed)
+    return _Choice(list(saved), [node for node in forward if node in direct], recomputed)
 
 
-def inline_activations(gradients: Sequence[Node]) -> None:
+def _inline_activations(gradients: Sequence[Node]) -> list[Node]:
     """Has loops compute a recomputed operand yet again, so that it can go when its kernel is done.
 
-    They have to load what it came from in any case. It rewrites the nodes in place.
+    They have to load what it came from in any case.
     """
     nodes = topological(gradients)
-    operands = {beneath_views(each) for node in nodes if has_kernel(node) for each in node.inputs}
+    operands = {
+        beneath_views(each) for node in nodes if node.kind is Kind.KERNEL for each in node.inputs
+    }
     origins = {node: _sources(node, ()) for node in operands if node.op in ELEMENTWISE}
     activations = {
         node: sources
@@ -90,13 +126,15 @@ def inline_activations(gradients: Sequence[Node]) -> None:
     def twin(node: Node) -> Node:
         twins: dict[Node, Node] = {}
         for each in topological([node], activations[node]):
-            inputs = (twins.get(part, part) for part in each.inputs)
-            twins[each] = Node(each.op, inputs, each.shape, each.dtype, **each.attrs)
+            twins[each] = each.with_inputs(twins.get(part, part) for part in each.inputs)
         return twins[node]
 
-    for node in nodes:
-        if node.op in ELEMENTWISE:
-            node.inputs = tuple(twin(each) if each in activations else each for each in node.inputs)
+    readers = {
+        node: node.with_inputs(twin(each) if each in activations else each for each in node.inputs)
+        for node in nodes
+        if node.op in ELEMENTWISE and any(each in activations for each in node.inputs)
+    }
+    return rewrite(gradients, readers)
 
 
 def _is_quick_operand(node: Node, sources: Sequence[Node], cycles: int) -> bool:
@@ -115,16 +153,17 @@ def _sources(node: Node, saved: Container[Node]) -> tuple[list[Node], int]:
     seen, pending, cycles = {node}, [node], 0
     while pending and cycles <= _MOST_CYCLES:
         each = pending.pop()
-        is_work = each.op in ELEMENTWISE or each.op in ("concat", "pad", "gather")
+        is_work = each.kind in (Kind.ELEMENTWISE, Kind.MOVE)
         is_small = is_work and 16 * estimate(each.shape) <= estimate(node.shape)
-        if each in saved or each.op in ALWAYS_IN_MEMORY or each.op == "input" or is_small:
+        if each in saved or is_always_stored(each) or each.op == "input" or is_small:
             sources.append(each)
             continue
-        cycles += cost(each.op) if is_work else 0
+        if is_work:
+            cycles += each.primitive.cost or _CYCLES_OF_A_MOVE
         pending += [part for part in dict.fromkeys(each.inputs) if part not in seen]
         seen.update(each.inputs)
     return sources, cycles
 
 
 def _bytes(node: Node) -> int:
-    return estimate(node.shape) * ITEM_BYTES[node.dtype]
+    return estimate(node.shape) * item_bytes(node.dtype)

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot_compiler import ir
-from sot_compiler.ir import ELEMENTWISE, FLOATS, VIEWS, Node, same_shape, topological
-from sot_compiler.ir.symbols import Expr, same
-from sot_compiler.schedule.indexing import estimate, surely
+from sot_compiler.ir import FLOATS, Kind, Node, beneath_views, same_shape, topological
+from sot_compiler.ir.dtypes import arithmetic
+from sot_compiler.ir.symbols import Expr, estimate, same, surely
 from sot_compiler.schedule.inlining import SHORT_AXIS
-from sot_compiler.schedule.materialize import beneath_views
 
 Rule = Callable[[Node], "Node | None"]
 
@@ -32,20 +31,23 @@ def simplify(roots: Sequence[Node], special: Rule | None = None) -> list[Node]:
             if node in done:
                 continue
             replacement = special(node) if special else None
-            if replacement is not None:
+            if replacement is not None and replacement is not node:
                 done[node] = visit(replacement)
                 continue
-            inputs = tuple(done[each] for each in node.inputs)
-            key = node.op, inputs, repr((node.shape, node.dtype, node.attrs))
-            if node.op in ("detach", "with_gradient", "input"):
-                result = inputs[0] if inputs else node
-            elif (result := interned.get(key)) is None:  # type: ignore[assignment]
-                result = Node(node.op, inputs, node.shape, node.dtype, **node.attrs)
-                rewrites = (rule(result) for rule in _RULES.get(node.op, ()))
-                simpler = next((each for each in rewrites if each is not None), None)
-                result = interned[key] = result if simpler is None else visit(simpler)
+            result = simplified(node, tuple(done[each] for each in node.inputs))
             done[node] = done[result] = result
         return done[root]
+
+    def simplified(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.kind is Kind.MARK or node.op == "input":
+            return inputs[0] if inputs else node
+        key = node.op, inputs, repr((node.shape, node.dtype, node.attrs))
+        if key not in interned:
+            result = node if inputs == node.inputs else node.with_inputs(inputs)
+            rules = *_RULES.get(node.kind, ()), *_RULES.get(node.op, ())
+            simpler = next((each for rule in rules if (each := rule(result)) is not None), None)
+            interned[key] = result if simpler is None else visit(simpler)
+        return interned[key]
 
     return [visit(root) for root in roots]
 
@@ -57,19 +59,38 @@ def constant_value(node: Node) -> Any:
     return None if isinstance(value, Expr) else value
 
 
-_RULES: dict[str, list[Rule]] = {}
+_RULES: dict[str | Kind, list[Rule]] = {}
 
 
-def _rewrites(*ops: str) -> Callable[[Rule], Rule]:
+def _rewrites(*keys: str | Kind) -> Callable[[Rule], Rule]:
+    """Registers a rule for primitives, by name or by kind. The first rule that applies is taken."""
+
     def register(rule: Rule) -> Rule:
-        for op in ops:
-            _RULES.setdefault(op, []).append(rule)
+        for key in keys:
+            _RULES.setdefault(key, []).append(rule)
         return rule
 
     return register
 
 
-@_rewrites(*VIEWS)
+@_rewrites(Kind.ELEMENTWISE, Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, "constant", "pad", "matmul")
+def _in_arithmetic_dtype(node: Node) -> Node | None:
+    """A dtype that is only for storage is widened before each operation, and rounded after it."""
+    dtypes = {each.dtype for each in (node, *node.inputs)}
+    wide = {arithmetic(dtype) for dtype in dtypes}
+    if (
+        wide == dtypes
+        or "epilogue" in node.attrs
+        or (node.op == "cast" and len(wide) < len(dtypes))
+    ):
+        return None
+    inputs = [ir.cast(each, arithmetic(each.dtype)) for each in node.inputs]
+    return ir.cast(
+        Node(node.op, inputs, node.shape, arithmetic(node.dtype), **node.attrs), node.dtype
+    )
+
+
+@_rewrites(Kind.VIEW)
 def _view_of_view(node: Node) -> Node | None:
     source = node.inputs[0]
     if source.op == "broadcast" and (base := beneath_views(source)).ndim == 0:
@@ -83,7 +104,7 @@ def _view_of_view(node: Node) -> Node | None:
     return None
 
 
-@_rewrites(*ELEMENTWISE)
+@_rewrites(Kind.ELEMENTWISE)
 def _broadcast_last(node: Node) -> Node | None:
     """Work that is the same all along an axis is done once."""
     if any(each.op != "broadcast" for each in node.inputs):
@@ -130,7 +151,7 @@ def _check_indices(node: Node) -> Node | None:
         source = beneath_views(index)
         is_safe = source.op == "iota" and surely(source.size <= size)
         inputs.append(index if is_safe else ir.checked(index, (index >= 0) & (index < size)))
-    return Node(node.op, inputs, node.shape, node.dtype, **node.attrs, in_range=True)
+    return node.with_inputs(inputs, in_range=True)
 
 
 @_rewrites("argmax", "argmin")
@@ -158,6 +179,6 @@ def _short_reduction(node: Node) -> Node | None:
     return functools.reduce(lambda left, right: ir.elementwise(op, left, right), parts)
 
 
-@_rewrites("cumsum")
+@_rewrites(Kind.SCAN)
 def _single_term(node: Node) -> Node | None:
     return node.inputs[0] if same(node.shape[node.attrs["axis"]], 1) else None

@@ -8,13 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Union
 
-from sot_compiler.ir.symbols import Size, hint, same
-from sot_compiler.schedule.indexing import (
-    Buffer,
-    divides,
-    estimate,
-    product,
-)
+from sot_compiler.ir.symbols import Size, divides, estimate, hint, product, same
+from sot_compiler.schedule.indexing import Buffer
 from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Loop, cost
 from sot_compiler.schedule.reductions import block_of, in_blocks
 from sot_compiler.schedule.steps import Call

@@ -2,36 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sot_compiler.ir import Node, Shape
-from sot_compiler.ir.symbols import Size, hint, same
+from sot_compiler.ir import Node, Shape, item_bytes
+from sot_compiler.ir.symbols import Size, hint, product, same
 
-ITEM_BYTES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "int16": 2}
-ITEM_BYTES |= dict.fromkeys(("int8", "uint8", "bool"), 1)
 CHANNELS_LAST = (0, 2, 3, 1)
+_LARGE = 1 << 18
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    result: Size = math.prod(sizes)
-    return result
-
-
-def estimate(sizes: Iterable[Size]) -> int:
-    """The number of elements in the traced call, for heuristics."""
-    return int(math.prod(map(hint, sizes)))
-
-
-def surely(condition: Any) -> bool:
-    """Whether a comparison of sizes holds whatever the symbols are."""
-    return condition is True
-
-
-def divides(divisor: Size, dividend: Size) -> bool:
-    return surely(divisor > 0) and same(dividend % divisor, 0)
+def may_be_large(size: Size) -> bool:
+    """Whether so many elements count towards the peak of memory. A symbol may grow at any call."""
+    return not isinstance(size, int) or size >= _LARGE
 
 
 @dataclass(eq=False)
@@ -46,7 +30,7 @@ class Buffer:
 
     @property
     def bytes(self) -> Size:
-        return self.size * ITEM_BYTES[self.dtype]
+        return self.size * item_bytes(self.dtype)
 
 
 class Index(NamedTuple):

@@ -12,16 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from sot_compiler.ir import ELEMENTWISE, Node, Shape
-from sot_compiler.ir.symbols import Size, hint, same
-from sot_compiler.schedule.indexing import (
-    Index,
-    View,
-    dense_strides,
-    divides,
-    estimate,
-    flatten,
-    surely,
-)
+from sot_compiler.ir.symbols import Size, divides, estimate, hint, same, surely
+from sot_compiler.schedule.indexing import Index, View, dense_strides, flatten
 from sot_compiler.schedule.loops import Instruction, Loop
 
 SHORT_AXIS = 4

@@ -7,27 +7,23 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from sot_compiler import ir
-from sot_compiler.ir import ELEMENTWISE, VIEWS, Node, same_shape, topological
-from sot_compiler.ir.symbols import hint, same
+from sot_compiler.ir import (
+    ELEMENTWISE,
+    Kind,
+    Node,
+    beneath_views,
+    item_bytes,
+    same_shape,
+    topological,
+)
+from sot_compiler.ir.symbols import estimate, hint, same
 from sot_compiler.kernels.choice import emit, has_kernel, images
 from sot_compiler.kernels.copy import copy
 from sot_compiler.schedule.fuse import Step
-from sot_compiler.schedule.indexing import (
-    CHANNELS_LAST,
-    ITEM_BYTES,
-    Index,
-    View,
-    dense_strides,
-    estimate,
-)
+from sot_compiler.schedule.indexing import CHANNELS_LAST, Index, View, dense_strides
 from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
-from sot_compiler.schedule.loops import REDUCERS, Instruction, Loop
-from sot_compiler.schedule.materialize import (
-    ALWAYS_IN_MEMORY,
-    beneath_views,
-    merges_axes,
-    worth_storing,
-)
+from sot_compiler.schedule.loops import Instruction, Loop
+from sot_compiler.schedule.materialize import is_always_stored, materialized, merges_axes
 from sot_compiler.schedule.steps import Call
 
 _FEWEST_CHANNELS = 8
@@ -58,7 +54,7 @@ class Schedule:
                 self._targets.setdefault(node, target)
         nodes = _by_depth([*(node for node, _ in outputs), *kept], given)
         self.factors = collections.Counter(node.inputs[1] for node in nodes if node.op == "matmul")
-        self._stored = worth_storing(nodes, {*self._targets, *kept})
+        self._stored = materialized(nodes, {*self._targets, *kept})
         self._preferred.update(dict.fromkeys(_images(nodes), CHANNELS_LAST))
         for node in nodes:
             if node in self._stored:
@@ -68,14 +64,14 @@ class Schedule:
 
     def view_of(self, node: Node) -> View | None:
         view = self.views.get(node)
-        if view is None and node.op in VIEWS:
+        if view is None and node.kind is Kind.VIEW:
             source = self.view_of(node.inputs[0])
             if view := source and source.through(node):
                 self.views[node] = view
         return view
 
     def in_memory(self, node: Node) -> View:
-        if not self.view_of(node) and node.op in VIEWS and not merges_axes(node):
+        if not self.view_of(node) and node.kind is Kind.VIEW and not merges_axes(node):
             self.in_memory(node.inputs[0])
         return self.realize(node)
 
@@ -108,7 +104,7 @@ class Schedule:
             view = self._results[node][0]
         elif node.op == "result":
             view = self._results[node.inputs[0]][node.attrs["index"]]
-        elif node.op in REDUCERS or node.op == "cumsum":
+        elif node.kind in (Kind.REDUCTION, Kind.SCAN):
             view = self._reduce(node)
         else:
             special = {"concat": self._concat, "pad": self._pad, "scatter": self._scatter}
@@ -121,7 +117,7 @@ class Schedule:
         if len(axes - {None}) == 2 and estimate(source.shape) >= _LARGE_COPY:
             call = Call("transpose")
             operands = call.operand(target, write=True), call.operand(source)
-            self.steps.append(call.of(copy(ITEM_BYTES[source.buffer.dtype], *operands)))
+            self.steps.append(call.of(copy(item_bytes(source.buffer.dtype), *operands)))
         else:
             node = ir.placeholder(source.shape, source.buffer.dtype)
             self.views[node] = source
@@ -191,7 +187,7 @@ class Schedule:
         return view
 
     def _reduce(self, node: Node) -> View:
-        is_scan = node.op == "cumsum"
+        is_scan = node.kind is Kind.SCAN
         axes = [node.attrs["axis"]] if is_scan else node.attrs["axes"]
         drafts = draft(self, node.inputs, axes, self._preferred.get(node.inputs[0]))
         view = self._allocate(node, drafts)
@@ -291,5 +287,5 @@ def _by_depth(roots: Sequence[Node], given: Mapping[Node, View]) -> list[Node]:
     depths: dict[Node, int] = {}
     for node in topological(roots, given):
         deepest = max((depths.get(each, 0) for each in node.inputs), default=0)
-        depths[node] = deepest + (node.op in ALWAYS_IN_MEMORY)
+        depths[node] = deepest + is_always_stored(node)
     return topological(sorted(roots, key=lambda root: depths.get(root, 0)), given)

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Optional
 
-from sot_compiler.ir.symbols import Size, hint, same
-from sot_compiler.schedule.indexing import Buffer, Index, estimate
+from sot_compiler.ir import PRIMITIVES, Kind
+from sot_compiler.ir.symbols import Size, estimate, hint, same
+from sot_compiler.schedule.indexing import Buffer, Index
 
-REDUCERS = frozenset({"sum", "prod", "max", "min"})
+REDUCERS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.REDUCTION)
+SCANS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.SCAN)
 STORES = frozenset({"store", "accumulate"})
 SMALL_LOOP = 4096
 """So many elements stay in the first-level cache."""
@@ -22,7 +24,7 @@ Basis = Sequence[Optional[tuple[int, Size]]]
 
 
 class Instruction(NamedTuple):
-    """An elementwise primitive, a reducer, "cumsum", "constant", "index", "load" or a store.
+    """An elementwise primitive, a reducer, a scan, "constant", "index", "load" or a store.
 
     ``args`` are earlier instructions. A load or store may have one more, which adds to ``index``.
     """
@@ -96,7 +98,7 @@ class Loop:
             bits = sum(1 << v for v, stride in enumerate(strides) if not same(stride, 0))
             for arg in each.args:
                 bits |= result[arg]
-            if each.op in ("cumsum", "accumulate"):
+            if each.op in SCANS or each.op == "accumulate":
                 bits = (1 << len(self.sizes)) - 1
             result.append(kept if each.op in REDUCERS else bits)
         return result
@@ -198,12 +200,6 @@ class Loop:
         return [n for n, each in enumerate(self.code) if each.op in STORES or each.op == "checked"]
 
 
-_CHEAP = "constant index load store cast where checked neg abs add sub mul maximum minimum"
-_COSTS = dict.fromkeys(f"{_CHEAP} not and or xor shl shr eq ne lt le gt ge".split(), 1)
-_COSTS |= {"div": 4, "sqrt": 5, "rsqrt": 8, "floor": 1, "ceil": 1, "trunc": 1, "rint": 1}
-_COSTS |= dict.fromkeys((*REDUCERS, "cumsum", "accumulate"), 2)
-
-
 def cost(op: str) -> int:
     """Roughly, the cycles that one vector takes."""
-    return _COSTS.get(op, 16)
+    return (op in PRIMITIVES and PRIMITIVES[op].cost) or 1

@@ -6,29 +6,19 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sot_compiler.ir import ELEMENTWISE, VIEWS, Node
-from sot_compiler.ir.symbols import same
-from sot_compiler.kernels.choice import KERNEL_OPS
-from sot_compiler.schedule.indexing import estimate
-from sot_compiler.schedule.loops import REDUCERS, cost
+from sot_compiler.ir import Kind, Node, beneath_views
+from sot_compiler.ir.symbols import estimate, same
+from sot_compiler.schedule.indexing import may_be_large
 
-ALWAYS_IN_MEMORY = frozenset({*KERNEL_OPS, *REDUCERS, "result", "cumsum", "scatter", "checked"})
 _CHEAP_TO_REPEAT, _LONGEST_EXPRESSION = 5, 40
 _MOST_INLINED_PARTS = 4
 _MANY_TIMES = 8
+_MOST_TEMPORARIES = 3
+_INLINED = (Kind.SOURCE, Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVE)
 
 
-def beneath_views(node: Node) -> Node:
-    while node.op in VIEWS:
-        node = node.inputs[0]
-    return node
-
-
-def same_elements(node: Node) -> Node:
-    """Beneath views, and beneath what only steers gradients."""
-    while node.op in (*VIEWS, "detach", "with_gradient"):
-        node = node.inputs[0]
-    return node
+def is_always_stored(node: Node) -> bool:
+    return node.kind not in _INLINED or node.op == "checked"
 
 
 def merges_axes(node: Node) -> bool:
@@ -40,9 +30,9 @@ def merges_axes(node: Node) -> bool:
     return node.op == "reshape" and rank(node) < rank(node.inputs[0])
 
 
-def worth_storing(nodes: Sequence[Node], required: set[Node]) -> set[Node]:
+def materialized(nodes: Sequence[Node], required: set[Node]) -> set[Node]:
     """The nodes that cannot be inlined, and those that would be computed too often if they were."""
-    stored = {node for node in nodes if node in required or node.op in ALWAYS_IN_MEMORY}
+    stored = {node for node in nodes if node in required or is_always_stored(node)}
     operands, repeats = _demand(nodes, stored)
     inlined: dict[Node, _Expression] = {}
     for node in nodes:
@@ -51,6 +41,12 @@ def worth_storing(nodes: Sequence[Node], required: set[Node]) -> set[Node]:
         is_cheap &= node.op not in ("concat", "pad")
         is_cheap &= repeats.get(node, 0) < _MANY_TIMES or not cycles
         if (node in repeats and not is_cheap and node.inputs) or length > _LONGEST_EXPRESSION:
+            stored.add(beneath_views(node))
+        # A long sum of products would otherwise have all its terms in memory at once.
+        if (
+            sum(load.kind is Kind.KERNEL and may_be_large(load.size) for load in loads)
+            >= _MOST_TEMPORARIES
+        ):
             stored.add(beneath_views(node))
         if node not in stored:
             inlined[node] = expression
@@ -67,7 +63,7 @@ def _demand(nodes: Sequence[Node], stored: set[Node]) -> tuple[set[Node], dict[N
     repeats: dict[Node, float] = {}
     for node in reversed(nodes):
         size = max(1, estimate(node.shape))
-        if node in operands and node.op in VIEWS and not merges_axes(node):
+        if node in operands and node.kind is Kind.VIEW and not merges_axes(node):
             operands.add(node.inputs[0])
             elements = demand[node]
         else:
@@ -77,12 +73,12 @@ def _demand(nodes: Sequence[Node], stored: set[Node]) -> tuple[set[Node], dict[N
         if merges_axes(node) and elements >= _MANY_TIMES * size:
             stored.add(node)
             elements = size
-        if node.op not in VIEWS and elements > size:
+        if node.kind is not Kind.VIEW and elements > size:
             repeats[node], elements = elements / size, size
         for place, each in enumerate(node.inputs):
-            if node.op in KERNEL_OPS or (node.op == "gather" and place == 0):
+            if node.kind is Kind.KERNEL or (node.op == "gather" and place == 0):
                 operands.add(each)
-            elif node.op in REDUCERS or node.op == "scatter":
+            elif node.kind in (Kind.REDUCTION, Kind.SCATTER):
                 demand[each] += estimate(each.shape)
             elif node.op in ("concat", "pad"):
                 demand[each] += elements * estimate(each.shape) / size
@@ -103,9 +99,8 @@ def _expression(node: Node, inlined: dict[Node, _Expression]) -> _Expression:
     if node.op == "broadcast":  # Its work is done outside the loop.
         return _Expression(0, 0, frozenset())
     parts = [inlined.get(each) or _Expression(0, 0, frozenset([each])) for each in node.inputs]
-    is_work = node.op in ELEMENTWISE or node.op == "gather"
     return _Expression(
-        sum(part.cycles for part in parts) + (cost(node.op) if is_work else 0),
+        sum(part.cycles for part in parts) + node.primitive.cost,
         sum(part.length for part in parts) + (node.op != "constant"),
         frozenset[Node]().union(*(part.large_loads for part in parts)),
     )

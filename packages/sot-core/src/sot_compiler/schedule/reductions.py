@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sot_compiler.ir.symbols import hint, same
-from sot_compiler.schedule.indexing import Buffer, Index, dense_strides, estimate, product
+from sot_compiler.ir.symbols import estimate, hint, product, same
+from sot_compiler.schedule.indexing import Buffer, Index, dense_strides
 from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Instruction, Loop
 
 _WIDE_ROW = 64

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from sot_compiler import toolchain
+from sot_compiler.ir.dtypes import TABLE
 from sot_compiler.schedule.steps import Call
 from sot_compiler.toolchain.builder import configuration
 
@@ -69,7 +70,12 @@ def _spread(calls: list[Call]) -> list[list[Call]]:
 
 @functools.cache
 def _prelude() -> str:
-    return (Path(__file__).parents[1] / "codegen" / "loops.h").read_text(encoding="utf-8")
+    header = (Path(__file__).parents[1] / "codegen" / "loops.h").read_text(encoding="utf-8")
+    stored = (each for each in TABLE.values() if each.computed_as)
+    types = (
+        f"typedef {each.storage} s_{each.name};\nDEFINE_VECTOR({each.name});" for each in stored
+    )
+    return "\n".join([header, *types])
 
 
 def _name(code: str) -> str:

@@ -167,7 +167,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 def _may_fail(node: Node) -> bool:
     if node.op in ("div", "rem") and node.dtype not in FLOATS:
         divisor = node.inputs[1]
-        while divisor.op in ir.VIEWS:
+        while divisor.kind is ir.Kind.VIEW:
             divisor = divisor.inputs[0]
         return divisor.op != "constant" or not divisor.attrs["value"]
     if node.op in ("gather", "scatter"):

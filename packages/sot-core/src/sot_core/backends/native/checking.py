@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from sot_compiler.schedule.indexing import estimate
+from sot_compiler.ir.symbols import estimate
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.tensors import from_array
 from sot_core.ops.shapes.probe import restored_random_state

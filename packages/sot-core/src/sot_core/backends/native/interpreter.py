@@ -14,7 +14,16 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from sot_compiler.ir import COMPARISONS, ELEMENTWISE, FLOATS, Node, Window, symbols, topological
+from sot_compiler.ir import (
+    COMPARISONS,
+    ELEMENTWISE,
+    FLOATS,
+    Node,
+    Window,
+    placeholder,
+    symbols,
+    topological,
+)
 from sot_core.sir.graph import map_leaves
 
 
@@ -24,10 +33,18 @@ def evaluate(
     """The roots as tensors, from tensors for the inputs and values for the symbols."""
     known = dict(given)
     for node in topological(roots, given):
-        shape, attrs = map_leaves(lambda n: symbols.evaluate(n, values), (node.shape, node.attrs))
+        shape, attrs = map_leaves(
+            lambda n: symbols.evaluate(n, values), (node.shape, {**node.attrs})
+        )
         inputs = [known[each] for each in node.inputs]
         if node.op in _RULES:
             known[node] = _RULES[node.op](*inputs, shape=list(shape), dtype=node.dtype, **attrs)
+        elif expand := node.primitive.expand:
+            operands = [placeholder(each.shape, each.dtype) for each in node.inputs]
+            with symbols.recording():
+                parts = expand(node, *operands)
+            results = evaluate(parts, dict(zip(operands, inputs)), values)
+            known[node] = results if len(results) > 1 else results[0]
         elif node.op in ELEMENTWISE:
             known[node] = _elementwise(node.op, node.inputs[0].dtype)(*inputs)
         else:
@@ -159,38 +176,6 @@ def _pool(x: Any, *, shape: Any, kind: str, window: Window, **_: Any) -> Any:
     return _unfold(x, window, shape).sum(2)
 
 
-def _pool_grad(grad: Any, x: Any = None, *, shape: Any, window: Window, **_: Any) -> Any:
-    taps = paddle.arange(math.prod(window.size)).reshape([-1, 1, 1])
-    chosen = (
-        taps if x is None else _unfold(x, window, grad.shape, -math.inf).argmax(2, keepdim=True)
-    )
-    return _fold(grad.unsqueeze(2) * (chosen == taps).astype(grad.dtype), window, shape)
-
-
-def _weights(query: Any, key: Any, mask: Any, scale: float, causal: bool) -> Any:
-    scores = paddle.matmul(query, key, transpose_y=True) * scale
-    if causal:
-        scores = scores + paddle.triu(paddle.full(scores.shape[2:], -math.inf, scores.dtype), 1)
-    return F.softmax(scores if mask is None else scores + mask)
-
-
-def _attention(
-    q: Any, k: Any, v: Any, mask: Any = None, *, scale: float, causal: bool, **_: Any
-) -> Any:
-    return _weights(q, k, mask, scale, causal) @ v, None
-
-
-def _attention_grad(*inputs: Any, scale: float, causal: bool, **_: Any) -> Any:
-    grad, output, _statistics, query, key, value, *masks = inputs
-    weights = _weights(query, key, next(iter(masks), None), scale, causal)
-    centred = paddle.matmul(grad, value, transpose_y=True) - (grad * output).sum(-1, keepdim=True)
-    scores = weights * centred * scale
-    transposed = (
-        paddle.matmul(a, b, transpose_x=True) for a, b in ((scores, query), (weights, grad))
-    )
-    return scores @ key, *transposed
-
-
 _RULES: dict[str, Callable[..., Any]] = {
     "constant": lambda *, dtype, value, **_: paddle.to_tensor(value, dtype),
     "iota": lambda *, shape, **_: paddle.arange(shape[0]),
@@ -212,7 +197,4 @@ _RULES: dict[str, Callable[..., Any]] = {
     "conv_input_grad": _conv_input_grad,
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,
-    "pool_grad": _pool_grad,
-    "attention": _attention,
-    "attention_grad": _attention_grad,
 }

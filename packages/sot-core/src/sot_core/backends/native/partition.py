@@ -11,10 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sot_compiler import ir
-from sot_compiler.ir import Node
-from sot_compiler.ir.symbols import same
-from sot_compiler.schedule.indexing import estimate
-from sot_compiler.schedule.materialize import same_elements
+from sot_compiler.ir import Node, same_elements
+from sot_compiler.ir.symbols import estimate, same
 from sot_core.backends.native.uses import Uses
 from sot_core.ops import Draw, Lowered, Unlowerable, lower
 from sot_core.sir.graph import Graph, Statement, Value, leaves, made_dense

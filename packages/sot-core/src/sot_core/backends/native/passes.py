@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from sot_compiler import ir
 from sot_compiler.codegen.writer import generate
-from sot_compiler.ir import COMPARISONS, Node, topological
-from sot_compiler.passes import patterns
-from sot_compiler.passes.autodiff import gradients
-from sot_compiler.passes.rematerialize import choose_saved, inline_activations, read_by
-from sot_compiler.passes.simplify import simplify
+from sot_compiler.ir import Node
+from sot_compiler.options import Options
+from sot_compiler.passes import autodiff
+from sot_compiler.passes.pipeline import optimize
 from sot_compiler.schedule.fuse import fuse
 from sot_compiler.schedule.indexing import Buffer, View
 from sot_compiler.schedule.layout import Schedule
@@ -51,65 +50,56 @@ class Plan:
 
 
 def plan(run: Run) -> Plan:
-    sources = [*run.inputs.values(), *(draw.node for draw in run.draws)]
-    roots = [*run.outputs.values(), *run.writes.values(), *run.fallible]
-    trained = [
-        node
+    given = {
+        node: ir.placeholder(
+            node.shape,
+            node.dtype,
+            trained=not value.meta.stop_gradient,
+            learned=value.is_weight and not value.meta.stop_gradient,
+        )
         for value, node in run.inputs.items()
-        if run.differentiable and not value.meta.stop_gradient
-    ]
-    patterns.recognise_attention(roots, _dependents(roots, trained).__contains__)
-    derivative = _differentiate(run, sources, trained)
-
-    nodes = simplify([*roots, *(derivative.gradients if derivative else ())])
-    count = len(run.outputs) + len(run.writes)
-    results, grads = nodes[:count], nodes[len(roots) :]
-    checks = [node for node in topological(nodes[: len(roots)]) if node.op == "checked"]
-    patterns.merge_sums([*results, *checks, *grads])
-    patterns.transpose_products([*results, *checks, *grads])
-    if derivative is None:
-        return Plan(sources, _forward(run, sources, results, checks, [], ())[0])
-
-    read, draws = read_by(derivative.gradients, roots), {draw.node for draw in run.draws}
-    saved, direct, recomputed = choose_saved([*sources, *results, *checks], grads, read, draws)
-    # The backward pass gets nodes of its own, since each pass rewrites its nodes in place.
-    stand_ins = {node: ir.placeholder(node.shape, node.dtype) for node in saved}
-    twins = {node: stand_ins[node] for node in stand_ins.keys() - direct}
-    twins.update(zip(recomputed, simplify(recomputed, stand_ins.get)))
-    grads = simplify(grads, twins.get)
-    inline_activations(grads)
-    forward, views = _forward(run, sources, results, checks, saved, derivative.outputs)
-
-    places = {node: place for place, node in enumerate(sources)}
-    derivative.read = [places[node] for node in direct]
-    given = {node: _tensor(node) for node in (*direct, *derivative.seeds)}
-    outputs = [_tensor(node) for node in grads]
-    patterns.fold_epilogues(grads)
-    schedule = Schedule(given | dict(zip(stand_ins.values(), views)), list(zip(grads, outputs)))
-    backward = Pass([*given.values()], outputs, _calls(schedule), {view.buffer for view in outputs})
-    return Plan(sources, forward, backward, derivative)
-
-
-def _dependents(roots: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
-    """The nodes through which a gradient can flow to the sources."""
-    found = set(sources)
-    for node in topological(roots):
-        if node.op != "detach" and node.op not in COMPARISONS and not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found
-
-
-def _differentiate(run: Run, sources: Sequence[Node], trained: Sequence[Node]) -> Derivative | None:
-    live = _dependents([*run.outputs.values()], trained)
-    outputs = {
-        place: node
-        for place, (value, node) in enumerate(run.outputs.items())
-        if value in run.differentiable and node in live
     }
-    seeds = [ir.placeholder(node.shape, node.dtype) for node in outputs.values()]
-    found = dict(zip(trained, gradients([*outputs.values()], seeds, trained, quirks.conventions())))
-    grads = {p: grad for p, node in enumerate(sources) if (grad := found.get(node)) is not None}
-    return Derivative([*outputs], [*grads], seeds, [*grads.values()]) if grads else None
+    given |= {d.node: ir.placeholder(d.node.shape, d.node.dtype, drawn=True) for d in run.draws}
+    updates = tuple(
+        ([*given.values()][list(run.inputs).index(value)], new) for value, new in run.writes.items()
+    )
+    function = ir.Function(
+        tuple(given.values()), tuple(run.outputs.values()), updates, tuple(run.fallible)
+    )
+    function = function.with_roots(ir.substitute(function.roots, given))
+    wanted = [place for place, value in enumerate(run.outputs) if value in run.differentiable]
+    options = Options(quirks.conventions())
+    forward, backward, gradient, count = optimize(function, wanted, options)
+    sources = list(function.inputs)
+    own = len(run.outputs)
+    results = [*forward.outputs[:own], *(new for _, new in forward.updates)]
+    first, views = _forward(
+        run,
+        sources,
+        results,
+        forward.checks,
+        forward.outputs[own:],
+        gradient.seeded if gradient else (),
+    )
+    if not (backward and gradient):
+        return Plan(sources, first)
+    slopes, _ = autodiff.derivative(
+        function, gradient.seeded, gradient.reached, options.conventions
+    )
+    derivative = Derivative(
+        [*gradient.seeded],
+        [*gradient.reached],
+        [*slopes.inputs[len(sources) :]],
+        [*slopes.outputs],
+        [*gradient.read],
+    )
+    tensors = {node: _tensor(node) for node in backward.inputs[count:]}
+    outputs = [_tensor(node) for node in backward.outputs]
+    schedule = Schedule(
+        tensors | dict(zip(backward.inputs, views)), list(zip(backward.outputs, outputs))
+    )
+    second = Pass([*tensors.values()], outputs, _calls(schedule), {view.buffer for view in outputs})
+    return Plan(sources, first, second, derivative)
 
 
 def _forward(
@@ -125,7 +115,6 @@ def _forward(
     outputs = [_tensor(node) for node in results[: len(run.outputs)]]
     updates = [View.allocate(node.shape, node.dtype) for node in results[len(run.outputs) :]]
     copies = {node: View.allocate(node.shape, node.dtype) for node in saved if node in given}
-    patterns.fold_epilogues([*results, *checks, *saved])
     schedule = Schedule(
         given,
         [*zip(results, (*outputs, *updates)), *copies.items()],
@@ -138,7 +127,7 @@ def _forward(
     write_back = Schedule({}, [])
     for value, view in zip(run.writes, updates):
         view.buffer.home = "pending"
-        write_back.copy(view, given[run.inputs[value]])
+        write_back.copy(view, [*given.values()][list(run.inputs).index(value)])
     leaves = {
         outputs[place].buffer
         for place, value in enumerate(run.outputs)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sot_compiler.ir import item_bytes
 from sot_compiler.ir.symbols import Expr, Number, hint
 from sot_compiler.schedule import memory as arena
-from sot_compiler.schedule.indexing import ITEM_BYTES, Buffer
+from sot_compiler.schedule.indexing import Buffer
 from sot_compiler.schedule.steps import Call
 from sot_compiler.toolchain.units import Build
 from sot_core.backends.native import _call, tensors
@@ -107,7 +108,7 @@ class _Table:
     def _step(self, call: Call) -> list[Any]:
         words: list[Any] = [call.count, call.cycles, len(call.pointers), len(call.numbers)]
         for buffer, offset in call.pointers:
-            offset = offset * ITEM_BYTES[buffer.dtype]
+            offset = offset * item_bytes(buffer.dtype)
             if buffer.home == "tensor":
                 words += [self._bases[buffer], offset]
             else:

@@ -15,7 +15,7 @@ import paddle
 from paddle import _C_ops
 from paddle.base import core, libpaddle
 
-from sot_compiler.schedule.indexing import ITEM_BYTES
+from sot_compiler.ir import DTYPES, item_bytes
 from sot_core.backends.native import _call
 from sot_core.ops.dtypes import dtype_name
 
@@ -57,7 +57,13 @@ def description(
 ) -> list[Any]:
     """The words of a ``Description`` (see extension.h)."""
     flags = int(is_written), int(needs_gradient)
-    return [_DTYPE_NUMBERS[dtype], ITEM_BYTES.get(dtype, 0), *flags, len(shape), *shape]
+    return [
+        _DTYPE_NUMBERS[dtype],
+        item_bytes(dtype) if dtype in DTYPES else 0,
+        *flags,
+        len(shape),
+        *shape,
+    ]
 
 
 def block_description(size: Any) -> list[Any]:

@@ -10,10 +10,9 @@ import paddle
 from paddle import _C_ops
 
 from sot_compiler import ir
-from sot_compiler.ir import Node, cast, reduce, require, where, with_gradient
+from sot_compiler.ir import Node, cast, reduce, require, sum_to, where, with_gradient
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import same
-from sot_compiler.passes.autodiff import sum_to
 from sot_core.ops import quirks
 from sot_core.ops.rules.arguments import along, axis_of, dtype_or, listed, number, resized
 from sot_core.ops.rules.arithmetic import clamp, scale

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from sot_compiler import ir
-from sot_compiler.ir import FLOATS, Node, cast, constant, require, where, with_gradient
+from sot_compiler.ir import FLOATS, Node, cast, constant, require, sum_to, where, with_gradient
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import Expr, hint
-from sot_compiler.passes.autodiff import sum_to
 from sot_core.ops import quirks
 from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.rules.arguments import (

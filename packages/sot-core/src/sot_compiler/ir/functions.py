@@ -1,0 +1,104 @@
+"""Functions, which are what passes take and give, and the one way to rewrite their nodes."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sot_compiler.ir.nodes import Node, topological
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    updates: tuple[tuple[Node, Node], ...] = ()
+    """Its state: inputs, each with the contents that it is left with."""
+    checks: tuple[Node, ...] = ()
+    """Work that may fail, and so is done even if nothing uses it."""
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.outputs, *(new for _, new in self.updates), *self.checks]
+
+    def with_roots(self, roots: Sequence[Node]) -> Function:
+        """The function with other nodes in the places of its ``roots``."""
+        outputs, results = len(self.outputs), len(self.outputs) + len(self.updates)
+        updates = zip((target for target, _ in self.updates), roots[outputs:results])
+        return Function(self.inputs, tuple(roots[:outputs]), tuple(updates), tuple(roots[results:]))
+
+    def __call__(self, *arguments: Node) -> list[Node]:
+        """The outputs, inlined."""
+        return substitute(self.outputs, dict(zip(self.inputs, arguments)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a flat list, since pickle would follow a deep graph by recursion."""
+        nodes = topological([*self.inputs, *self.roots])
+        place = {node: number for number, node in enumerate(nodes)}
+        rows = [
+            (node.op, [place[each] for each in node.inputs], node.shape, node.dtype, {**node.attrs})
+            for node in nodes
+        ]
+        parts = self.inputs, self.outputs, [*sum(self.updates, ())], self.checks
+        return _from_rows, (rows, [[place[node] for node in part] for part in parts])
+
+
+def _from_rows(rows: Sequence[Any], parts: Sequence[Sequence[int]]) -> Function:
+    nodes: list[Node] = []
+    for op, operands, shape, dtype, attrs in rows:
+        nodes.append(Node(op, [nodes[place] for place in operands], shape, dtype, **attrs))
+    inputs, outputs, pairs, checks = (tuple(nodes[place] for place in part) for part in parts)
+    return Function(inputs, outputs, tuple(zip(pairs[::2], pairs[1::2])), checks)
+
+
+def substitute(roots: Iterable[Node], given: Mapping[Node, Node]) -> list[Node]:
+    """The roots with each given node in the place of its key. The given nodes stay as they are."""
+    roots, new = list(roots), dict(given)
+    for node in topological(roots, given):
+        new[node] = _rebuilt(node, new)
+    return [new[root] for root in roots]
+
+
+def rewrite(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """Like ``substitute``, for replacements that are made of nodes which may be replaced too.
+
+    So a pass looks at the graph as it is, says what each node should become, and calls this once.
+    """
+    roots = list(roots)
+    new: dict[Node, Node] = {}
+    pending = roots[::-1] if replacements else []
+    while pending:
+        node = pending[-1]
+        parts = [replacements[node]] if node in replacements else node.inputs
+        if missing := [part for part in reversed(parts) if part not in new]:
+            pending += missing
+        elif pending.pop() not in new:
+            new[node] = new[parts[0]] if node in replacements else _rebuilt(node, new)
+    return [new.get(root, root) for root in roots]
+
+
+def _rebuilt(node: Node, new: Mapping[Node, Node]) -> Node:
+    inputs = tuple(new[each] for each in node.inputs)
+    return node if inputs == node.inputs else node.with_inputs(inputs)
+
+
+class Users:
+    """Who reads each node beneath some roots. ``None`` stands for whoever asked for a root."""
+
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self.nodes = topological(roots)
+        self._users: dict[Node, list[Node | None]] = collections.defaultdict(list)
+        for root in roots:
+            self._users[root].append(None)
+        for node in self.nodes:
+            for each in node.inputs:
+                self._users[each].append(node)
+
+    def __getitem__(self, node: Node) -> list[Node | None]:
+        return self._users[node]
+
+    def only(self, node: Node) -> Node | None:
+        users = self._users[node]
+        return users[0] if len(users) == 1 else None

@@ -1,0 +1,85 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sot_compiler.ir import Function, Node, topological, verify
+from sot_compiler.options import Options
+from sot_compiler.passes import autodiff, rematerialize
+from sot_compiler.passes.attention import fuse_attention
+from sot_compiler.passes.epilogues import fold_epilogues
+from sot_compiler.passes.simplify import simplify
+from sot_compiler.passes.sums import merge_sums, transpose_products
+
+
+class Gradient(NamedTuple):
+    """What a backward pass takes and gives, as places among the function's inputs and outputs."""
+
+    seeded: Sequence[int]
+    """The outputs whose gradients it takes."""
+    read: Sequence[int]
+    """The inputs that it reads where they are."""
+    reached: Sequence[int]
+    """The inputs whose gradients it gives."""
+
+
+class Optimized(NamedTuple):
+    """The last ``saved`` outputs of the forward pass are the first inputs of the backward pass."""
+
+    forward: Function
+    backward: Function | None = None
+    gradient: Gradient | None = None
+    saved: int = 0
+
+
+def optimize(function: Function, differentiable: Sequence[int], options: Options) -> Optimized:
+    """With a backward pass, if those outputs depend on inputs that are ``trained``."""
+    trained = [place for place, node in enumerate(function.inputs) if node.attrs.get("trained")]
+    live = autodiff.dependents(function.roots, [function.inputs[place] for place in trained])
+    seeded = [place for place in differentiable if function.outputs[place] in live]
+    function = _apply(lambda roots: fuse_attention(roots, live if seeded else ()), _valid(function))
+    derivative, reached = autodiff.derivative(function, seeded, trained, options.conventions)
+    if not reached:
+        function = _simplified(function, trains=bool(function.updates))
+        return Optimized(_for_kernels(function, options))
+
+    read = rematerialize.read_by(derivative.outputs, function.roots)
+    outputs = *function.outputs, *derivative.outputs
+    joint = _valid(dataclasses.replace(function, inputs=derivative.inputs, outputs=outputs))
+    joint = _simplified(joint, trains=True, gradients=len(reached))
+    forward, backward = map(_valid, rematerialize.split(joint, len(reached), len(seeded), read))
+    places = {node: place for place, node in enumerate(function.inputs)}
+    return Optimized(
+        _for_kernels(forward, options),
+        _for_kernels(backward, options),
+        Gradient(seeded, [places[node] for node in backward.inputs if node in places], reached),
+        len(forward.outputs) - len(function.outputs),
+    )
+
+
+def _simplified(function: Function, *, trains: bool, gradients: int = 0) -> Function:
+    """Afterwards, its checks are the "checked" nodes of all but the gradients."""
+    function = _apply(simplify, function)
+    own = dataclasses.replace(function, outputs=function.outputs[: -gradients or None])
+    checks = tuple(node for node in topological(own.roots) if node.op == "checked")
+    function = dataclasses.replace(function, checks=checks)
+    function = _apply(lambda roots: merge_sums(roots, trains=trains), function)
+    return _apply(transpose_products, function)
+
+
+def _for_kernels(function: Function, options: Options) -> Function:
+    return _apply(fold_epilogues, function)
+
+
+def _apply(rewrite: Callable[[Sequence[Node]], Sequence[Node]], function: Function) -> Function:
+    return _valid(function.with_roots(rewrite(function.roots)))
+
+
+def _valid(function: Function) -> Function:
+    if os.environ.get("SOT_VERIFY_IR"):
+        verify(function)
+    return function
