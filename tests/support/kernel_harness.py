@@ -1,9 +1,12 @@
 """Runs calls of the hand-written kernels on NumPy arrays."""
 
+import contextlib
 import ctypes
 import os
+import shutil
 from unittest import mock
 
+import arm_harness
 import numpy as np
 import paddle
 import pytest
@@ -14,25 +17,46 @@ from sot_compiler.kernels.calls import Epilogue, Operand
 
 GUARD = 64
 GUARD_VALUE = 12345
+# Flags and threads. A width runs the portable code, in the tiles of the processors that have it.
+MACHINES = {
+    "native": ("", 1),
+    "threads": ("", 3),
+    "64-bytes": ("-DSOT_VECTOR_BYTES=64", 2),
+    "16-bytes": ("-DSOT_VECTOR_BYTES=16", 1),
+    "clang": ("", 1),
+    "neon": ("", 2),
+}
+
+
+@contextlib.contextmanager
+def running_on(name):
+    """Programs meanwhile run on one of ``MACHINES``."""
+    compiler, flags, threads = os.environ.get("CC", ""), *MACHINES[name]
+    if name == "neon" and not arm_harness.IS_AVAILABLE:
+        pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
+    if name == "clang" and not (compiler := shutil.which("clang")):
+        pytest.skip("clang is not installed")
+    command = f"{compiler or 'cc'} {flags}" if flags else compiler
+    with (
+        mock.patch.dict(os.environ, CC=command),
+        mock.patch.object(Program, "is_emulated", name == "neon"),
+    ):
+        paddle.base.core.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            paddle.base.core.set_num_threads(1)
 
 
 @pytest.fixture(
     params=[
-        pytest.param((None, 1), id="native"),
-        pytest.param((None, 3), id="threads"),
-        # Other widths than the processor's run the portable code, with other tile sizes.
-        pytest.param((64, 2), id="64-bytes", marks=pytest.mark.slow),
-        pytest.param((16, 1), id="16-bytes", marks=pytest.mark.slow),
+        pytest.param(name, marks=() if name in ("native", "threads") else pytest.mark.slow)
+        for name in MACHINES
     ]
 )
 def machine(request):
-    width, threads = request.param
-    command = os.environ.get("CC") or "cc"
-    wanted = f"{command} -DSOT_VECTOR_BYTES={width}" if width else os.environ.get("CC", "")
-    with mock.patch.dict(os.environ, CC=wanted):
-        paddle.base.core.set_num_threads(threads)
+    with running_on(request.param):
         yield
-        paddle.base.core.set_num_threads(1)
 
 
 def channels_last(array):
@@ -41,6 +65,8 @@ def channels_last(array):
 
 class Program:
     """Collects many calls, so that one run of the compiler serves them all."""
+
+    is_emulated = False
 
     def __init__(self, symbolic=False):
         self.arrays, self.sizes, self.calls = [], [], []
@@ -127,11 +153,14 @@ class Program:
         """Returns a function that makes the calls, and returns 0 if all succeeded."""
         calls = "\n".join(call.code for call in self.calls)
         source = f"""
+            #include "vmath.h"
             SOT_EXPORT int run(void **pointers, const int64_t *sizes) {{
                 {calls}
                 return 0;
             }}"""
         kernels = frozenset().union(*(call.routines for call in self.calls))
+        if self.is_emulated:
+            return lambda: arm_harness.run(source, kernels, self.arrays, self.sizes)
         run = toolchain.submit(source, kernels).result().run
         pointers = (ctypes.c_void_p * len(self.arrays))(*(a.ctypes.data for a in self.arrays))
         sizes = (ctypes.c_int64 * len(self.sizes))(*self.sizes)

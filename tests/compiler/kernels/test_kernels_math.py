@@ -1,11 +1,10 @@
-import ctypes
 import math
 
 import numpy as np
 import pytest
-from kernel_harness import machine  # noqa: F401
+from kernel_harness import Program, machine  # noqa: F401
 
-from sot_compiler import toolchain
+from sot_compiler.kernels.calls import Code
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
 
@@ -37,19 +36,16 @@ EDGES = np.float32([*EDGES, *(-np.float32(EDGES))])
 
 
 def evaluate(name, x, y):
-    calls = {name: f"vf_{name}(a)" for name in FUNCTIONS} | {"pow": "vf_pow(a, b)"}
-    source = '#include "vmath.h"\n' + "".join(
-        f"""SOT_EXPORT void run_{name}(float *out, float *x, float *y, int count) {{
-            for (int i = 0; i < count; i += VF) {{
-                int n = count - i < VF ? count - i : VF;
-                vf a = vf_load_n(x + i, n), b = vf_load_n(y + i, n);
-                vf_store_n(out + i, {call}, n);
-            }}
-        }}"""
-        for name, call in calls.items()
-    )
-    out, library = np.empty_like(x), toolchain.submit(source).result()
-    library[f"run_{name}"](*(ctypes.c_void_p(array.ctypes.data) for array in (out, x, y)), len(x))
+    program, out = Program(), np.empty_like(x)
+    program.sizes.append(len(x))
+    to, first, second = (f"(float *){program.pointer(array)} + i" for array in (out, x, y))
+    code = f"""for (int i = 0; i < sizes[0]; i += VF) {{
+        int n = sizes[0] - i < VF ? sizes[0] - i : VF;
+        vf a = vf_load_n({first}, n), b = vf_load_n({second}, n);
+        vf_store_n({to}, vf_{name}({"a, b" if name == "pow" else "a"}), n);
+    }}"""
+    program.add(Code(code, frozenset()))
+    assert program.build()() == 0
     return out
 
 

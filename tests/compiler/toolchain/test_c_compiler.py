@@ -108,10 +108,14 @@ def test_cc_may_have_a_launcher_arguments_and_spaces(shop):
     assert shop.answer(SOURCE.replace("42", "ANSWER")) == 43
 
 
-def test_a_compiler_that_does_not_know_the_processor_flag_still_serves(shop):
-    refuse = 'case "$*" in *=native*) echo "unknown -march or -mcpu" >&2; exit 1;; esac'
-    shop.compile_with(always=refuse)
-    assert shop.answer() == 42
+@pytest.mark.parametrize(
+    ("macros", "name"),
+    [("-U__clang__ -D__GNUC__=8", "gcc 8"), ("-D__clang__ -D__clang_major__=9", "clang 9")],
+)
+def test_an_old_compiler_is_refused_in_one_line(shop, macros, name):
+    shop.compile_with(always=f'set -- -w {macros} "$@"')
+    with pytest.raises(BuildError, match=rf"^{name} is too old\. Set CC to gcc 9 or clang 10.*$"):
+        shop.answer()
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")

@@ -35,6 +35,10 @@ typedef struct {
     /* The calling thread's buffer for the slot, valid until it asks again; NULL without memory. */
     void *(*scratch)(enum sot_slot slot, int64_t bytes);
     int64_t level2_bytes;
+    /* In place of Paddle's count, from now on. 0 is one for each core that the process may use. */
+    void (*set_threads)(int count);
+    /* Call it after a run, with no scratch memory in use. Frees what is large and lies idle. */
+    void (*trim)(void);
 } sot_services;
 
 SOT_EXPORT const sot_services *sot_runtime;

@@ -68,9 +68,7 @@ SOT_INLINE real *scratch(enum sot_slot slot, int64_t count) {
 
 /* Keeps the compiler from loading a vector again for each of its uses. */
 SOT_INLINE vec in_register(vec v) {
-#if defined(SOT_AVX512) || defined(SOT_AVX2)
-    __asm__("" : "+v"(v));
-#endif
+    SOT_IN_REGISTER(v);
     return v;
 }
 

@@ -37,7 +37,7 @@ class Routine:
     def flags(self) -> tuple[str, ...]:
         # Routines already sum in an order of their own, so they may also fuse a * b + c.
         defines = (f"-DSOT_{variant.upper()}" for variant in self.variants)
-        return ("-ffp-contract=fast", "-pthread", *defines)
+        return ("-ffp-contract=fast", "-pthread", "-D_GNU_SOURCE", *defines)
 
 
 THREADS = Routine("threads")

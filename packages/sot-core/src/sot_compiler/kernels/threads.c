@@ -12,15 +12,29 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "cores.h"
 #include "kernels.h"
 
 enum { MAX_THREADS = 256, PIECES_PER_THREAD = 4, ALIGNMENT = 64 };
 /* Long enough to bridge the Python between two graphs, short enough to leave Paddle the cores. */
 enum { SPIN_NANOSECONDS = 500000 };
+/* A large scratch buffer is freed after so many runs in a row that needed less than half of it. */
+enum { LARGE_BYTES = 4 << 20, IDLE_RUNS = 4 };
 
 /* Set by the toolchain: the function that gives Paddle's count, or else a fixed count. */
 SOT_EXPORT int (*sot_ask_thread_count)(void);
 SOT_EXPORT int sot_fixed_thread_count = 1;
+static atomic_int chosen_thread_count; /* Overrides both, unless it is 0. */
+static int quota;
+
+typedef struct {
+    void *data;
+    int64_t bytes;
+    int idle_runs;
+} buffer;
+
+static pthread_key_t buffers_key;
+static buffer worker_buffers[MAX_THREADS][SOT_SLOTS];
 
 static struct {
     atomic_int taken; /* By the one caller that the pool serves at a time. */
@@ -28,7 +42,7 @@ static struct {
     sot_body *body;
     void *context;
     int64_t count, pieces;
-    atomic_int threads, sleepers;
+    atomic_int threads, sleepers, holds_large_buffers;
     atomic_uint round;
     _Alignas(ALIGNMENT) atomic_int unfinished;
     struct {
@@ -38,15 +52,7 @@ static struct {
 
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake_up = PTHREAD_COND_INITIALIZER;
-static _Thread_local int in_loop;
-
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
+static _Thread_local int in_loop, worker_number;
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -71,7 +77,7 @@ static void run_pieces(int self, int threads) {
 
 static void await_round_after(unsigned round, int spin) {
     for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; spin && nanoseconds() < end;) {
-        for (int i = 0; i < 256; i++, relax())
+        for (int i = 0; i < 256; i++, sot_relax())
             if (atomic_load(&pool.round) != round) return;
         sched_yield();
     }
@@ -84,7 +90,7 @@ static void await_round_after(unsigned round, int spin) {
 
 static void *work(void *argument) {
     int self = (int)(intptr_t)argument;
-    in_loop = 1;
+    in_loop = 1, worker_number = self;
     for (;;) {
         unsigned round = atomic_load(&pool.round);
         int threads = atomic_load(&pool.threads);
@@ -96,11 +102,17 @@ static void *work(void *argument) {
 
 /* If a thread cannot be started, the others take its pieces. */
 static void start_workers(int count) {
+#ifdef __linux__
+    const cpu_set_t cpus = allowed_cpus();
+#endif
     sigset_t all, before;
     sigfillset(&all); /* Signals are for Python's threads. */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (pthread_t thread; pool.workers < count; pool.workers++) {
         if (pthread_create(&thread, NULL, work, (void *)(intptr_t)(pool.workers + 1))) break;
+#ifdef __linux__
+        pthread_setaffinity_np(thread, sizeof cpus, &cpus);
+#endif
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -108,8 +120,17 @@ static void start_workers(int count) {
 
 static int thread_count(void) {
     if (in_loop) return 1;
-    int count = sot_ask_thread_count ? sot_ask_thread_count() : sot_fixed_thread_count;
+    int count = atomic_load_explicit(&chosen_thread_count, memory_order_relaxed);
+    if (!count) {
+        count = sot_ask_thread_count ? sot_ask_thread_count() : sot_fixed_thread_count;
+        if (count > quota) count = quota; /* Threads that spin would use it up. */
+    }
     return count < 1 ? 1 : count > MAX_THREADS ? MAX_THREADS : count;
+}
+
+static void set_threads(int count) {
+    if (count < 1) count = cpu_count() < quota ? cpu_count() : quota;
+    atomic_store(&chosen_thread_count, count);
 }
 
 static void parallel(int64_t count, sot_body *body, void *context) {
@@ -135,31 +156,21 @@ static void parallel(int64_t count, sot_body *body, void *context) {
     in_loop = 1;
     run_pieces(0, threads);
     in_loop = 0;
-    for (unsigned spins = 1; atomic_load(&pool.unfinished); spins++, relax())
+    for (unsigned spins = 1; atomic_load(&pool.unfinished); spins++, sot_relax())
         if (spins % 1024 == 0) sched_yield();
     atomic_store(&pool.taken, 0);
 }
 
 static void forget_workers(void) {
     __builtin_memset(&pool, 0, sizeof pool);
+    __builtin_memset(worker_buffers, 0, sizeof worker_buffers); /* One may have been changing. */
     sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     wake_up = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }
 
-typedef struct {
-    void *data;
-    int64_t bytes;
-} buffer;
-
-static pthread_key_t buffers_key;
-
-static void free_buffers(void *buffers) {
-    for (int slot = 0; slot < SOT_SLOTS; slot++) free(((buffer *)buffers)[slot].data);
-    free(buffers);
-}
-
 static void *scratch(enum sot_slot slot, int64_t bytes) {
-    buffer *buffers = pthread_getspecific(buffers_key);
+    buffer *buffers =
+        worker_number ? worker_buffers[worker_number] : pthread_getspecific(buffers_key);
     if (!buffers) {
         if (!(buffers = calloc(SOT_SLOTS, sizeof *buffers))) return NULL;
         pthread_setspecific(buffers_key, buffers);
@@ -170,12 +181,45 @@ static void *scratch(enum sot_slot slot, int64_t bytes) {
         *held = (buffer){NULL, bytes ? bytes : 1};
         if (posix_memalign(&held->data, ALIGNMENT, held->bytes)) held->data = NULL;
     }
+    if (bytes >= held->bytes / 2) held->idle_runs = 0;
+    if (held->bytes > LARGE_BYTES && worker_number) atomic_store(&pool.holds_large_buffers, 1);
     return held->data;
 }
 
-SOT_EXPORT sot_services sot_entry = {thread_count, parallel, scratch, 512 << 10};
+/* Returns whether a large buffer is left. */
+static int trim_buffers(buffer *buffers) {
+    int is_left = 0;
+    for (buffer *held = buffers; buffers && held != buffers + SOT_SLOTS; held++) {
+        if (held->bytes <= LARGE_BYTES) continue;
+        if (++held->idle_runs <= IDLE_RUNS) {
+            is_left = 1;
+            continue;
+        }
+        free(held->data);
+        *held = (buffer){0};
+    }
+    return is_left;
+}
+
+static void trim(void) {
+    trim_buffers(pthread_getspecific(buffers_key));
+    /* Workers touch their buffers only while a caller has the pool. */
+    if (!atomic_load(&pool.holds_large_buffers) || atomic_exchange(&pool.taken, 1)) return;
+    int is_left = 0;
+    for (int i = 1; i <= pool.workers; i++) is_left |= trim_buffers(worker_buffers[i]);
+    atomic_store(&pool.holds_large_buffers, is_left);
+    atomic_store(&pool.taken, 0);
+}
+
+static void free_buffers(void *buffers) {
+    for (int slot = 0; slot < SOT_SLOTS; slot++) free(((buffer *)buffers)[slot].data);
+    free(buffers);
+}
+
+SOT_EXPORT sot_services sot_entry = {thread_count, parallel, scratch, 512 << 10, set_threads, trim};
 
 __attribute__((constructor)) static void initialise(void) {
+    quota = cpu_quota();
     pthread_key_create(&buffers_key, free_buffers);
     pthread_atfork(NULL, NULL, forget_workers);
 #ifdef _SC_LEVEL2_CACHE_SIZE

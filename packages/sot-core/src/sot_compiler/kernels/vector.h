@@ -1,119 +1,24 @@
-/* Vector types of the widest width the processor has, and what C's operators lack for them.
+/* Vectors of the widest width that the target has, and what C's operators lack for them.
  *
- * immintrin.h takes longer to parse than most kernels take to compile, so the few instructions
- * that need naming are reached through builtins. Every function has a portable form as well.
+ * A header in arch/ defines SOT_VECTOR_BYTES, SOT_REGISTERS and the few operations that need an
+ * instruction named. arch/generic.h says what each does. All else is built on those, here.
  */
 #ifndef SOT_VECTOR_H
 #define SOT_VECTOR_H
 
-#include <stddef.h>
-#include <stdint.h>
-
-#define SOT_EXPORT __attribute__((visibility("default")))
-#define SOT_INLINE static inline __attribute__((always_inline))
-/* Given a count, clang unrolls before it inlines, and then keeps a tile's sums in memory. */
-#if defined(__clang__)
-#define SOT_UNROLL _Pragma("clang loop unroll(full)")
+#if defined(SOT_VECTOR_BYTES) /* Tests choose a width, to run any tile's shape on any processor. */
+#include "arch/generic.h"
+#elif defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512VL__)
+#include "arch/avx512.h"
+#elif defined(__AVX2__) && defined(__FMA__)
+#include "arch/avx2.h"
+#elif defined(__aarch64__) && defined(__ARM_NEON)
+#include "arch/neon.h"
 #else
-#define SOT_UNROLL _Pragma("GCC unroll 16")
+#include "arch/generic.h"
 #endif
 
-#ifndef SOT_VECTOR_BYTES
-#if defined(__AVX512F__)
-#define SOT_VECTOR_BYTES 64
-#elif defined(__AVX2__)
-#define SOT_VECTOR_BYTES 32
-#else
-#define SOT_VECTOR_BYTES 16
-#endif
-#endif
-
-#if SOT_VECTOR_BYTES == 64 || defined(__aarch64__)
-#define SOT_REGISTERS 32
-#else
-#define SOT_REGISTERS 16
-#endif
-
-#if SOT_VECTOR_BYTES == 64 && defined(__AVX512F__)
-#define SOT_AVX512
-#elif SOT_VECTOR_BYTES == 32 && defined(__AVX2__) && defined(__FMA__)
-#define SOT_AVX2
-#endif
-
-#define VF (SOT_VECTOR_BYTES / 4)
-#define VD (SOT_VECTOR_BYTES / 8)
-
-typedef float vf __attribute__((vector_size(SOT_VECTOR_BYTES)));
-typedef int32_t vi __attribute__((vector_size(SOT_VECTOR_BYTES)));
-typedef uint32_t vu __attribute__((vector_size(SOT_VECTOR_BYTES)));
-typedef double vd __attribute__((vector_size(SOT_VECTOR_BYTES)));
-typedef int64_t vl __attribute__((vector_size(SOT_VECTOR_BYTES)));
-
-/* VF_LANES(f, x) is f(0, x), f(1, x), ... for each lane. */
-#define SOT_LANES_2(f, x, i) f(i, x), f(i + 1, x)
-#define SOT_LANES_4(f, x, i) SOT_LANES_2(f, x, i), SOT_LANES_2(f, x, i + 2)
-#define SOT_LANES_8(f, x, i) SOT_LANES_4(f, x, i), SOT_LANES_4(f, x, i + 4)
-#if VF == 16
-#define VF_LANES(f, x) SOT_LANES_8(f, x, 0), SOT_LANES_8(f, x, 8)
-#define VD_LANES(f, x) SOT_LANES_8(f, x, 0)
-#elif VF == 8
-#define VF_LANES(f, x) SOT_LANES_8(f, x, 0)
-#define VD_LANES(f, x) SOT_LANES_4(f, x, 0)
-#else
-#define VF_LANES(f, x) SOT_LANES_4(f, x, 0)
-#define VD_LANES(f, x) SOT_LANES_2(f, x, 0)
-#endif
-
-/* Lane i of the result is lane index(i, x) of a followed by b. */
-#if defined(__clang__)
-#define VF_SHUFFLE(a, b, index, x) __builtin_shufflevector(a, b, VF_LANES(index, x))
-#define VD_SHUFFLE(a, b, index, x) __builtin_shufflevector(a, b, VD_LANES(index, x))
-#else
-#define VF_SHUFFLE(a, b, index, x) __builtin_shuffle(a, b, (vi){VF_LANES(index, x)})
-#define VD_SHUFFLE(a, b, index, x) __builtin_shuffle(a, b, (vl){VD_LANES(index, x)})
-#endif
-
-#define SOT_LANE_SAME(i, x) (x)
-#define SOT_LANE_XOR(i, x) ((i) ^ (x))
-#define SOT_LANE_STRIDED(i, p) (p)[(i) * stride]
-
-SOT_INLINE vi vi_iota(void) { return (vi){VF_LANES(SOT_LANE_XOR, 0)}; }
 SOT_INLINE vf vf_from_vi(vi v) { return __builtin_convertvector(v, vf); }
-
-/* The first n 32-bit words, n <= VF. Memory beyond them is not touched. */
-SOT_INLINE vf sot_load_words(const void *p, int n) {
-#if defined(SOT_AVX512)
-    return __builtin_ia32_loadups512_mask(p, (vf){0}, (uint16_t)((1u << n) - 1));
-#elif defined(SOT_AVX2)
-    return __builtin_ia32_maskloadps256(p, vi_iota() < n);
-#else
-    vf v = {0};
-    __builtin_memcpy(&v, p, (size_t)n * 4);
-    return v;
-#endif
-}
-
-SOT_INLINE void sot_store_words(void *p, vf v, int n) {
-#if defined(SOT_AVX512)
-    __builtin_ia32_storeups512_mask(p, v, (uint16_t)((1u << n) - 1));
-#elif defined(SOT_AVX2)
-    __builtin_ia32_maskstoreps256(p, vi_iota() < n, v);
-#else
-    __builtin_memcpy(p, &v, (size_t)n * 4);
-#endif
-}
-
-SOT_INLINE int vi_any(vi mask) {
-#if defined(SOT_AVX512)
-    return __builtin_ia32_cmpd512_mask(mask, (vi){0}, 4 /* not equal */, 0xffff) != 0;
-#elif defined(SOT_AVX2)
-    return __builtin_ia32_movmskps256((vf)mask) != 0;
-#else
-    int32_t any = 0;
-    for (int i = 0; i < VF; i++) any |= mask[i];
-    return any != 0;
-#endif
-}
 
 /* Leaves `combine` of all lanes in every lane of v. */
 #define SOT_FOLD(v, W, combine)                                        \
@@ -147,50 +52,7 @@ SOT_DEFINE_BASICS(vd, double, vl, VD_LANES)
 SOT_DEFINE_BASICS(vl, int64_t, vl, VD_LANES)
 
 SOT_INLINE float vf_sum(vf v) { SOT_FOLD(v, VF, SOT_ADD); return v[0]; }
-
-/* max is `a > b ? a : b` and min is `a < b ? a : b`, so a NaN in b comes through. */
-#if defined(SOT_AVX512) || defined(SOT_AVX2)
-#define SOT_DEFINE_ORDER(T, Mask, suffix, sqrt)                            \
-    SOT_INLINE T T##_max(T a, T b) {                                       \
-        T r;                                                               \
-        __asm__("vmax" suffix " %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));   \
-        return r;                                                          \
-    }                                                                      \
-    SOT_INLINE T T##_min(T a, T b) {                                       \
-        T r;                                                               \
-        __asm__("vmin" suffix " %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));   \
-        return r;                                                          \
-    }                                                                      \
-    SOT_INLINE T T##_sqrt(T a) {                                           \
-        T r;                                                               \
-        __asm__("vsqrt" suffix " %1, %0" : "=v"(r) : "v"(a));              \
-        return r;                                                          \
-    }
-#else
-#define SOT_DEFINE_ORDER(T, Mask, suffix, sqrt)                                   \
-    SOT_INLINE T T##_max(T a, T b) { return T##_select((Mask)(a > b), a, b); }    \
-    SOT_INLINE T T##_min(T a, T b) { return T##_select((Mask)(a < b), a, b); }    \
-    SOT_INLINE T T##_sqrt(T a) {                                                  \
-        for (size_t i = 0; i < sizeof a / sizeof a[0]; i++) a[i] = sqrt(a[i]);    \
-        return a;                                                                 \
-    }
-#endif
-
-SOT_DEFINE_ORDER(vf, vi, "ps", __builtin_sqrtf)
-SOT_DEFINE_ORDER(vd, vl, "pd", __builtin_sqrt)
-
 SOT_INLINE float vf_max_lane(vf v) { SOT_FOLD(v, VF, vf_max); return v[0]; }
-
-#if defined(SOT_AVX512)
-SOT_INLINE vf vf_fma(vf a, vf b, vf c) { return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4); }
-SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4); }
-#elif defined(SOT_AVX2)
-SOT_INLINE vf vf_fma(vf a, vf b, vf c) { return __builtin_ia32_vfmaddps256(a, b, c); }
-SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return __builtin_ia32_vfmaddpd256(a, b, c); }
-#else
-SOT_INLINE vf vf_fma(vf a, vf b, vf c) { return a * b + c; }
-SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return a * b + c; }
-#endif
 
 SOT_INLINE vf vf_abs(vf v) { return (vf)((vi)v & INT32_MAX); }
 SOT_INLINE vf vf_copysign(vf v, vf sign) { return (vf)((vi)vf_abs(v) | ((vi)sign & INT32_MIN)); }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
@@ -11,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sot_compiler.kernels import routines
-from sot_compiler.toolchain import processes
+from sot_compiler.toolchain import processes, targets
 from sot_compiler.toolchain.processes import BuildError
+from sot_compiler.toolchain.targets import Target
 
 COMPILE_SECONDS = 300.0
 PROBE_SECONDS = 30.0
@@ -24,15 +26,16 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-tree-vectorize"),
     *("-fwrapv", "-fno-strict-aliasing", "-Werror=implicit-function-declaration"),
 )
-_PROCESSOR_FLAGS = (("-march=native",), ("-mcpu=native",), ())
+_OLDEST = {"gcc": 9, "clang": 10}
 
 
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
+    target: Target
     vector_bytes: int
     fingerprint: str
-    """Covers all that decides what a source compiles to: compiler, flags, processor and headers."""
+    """Covers all that decides what a source compiles to: compiler, flags, target and headers."""
 
     def compile(self, source: str, flags: Sequence[str] = ()) -> bytes:
         """Returns the contents of a shared library."""
@@ -41,22 +44,25 @@ class Compiler:
         return processes.run([*self.command, *arguments], files, "unit.so", COMPILE_SECONDS)
 
 
-def find_compiler(setting: str) -> Compiler:
-    """Returns the compiler that ``CC`` names, or the system's if it is empty."""
-    words = _command_words(setting)
-    # A launcher such as ccache keeps its compiler next to it, and the user's flags override ours.
-    first_flag = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
-    program, user_flags = words[:first_flag], words[first_flag:]
-    names_processor = any(flag.startswith(("-march=", "-mcpu=")) for flag in user_flags)
-    failures = []
-    for processor in [()] if names_processor else _PROCESSOR_FLAGS:
-        try:
-            return _probe((*program, *_FLAGS, *processor, *user_flags))
-        except BuildError as error:
-            failures.append(error)
-            if not any(flag.partition("=")[0][1:] in str(error) for flag in processor):
-                break  # The flag was not the cause.
-    raise failures[-1]
+def find_compiler(setting: str, target: Target | None = None) -> Compiler:
+    """The compiler that ``CC`` names, or else the system's, set to build for the target.
+
+    That is ``targets.selected()`` unless given. For another architecture than this machine's it
+    is the cross compiler, unless ``CC`` names one.
+    """
+    try:
+        target = target or targets.selected()
+    except ValueError as error:
+        raise BuildError(str(error)) from None
+    if target.machine == targets.machine():
+        return _probe(_command_words(setting), target)
+    if setting:
+        with contextlib.suppress(BuildError):
+            return _probe(_command_words(setting), target)
+    name = f"{target.machine}-linux-gnu-gcc"
+    if not (path := shutil.which(name)):
+        raise BuildError(f"building for {target.name} needs a cross compiler, such as {name}")
+    return _probe([os.path.abspath(path)], target)
 
 
 def _command_words(setting: str) -> list[str]:
@@ -71,8 +77,17 @@ def _command_words(setting: str) -> list[str]:
     raise BuildError(f"{wanted}. Install gcc or clang, or set CC to one of them")
 
 
-def _probe(command: tuple[str, ...]) -> Compiler:
-    # The predefined macros name the compiler's version and every feature of the processor.
+def _command(words: Sequence[str], target: Target) -> tuple[str, ...]:
+    # A launcher such as ccache keeps its compiler next to it, and the user's flags override ours.
+    first_flag = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
+    program, user_flags = words[:first_flag], words[first_flag:]
+    names_processor = any(flag.startswith(("-march=", "-mcpu=")) for flag in user_flags)
+    return (*program, *_FLAGS, *(() if names_processor else target.flags), *user_flags)
+
+
+def _probe(words: Sequence[str], target: Target) -> Compiler:
+    command = _command(words, target)
+    # The predefined macros name the compiler's version and every feature of the target.
     arguments = [f"-I{routines.FOLDER}", "-dM", "-E", "probe.c", "-o", "macros"]
     files = {"probe.c": '#include "vector.h"\n'}
     output = processes.run([*command, *arguments], files, "macros", PROBE_SECONDS)
@@ -80,10 +95,17 @@ def _probe(command: tuple[str, ...]) -> Compiler:
     macros = dict(re.findall(r"^#define (\w+) ?(.*)$", text, re.MULTILINE))
     if "__GNUC__" not in macros or "SOT_VECTOR_BYTES" not in macros:
         raise BuildError(f"{shlex.quote(command[0])} is neither gcc nor clang")
+    kind = "clang" if "__clang__" in macros else "gcc"
+    version = int(macros["__clang_major__" if kind == "clang" else "__GNUC__"])
+    if version < _OLDEST[kind]:
+        oldest = " or ".join(f"{name} {number}" for name, number in _OLDEST.items())
+        raise BuildError(f"{kind} {version} is too old. Set CC to {oldest}, or a later one")
+    if target.name in targets.TARGETS and f"__{target.machine}__" not in macros:
+        raise BuildError(f"{shlex.quote(command[0])} does not build for {target.name}")
     if "__FAST_MATH__" in macros or macros.get("__FINITE_MATH_ONLY__") == "1":
         raise BuildError("CC asks for fast math, which would change results at NaN and infinity")
-    if "SOT_AVX512" in macros:
+    if "__AVX512F__" in macros:
         command += ("-mprefer-vector-width=512",)  # Or clang splits each vector in two.
     facts = command, sorted(macros.items()), routines.headers_digest()
     digest = hashlib.sha256(repr(facts).encode())
-    return Compiler(command, int(macros["SOT_VECTOR_BYTES"]), digest.hexdigest())
+    return Compiler(command, target, int(macros["SOT_VECTOR_BYTES"]), digest.hexdigest())

@@ -14,6 +14,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sot_compiler.toolchain.cores import core_count, on_all_cpus
+
 _MESSAGE_LIMIT = 2000
 # Runs its arguments beside a watcher, which ends them if standard input closes. That covers the
 # exits that run no Python: a fatal signal, and the os._exit of a multiprocessing worker.
@@ -32,18 +34,12 @@ class BuildError(Exception):
     """C source could not be compiled or loaded."""
 
 
-def _core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 class _Running:
     """What this process, and not its parent, has to clean up."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.cores = threading.Semaphore(_core_count())
+        self.cores = threading.Semaphore(core_count())
         self.processes: set[subprocess.Popen[bytes]] = set()
         self.folders: set[str] = set()
         self.exiting = False
@@ -76,7 +72,7 @@ def run(command: Sequence[str], files: Mapping[str, str], output: str, seconds: 
 def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Running) -> None:
     # A sanitizer that is preloaded into Python has no business in the compiler.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    with running.lock:
+    with on_all_cpus(), running.lock:
         _refuse_at_exit(running)
         process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", *command],

@@ -1,0 +1,40 @@
+/* What AVX2 and AVX-512 share.
+ *
+ * immintrin.h takes longer to parse than most kernels take to compile, and compilers rename their
+ * builtins. So instructions are named in assembly, unless the compiler has to know what they do.
+ */
+#include "arch/types.h"
+
+#define SOT_DEFINE_BINARY(T, name, instruction)                           \
+    SOT_INLINE T T##_##name(T a, T b) {                                   \
+        T r;                                                              \
+        __asm__(instruction " %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));    \
+        return r;                                                         \
+    }
+#define SOT_DEFINE_UNARY(T, name, instruction)                            \
+    SOT_INLINE T T##_##name(T a) {                                        \
+        T r;                                                              \
+        __asm__(instruction " %1, %0" : "=v"(r) : "v"(a));                \
+        return r;                                                         \
+    }
+
+SOT_DEFINE_BINARY(vf, max, "vmaxps")
+SOT_DEFINE_BINARY(vd, max, "vmaxpd")
+SOT_DEFINE_BINARY(vf, min, "vminps")
+SOT_DEFINE_BINARY(vd, min, "vminpd")
+SOT_DEFINE_BINARY(vi, multiply_pairs, "vpmaddwd")
+SOT_DEFINE_UNARY(vf, sqrt, "vsqrtps")
+SOT_DEFINE_UNARY(vd, sqrt, "vsqrtpd")
+
+#if defined(__has_builtin)
+#if __has_builtin(__builtin_elementwise_fma) /* From clang 22 on, there is no other. */
+#define SOT_HAS_ELEMENTWISE_FMA
+SOT_INLINE vf vf_fma(vf a, vf b, vf c) { return __builtin_elementwise_fma(a, b, c); }
+SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return __builtin_elementwise_fma(a, b, c); }
+#endif
+#endif
+
+#define SOT_OPAQUE(v) __asm__("" : "+v"(v))
+#define SOT_IN_REGISTER SOT_OPAQUE
+
+SOT_INLINE void sot_relax(void) { __asm__ volatile("pause"); }
