@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sot_guards.check import Check
@@ -34,24 +34,31 @@ class Miss(NamedTuple):
 
 
 class Cache(Generic[T]):
-    """Values, each valid for the arguments that pass its check. Safe to share between threads."""
+    """Values, each valid for the arguments that pass its check. Safe to share between threads.
 
-    def __init__(self, limit: int = 64) -> None:
+    A guard that raises fails, unless ``reraises(error)``, as for an error from a signal handler.
+    """
+
+    def __init__(
+        self, limit: int = 64, *, reraises: Callable[[Exception], bool] | None = None
+    ) -> None:
         if limit < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        self.limit = limit
+        self.limit, self._reraises = limit, reraises
         self.entries: tuple[Entry[T], ...] = ()
         """The most recently used comes first."""
         self._added = 0
         self._lock = threading.RLock()
 
     def lookup(self, arguments: Sequence[Any]) -> tuple[T, tuple[Any, ...]] | None:
-        """The value that fits and its check's outputs, or ``None``. A guard that raises fails."""
+        """The value that fits and its check's outputs, or ``None``."""
         entries = self.entries
         for entry in entries:
             try:
                 outputs = entry.check.run(arguments)
-            except Exception:
+            except Exception as error:
+                if self._reraises and self._reraises(error):
+                    raise
                 continue
             if outputs is not None:
                 if entry is not entries[0]:

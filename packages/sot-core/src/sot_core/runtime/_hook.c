@@ -5,6 +5,7 @@
 #if defined(__linux__) || defined(__APPLE__)
 #include <pthread.h>
 #endif
+#include <signal.h>
 
 #define SUSPENDABLE (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)
 
@@ -184,6 +185,17 @@ static PyObject *call_handling(PyObject *module, PyObject *const *args, Py_ssize
     return result;
 }
 
+static PyObject *call_keeping_action(PyObject *module, PyObject *args) {
+    int number;
+    PyObject *function, *handler;
+    struct sigaction action;
+    if (!PyArg_ParseTuple(args, "iOO", &number, &function, &handler)) return NULL;
+    if (sigaction(number, NULL, &action)) return PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *result = PyObject_CallFunction(function, "iO", number, handler);
+    sigaction(number, &action, NULL);
+    return result;
+}
+
 static PyObject *skip_code(PyObject *module, PyObject *code) {
     if (!PyCode_Check(code)) return wrong_arguments("skip_code(code object)");
     if (set_code_extra(code, skip_mark, &skip_mark) < 0) return NULL;
@@ -209,6 +221,7 @@ static PyMethodDef functions[] = {
     {"call_hooked", (PyCFunction)(void (*)(void))call_hooked, METH_FASTCALL, NULL},
     {"call_handling", (PyCFunction)(void (*)(void))call_handling, METH_FASTCALL, NULL},
     {"type_lookup", (PyCFunction)(void (*)(void))type_lookup, METH_FASTCALL, NULL},
+    {"call_keeping_action", call_keeping_action, METH_VARARGS, NULL},
     {"skip_code", skip_code, METH_O, NULL},
     {"is_installed", is_installed, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

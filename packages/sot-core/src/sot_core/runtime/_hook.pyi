@@ -27,6 +27,12 @@ def call_handling(
 ) -> _T:
     """Calls ``function`` as if in an ``except`` of this exception; ``None`` keeps the caller's."""
 
+def call_keeping_action(number: int, function: Callable[[int, Any], _T], handler: Any, /) -> _T:
+    """Calls ``function(number, handler)``, and puts the system's action for that signal back.
+
+    ``signal.signal`` would undo ``siginterrupt``, and drop a handler that C code has installed.
+    """
+
 def skip_code(code: CodeType, /) -> None:
     """Its frames are never offered. Those of its callees still are."""
 

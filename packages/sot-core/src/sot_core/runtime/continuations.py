@@ -18,6 +18,7 @@ from typing import Any
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.options import Options
 from sot_core.reasons import Location
+from sot_core.signals import is_from_signal
 from sot_core.tracer import budgets, calls, lifetimes
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.frames import Author, Frame, Place, author_of, program_of
@@ -83,8 +84,9 @@ def clear_shared_contexts() -> None:
 class Continuation:
     def __init__(self, context: Context, places: tuple[Place, ...], arrival: Arrival) -> None:
         self.context, self.places, self.arrival = context, places, arrival
-        self.cache: Cache[Callable[..., Any]] = Cache(budgets.TRANSLATIONS)
+        self.cache: Cache[Callable[..., Any]] = Cache(budgets.TRANSLATIONS, reraises=is_from_signal)
         self.history = History()
+        self.is_being_translated = False
         self.reported: set[str] = set()
         """The reasons for which it has fallen back at run time, so that each is told once."""
 
@@ -106,6 +108,17 @@ class Continuation:
     def handled_at(self) -> int | None:
         """Where the state holds the innermost exception that is being handled, if any is."""
         return next((start + 1 for place, start in self.spans[::-1] if place.is_handling), None)
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether an exception would reach a handler in any of the frames."""
+        return any(place.is_guarded for place in self.places)
+
+    @property
+    def frames_end(self) -> int:
+        """Where the state's frames end, and what has arrived begins."""
+        place, start = self.spans[-1]
+        return start + 2 + len(place.program.slots) + place.depth
 
     def flatten(self, state: Sequence[Any]) -> list[Any]:
         """The state in the form that holds frames."""

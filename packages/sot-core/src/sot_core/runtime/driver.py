@@ -16,8 +16,9 @@ from sot_core.events import counters
 from sot_core.runtime import logs
 from sot_core.runtime._hook import call_handling, call_hooked, skip_code
 from sot_core.runtime.continuations import Arrival, Context, Continuation
-from sot_core.runtime.misses import give_up, miss
-from sot_core.runtime.pauses import REDO, Pause, Plan, hand_over
+from sot_core.runtime.misses import give_up, interrupt, miss
+from sot_core.runtime.pauses import REDO, Interruption, Pause, Plan, hand_over
+from sot_core.signals import is_from_signal
 from sot_core.tracer import budgets, stubs
 from sot_core.tracer.frames import Author, author_of
 from sot_core.tracer.polyfills.protocol import call_root
@@ -25,6 +26,7 @@ from sot_core.tracer.registry import handler_of, handles, may_have_handler
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LONGEST_SEARCHED = 64
+_TOO_IDLE = f"{budgets.IDLE_SEGMENTS} graph breaks in a row have no tensor work between them"
 
 
 def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,7 +45,9 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if kwargs or len(args) != entry.plain_count:
         try:
             args = entry.bind(function, args, kwargs)
-        except TypeError:
+        except TypeError as error:
+            if is_from_signal(error):
+                raise
             entry = None
         if entry is None:
             return function(*args, **kwargs)
@@ -57,39 +61,49 @@ def _inline_call(t: Any, context: Any, *parts: Any) -> Any:
 
 
 def run(continuation: Any, state: Any) -> Any:
-    idle_segments = 0
+    """``continuation`` is ``None`` whenever the function is not at rest there, with ``state``."""
+    idle_segments, outcome = 0, None
     while True:
-        found = continuation.cache.lookup(state)
-        if found is None:
-            outcome = miss(continuation, state)
-        elif idle_segments > budgets.IDLE_SEGMENTS:
-            why = f"{budgets.IDLE_SEGMENTS} graph breaks in a row have no tensor work between them"
-            outcome, idle_segments = give_up(continuation, state, why), 0
-        else:
-            counters.cache_hits += 1
-            if logs.shows_cache:
-                logs.hit(continuation.location)
-            outcome = found[0](*found[1])
-        if outcome is REDO:
-            outcome = hand_over(continuation, state)
-        elif type(outcome) is not Pause:
-            return outcome
-        plan, pending, state = outcome
-        # What the program has dropped must be gone by the time that the real call looks.
-        found = outcome = None
-        idle_segments = 0 if plan.follows_graph else idle_segments + 1
-        if plan.fallback and settings.STRICT_MODE.get():
-            raise FallbackError(plan.fallback)
-        hook = functools.partial(_offer, continuation.context) if plan.translates_callees else None
-        continuation = plan.then
-        if pending is None:
-            continue
-        if continuation is None:
-            return call_hooked(hook, pending[0], *pending[1])
-        if not _perform(plan, hook, pending, state):
-            pending = None
-            continuation = _unwind(continuation, state)
-        pending = None
+        try:
+            while True:
+                if outcome is None:
+                    found = continuation.cache.lookup(state)
+                    if found is None:
+                        found = miss(continuation, state)
+                    elif idle_segments > budgets.IDLE_SEGMENTS:
+                        found, idle_segments = give_up(continuation, state, _TOO_IDLE), 0
+                    else:
+                        counters.cache_hits += 1
+                        if logs.shows_cache:
+                            logs.hit(continuation.location)
+                    start, continuation = continuation, None
+                    outcome = found if type(found) is Pause else found[0](*found[1])
+                    if outcome is REDO:
+                        outcome = hand_over(start, state)
+                    elif type(outcome) is Interruption:
+                        outcome = interrupt(start, state, outcome.error)
+                    elif type(outcome) is not Pause:
+                        return outcome
+                plan, pending, state = outcome
+                continuation = plan.then
+                # What the program has dropped must be gone by the time that the real call looks.
+                found = outcome = None
+                idle_segments = 0 if plan.follows_graph else idle_segments + 1
+                if pending is None:
+                    continue
+                if plan.fallback and settings.STRICT_MODE.get():
+                    raise FallbackError(plan.fallback)
+                hook = functools.partial(_offer, start.context) if plan.translates_callees else None
+                if continuation is None:
+                    return call_hooked(hook, pending[0], *pending[1])
+                if not _perform(plan, hook, pending, state):
+                    pending = continuation = None
+                    continuation = _unwind(plan.then, state)
+                pending = None
+        except BaseException as error:
+            if continuation is None or not is_from_signal(error):
+                raise
+            start, outcome = continuation, interrupt(continuation, state, error)
 
 
 def _perform(plan: Plan, hook: Any, pending: stubs.Call, state: list[Any]) -> bool:
@@ -107,7 +121,8 @@ def _perform(plan: Plan, hook: Any, pending: stubs.Call, state: list[Any]) -> bo
         raise
     except BaseException as error:
         stubs.drop_own_entries(error)
-        state.append(error)
+        # A signal handler may have raised it just after the result was added.
+        state[plan.then.frames_end :] = [error]
         # The traceback still leads back to this frame.
         del state, pending, function, args
         return False
@@ -118,7 +133,7 @@ def _perform(plan: Plan, hook: Any, pending: stubs.Call, state: list[Any]) -> bo
 
 def _unwind(continuation: Continuation, state: list[Any]) -> Continuation | None:
     """Where the error at the end of the state is handled. It is raised if that is nowhere."""
-    if any(place.is_guarded for place in continuation.places):
+    if continuation.is_guarded:
         return continuation.context.continuation(continuation.places, Arrival.ERROR)
     for place, start in reversed(continuation.spans):
         if place.author is not Author.TRANSLATOR:

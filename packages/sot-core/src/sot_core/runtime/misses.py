@@ -12,15 +12,16 @@ from typing import Any
 
 from paddle.base import framework
 
-from sot_core import events
+from sot_core import events, signals
 from sot_core.errors import BreakGraphError, SotError
 from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
 from sot_core.runtime._hook import call_hooked
-from sot_core.runtime.continuations import Continuation
-from sot_core.runtime.pauses import Pause, hand_over
-from sot_core.runtime.translation import translate
+from sot_core.runtime.continuations import Arrival, Continuation, Entry
+from sot_core.runtime.pauses import Pause, hand_over, raising, raising_at
+from sot_core.runtime.translation import translate, translate_prelude
 from sot_core.tracer import budgets
+from sot_core.tracer.stubs import reraise
 from sot_guards import Check, Source
 
 # Calls that race wait for one translation, instead of each making their own.
@@ -29,12 +30,40 @@ os.register_at_fork(after_in_child=_translating._at_fork_reinit)  # type: ignore
 
 
 def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
-    """What a segment would return."""
+    """A segment and its arguments, as a cache hit gives them; or else a ``Pause``."""
     if not framework.in_dygraph_mode():
         return hand_over(continuation, state)
-    with _translating, _collector_paused():
-        found = call_hooked(None, _find_or_translate, continuation, state)
-    return found if type(found) is Pause else found[0](*found[1])
+    with _exclusively():
+        if continuation.is_being_translated:
+            # By this very thread, which a signal handler or a listener has borrowed.
+            return hand_over(continuation, state)
+        try:
+            continuation.is_being_translated = True
+            return call_hooked(None, _find_or_translate, continuation, state)
+        finally:
+            continuation.is_being_translated = False
+
+
+def interrupt(continuation: Continuation, state: Sequence[Any], error: BaseException) -> Pause:
+    """Raises a signal handler's error inside the function, whose segment has had no effect yet.
+
+    It strikes at the first tensor operation, where eager would have been spending its time. So it
+    reaches a ``try`` that the segment would have entered before that.
+    """
+    has_arrived = continuation.arrival is Arrival.NOTHING or len(state) > continuation.frames_end
+    with _exclusively():
+        found = has_arrived and call_hooked(None, translate_prelude, continuation, state)
+    if found:
+        return raising(found[0](*found[1]), error)
+    if type(continuation) is Entry:
+        reraise(error)
+    return raising_at(continuation, state, error)
+
+
+@contextlib.contextmanager
+def _exclusively() -> Iterator[None]:
+    with _translating, signals.held(), _collector_paused():
+        yield
 
 
 @contextlib.contextmanager
@@ -71,7 +100,7 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
     except SotError:
         raise
     except Exception as failure:
-        if events.is_from_listener(failure):
+        if events.is_from_listener(failure) or signals.is_from_signal(failure):
             raise
         why = f"the translator failed: {failure!r}"
         # A fault of ours would only happen again, unless it was for want of stack.

@@ -10,7 +10,7 @@ from sot_core.bytecode.resume import resume
 from sot_core.reasons import BreakGraphReasonBase
 from sot_core.runtime.continuations import Arrival, Continuation
 from sot_core.tracer.frames import Author, Place
-from sot_core.tracer.stubs import Call, traceback_entry
+from sot_core.tracer.stubs import Call, reraise, traceback_entry
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,12 @@ REDO = object()
 """What a segment returns if its graph failed before anything had changed."""
 
 
+class Interruption(NamedTuple):
+    """What a segment returns if a signal handler raised while its graph ran."""
+
+    error: BaseException
+
+
 def finish_frame(place: Place, frame: list[Any], error: BaseException | None = None) -> Any:
     """CPython runs the rest of a frame, which is given as its part of a state."""
     namespace, handled = frame[:2]
@@ -61,3 +67,28 @@ def hand_over(continuation: Continuation, state: Sequence[Any], why: str | None 
     then = continuation.context.continuation(continuation.places[:-1], Arrival.RESULT)
     call: Call = finish_frame, (place, flat[start:], error), {}
     return Pause(Plan(then, (), why, translates_callees=bool(why)), call, flat[:start])
+
+
+def raising(outcome: Any, error: BaseException) -> Pause:
+    """A segment's outcome, with the error in place of whatever was to come next."""
+    if type(outcome) is not Pause:
+        reraise(error)
+    if outcome.call and outcome.call[0] is finish_frame:
+        place, frame = outcome.call[1][:2]
+        return outcome._replace(call=(finish_frame, (_advanced(place), frame, error), {}))
+    assert outcome.plan.then
+    return raising_at(outcome.plan.then, outcome.state, error)
+
+
+def raising_at(continuation: Continuation, state: Sequence[Any], error: BaseException) -> Pause:
+    """The error arrives at the continuation, in place of anything else that has."""
+    *callers, place = continuation.places
+    if continuation.arrival is Arrival.NOTHING:
+        place = _advanced(place)
+    then = continuation.context.continuation((*callers, place), Arrival.RESULT)
+    return Pause(Plan(then), (reraise, (error,), {}), list(state[: continuation.frames_end]))
+
+
+def _advanced(place: Place) -> Place:
+    """As if its next instruction had begun, since that one's handler is in force."""
+    return place._replace(position=place.position + 1)

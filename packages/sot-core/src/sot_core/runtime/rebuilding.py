@@ -44,6 +44,8 @@ class Writer:
     def __init__(self, t: Tracer) -> None:
         self._t = t
         self.lines: list[str] = []
+        self.unrepeatable: set[int] = set()
+        """The numbers of the lines that must not run twice."""
         self.namespace: dict[str, Any] = {}
         self.sources: dict[Source, str] = {}
         self.tensors: dict[graph.Value, str] = {}
@@ -68,6 +70,11 @@ class Writer:
 
     def call(self, function: Any, *arguments: str) -> str:
         return f"{self.constant(function)}({', '.join(arguments)})"
+
+    def perform(self, function: Any, *arguments: str) -> None:
+        if function is not store_field:
+            self.unrepeatable.add(len(self.lines))
+        self.lines.append(self.call(function, *arguments))
 
     def values(self, values: Iterable[Value]) -> str:
         return f"({''.join([f'{self.value(value)}, ' for value in values])})"
@@ -157,7 +164,7 @@ class Writer:
     def _fill_contents(self, value: Object, name: str, fields: dict[str, Value]) -> None:
         base, contents = base_of(value.cls), value.contents
         if base is list and contents:
-            self.lines.append(self.call(list.extend, name, self.values(contents)))
+            self.perform(list.extend, name, self.values(contents))
         elif base is set:
             self.lines.append(self.call(set.update, name, self._members(contents)))
         elif base is collections.deque:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from paddle.base import core
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.errors import SotError
 from sot_core.runtime.continuations import Arrival, Context
-from sot_core.runtime.pauses import REDO, Pause, Plan, finish_frame
+from sot_core.runtime.pauses import REDO, Interruption, Pause, Plan, finish_frame, raising
 from sot_core.runtime.rebuilding import Writer
 from sot_core.runtime.stops import Action, Stop
+from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph
 from sot_core.tracer.frames import Author, Frame
 from sot_core.tracer.handlers.tensors import quicker_call
@@ -32,11 +34,11 @@ class Segment:
         self._t, self._context = t, context
         writer = self._writer = Writer(t)
         for function, *values in t.effects:
-            writer.lines.append(writer.call(function, *map(writer.value, values)))
+            writer.perform(function, *map(writer.value, values))
         if t.recorder.grad_enabled != t.recorder.grad_on_entry:
             writer.lines.append(writer.call(core._set_has_grad, repr(t.recorder.grad_enabled)))
         writer.containers_are_final = True
-        writer.lines.append(f"return {self._pause(stop) if stop else self._result()}")
+        writer.lines.append(f"outcome = {self._pause(stop) if stop else self._result()}")
         self.graph: Graph | None = None
         self.inputs: list[Value] = []
         if t.recorder.statements:
@@ -62,21 +64,28 @@ class Segment:
             body += [
                 "try:",
                 f"    [{targets}] = {writer.constant(compiled)}.run({self._arguments})",
-                "except Exception as error:",
+                "except BaseException as error:",
                 f"    return {writer.call(_redo, 'error', repr(can_redo), seed)}",
             ]
         header = f"def segment({', '.join(writer.sources.values())}):"
-        source = "\n    ".join([header, *body, *writer.lines])
+        first_line = len(body) + 3
+        finish = functools.partial(_finish, writer.lines, writer.unrepeatable, first_line)
+        body += [
+            "try:",
+            *(f"    {line}" for line in writer.lines),
+            "except BaseException as error:",
+            f"    return {writer.call(finish, 'error')}",
+            f"return {writer.call(reraise, 'outcome') if self._t.exception else 'outcome'}",
+        ]
+        source = "\n    ".join([header, *body])
         exec(compile(source, "<sot segment>", "exec"), writer.namespace)
         function: Callable[..., Any] = writer.namespace.pop("segment")
         return function
 
     def _result(self) -> str:
-        t, writer = self._t, self._writer
-        if t.exception:
-            return writer.call(reraise, writer.value(t.exception))
-        assert t.result
-        return writer.value(t.result)
+        ending = self._t.exception or self._t.result
+        assert ending
+        return self._writer.value(ending)
 
     def _pause(self, stop: Stop) -> str:
         writer, frames = self._writer, list(self._t.frames)
@@ -131,10 +140,27 @@ def _random_state() -> Any:
     return core.default_cpu_generator().get_state()
 
 
-def _redo(error: Exception, can_redo: bool, seed: Any) -> Any:
+def _redo(error: BaseException, can_redo: bool, seed: Any) -> Any:
     """CPython does the segment again, so that the error comes from its line, in its turn."""
+    if is_from_signal(error):
+        return Interruption(error)
     if isinstance(error, (SotError, MemoryError)) or not can_redo:
         raise error
     if seed is not None:
         core.default_cpu_generator().set_state(seed)
     return REDO
+
+
+def _finish(lines: list[str], unrepeatable: set[int], first_line: int, error: BaseException) -> Any:
+    """Completes the side effects that a signal handler's error has cut short, and then raises it.
+
+    Otherwise the function would be at no place from which the error could reach its handlers.
+    """
+    entry = error.__traceback__
+    if entry is None or not is_from_signal(error):
+        raise error
+    index = entry.tb_lineno - first_line
+    remaining = lines[max(index + (index in unrepeatable), 0) :]
+    variables = dict(entry.tb_frame.f_locals)
+    exec("\n".join(remaining), entry.tb_frame.f_globals, variables)
+    return raising(variables["outcome"], error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler.ir import symbols
-from sot_core import events, settings
+from sot_core import events, settings, signals
 from sot_core.backends import compile_graph
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.reasons import InlineCallBreak
@@ -56,14 +57,38 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], None]] = []
-    events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
-    if graph:
-        events.count(graphs=1, ops=len(graph.statements))
-        if saved_tensors.hooks.are_set:
-            options = options._replace(backend="replay")
-        compiled = compile_graph(graph, inputs, options)
+    # A listener or a compiler may take long.
+    with signals.released():
+        events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
+        if graph:
+            events.count(graphs=1, ops=len(graph.statements))
+            if saved_tensors.hooks.are_set or devices.nan_check.value:
+                options = options._replace(backend="replay")
+            compiled = compile_graph(graph, inputs, options)
     function = segment.function(compiled)
     return check, functools.partial(_watched, on_run, function) if on_run else function
+
+
+def translate_prelude(
+    continuation: Continuation, state: Sequence[Any]
+) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """What comes before any tensor work or break, with its arguments, if a ``try`` is at stake."""
+    t = Tracer(continuation.history, continuation.location)
+    steps, is_guarded = 0, False
+    with symbols.recording(), contextlib.suppress(Exception):
+        continuation.load(t, state)
+        while t.frames and not t.recorder.statements:
+            *callers, top = t.frames
+            steps, handler = t.step, top.instructions[top.index].handler
+            is_guarded = bool(handler) or any(frame.place.is_guarded for frame in callers)
+            t.run(steps + 1)
+    t.release()
+    if not (steps and t.frames and (is_guarded or continuation.is_guarded)):
+        return None
+    t, _, segment, _ = _trace(continuation, state, Stop(steps, Action.CUT))
+    arguments = Check([], segment.sources).run(state)
+    t.release()
+    return segment.function(None), arguments or ()
 
 
 def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], *loaded: Any) -> Any:
@@ -72,8 +97,7 @@ def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], *
     return segment(*loaded)
 
 
-def _trace(continuation: Continuation, state: Sequence[Any]) -> _Trace:
-    stop: Stop | None = None
+def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None = None) -> _Trace:
     while True:
         t = Tracer(continuation.history, continuation.location, None if stop else logs.tracing())
         with symbols.recording() as assumed:

@@ -246,7 +246,10 @@ def _get_member(t: Tracer, descriptor: Any, owner: Value) -> Any:
         raise unsupported(f"{base.__name__}.{name}")
     if t.lookup(t.type_of(owner), name).value is not descriptor:  # type: ignore[union-attr]
         raise unsupported(f"a hidden {base.__name__}.{name}")
-    return get_field(t, owner, name) or MISSING
+    found = get_field(t, owner, name)
+    if found is None and base is types.CellType:
+        raise error(ValueError, "Cell is empty")
+    return found or MISSING
 
 
 def _array_fact(t: Tracer, array: Any, name: str) -> Value:
@@ -367,7 +370,7 @@ def _set_member(t: Tracer, descriptor: Any, owner: Value, value: Value) -> Outco
         return NONE
     is_slot = type(descriptor) is types.MemberDescriptorType and "__slots__" in vars(base)
     if value is NOTHING:
-        allowed = is_slot and get_field(t, owner, name) is not None
+        allowed = base is types.CellType or (is_slot and get_field(t, owner, name) is not None)
     else:
         allowed = is_slot or issubclass(t.type_of(value), _FIELD_TYPES.get(base, {}).get(name, ()))
     if not allowed:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from typing import Any
 
 import paddle
-from paddle.base import core, framework
+from paddle.base import core, framework, libpaddle
 from paddle.base.layer_helper_base import LayerHelperBase
 
 from sot_core.backends.native.tensors import matcher
@@ -21,6 +23,25 @@ _HAS_DEVICES = bool(
 )
 # In legacy mode each dtype is a fresh object, and only the slower == can compare two.
 _SAME_DTYPE = "is" if (_sample := paddle.Tensor()).dtype is _sample.dtype else "=="
+
+
+class _NanCheck:
+    @property
+    def value(self) -> bool:
+        return bool(core.globals()["FLAGS_check_nan_inf"])
+
+
+def _find_nan_check() -> Any:
+    """The flag's own variable is many times quicker to read, where Paddle exports it."""
+    try:
+        library = ctypes.CDLL(libpaddle.__file__, os.RTLD_NOLOAD)
+        return ctypes.c_bool.in_dll(library, "_ZN12paddle_flags19FLAGS_check_nan_infE")
+    except (OSError, ValueError):
+        return _NanCheck()
+
+
+nan_check = _find_nan_check()
+"""Its ``value`` is ``FLAGS_check_nan_inf``, which the tensor checker sets too."""
 
 
 def place_name(place: Any) -> str:
@@ -68,6 +89,9 @@ def mode_guards() -> list[Guard]:
         equals(dtype, LayerHelperBase.get_default_dtype()),
         holds("{} == {}" if is_autocast_on() else "{} is {}", autocast, _autocast_state()),
         holds("{} is {}", saving, hooks.are_set),
+        holds(
+            "{} is {}", Source("{}.value", nan_check, label="FLAGS_check_nan_inf"), nan_check.value
+        ),
     ]
     if _HAS_DEVICES:
         device = Source(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.runtime._hook import type_lookup
+from sot_core.signals import is_from_signal
 from sot_core.tracer.containers import Table, new_dict, table_of
 from sot_core.tracer.values import (
     FALSE,
@@ -107,7 +108,9 @@ def _is_undisturbed(cls: type) -> bool:
 def _load_field(real: Any, name: str) -> Any:
     try:
         return type_lookup(type(real), name, None).__get__(real, type(real))
-    except (AttributeError, ValueError):
+    except (AttributeError, ValueError) as error:
+        if is_from_signal(error):
+            raise
         return UNBOUND
 
 

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from sot_compiler.ir import symbols
+from sot_core import signals
 from sot_core.bytecode.instructions import UNBOUND, Op, pop_many
 from sot_core.errors import FallbackError
 from sot_core.reasons import Location
@@ -70,6 +72,10 @@ class Tracer(Heap):
         """Runs until the outermost frame is left, or until ``stop`` steps are done."""
         frames = self.frames
         while frames and self.step != stop:
+            if signals.pending:
+                # A handler may call translated code, whose assumptions are not this trace's.
+                with symbols.recording():
+                    signals.deliver()
             frame = frames[-1]
             instruction = frame.instructions[frame.index]
             frame.index += 1

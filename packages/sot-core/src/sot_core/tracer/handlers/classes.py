@@ -23,6 +23,8 @@ from sot_core.tracer.values import (
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
+_DEEPEST_TUPLE = 8
+
 
 def class_in(t: Tracer, value: Value) -> type:
     value = t.look(value)
@@ -55,10 +57,12 @@ def _issubclass(t: Tracer, cls: Value, expected: Value, /) -> Outcome:
     return Constant(answer)
 
 
-def _is_subclass(t: Tracer, cls: type, expected: Value, hook: str) -> bool | None:
+def _is_subclass(t: Tracer, cls: type, expected: Value, hook: str, depth: int = 0) -> bool | None:
     """``None`` if a metaclass has to be asked."""
     if issubclass(t.type_of(expected), tuple):
-        answers = (_is_subclass(t, cls, item, hook) for item in items_of(t, expected))
+        if depth > _DEEPEST_TUPLE:
+            raise unsupported("so deeply nested a tuple of classes")
+        answers = (_is_subclass(t, cls, item, hook, depth + 1) for item in items_of(t, expected))
         return next((answer for answer in answers if answer is not False), False)
     if t.type_of(expected).__name__ == "UnionType":
         return _is_subclass(t, cls, get_field(t, t.look(expected), "__args__") or NONE, hook)
