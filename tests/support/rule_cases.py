@@ -6,6 +6,8 @@ import math
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+from paddle import _C_ops as C
+from paddle.vision import ops as V  # noqa: F401
 
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 1.0, -1.0, 0.5, 2.5, 3.0, -3.0, 6.0]
 
@@ -36,6 +38,8 @@ def operands(n, m, *, special=False):
         "filters": real(6, 4, 3, 3), "depthwise": real(4, 1, 3, 3), "grouped": real(4, 2, 3, 2),
         "gain": real(4), "shift": real(4), "spread": np.abs(real(4)) + 0.5,
         "q": real(2, n, 4, 8), "kv": real(2, n, 4, 8), "square": real(n, n),
+        "offsets": real(2, 36, n + 5, m + 6), "shares": real(2, 18, n + 5, m + 6),
+        "boxes": real(3, 4) * 4 + np.float32([1, 1, 9, 9]), "counts": np.int32([1, 2]),
     }  # fmt: skip
 
 
@@ -212,9 +216,70 @@ GENERAL = _lines("""
     F.instance_norm(img, weight=gain); paddle.einsum("aj,jB", a, w), paddle.uniform([3])
     paddle.arange(0, 1000, 0.1) - paddle.arange(10000, dtype="float32") / 10
     F.interpolate(img[..., :4, :4], [4, 4], data_format="NHWC")
+    F.grid_sample(img, q[..., :2], padding_mode="border"); F.interpolate(img, scale_factor=1.3)
+    F.affine_grid(img[:, 0, :2, :3], paddle.shape(img))
+    F.affine_grid(img[:, 0, :3, :4], [2, 1, 2, 3, 4], align_corners=False); t.diagonal(-1, 2, 1)
+    V.roi_align(img, boxes.detach(), counts, [2, 3], 0.5, 2)
+    V.roi_align(img, boxes.detach(), counts, 2, 1.0, 1, aligned=False)
+    V.deform_conv2d(img, offsets[:, :18], filters, padding=1)
+    V.deform_conv2d(img, offsets, grouped[..., :1].tile([1, 1, 1, 3]), gain, 1, 2, 2, 2, 2, shares)
+    paddle.searchsorted(p.cumsum(1), a * 3)
+    paddle.searchsorted(u.cumsum(1).round(), ties, True, True)
+    paddle.bucketize(i, cols.cumsum(), right=True); a.clip(0.6, u.max() + 1)
+    paddle.index_put(a, (paddle.arange(a.shape[0]), label), column[:, 0])
+    paddle.zeros_like(a).uniform_(-2, 3), (a * 1).uniform_(), (b * 1).normal_(1.0, 2.0)
 """)
 """A reduced ``nll_loss`` may ignore only its first label. For any other, eager Paddle writes past
 the end of its result, and some later call crashes."""
+
+KERNELS = _lines("""
+    C.equal(i, j), C.less_than(a, b), C.logical_and(mask, other), C.bitwise_not(mask), C.isnan(a)
+    C.hardsigmoid(a, 0.2, 0.5), C.elu(a, 1.0), C.mish(a, 20), C.softplus(a, 1, 20), C.reciprocal(p)
+    C.prelu(img, gain, "NCHW", "channel"), C.logsigmoid(a), C.tanh_shrink(a), C.add_n([a, b])
+    C.reshape(t, C.stack([C.slice(C.shape64(t), [0], [2], [3], [1], [0]), whole(-1, [])], 0))
+    C.full_with_tensor(real(1.5), C.shape64(a), paddle.float32), C.shape(a), C.numel(a)
+    C.concat([a, b], whole(1)), C.split(t, [1, -1], whole(0)), C.split_with_num(img, 2, whole(1))
+    C.slice(t, [0, 2], [-1, 1], [9, -1], [1, 1], [0]), C.strided_slice(t, [2], [0], [9], [2])
+    C.scale(a, real(2.0), 1.0, True), C.clip(a, real(0.0), real(1.0)), C.gather(w, cols, whole(0))
+    C.sum(t, [0], None, False), C.mean(t, [], True), C.prod(p, [1], False, False), C.mean_all(a)
+    C.any(mask, [1], False), C.all(mask, [], False), C.cumsum(k, whole(1), False, False, False)
+    C.p_norm(a, 2.0, -1, 1e-12, False, False), C.logsumexp(a, [1], True, False)
+    C.dropout(a, None, real(0.3), False, "upscale_in_train", 0, False)
+    C.dropout(a, None, real(0.3), True, "downgrade_in_infer", 0, False)
+    C.dropout(a, None, 0.0, False, "downgrade_in_infer", 0, False), paddle.rand([2])
+    C.uniform(a.shape, paddle.float32, real(0.0), real(2.0), 0, CPU)
+    C.gaussian([3], 1.0, 2.0, 0, paddle.float32, CPU), C.randint(0, 9, [4], paddle.int64, CPU)
+    C.assign_value_(real(0.0, [2]), [2], paddle.float32, [1.5, 2.0], CPU) * s
+    C.set_value_(a * 1, [0, 1], [1, 9], [1, 2], [0, 1], [0], [], [1], [7.0])
+    C.set_value_with_tensor_(t * 1, a, [-1], [99], [1], [0], [0], [])
+    C.embedding(cols, w, -1, False), C.embedding(cols, w, 0, False), C.one_hot(label, real(99.0))
+    C.layer_norm(t, row, row * 2, 1e-5, 2), C.layer_norm(t, None, None, 1e-5, 1)
+    C.group_norm(img, gain, shift, 1e-5, 2, "NCHW"), C.instance_norm(img, gain, shift, 1e-5)
+    C.batch_norm(img, shift.detach(), spread.detach(), gain, shift, True, 0.9, 1e-5, "NCHW", True, False)[0]
+    C.pool2d(img, [3, 3], [2, 2], [1, 1], False, True, "NCHW", "max", False, False, "EXPLICIT")
+    C.pool2d(img, [2, 2], [2, 2], [0, 0], True, True, "NCHW", "avg", False, False, "SAME")
+    C.pool2d(img, [2, 3], [1, 1], [0, 0], False, True, "NCHW", "avg", False, True, "EXPLICIT")
+    C.pool2d(img, [2, 2], [1, 1], [0, 0], False, True, "NHWC", "max", True, False, "EXPLICIT")
+    C.conv2d_transpose(img, grouped, [2, 2], [1, 1], [], [], "EXPLICIT", 2, [1, 1], "NCHW")
+    C.depthwise_conv2d(img, depthwise, [1, 1], [1, 1], "EXPLICIT", 4, [1, 1], "NCHW")
+    C.nearest_interp(img, None, None, None, "NCHW", -1, -1, -1, [2.0, 2.0], "nearest", False, 0)
+    C.bilinear_interp(img, None, None, None, "NCHW", -1, 5, 9, [], "bilinear", True, 0)
+    C.bilinear_interp(img, None, [C.shape64(a)[0] * 3, whole(7)], None, "NCHW", -1, -1, -1, [], "bilinear", False, 0)
+    C.bicubic_interp(img, C.shape(img)[2:] * 2, None, None, "NCHW", -1, -1, -1, [], "bicubic", False, 0)
+    C.linear_interp(seq, None, None, None, "NCHW", -1, -1, 16, [], "linear", False, 0)
+    C.pad3d(img[None], [1, 0, 2, 1, 0, 0], "constant", 0.0, "NCDHW"), C.pad(a, [0, 1, 2, 0], real(3.0))
+    C.pad3d(img[None], [1, 0, 0, 1, 0, 0], "replicate", 0.0, "NDHWC"), C.roll(t, [1, 2], [1, 2])
+    C.einsum([a, w], "ij,jk->ik")[0], C.bmm(t, t.mT), C.meshgrid([row, gain]), C.flip(a, [1])
+    C.expand_as(row, a, a.shape), C.take_along_axis(a, picks, 1), C.index_select(a, cols, 1)
+    C.bce_loss(u, u.detach()), C.huber_loss(a, b, 0.5), C.triu(a, 1), C.unstack(t, 0, 2)
+    C.sigmoid_cross_entropy_with_logits(a, ties.detach(), None, False, -1)
+    C.cross_entropy_with_softmax(a, label[:, None], False, True, True, 1, -1)[1]
+    C.deformable_conv(img, offsets[:, :18], filters, shares[:, :9], [1, 1], [1, 1], [1, 1], 1, 1, 1)
+    C.roi_align(img, boxes.detach(), counts, 2, 2, 0.5, 2, True)
+    paddle.arange(real(1.0), real(9.0), real(2.0), dtype="int64"), C.eye(2, -1, paddle.float32, CPU)
+""")  # noqa: E501
+"""Calls as saved programs make them, with tensors for many of the numbers."""
+GENERAL += KERNELS
 
 SPELLINGS = _lines("""
     t.sum(dim=1, keepdim=True), t.sum(1, True), t.mean(dim=-1), t.cumsum(dim=1), t.argmax(dim=1)
@@ -248,6 +313,17 @@ LAYERS = {
     "batch_norm": paddle.nn.BatchNorm(4, act="relu"),
     "conv3d": paddle.nn.Conv3D(2, 4, [3, 1, 2], padding=1, dilation=2, groups=2),
 }
+
+
+CPU = paddle.CPUPlace()
+
+
+def real(value, shape=(1,)):
+    return C.full(shape, value, paddle.float32, CPU)
+
+
+def whole(value, shape=(1,)):
+    return C.full(shape, value, paddle.int64, CPU)
 
 
 def assigned(x, index, value):

@@ -1,13 +1,15 @@
 """What inference says of a call: shapes, flags, aliasing, effects and reasons to break."""
 
+import signal
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
 
-from sot_compiler.ir.symbols import Symbol, evaluate, recording
+from sot_compiler.ir.symbols import Symbol, evaluate, hint, recording
 from sot_core import BreakGraphError, reasons
-from sot_core.ops.shapes import infer, observing, operator_name
+from sot_core.ops.shapes import Contents, infer, observing, operator_name
 from sot_core.sir.graph import Meta, Value
 
 T = paddle.Tensor
@@ -24,9 +26,17 @@ def tensor(*shape, dtype="float32", trained=False):
     return Value(Meta(shape, dtype, not trained))
 
 
-def call(function, *args, grad_enabled=True, known=None, **kwargs):
+def call(function, *args, grad_enabled=True, contents=None, **kwargs):
     name = operator_name(function)
-    return infer(name, function, args, kwargs, grad_enabled=grad_enabled, known=known)
+    contents = contents or Contents(ones)
+    statement = infer(name, function, args, kwargs, grad_enabled=grad_enabled, contents=contents)
+    contents.note(statement)
+    return statement
+
+
+def ones(value):
+    shape = [hint(size) for size in value.meta.shape]
+    return paddle.eye(*shape) if len(shape) == 2 else paddle.ones(shape, value.meta.dtype)
 
 
 def holds_for(assumed, **symbols):
@@ -44,6 +54,15 @@ def holds_for(assumed, **symbols):
         (F.interpolate, (tensor(1, 2, N, N), None, 2.0), (1, 2, 80, 80)),
         (paddle.arange, (N + 1,), (41,)),
         (paddle.argsort, (tensor(N, 3),), (40, 3)),
+        (paddle.diagonal, (tensor(N, N),), (40,)),
+        (paddle.fft.rfft, (tensor(2, N),), (2, 21)),
+        (paddle.fft.irfft2, (tensor(N, N, dtype="complex64"),), (40, 78)),
+        (paddle.signal.stft, (tensor(2, N * 8), 16), (2, 9, 81)),
+        (paddle.signal.frame, (tensor(N * 8), 16, 4), (16, 77)),
+        (paddle.unfold, (tensor(N, 2), 0, 3, 2), (19, 2, 3)),
+        (F.unfold, (tensor(1, 1, N * 2, 9), 9), (1, 81, 72)),
+        (F.adaptive_max_pool2d, (tensor(1, 2, N, N), 1), (1, 2, 1, 1)),
+        (paddle.arange, (0.0, N), (40,)),
         (paddle.clone, (tensor(N, dtype="float16"),), (40,)),
     ],
 )
@@ -140,7 +159,8 @@ def test_only_what_can_raise_is_fallible():
 
 def test_a_call_that_warns_is_opaque():
     logits, labels = tensor(2, 3), tensor(2, 1, dtype="int64")
-    assert call(F.softmax_with_cross_entropy, logits, labels).is_opaque
+    contents = Contents(lambda value: paddle.zeros(value.meta.shape, value.meta.dtype))
+    assert call(F.softmax_with_cross_entropy, logits, labels, contents=contents).is_opaque
 
 
 @pytest.mark.parametrize(
@@ -171,9 +191,11 @@ def test_breaks_name_their_reason(function, args, reason):
 
 
 def test_a_known_tensor_of_sizes_is_replaced_by_them(assumed):
-    sizes = tensor(2, dtype="int64")
-    known = {sizes: np.array([3, N], object)}
-    statement = call(paddle.reshape, tensor(N, 3), sizes, known=known)
+    contents = Contents()
+    sizes = call(paddle.shape, tensor(3, 2 * N), contents=contents).result
+    divisors = call(paddle.to_tensor, [1, 2], contents=contents).result
+    sizes = call(T.__floordiv__, sizes, divisors, contents=contents).result
+    statement = call(paddle.reshape, tensor(N, 3), sizes, contents=contents)
     assert statement.args[1] == [3, N] and statement.result.meta.shape == (3, N)
     assert holds_for(assumed, n=40)
 
@@ -195,3 +217,80 @@ def test_nll_loss_is_never_probed_with_labels_that_it_ignores(ignored):
     args = tensor(6, 3), tensor(6, dtype="int64")
     infer(operator_name(F.nll_loss), spy, args, {"ignore_index": ignored}, grad_enabled=True)
     assert labels and ignored not in labels
+
+
+@pytest.mark.parametrize("scale", [1.3, 0.29, 0.7, 1.1, 2.3, 1 / 3, 0.8])
+def test_a_fractional_scale_keeps_a_size_symbolic_and_rounds_as_paddle_does(scale):
+    variants = []
+    for n in range(8, 330):
+        size = next((s for s, assumed in variants if holds_for(assumed, n=n)), None)
+        if size is None:
+            with recording() as assumed:
+                image = tensor(1, 1, 1, Symbol("n", n, minimum=2))
+                size = call(F.interpolate, image, None, [1.0, scale]).result.meta.shape[3]
+            variants.append((size, assumed))
+        wanted = F.interpolate(paddle.ones([1, 1, 1, n]), None, [1.0, scale]).shape[3]
+        assert evaluate(size, {"n": n}) == wanted, n
+    assert len(variants) < 12
+
+
+@pytest.mark.parametrize(
+    ("apply", "traced", "valid", "invalid"),
+    [
+        (lambda k: call(F.celu, tensor(3), k), 0.3, [0.01, 7.0], [0.0]),
+        (lambda k: call(F.softshrink, tensor(3), k), 0.3, [0.0, 50.0], [-1.0]),
+        (lambda k: call(F.softshrink, tensor(3), k), 2, [9], [-1]),
+        (lambda k: call(F.selu, tensor(3), k), 1.5, [1.01, 9.0], [1.0, 0.5]),
+        (lambda k: call(F.layer_norm, tensor(2, 3), [3], epsilon=k), 1e-5, [1e-12], [-1.0]),
+        (lambda k: call(F.dropout, tensor(3), k), 0.1, [0.01, 0.9], [-0.1, 1.5]),
+        (lambda k: call(F.embedding, tensor(2, dtype="int64"), tensor(5, 2), k), 2, [4], [5]),
+    ],
+)
+def test_a_symbol_is_guarded_to_values_that_paddle_accepts(apply, traced, valid, invalid, assumed):
+    apply(Symbol("k", traced))
+    assert all(holds_for(assumed, k=k) for k in valid)
+    assert not any(holds_for(assumed, k=k) for k in invalid)
+
+
+def test_an_operator_without_a_rule_sees_only_the_programs_values():
+    x, pivots, seen = tensor(2), tensor(2, dtype="int32"), []
+    real = {x: paddle.to_tensor([3.0, 4.0]), pivots: paddle.to_tensor([2, 1], "int32")}
+    contents = Contents(real.get)
+    doubled = call(T.__mul__, x, 2, contents=contents).result
+    call(T.add_, x, x, contents=contents)
+
+    def spy(*tensors):
+        seen.append([each.tolist() for each in tensors])
+        return tensors[0] + 1
+
+    infer(
+        "paddle.linalg.lu_solve",
+        spy,
+        (doubled, x, pivots),
+        {},
+        grad_enabled=True,
+        contents=contents,
+    )
+    assert seen == [[[6.0, 8.0], [6.0, 8.0], [2, 1]]]
+    assert real[x].tolist() == [3.0, 4.0]
+
+
+def test_without_the_programs_values_such_an_operator_breaks_the_graph():
+    with pytest.raises(BreakGraphError, match="real operands"):
+        infer("paddle.unheard_of", pytest.fail, (tensor(9),), {}, grad_enabled=True)
+
+
+@pytest.mark.parametrize("raised", [TimeoutError, TypeError, ValueError])
+def test_an_exception_from_a_signal_handler_is_not_taken_for_paddles(raised):
+    def handler(number, frame):
+        raise raised("from the handler")
+
+    def interrupted(x):
+        signal.raise_signal(signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(raised, match="from the handler"):
+            infer("paddle.sin", interrupted, (tensor(3),), {}, grad_enabled=True)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

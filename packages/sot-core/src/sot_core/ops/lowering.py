@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sot_compiler import ir
-from sot_compiler.ir import DTYPES, FLOATS, Node, Unlowerable, require
+from sot_compiler.ir import DTYPES, FLOATS, Node, require
 from sot_compiler.ir.symbols import evaluate
-from sot_core.ops.rules import Written, rule_for
+from sot_core.ops.binding import call_rule
+from sot_core.ops.rules import Written
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
-
-_ALIASES = {
-    "input": "x", "tensors": "x", "tensor": "x", "other": "y", "exponent": "y", "mat2": "y",
-    "dim": "axis", "dims": "axis", "keepdims": "keepdim", "eps": "epsilon", "size": "shape",
-    "start_dim": "start_axis", "end_dim": "stop_axis", "target": "label",
-}  # fmt: skip
-"""Paddle's other spellings of keywords, which apply where a rule has no such parameter."""
 
 
 class Draw(NamedTuple):
@@ -47,6 +39,8 @@ class Lowered(NamedTuple):
     """The new contents of each argument that is written."""
     draws: tuple[Draw, ...]
     """To be made in this order, whether or not their nodes are used."""
+    scratch: tuple[Value, ...] = ()
+    """Results that hold a kernel's working state, and are not computed. None may be used."""
 
 
 class Applied(NamedTuple):
@@ -72,7 +66,7 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     for value in (*statement.inputs, *statement.outputs):
         is_here = value.meta.place in ("cpu", "unset")
         require(is_here, f"{statement.name} has an operand that is no CPU tensor")
-    if statement.name == "paddle.Tensor.__setattr__":
+    if statement.facts.sets_flag:
         ((old, new),) = statement.updates
         require(new.meta.stop_gradient, "a tensor becomes a leaf of the gradient")
         return Lowered({new: ir.detach(nodes[old])}, {}, ())
@@ -106,12 +100,15 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     require(len(writes) == len(applied.writes), "the rule writes more than the call does")
 
     results = {new: writes[old] for old, new in statement.updates}
+    scratch = []
     for value, node in pair_up(statement.result, applied.result):
         if isinstance(value, Value):
+            if isinstance(node, Node) and node.op == "scratch":
+                scratch.append(value)
             is_leaf = not (statement.grad_enabled or value in statement.returns_argument)
             require(value.meta.stop_gradient or not is_leaf, "the result is a leaf of the gradient")
             results[value] = fitted(value, node)
-    return Lowered(results, writes, applied.draws)
+    return Lowered(results, writes, applied.draws, tuple(scratch))
 
 
 def pair_up(result: Any, nodes: Any) -> list[tuple[Any, Any]]:
@@ -122,46 +119,16 @@ def pair_up(result: Any, nodes: Any) -> list[tuple[Any, Any]]:
 
 
 def apply_rule(call: Statement, nodes: Mapping[Value, Node]) -> Applied:
-    rule = rule_for(call.name)
-    require(rule, f"{call.name} has no lowering")
-    assert rule
-
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Value):
             return nodes[leaf]
         return leaf.item() if isinstance(leaf, (np.integer, np.floating, np.bool_)) else leaf
 
-    args, kwargs = map_leaves(convert, (call.args, call.kwargs))
-    try:
-        result = rule(*_without_name(call.function, args), **_keywords(rule, kwargs))
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise Unlowerable(f"{call.name} is not lowered with these arguments: {error}") from error
+    result = call_rule(call, *map_leaves(convert, (call.args, call.kwargs)))
     result, writes = result if isinstance(result, Written) else (result, {})
     roots = [leaf for leaf in leaves((result, writes)) if isinstance(leaf, Node)]
     given = {nodes[value] for value in call.inputs}
     return Applied(result, writes, ir.topological(roots, given))
-
-
-def _without_name(function: Callable[..., Any], args: Sequence[Any]) -> Sequence[Any]:
-    is_named = _parameters(function)[len(args) - 1 : len(args)] == ("name",)
-    return args[:-1] if is_named and (args[-1] is None or isinstance(args[-1], str)) else args
-
-
-def _keywords(rule: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    known = _parameters(rule)
-    return {
-        key if key in known else _ALIASES.get(key, key): item
-        for key, item in kwargs.items()
-        if key != "name" and not (key == "out" and item is None)
-    }
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
-    try:
-        return tuple(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        return ()
 
 
 def _may_fail(node: Node) -> bool:

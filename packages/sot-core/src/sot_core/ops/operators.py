@@ -16,7 +16,8 @@ import paddle
 
 _NAMESPACES = """paddle paddle.nn.functional paddle.linalg paddle.fft paddle.signal paddle.Tensor
     paddle.vision.ops paddle.incubate.nn.functional paddle.incubate paddle.geometric paddle.compat
-    paddle.compat.nn.functional paddle._C_ops paddle._legacy_C_ops paddle.special paddle.tensor"""
+    paddle.compat.nn.functional paddle._C_ops paddle._legacy_C_ops paddle.special paddle.tensor
+    paddle.metric"""
 """Where operators are published, the preferred spelling first."""
 
 
@@ -28,7 +29,7 @@ _OPERATOR_MODULES = _any_of(
     """paddle.tensor.* paddle.nn.functional.* paddle.fft paddle.signal paddle.vision.ops
     paddle.incubate.nn.functional.* paddle.incubate.operators.softmax_* paddle.incubate.tensor.math
     paddle.geometric.* paddle.compat paddle.compat.nn.functional* *.generated_tensor_methods_patch
-    paddle.base.libpaddle.*ops*"""
+    paddle.metric.metrics paddle.base.libpaddle.*ops*"""
 )
 
 _METHODS = _any_of(

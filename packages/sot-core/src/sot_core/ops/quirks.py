@@ -91,5 +91,17 @@ def unmasked_attention_always_trains() -> bool:
     return not F.scaled_dot_product_attention(x, x, x, dropout_p=1.0, training=False).item()
 
 
+@functools.cache
+def resizes_in_float32() -> bool:
+    """Whether a size is scaled in float32, in which 100 * 0.29 is 29, and not just short of it."""
+    line = _tensor(*[0] * 100).reshape([1, 1, 1, 100])
+    return bool(F.interpolate(line, scale_factor=[1.0, 0.29]).shape[3] == 29)
+
+
+@functools.cache
+def search_puts_minus_infinity_last() -> bool:
+    return bool(paddle.searchsorted(_tensor(0), _tensor(-math.inf))[0] == 1)
+
+
 def conventions() -> Conventions:
     return Conventions(maximum_splits_ties(), pow_has_slope_at_zero())

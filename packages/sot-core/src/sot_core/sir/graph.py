@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sot_compiler.ir.symbols import Expr, Size, Symbol, symbols_in
+from sot_core.sir.facts import Facts, facts_of
 
 
 class Meta(NamedTuple):
@@ -49,43 +50,6 @@ class Value:
         return self.name
 
 
-class Facts(NamedTuple):
-    """What holds of an operator in every call. ``ops/facts.py`` has the table."""
-
-    is_operator: bool = False
-    """It is Paddle's, and not a function that a user has allowed in the graph."""
-    is_kernel: bool = False
-    """It is one of ``paddle._C_ops``, which take even a float tensor for a size."""
-    is_python_operator: bool = False
-    """It is behind ``+``, ``<`` or their like."""
-    is_subscript: bool = False
-    sets_flag: bool = False
-    """It sets ``stop_gradient``, and leaves the contents alone."""
-    detaches: bool = False
-    makes_dense: bool = False
-    """It gives a strided argument new storage, in place."""
-    writes_first: bool = False
-    is_uninitialised: bool = False
-    """Its result holds whatever was in memory."""
-    reads_first_only: bool = False
-    """Of its other operands it takes only a shape or a dtype."""
-    is_view: bool = False
-    """It reads no elements of a dense tensor."""
-    divides: bool = False
-    """An integer zero may end the process."""
-    ignores_a_label: bool = False
-    """Its kernel writes out of bounds for each label that it is told to ignore."""
-    needs_valid_integers: bool = False
-    """Its kernel trusts that lengths, counts or pivots fit, so it never gets made-up ones."""
-    rejects_floats: bool = False
-    """It can fail on the contents of floats. Any operator may on those of integers."""
-    is_shaped_by_contents: bool = False
-    integers_are_data: bool = False
-    """No tensor of integers, however small, is one of its sizes or axes."""
-    takes_any_number: bool = False
-    """Paddle checks nothing of its numbers that its rule does not check too."""
-
-
 @dataclass(eq=False)
 class Statement:
     """``result = function(*args, **kwargs)``.
@@ -118,8 +82,6 @@ class Statement:
 
     @property
     def facts(self) -> Facts:
-        from sot_core.ops.facts import facts_of
-
         return facts_of(self.name)
 
     @property

@@ -12,7 +12,8 @@ from paddle.base import core
 from sot_compiler.ir.symbols import MIN_SIZE, Expr, Size, Symbol, same, specialize, symbols_in
 from sot_core.errors import BreakGraphError
 from sot_core.ops.dtypes import dtype_name
-from sot_core.ops.shapes import infer
+from sot_core.ops.shapes import Contents, infer
+from sot_core.ops.shapes.contents import as_tensor
 from sot_core.reasons import (
     DataDependencyOperationBreak,
     DygraphInconsistentWithStaticBreak,
@@ -31,7 +32,6 @@ from sot_core.tracer.containers import (
     table_of,
 )
 from sot_core.tracer.folding import to_real, to_value
-from sot_core.tracer.known import KnownContents, as_tensor
 from sot_core.tracer.values import Object, Symbolic, Tensor, Value, number
 from sot_guards import Source, holds
 
@@ -61,7 +61,7 @@ class Recorder:
         self.reads_modes = False
         """Whether the trace depends on the gradient mode, the default dtype and so on."""
         self.grad_on_entry = self.grad_enabled
-        self.known = KnownContents()
+        self.known = Contents(self._real_input)
         self._arrays: dict[Object, graph.Value] = {}
         self._sizes: dict[int, Symbol] = {}
         self.last_step = 0
@@ -133,16 +133,15 @@ class Recorder:
         tensors: dict[graph.Value, Tensor] = {}
         call = self.to_arguments(args, kwargs, tensors)
         self.reads_modes = True
-        try:
-            statement = infer(name, function, *call, grad_enabled=self.grad_enabled)
-        except BreakGraphError:
-            known = {node: found for node in tensors if (found := self.known.of(node)) is not None}
-            if not known:
-                raise
-            statement = infer(name, function, *call, grad_enabled=self.grad_enabled, known=known)
+        statement = infer(
+            name, function, *call, grad_enabled=self.grad_enabled, contents=self.known
+        )
         if is_opaque:
             statement.is_opaque = statement.is_fallible = True
         return self.append(statement, tensors)
+
+    def _real_input(self, value: graph.Value) -> Any:
+        return self.inputs[value].real if value in self.inputs else None
 
     def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
         self._t.count_work()

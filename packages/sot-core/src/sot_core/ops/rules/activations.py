@@ -27,7 +27,7 @@ def _not_in_place(inplace: Any) -> None:
     require(not inplace, "inplace=True is not compiled")
 
 
-@lowers("F.relu _C_ops.relu _legacy_C_ops.relu")
+@lowers("F.relu")
 def relu(x: Node, inplace: bool = False) -> Node:
     """NaN gives 0."""
     _not_in_place(inplace)
@@ -41,10 +41,10 @@ def hardtanh(x: Node, min: float = -1.0, max: float = 1.0) -> Node:
     return with_gradient(y, [x], lambda g: [where((y > min) & (y < max), g, 0)])
 
 
-lowers("F.relu6 _C_ops.relu6")(lambda x: hardtanh(x, 0, 6))
+lowers("F.relu6")(lambda x: hardtanh(x, 0, 6))
 
 
-@lowers("F.leaky_relu _C_ops.leaky_relu")
+@lowers("F.leaky_relu")
 def leaky_relu(x: Node, negative_slope: float = 0.01, inplace: bool = False) -> Node:
     _not_in_place(inplace)
     return where(x < 0, x * negative_slope, x)
@@ -62,7 +62,7 @@ def prelu(x: Node, weight: Node, data_format: str = "NCHW") -> Node:
     return with_gradient(where(is_on, x, x * slope), [x, slope], backward)
 
 
-@lowers("F.gelu _C_ops.gelu")
+@lowers("F.gelu")
 def gelu(x: Node, approximate: Any = False) -> Node:
     if approximate in (True, "tanh"):
         root, cubic = math.sqrt(2 / math.pi), 0.044715
@@ -75,7 +75,7 @@ def gelu(x: Node, approximate: Any = False) -> Node:
     return with_gradient(x * share, [x], lambda g: [g * (share + x * density)])
 
 
-@lowers("F.silu F.swish _C_ops.silu _C_ops.swish")
+@lowers("F.silu F.swish")
 def silu(x: Node, inplace: bool = False) -> Node:
     _not_in_place(inplace)
     gate = call("sigmoid", x)
@@ -87,7 +87,7 @@ def hardsigmoid(x: Node, slope: float = 0.1666667, offset: float = 0.5) -> Node:
     return hardtanh(x * slope + offset, 0, 1)
 
 
-@lowers("F.hardswish _C_ops.hardswish")
+@lowers("F.hardswish")
 def hardswish(x: Node) -> Node:
     def backward(g: Node) -> list[Node]:
         return [where(x <= -3, 0, where(x >= 3, g, g * (x * (1 / 3) + 0.5)))]
@@ -146,7 +146,7 @@ def glu(x: Node, axis: int = -1) -> Node:
     return value * call("sigmoid", gate)
 
 
-@lowers("F.swiglu incubate.nn.functional.swiglu _C_ops.swiglu")
+@lowers("F.swiglu incubate.nn.functional.swiglu")
 def swiglu(x: Node, y: Node | None = None) -> Node:
     gate, value = _halves(x, x.ndim - 1) if y is None else (x, y)
     return silu(gate) * value
@@ -162,7 +162,7 @@ def _shifted(x: Node, axis: int, *, evens_masked_rows: bool = False) -> Node:
     return call("maximum", x - largest, _LOWEST_LOGIT)
 
 
-@lowers("F.softmax _C_ops.softmax")
+@lowers("F.softmax")
 def softmax(x: Node, axis: int = -1, dtype: Any = None) -> Node:
     axis, x = axis_of(axis, x.ndim), cast(x, dtype_or(dtype, x.dtype))
     is_vectorised = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
@@ -175,7 +175,7 @@ def softmax(x: Node, axis: int = -1, dtype: Any = None) -> Node:
 lowers("softmax")(lambda x, axis, dtype=None: softmax(x, axis, dtype))
 
 
-@lowers("F.log_softmax _C_ops.log_softmax")
+@lowers("F.log_softmax")
 def log_softmax(x: Node, axis: int = -1, dtype: Any = None) -> Node:
     axis, x = axis_of(axis, x.ndim), cast(x, dtype_or(dtype, x.dtype))
     shifted = _shifted(x, axis)
@@ -199,15 +199,20 @@ def dropout(
     is_upscaled = mode == "upscale_in_train"
     if p == 0 or not training:
         return x if p == 0 or is_upscaled else x * (1 - p)
-    require(p != 1, "dropping everything is not compiled")
     if axis is None:
-        is_kept = ir.drawn(x.shape, "bool", keep_mask, x.shape, p)
-        return where(is_kept, x * (1 / (1 - p)) if is_upscaled else x, 0)
+        return dropped(x, p, is_upscaled=is_upscaled)
+    require(p != 1, "dropping everything is not compiled")
     shape: Sequence[Any] = [1] * x.ndim
     for each in listed(axis):
         shape = resized(shape, axis_of(each, x.ndim), x.shape[each])
     is_kept = ir.drawn(shape, "bool", keep_mask, shape, p)
     return (scale(x, 1 / (1 - p)) if is_upscaled else x) * cast(is_kept, x.dtype)
+
+
+def dropped(x: Node, p: Any, *, is_upscaled: bool) -> Node:
+    require(0 <= p < 1, "dropping everything is not compiled")
+    is_kept = ir.drawn(x.shape, "bool", keep_mask, x.shape, p)
+    return where(is_kept, x * (1 / (1 - p)) if is_upscaled else x, 0)
 
 
 def keep_mask(shape: Sequence[int], p: float) -> Any:

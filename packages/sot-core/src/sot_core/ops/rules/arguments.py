@@ -19,9 +19,11 @@ class DataDependent(Unlowerable):
 class NeedsContents(Unlowerable):
     """A named input stands where the rule needs a number, or a list of them."""
 
-    def __init__(self, node: Node, role: str, *, is_list: bool = False) -> None:
+    def __init__(
+        self, node: Node, role: str, *, is_integer: bool = False, is_list: bool = False
+    ) -> None:
         super().__init__(f"a tensor is given as {role}")
-        self.node, self.role, self.is_list = node, role, is_list
+        self.node, self.role, self.is_integer, self.is_list = node, role, is_integer, is_list
 
 
 def number(given: Any, role: str = "a size") -> Any:
@@ -33,13 +35,15 @@ def number(given: Any, role: str = "a size") -> Any:
 
 
 def integer(given: Any, role: str = "a size") -> Size:
+    if isinstance(given, Node) and given.attrs.get("name"):
+        raise NeedsContents(given, role, is_integer=True)
     require(type(hint(number(given, role))) is int, f"{role} is no int")
     return given
 
 
 def integers(given: Any, role: str = "a size") -> list[Size]:
     if isinstance(given, Node) and given.attrs.get("name"):
-        raise NeedsContents(given, role, is_list=True)
+        raise NeedsContents(given, role, is_integer=True, is_list=True)
     return [integer(item, role) for item in listed(given)]
 
 

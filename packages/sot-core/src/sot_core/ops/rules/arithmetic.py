@@ -43,7 +43,7 @@ def _binary(paths: str, method: str = "") -> Callable[[Rule], Rule]:
     return register
 
 
-@lowers("scale _C_ops.scale")
+@lowers("scale")
 def scale(
     x: Node, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True, act: None = None
 ) -> Node:
@@ -65,16 +65,16 @@ def _rounded(op: str, x: Node) -> Node:
 _ROUNDINGS = {"floor", "ceil", "trunc"}
 for _op in ir.FLOAT_FUNCTIONS - {"round", "rint", "pow", "atan2", "copysign"}:
     _compute = _rounded if _op in _ROUNDINGS else _of_floats
-    _unary(f"{_op} F.{_op} _C_ops.{_op}", functools.partial(_compute, _op))
+    _unary(f"{_op} F.{_op}", functools.partial(_compute, _op))
 
 
 def _is_infinite(x: Node) -> Node:
     return abs(floating(x)).eq(math.inf)
 
 
-_unary("abs Tensor.__abs__ _C_ops.abs", abs)
+_unary("abs Tensor.__abs__", abs)
 _unary("neg negative Tensor.__neg__", lambda x: scale(x, -1))
-_unary("square _C_ops.square", lambda x: with_gradient(x * x, [x], lambda g: [g * 2 * x]))
+_unary("square", lambda x: with_gradient(x * x, [x], lambda g: [g * 2 * x]))
 _unary("reciprocal", lambda x: reciprocal(floating(x)))
 _unary("frac", lambda x: x - _rounded("trunc", x))
 _unary("deg2rad", lambda x: scale(floating(x), math.pi / 180))
@@ -84,7 +84,7 @@ _unary("isinf", _is_infinite)
 _unary("isfinite", lambda x: x.eq(x) & ~_is_infinite(x))
 _unary("logical_not", lambda x: ~cast(x, "bool"))
 _unary("bitwise_not bitwise_invert Tensor.__invert__", lambda x: ~x)
-_unary("clone Tensor.clone Tensor.contiguous Tensor.cpu positive _C_ops.assign", lambda x: x)
+_unary("clone Tensor.clone Tensor.contiguous Tensor.cpu positive", lambda x: x)
 _unary("Tensor.detach", ir.detach)
 
 
@@ -105,7 +105,7 @@ def sign(x: Node) -> Node:
     return with_gradient(value, [x], lambda g: [g * 0])
 
 
-@lowers("cast Tensor.astype _C_ops.cast")
+@lowers("cast Tensor.astype")
 def astype(x: Node, dtype: Any) -> Node:
     return cast(x, dtype_name(dtype))
 
@@ -143,24 +143,24 @@ def _arithmetic(op: str, x: Any, y: Any) -> Node:
     return call(op, left, right)
 
 
-@_binary("add _C_ops.add", "add")
+@_binary("add", "add")
 def add(x: Any, y: Any, *, alpha: Any = 1) -> Node:
     return _arithmetic("add", x, y if alpha == 1 else multiply(y, alpha))
 
 
-@_binary("subtract sub _C_ops.subtract", "sub")
+@_binary("subtract sub", "sub")
 def subtract(x: Any, y: Any, *, alpha: Any = 1) -> Node:
     return _arithmetic("sub", x, y if alpha == 1 else multiply(y, alpha))
 
 
-@_binary("multiply mul _C_ops.multiply", "mul")
+@_binary("multiply mul", "mul")
 def multiply(x: Any, y: Any) -> Node:
     product = _arithmetic("mul", x, y)
     is_scaling = not (isinstance(x, Node) and isinstance(y, Node)) and product.dtype in FLOATS
     return product + 0 if is_scaling else product
 
 
-@_binary("divide div true_divide _C_ops.divide", "truediv div")
+@_binary("divide div true_divide", "truediv div")
 def divide(x: Any, y: Any, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
         return floor_divide(x, y)
@@ -179,7 +179,7 @@ def _floored(x: Node, y: Node) -> tuple[Node, Node]:
     return rest, rest.ne(0) & (rest < 0).ne(y < 0)
 
 
-@_binary("floor_divide _C_ops.floor_divide", "floordiv")
+@_binary("floor_divide", "floordiv")
 def floor_divide(x: Any, y: Any) -> Node:
     x, y = promote(x, y)
     rest, is_over = _floored(x, y)
@@ -198,7 +198,7 @@ def floor_divide_(x: Node, y: Any) -> Written:
     return Written(quotient, {x: quotient})
 
 
-@_binary("remainder mod floor_mod _C_ops.remainder", "mod")
+@_binary("remainder mod floor_mod", "mod")
 def remainder(x: Any, y: Any) -> Node:
     x, y = promote(x, y)
     rest, is_over = _floored(x, y)
@@ -209,7 +209,7 @@ def remainder(x: Any, y: Any) -> Node:
     )
 
 
-@_binary("pow _C_ops.pow _C_ops.elementwise_pow", "pow")
+@_binary("pow", "pow")
 def power(x: Any, y: Any) -> Node:
     base, exponent = promote(x, y)
     if base.dtype not in FLOATS:
@@ -231,8 +231,8 @@ def _extremum(op: str, x: Node, y: Node) -> Node:
     return with_gradient(where(is_first, x, y), [call(op, x, y)], lambda g: [g])
 
 
-lowers("maximum _C_ops.maximum")(lambda x, y: _extremum("maximum", x, y))
-lowers("minimum _C_ops.minimum")(lambda x, y: _extremum("minimum", x, y))
+lowers("maximum")(lambda x, y: _extremum("maximum", x, y))
+lowers("minimum")(lambda x, y: _extremum("minimum", x, y))
 lowers("atan2")(lambda x, y: call("atan2", *promote(x, y)))
 lowers("copysign")(lambda x, y: call("copysign", *promote(x, y)))
 
@@ -251,7 +251,7 @@ for _op in ("and", "or", "xor"):
     _logic(f"logical_{_op}", _op, lambda x, y: (cast(x, "bool"), cast(y, "bool")))
 
 
-@lowers("where _C_ops.where")
+@lowers("where")
 def select(condition: Node, x: Any = None, y: Any = None) -> Node:
     if x is None and y is None:
         raise DataDependent("paddle.where of a condition alone")
@@ -261,13 +261,13 @@ def select(condition: Node, x: Any = None, y: Any = None) -> Node:
     return where(condition, *promote(x, y))
 
 
-@lowers("masked_fill _C_ops.masked_fill")
+@lowers("masked_fill")
 def masked_fill(x: Node, mask: Node, value: Any) -> Node:
     value = cast(value, x.dtype) if isinstance(value, Node) else scalar(value, x.dtype)
     return where(mask, value, x)
 
 
-@lowers("clip clamp _C_ops.clip")
+@lowers("clip clamp")
 def clip(x: Node, min: Any = None, max: Any = None) -> Node:
     is_real = x.dtype in FLOATS
     limits: Any = np.finfo(x.dtype) if is_real else np.iinfo(x.dtype)

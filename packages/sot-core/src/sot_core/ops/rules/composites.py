@@ -9,6 +9,7 @@ from typing import Any
 from sot_compiler import ir
 from sot_compiler.ir import Node, cast, narrow, require, reshape, swap_last, where
 from sot_compiler.ir import elementwise as call
+from sot_compiler.ir.symbols import Expr, apply, hint
 from sot_core.ops import quirks
 from sot_core.ops.rules.arguments import (
     DataDependent,
@@ -20,7 +21,7 @@ from sot_core.ops.rules.arguments import (
     resized,
 )
 from sot_core.ops.rules.arithmetic import power
-from sot_core.ops.rules.indexing import scatter_nd_add
+from sot_core.ops.rules.indexing import scatter_nd_add, setitem
 from sot_core.ops.rules.products import linear, matmul
 from sot_core.ops.rules.rearranging import as_format, channels_first, concat, split
 from sot_core.ops.rules.reductions import p_norm, sum_
@@ -66,8 +67,9 @@ def thresholded_relu(x: Node, threshold: float = 1.0, value: float = 0.0) -> Nod
 def split_by_length(x: Node, split_size_or_sections: Any, axis: Any = 0) -> list[Node]:
     lengths = split_size_or_sections
     if not isinstance(lengths, (list, tuple)):
-        whole, rest = divmod(int(x.shape[axis_of(axis, x.ndim)]), int(integer(lengths)))
-        lengths = [lengths] * whole + [rest] * bool(rest)
+        size = x.shape[axis_of(axis, x.ndim)]
+        count = int((size - 1) // integer(lengths))  # Only the number of parts is pinned.
+        lengths = [lengths] * count + [size - lengths * count]
     return split(x, lengths, axis)
 
 
@@ -90,11 +92,16 @@ def diff(x: Node, n: int = 1, axis: Any = -1) -> Node:
 def diagonal(x: Node, offset: int = 0, axis1: Any = 0, axis2: Any = 1) -> Node:
     pair = [axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)]
     x = ir.permute(x, [*(axis for axis in range(x.ndim) if axis not in pair), *pair])
-    (*batch, rows, columns), top, left = x.shape, max(-int(offset), 0), max(int(offset), 0)
-    length = min(rows - top, columns - left)
+    *batch, rows, columns = x.shape
+    top, left = (0, offset) if offset >= 0 else (-offset, 0)
+    length = apply("min", rows - top, columns - left)
     require(length > 0, "the diagonal is empty")
+    if isinstance(columns, Expr):  # A slice's step has to be constant.
+        steps = ir.iota(length)
+        matrices = move_axis(move_axis(x, -1, 0), -1, 0)
+        return move_axis(ir.gather(matrices, [steps + top, steps + left], in_range=True), 0, -1)
     flat = reshape(x, [*batch, rows * columns])
-    return narrow(flat, len(batch), top * columns + left, length, int(columns) + 1)
+    return narrow(flat, len(batch), top * columns + left, length, columns + 1)
 
 
 @lowers("trace")
@@ -110,8 +117,11 @@ def diag_embed(x: Node) -> Node:
 
 
 @lowers("diag")
-def diag(x: Node) -> Node:
-    return diag_embed(x) if x.ndim == 1 else diagonal(x)
+def diag(x: Node, offset: int = 0, padding_value: float = 0) -> Node:
+    if x.ndim != 1:
+        return diagonal(x, offset)
+    require(offset == 0 and padding_value == 0, "this matrix is not compiled")
+    return diag_embed(x)
 
 
 @lowers("scatter_nd")
@@ -166,3 +176,40 @@ def maxout(x: Node, groups: int, axis: int = 1) -> Node:
     require(channels % groups == 0, "the groups do not divide the channels")
     best = max_pool(reshape(last, [1, math.prod(others), channels]), groups)
     return move_axis(reshape(best, [*others, channels // groups]), -1, axis)
+
+
+@lowers("searchsorted")
+def searchsorted(
+    sorted_sequence: Node, values: Node, out_int32: bool = False, right: bool = False
+) -> Node:
+    """A binary search, unrolled for as many steps as the length has bits."""
+    sequence, length = sorted_sequence, sorted_sequence.shape[-1]
+    require(length > 0 and sequence.dtype == values.dtype, "this search is not compiled")
+    require(sequence.ndim == 1 or sequence.shape[:-1] == values.shape[:-1], "the shapes differ")
+    steps = hint(length).bit_length()
+    require(length < 1 << steps, "the sequence is too long")
+    rows = [positions(values.shape, axis) for axis in range(sequence.ndim - 1)]
+    first, count = (ir.constant(each, "int64", values.shape) for each in (0, length))
+    for _ in range(steps):
+        half = count / 2
+        at = call("minimum", first + half, length - 1)
+        middle = ir.gather(sequence, [*rows, at], in_range=True)
+        is_after = (count > 0) & (~(values < middle) if right else middle < values)
+        first, count = where(is_after, at + 1, first), where(is_after, count - half - 1, half)
+    if values.dtype in ir.FLOATS:
+        is_last = values.ne(values) | values.eq(math.inf)
+        if quirks.search_puts_minus_infinity_last():
+            is_last = is_last | values.eq(-math.inf)
+        first = where(is_last, length, first)
+    return cast(first, "int32" if out_int32 else "int64")
+
+
+@lowers("bucketize")
+def bucketize(x: Node, sorted_sequence: Node, out_int32: bool = False, right: bool = False) -> Node:
+    return searchsorted(sorted_sequence, x, out_int32, right)
+
+
+@lowers("index_put")
+def index_put(x: Node, indices: Sequence[Node], value: Node, accumulate: bool = False) -> Node:
+    require(not accumulate, "adding at indices is not compiled")
+    return setitem(x, tuple(indices), value).writes[x]

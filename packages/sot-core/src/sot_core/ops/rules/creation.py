@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,8 @@ from sot_core.ops.rules.arguments import (
     scalar,
     shape_of,
 )
-from sot_core.ops.rules.table import Written, lowers
-from sot_core.sir.graph import leaves, map_leaves
+from sot_core.ops.rules.table import Written, lowers, respells
+from sot_core.sir.graph import Statement, Value, leaves, map_leaves
 
 _MOST_LITERALS = 8
 """Longer lists of numbers are made by Paddle, and passed in."""
@@ -37,7 +37,7 @@ def _plain(options: dict[str, Any]) -> None:
     require(not unknown, f"{', '.join(unknown)} is not compiled")
 
 
-@lowers("full _C_ops.full")
+@lowers("full")
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, device: Any = None, **options: Any
 ) -> Node:
@@ -48,7 +48,7 @@ def full(
     return ir.broadcast(scalar(fill_value, dtype), shape_of(shape))
 
 
-@lowers("full_like _C_ops.full_like")
+@lowers("full_like")
 def full_like(
     x: Node, fill_value: Any, dtype: Any = None, device: Any = None, **options: Any
 ) -> Node:
@@ -103,8 +103,14 @@ def arange(
 ) -> Node:
     _plain(options)
     start, end, step = map(number, (0, start, step) if end is None else (start, end, step))
+    are_ints = all(type(hint(each)) is int for each in (start, end, step))
+    dtype = dtype_or(dtype, "int64" if are_ints else None)
+    if isinstance(end, Expr) or category(dtype) == 1:  # As in arange(0.0, n), where n stays free.
+        start, end, step = (
+            int(each) if type(each) is float and each.is_integer() else each
+            for each in (start, end, step)
+        )
     is_whole = all(type(hint(each)) is int for each in (start, end, step))
-    dtype = dtype_or(dtype, "int64" if is_whole else None)
     require(is_whole or category(dtype) == 2, "a range of integers has fractional bounds")
     if is_whole:
         step = int(step)
@@ -120,6 +126,13 @@ def arange(
     if all((each * 256).is_integer() for each in terms) and abs(first) + abs(last) < 2**15:
         return iota(length, dtype) * step + start  # Nothing is rounded.
     return ir.drawn([length], dtype, _stepping, *terms, length, dtype)
+
+
+@respells("arange")
+def _keeping_dtype(call: Statement, replaced: Value) -> Statement | None:
+    """Unless the call names a dtype, the result takes a tensor's."""
+    dtype = call.args[3] if len(call.args) > 3 else call.kwargs.get("dtype")
+    return call if dtype is not None or replaced.meta.dtype == "int64" else None
 
 
 def _stepping(start: float, step: float, length: int, dtype: str) -> Any:
@@ -207,6 +220,29 @@ def uniform(shape: Any, dtype: Any = None, min: Any = None, max: Any = 1.0, seed
         min = inspect.signature(paddle.uniform).parameters["min"].default
     bounds = number(min, "a bound"), number(max, "a bound")
     return ir.drawn(shape, dtype, paddle.uniform, shape, dtype, *bounds, seed)
+
+
+def _refilled(x: Node, method: str, *options: Any) -> Written:
+    require(x.dtype in ir.FLOATS, "these random numbers are not compiled")
+    drawn = ir.drawn(x.shape, x.dtype, _filled, x.shape, x.dtype, method, *options)
+    drawn = ir.with_gradient(drawn, [x], lambda g: [full_like(g, 0)])
+    return Written(drawn, {x: drawn})
+
+
+def _filled(shape: Sequence[int], dtype: str, method: str, *options: Any) -> Any:
+    return getattr(paddle.empty(shape, dtype), method)(*options)
+
+
+@lowers("uniform_ Tensor.uniform_")
+def uniform_(x: Node, min: Any = None, max: float = 1.0, seed: int = 0) -> Written:
+    if min is None:  # -1 in some releases, and 0 in others.
+        min = inspect.signature(paddle.Tensor.uniform_).parameters["min"].default
+    return _refilled(x, "uniform_", number(min, "a bound"), max, seed)
+
+
+@lowers("normal_ Tensor.normal_")
+def normal_(x: Node, mean: float = 0.0, std: float = 1.0) -> Written:
+    return _refilled(x, "normal_", mean, std)
 
 
 @lowers("normal")

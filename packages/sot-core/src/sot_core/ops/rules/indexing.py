@@ -206,7 +206,7 @@ def index_select(x: Node, index: Any, axis: Any = None) -> Node:
     return take(x, _wrapped(ir.reshape(index, index.shape[:1]), x.shape[axis]), axis)
 
 
-@lowers("gather _C_ops.gather")
+@lowers("gather")
 def gather(x: Node, index: Any, axis: Any = None, *, dim: Any = None) -> Node:
     """In PyTorch's spelling, ``gather(x, dim, index)``, it is another operator."""
     if not isinstance(index, Node):
@@ -304,6 +304,7 @@ def embedding(
     rows = ir.gather(weight, [x])
     if padding_idx is None:
         return rows
+    require(-weight.shape[0] <= padding_idx < weight.shape[0], "the padding is out of range")
     is_padding = x.eq(padding_idx + weight.shape[0] if padding_idx < 0 else padding_idx)
     return where(ir.reshape(is_padding, (*x.shape, 1)), 0, rows)
 

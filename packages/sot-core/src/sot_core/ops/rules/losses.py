@@ -42,8 +42,12 @@ def smooth_l1_loss(
     x: Node, label: Node, reduction: str = "mean", delta: float = 1.0, is_huber: bool = True
 ) -> Node:
     _alike(x, label)
-    error = abs(label - x)
-    loss = where(error <= delta, error * error * 0.5, (error - 0.5 * delta) * delta)
+    error = label - x
+    is_near = abs(error) <= delta
+    loss = where(is_near, error * error * 0.5, (abs(error) - 0.5 * delta) * delta)
+    # A missing label, NaN, has the slope of one that is far below.
+    slope = where(is_near, error, where(error > 0, ir.constant(delta, x.dtype), -delta))
+    loss = with_gradient(loss, [error], lambda g: [g * slope])
     return _reduced(loss if is_huber else loss / delta, reduction)
 
 
@@ -73,11 +77,13 @@ def binary_cross_entropy(
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 
-def _with_logits(logit: Node, label: Node, pos_weight: Node | None = None) -> Node:
+def with_logits(
+    logit: Node, label: Node, pos_weight: Node | None = None, ignored: int = -100
+) -> Node:
     _alike(logit, label)
     emphasis = 1 if pos_weight is None else label * (pos_weight - 1) + 1
     surprise = call("log", call("exp", -abs(logit)) + 1) + call("maximum", -logit, 0)
-    loss, is_ignored = (1 - label) * logit + surprise * emphasis, label.eq(-100)
+    loss, is_ignored = (1 - label) * logit + surprise * emphasis, label.eq(ignored)
 
     def backward(g: Node) -> list[Node]:
         slope = 1 - label - call("sigmoid", -logit) * emphasis
@@ -96,7 +102,7 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Node | None = None,
 ) -> Node:
-    loss = _with_logits(logit, label, pos_weight)
+    loss = with_logits(logit, label, pos_weight)
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 
@@ -119,9 +125,7 @@ def sigmoid_focal_loss(
     p = call("sigmoid", logit)
     miss = 1 - (p * label + (1 - p) * (1 - label))
     loss = (
-        power(miss, gamma)
-        * (label * alpha + (1 - label) * (1 - alpha))
-        * _with_logits(logit, label)
+        power(miss, gamma) * (label * alpha + (1 - label) * (1 - alpha)) * with_logits(logit, label)
     )
     return _reduced(loss if normalizer is None else loss / normalizer, reduction)
 
@@ -174,10 +178,10 @@ def cross_entropy(
         )
         label = reshape(label, resized(x.shape, axis, 1))
         label, is_counted = _valid_labels(label, classes, ignore_index)
-        shares = counted = cast(is_counted, x.dtype)
+        shares = cast(is_counted, x.dtype)
         errors = call("exp", scores) - cast(positions(x.shape, axis).eq(label), x.dtype)
         loss = where(is_counted, -take_along_axis(scores, label, axis), 0)
-        loss = with_gradient(loss, [x], lambda g: [g * counted * errors])
+        loss = with_gradient(loss, [x], lambda g: [where(is_counted, g * errors, 0)])
         if weight is not None:
             require(weight.shape == (classes,), "the weights do not match the classes")
             shares = shares * ir.gather(weight, [label])

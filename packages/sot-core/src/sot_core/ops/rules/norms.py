@@ -150,25 +150,3 @@ def cosine_similarity(x1: Node, x2: Node, axis: Any = 1, eps: float = 1e-8) -> N
         reduce("sum", a * b, axes, keepdim=False) for a, b in ((x1, x2), (x1, x1), (x2, x2))
     )
     return both / call("sqrt", call("maximum", first * second, eps * eps))
-
-
-@lowers("_C_ops.batch_norm")
-def batch_norm_kernel(
-    x: Node,
-    mean: Node,
-    variance: Node,
-    weight: Node | None,
-    bias: Node | None,
-    is_test: bool,
-    momentum: float,
-    epsilon: float,
-    data_format: str,
-    use_global_stats: bool,
-    trainable_statistics: bool,
-) -> Written:
-    is_global = bool(use_global_stats or (is_test and not trainable_statistics))
-    done = batch_norm(
-        x, mean, variance, weight, bias, not is_test, momentum, epsilon, data_format, is_global
-    )
-    y, writes = done if isinstance(done, Written) else (done, {})
-    return Written([y, *(ir.scratch() for _ in range(5))], writes)

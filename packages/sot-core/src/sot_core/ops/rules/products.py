@@ -15,7 +15,7 @@ from sot_core.ops.rules.rearranging import repeat_axis
 from sot_core.ops.rules.table import lowers
 
 
-@lowers("matmul mm bmm mv linalg.matmul Tensor.__matmul__ _C_ops.matmul")
+@lowers("matmul mm bmm mv linalg.matmul Tensor.__matmul__")
 def matmul(x: Node, y: Node, transpose_x: bool = False, transpose_y: bool = False) -> Node:
     left = reshape(x, (1, *x.shape)) if x.ndim == 1 else swap_last(x) if transpose_x else x
     right = reshape(y, (*y.shape, 1)) if y.ndim == 1 else swap_last(y) if transpose_y else y
@@ -28,7 +28,7 @@ def matmul(x: Node, y: Node, transpose_x: bool = False, transpose_y: bool = Fals
     return reshape(product, product.shape[:-2] + rows + columns)
 
 
-@lowers("F.linear _C_ops.linear")
+@lowers("F.linear")
 def linear(x: Node, weight: Node, bias: Node | None = None) -> Node:
     return matmul(x, weight) if bias is None else matmul(x, weight) + bias
 

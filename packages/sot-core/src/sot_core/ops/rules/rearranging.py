@@ -42,7 +42,7 @@ def _completed(sizes: list[Size], total: Size) -> list[Size]:
     return sizes
 
 
-@lowers("reshape view _C_ops.reshape")
+@lowers("reshape view")
 def reshape(x: Node, *sizes: Any, shape: Any = None) -> Node:
     wanted = integers(spread(sizes, shape))
     if len(wanted) == x.ndim and wanted == list(x.shape):
@@ -57,7 +57,7 @@ lowers("view_as Tensor.reshape_as")(lambda x, other: ir.reshape(x, other.shape))
 lowers("ravel")(lambda x: ir.reshape(x, [x.size]))
 
 
-@lowers("flatten _C_ops.flatten")
+@lowers("flatten")
 def flatten(x: Node, start_axis: int = 0, stop_axis: int = -1) -> Node:
     start, stop = axis_of(start_axis, x.ndim), axis_of(stop_axis, x.ndim) + 1
     merged: Any = math.prod(x.shape[start:stop])
@@ -70,13 +70,13 @@ def unflatten(x: Node, axis: int, shape: Any) -> Node:
     return ir.reshape(x, resized(x.shape, axis, *_completed(integers(shape), x.shape[axis])))
 
 
-@lowers("squeeze _C_ops.squeeze")
+@lowers("squeeze")
 def squeeze(x: Node, axis: Any = None) -> Node:
     axes = _axes([] if axis is None else axis, x.ndim) or range(x.ndim)
     return ir.reshape(x, [n for each, n in enumerate(x.shape) if each not in axes or n != 1])
 
 
-@lowers("unsqueeze _C_ops.unsqueeze")
+@lowers("unsqueeze")
 def unsqueeze(x: Node, axis: Any) -> Node:
     shape = list(x.shape)
     for each in integers(axis, "an axis"):
@@ -98,7 +98,7 @@ def swap_axes(x: Node, dim0: Any, dim1: Any) -> Node:
     return permute(x, order)
 
 
-@lowers("transpose _C_ops.transpose")
+@lowers("transpose")
 def transpose(x: Node, perm: Any = None, dim1: Any = None, *, dim0: Any = None) -> Node:
     if dim1 is None:
         return reorder(x, perm)
@@ -118,7 +118,7 @@ def moveaxis(x: Node, source: Any, destination: Any) -> Node:
     return permute(x, order)
 
 
-@lowers("expand broadcast_to _C_ops.expand")
+@lowers("expand broadcast_to")
 def expand(x: Node, *sizes: Any, shape: Any = None) -> Node:
     wanted = integers(spread(sizes, shape))
     own = (-1,) * (len(wanted) - x.ndim) + x.shape
@@ -158,7 +158,7 @@ def repeat_axis(x: Node, axis: int, outer: Size, inner: Size) -> Node:
     return ir.reshape(repeated, resized(x.shape, axis, size * outer * inner))
 
 
-@lowers("tile Tensor.repeat _C_ops.tile")
+@lowers("tile Tensor.repeat")
 def tile(x: Node, *counts: Any, repeat_times: Any = None, repeats: Any = None) -> Node:
     times = integers(spread(counts, repeats if repeat_times is None else repeat_times))
     require(all(count > 0 for count in times), "a count is not positive")
@@ -178,17 +178,17 @@ def repeat_interleave(x: Node, repeats: Any, axis: Any = None) -> Node:
     return repeat_axis(x, axis_of(axis, x.ndim), 1, repeats)
 
 
-@lowers("concat cat concatenate _C_ops.concat")
+@lowers("concat cat concatenate")
 def concat(x: Sequence[Node], axis: Any = 0) -> Node:
     return ir.concat(x, axis_of(axis, x[0].ndim))
 
 
-@lowers("stack _C_ops.stack")
+@lowers("stack")
 def stack(x: Sequence[Node], axis: Any = 0) -> Node:
     return concat([unsqueeze(part, axis) for part in x], axis)
 
 
-@lowers("split _C_ops.split _C_ops.split_with_num")
+@lowers("split")
 def split(x: Node, num_or_sections: Any, axis: Any = 0) -> list[Node]:
     axis = axis_of(axis, x.ndim)
     if isinstance(num_or_sections, (list, tuple)):

@@ -18,7 +18,7 @@ def count(x: Node, axes: Sequence[int]) -> Any:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _finish(kept: Node, axes: Sequence[int], keepdim: Any) -> Node:
+def finish(kept: Node, axes: Sequence[int], keepdim: Any) -> Node:
     require(isinstance(keepdim, int), "keepdim is no bool")
     shape = [size for axis, size in enumerate(kept.shape) if keepdim or axis not in axes]
     return ir.reshape(kept, shape)
@@ -28,14 +28,14 @@ def _widened(x: Node, dtype: Any) -> Node:
     return cast(x, dtype_or(dtype, x.dtype if x.dtype in FLOATS else "int64"))
 
 
-@lowers("sum _C_ops.sum")
+@lowers("sum")
 def sum_(x: Node, axis: Any = None, dtype: Any = None, keepdim: bool = False) -> Node:
     if isinstance(dtype, bool):  # As in sum(x, dim, keepdim).
         dtype, keepdim = None, dtype
     return reduce("sum", _widened(x, dtype), axes_of(axis, x.ndim), keepdim=keepdim)
 
 
-@lowers("mean _C_ops.mean")
+@lowers("mean")
 def mean(x: Node, axis: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Node:
     x, axes = cast(x, dtype_or(dtype, x.dtype)), axes_of(axis, x.ndim)
     require(x.dtype in FLOATS, "a mean of integers is not compiled")
@@ -56,11 +56,11 @@ def _extreme(op: str, x: Node, axes: Sequence[int], *, splits_ties: bool = True)
 def _extremes(op: str) -> None:
     def shared(x: Node, axis: Any = None, keepdim: bool = False) -> Node:
         axes = axes_of(axis, x.ndim)
-        return _finish(_extreme(op, x, axes), axes, keepdim)
+        return finish(_extreme(op, x, axes), axes, keepdim)
 
     def plain(x: Node, axis: Any = None, keepdim: bool = False) -> Node:
         axes = axes_of(axis, x.ndim)
-        return _finish(_extreme(op, x, axes, splits_ties=quirks.max_splits_ties()), axes, keepdim)
+        return finish(_extreme(op, x, axes, splits_ties=quirks.max_splits_ties()), axes, keepdim)
 
     def place(x: Node, axis: Any = None, keepdim: bool = False, dtype: Any = "int64") -> Node:
         require(x.size > 0 and x.ndim, "an extreme of nothing")
@@ -74,7 +74,7 @@ def _extremes(op: str) -> None:
         return cast(found, dtype_or(dtype, "int64"))
 
     lowers(f"a{op}")(shared)
-    lowers(f"{op} _C_ops.{op}")(plain)
+    lowers(f"{op}")(plain)
     lowers(f"arg{op}")(place)
 
 
@@ -85,7 +85,7 @@ _extremes("min")
 def _truth(op: str, x: Node, axis: Any, keepdim: bool) -> Node:
     axes = axes_of(axis, x.ndim)
     if count(x, axes) == 0:
-        return _finish(ir.constant(op == "min", "bool", reduce(op, x, axes).shape), axes, keepdim)
+        return finish(ir.constant(op == "min", "bool", reduce(op, x, axes).shape), axes, keepdim)
     return reduce(op, cast(x, "bool"), axes, keepdim=keepdim)
 
 
@@ -103,7 +103,7 @@ def logsumexp(x: Node, axis: Any = None, keepdim: bool = False) -> Node:
     axes = axes_of(axis, x.ndim)
     largest = _extreme("max", x, axes)
     y = call("log", reduce("sum", call("exp", x - largest), axes)) + largest
-    return _finish(with_gradient(y, [x], lambda g: [g * call("exp", x - y)]), axes, keepdim)
+    return finish(with_gradient(y, [x], lambda g: [g * call("exp", x - y)]), axes, keepdim)
 
 
 @lowers("var")
@@ -144,10 +144,10 @@ def p_norm(x: Node, p: Any, axes: Sequence[int], epsilon: float = 1e-12) -> Node
 def norm(x: Node, p: Any = None, axis: Any = None, keepdim: bool = False) -> Node:
     axes = axes_of(axis, x.ndim)
     require(p == "fro" or axis is None or len(axes) == 1, "a matrix norm is not compiled")
-    return _finish(p_norm(x, 2 if p is None or p == "fro" else p, axes), axes, keepdim)
+    return finish(p_norm(x, 2 if p is None or p == "fro" else p, axes), axes, keepdim)
 
 
 @lowers("linalg.vector_norm")
 def vector_norm(x: Node, p: Any = 2.0, axis: Any = None, keepdim: bool = False) -> Node:
     axes = axes_of(axis, x.ndim)
-    return _finish(p_norm(x, p, axes), axes, keepdim)
+    return finish(p_norm(x, p, axes), axes, keepdim)

@@ -1,22 +1,26 @@
-"""Interpolation, and other ways to sample an image."""
+"""Interpolation, and the patches of an image."""
 
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from sot_compiler import ir
-from sot_compiler.ir import FLOATS, Node, cast, constant, iota, require, reshape, where
+from sot_compiler.ir import FLOATS, Node, cast, constant, iota, require, reshape
 from sot_compiler.ir import elementwise as call
-from sot_compiler.ir.symbols import Size, same
-from sot_core.ops.rules.arguments import along, integers, listed, move_axis, number, per_axis
+from sot_compiler.ir.symbols import Expr, Size, hint, same
+from sot_core.ops import quirks
+from sot_core.ops.rules.arguments import along, integers, listed, number, per_axis
 from sot_core.ops.rules.arithmetic import clamp
 from sot_core.ops.rules.indexing import take
 from sot_core.ops.rules.rearranging import as_format, channels_first, repeat_axis
 from sot_core.ops.rules.table import lowers
 from sot_core.ops.rules.windows import adaptive_avg_pool
+
+_MOST_TAPS = 64
 
 
 @lowers("F.interpolate F.upsample")
@@ -61,10 +65,22 @@ def interpolate(
 
 
 def _scaled(size: Size, scale: float) -> Size:
-    numerator, denominator = scale.as_integer_ratio()
-    if denominator <= 64:
-        return size * numerator // denominator
-    return int(np.float32(int(size)) * np.float32(scale))
+    """The product in floating point, rounded down, but in integers so that it can be symbolic."""
+    real: Any = np.float32 if quirks.resizes_in_float32() else np.float64
+    meant, stored = Fraction(scale).limit_denominator(1000), Fraction(float(real(scale)))
+    bits = np.finfo(real).nmant + 1
+    is_decimal = abs(stored - meant) * 2 ** (bits - 1) <= meant
+    if not isinstance(size, Expr) or not is_decimal or size * meant.numerator >= 1 << 21:
+        return int(real(int(size)) * real(scale))
+    whole = size * meant.numerator // meant.denominator
+    if stored >= meant or size * meant.numerator % meant.denominator != 0:
+        return whole
+    # The product falls just short of a whole number, and is rounded up to it if it is close enough.
+    top = 1 << (hint(whole) - 1).bit_length()
+    require(top // 2 < whole <= top, "the image is empty")
+    return (
+        whole if whole <= int(Fraction(top, 2 ** (bits + 1)) / (1 - stored / meant)) else whole - 1
+    )
 
 
 def _ratio(old: Size, new: Size, scale: float | None, align_corners: bool) -> Node:
@@ -103,43 +119,6 @@ def _cubic(x: Node, axis: int, places: Node) -> Node:
     return terms[0] + terms[1] + terms[2] + terms[3]
 
 
-@lowers("F.grid_sample")
-def grid_sample(
-    x: Node,
-    grid: Node,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-    align_corners: bool = True,
-) -> Node:
-    is_plain = x.ndim == 4 and mode == "bilinear" and padding_mode == "zeros"
-    require(
-        is_plain and x.size > 0 and x.shape[0] == grid.shape[0], "this sampling is not compiled"
-    )
-
-    def neighbours(part: int, size: Size) -> list[tuple[Node, Node, Node]]:
-        """On either side of each sample: the index, whether it is inside, and its weight."""
-        unit = reshape(ir.narrow(grid, 3, part, 1), grid.shape[:3]) + 1
-        place = unit * ((size - 1) * 0.5) if align_corners else unit * (size * 0.5) - 0.5
-        below = ir.detach(call("floor", place))
-        found = []
-        for at, weight in ((below, below + 1 - place), (below + 1, place - below)):
-            is_inside = (at >= 0) & (at <= size - 1)
-            found.append((cast(where(is_inside, at, 0), "int64"), is_inside, weight))
-        return found
-
-    pixels, batch = move_axis(x, 1, -1), along(iota(x.shape[0]), 0, 3)
-    terms = []
-    for row, has_row, row_weight in neighbours(1, x.shape[2]):
-        for column, has_column, column_weight in neighbours(0, x.shape[3]):
-            values = ir.gather(pixels, [batch, row, column], in_range=True)
-            is_inside, weight = (
-                reshape(each, (*grid.shape[:3], 1))
-                for each in (has_row & has_column, row_weight * column_weight)
-            )
-            terms.append(where(is_inside, values, 0) * weight)
-    return move_axis(terms[0] + terms[1] + terms[2] + terms[3], -1, 1)
-
-
 @lowers("F.unfold")
 def unfold(
     x: Node, kernel_sizes: Any, strides: Any = 1, paddings: Any = 0, dilations: Any = 1
@@ -149,8 +128,10 @@ def unfold(
     n, c, h, w = x.shape
     x = ir.pad(x, [0, 0, top, left], [n, c, top + h + bottom, left + w + right], [1] * 4)
     rooms = [whole - d * (k - 1) - 1 for whole, k, d in zip(x.shape[2:], size, dilation)]
-    require(all(room >= 0 for room in rooms) and math.prod(size) <= 64, "the patches do not fit")
+    require(all(room >= 0 for room in rooms), "the patches do not fit")
     rows, columns = (room // step + 1 for room, step in zip(rooms, stride))
+    if math.prod(size) > _MOST_TAPS:
+        return ir.opaque([n, c * math.prod(size), rows * columns], x.dtype)
     taps = [
         ir.strided_slice(
             x, [0, 0, i * dilation[0], j * dilation[1]], [n, c, rows, columns], [1, 1, *stride]

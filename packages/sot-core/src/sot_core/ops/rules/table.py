@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Optional, TypeVar
 
 import paddle
 
 from sot_compiler.ir import Node, require
 from sot_core.ops.operators import operator_name
+from sot_core.sir.graph import Statement, Value
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 _RULES: dict[str, Rule] = {}
+Respelling = Callable[[Statement, Value], Optional[Statement]]
+_RESPELLINGS: dict[str, Respelling] = {}
 
 
 class Written(NamedTuple):
@@ -31,10 +34,38 @@ def lowers(paths: str) -> Callable[[_R], _R]:
 
     def register(rule: _R) -> _R:
         for path in paths.split():
-            _RULES["paddle." + path.replace("F.", "nn.functional.")] = rule
+            _RULES[_in_full(path)] = rule
+        _by_public_name.cache_clear()
         return rule
 
     return register
+
+
+def rule_at(path: str) -> Rule:
+    """The rule that was registered under this path."""
+    return _RULES[_in_full(path)]
+
+
+def _in_full(path: str) -> str:
+    return "paddle." + path.replace("F.", "nn.functional.")
+
+
+def respells(paths: str) -> Callable[[Respelling], Respelling]:
+    """Registers how an operator's call has to change once numbers have replaced a tensor in it.
+
+    The function gets the new call and the tensor. It gives ``None`` if they cannot replace it.
+    """
+
+    def register(respelling: Respelling) -> Respelling:
+        _RESPELLINGS.update((_in_full(path), respelling) for path in paths.split())
+        return respelling
+
+    return register
+
+
+def respelled(call: Statement, replaced: Value) -> Statement | None:
+    respelling = _RESPELLINGS.get(call.name)
+    return respelling(call, replaced) if respelling else call
 
 
 def rule_for(name: str) -> Rule | None:
@@ -62,8 +93,9 @@ def _find(path: str) -> Any:
 
 def _in_place(rule: Rule) -> Rule:
     @functools.wraps(rule)
-    def twin(x: Node, /, *args: Any, **kwargs: Any) -> Written:
-        result = rule(x, *args, **kwargs)
+    def twin(*args: Any, **kwargs: Any) -> Written:
+        require(args and isinstance(args[0], Node), "what is written is no tensor")
+        x, result = args[0], rule(*args, **kwargs)
         is_plain = isinstance(result, Node) and result.dtype == x.dtype
         require(is_plain, "an in-place call changes the dtype")
         return Written(result, {x: result})

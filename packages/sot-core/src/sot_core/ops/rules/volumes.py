@@ -42,15 +42,6 @@ def conv3d(
     )
 
 
-@lowers("_C_ops.conv3d")
-def conv3d_kernel(
-    x: Node, weight: Node, stride: Any, padding: Any, algorithm: str, *options: Any
-) -> Node:
-    require(algorithm != "SAME", "this padding of a volume is not compiled")
-    groups, dilation, data_format = options
-    return conv3d(x, weight, None, stride, padding, dilation, groups, data_format)
-
-
 def _pool(pool: Rule, x: Node, window: tuple[Any, Any, Any], data_format: str, **how: Any) -> Node:
     """Each plane, and then along the depth."""
     size, stride, padding = window

@@ -9,7 +9,7 @@ from typing import Any
 from sot_compiler import ir
 from sot_compiler.ir import FLOATS, Node, Window, reduce, require, reshape, where
 from sot_compiler.ir import elementwise as call
-from sot_compiler.ir.symbols import Size
+from sot_compiler.ir.symbols import Expr, Size
 from sot_core.ops.rules.arguments import along, integer, listed, per_axis, positions, resized
 from sot_core.ops.rules.rearranging import as_format, channels_first
 from sot_core.ops.rules.table import lowers
@@ -100,23 +100,6 @@ def _repeated_channels(image: Node, times: Size) -> Node:
     single = ir.reshape(image, [batch, channels, 1, *plane])
     repeated = ir.broadcast(single, [batch, channels, times, *plane])
     return ir.reshape(repeated, [batch, channels * times, *plane])
-
-
-@lowers("_C_ops.conv2d")
-def conv_kernel(
-    x: Node, weight: Node, stride: Any, padding: Any, algorithm: str, *options: Any
-) -> Node:
-    return conv(
-        x, weight, None, stride, padding if algorithm == "EXPLICIT" else algorithm, *options
-    )
-
-
-@lowers("_C_ops.depthwise_conv2d")
-def depthwise_kernel(
-    x: Node, weight: Node, stride: Any, padding: Any, algorithm: str, *options: Any
-) -> Node:
-    groups, dilation, data_format = options
-    return conv_kernel(x, weight, stride, padding, algorithm, dilation, groups, data_format)
 
 
 @lowers("F.conv1d_transpose F.conv2d_transpose")
@@ -242,7 +225,22 @@ def _averaged(x: Node, axis: int, count: Size) -> Node:
 
 @lowers("F.adaptive_max_pool1d F.adaptive_max_pool2d")
 def adaptive_max_pool(x: Node, output_size: Any, return_mask: bool = False) -> Node:
+    require(not return_mask, "the places of the maxima are not compiled")
+    # Unlike in plain pooling, NaN never wins.
+    return even_max_pool(where(x.ne(x), -math.inf, x), output_size)
+
+
+def even_max_pool(x: Node, output_size: Any) -> Node:
     bins = _bins(x, output_size)
     require(all(n % count == 0 for n, count in zip(x.shape[2:], bins)), "the windows are uneven")
-    x = where(x.ne(x), -math.inf, x)  # Unlike in plain pooling, NaN never wins.
-    return max_pool(x, [n // count for n, count in zip(x.shape[2:], bins)], None, 0, return_mask)
+    if all(count == 1 for count in bins) and any(isinstance(n, Expr) for n in x.shape[2:]):
+        return _first_maximum(x)
+    return max_pool(x, [n // count for n, count in zip(x.shape[2:], bins)])
+
+
+def _first_maximum(x: Node) -> Node:
+    """Of each plane, as a reduction: a window's size would have to be constant."""
+    flat = reshape(x, [*x.shape[:2], math.prod(x.shape[2:])])
+    is_first = positions(flat.shape, 2).eq(reduce("argmax", flat, [2]))
+    y = ir.with_gradient(reduce("max", flat, [2]), [flat], lambda g: [where(is_first, g, 0)])
+    return reshape(y, [*x.shape[:2], *[1] * (x.ndim - 2)])

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paddle.base import core, framework
 
 from sot_compiler.ir import DTYPES, Node, Shape, Unlowerable, placeholder, require
+from sot_compiler.ir.symbols import hint
 from sot_core.errors import BreakGraphError
+from sot_core.ops.binding import RuleFault
 from sot_core.ops.dtypes import default_float, is_floating
 from sot_core.ops.lowering import apply_rule
 from sot_core.ops.shapes.probe import Observation, Returned, distinct_inputs, probe, with_numbers
 from sot_core.reasons import DataDependencyDynamicShapeBreak
+from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
 
 _MOST_ELEMENTS = 1 << 13
@@ -24,17 +26,9 @@ _MOST_ELEMENTS = 1 << 13
 _LARGEST_KEPT = 8
 _MOST_CACHED = 1 << 13
 
-_SHAPED_BY_CONTENTS = re.compile(
-    r"nonzero|argwhere|unique|masked_select|bincount|nms|proposals|segment_|lstsq|viterbi"
-    r"|ctc_align|beam_search|reindex|neighbors|sampler|repeat_interleave_with|trim_zeros"
-)
-_REJECTS_CONTENTS = re.compile(
-    r"inv$|inverse|cholesky|solve|eig|svd|matrix_power|multinomial|bernoulli|poisson|binomial"
-    r"|binary_cross_entropy$|bce_loss|clip|clamp|histogram|dropout|quantile"
-)
-"""Operators that can fail on the contents of floats. Any may on those of integers."""
+Operands = Callable[[], Sequence[Any]]
+"""Gives a call's real tensors, as ordered by ``distinct_inputs``. It costs, so it is asked late."""
 
-_NOTHING: Mapping[Value, Any] = {}
 _observations: dict[Hashable, Observation] = {}
 
 
@@ -86,19 +80,31 @@ def observe(call: Statement) -> Observation:
     return _cached(_observe, call)
 
 
+def observe_for_real(call: Statement, operands: Operands) -> Observation:
+    """As ``observe``, for an operator that must not get made-up values."""
+
+    def compute(call: Statement) -> Observation:
+        shapes = rule_shapes(call)
+        return _observe_in_full(call, shapes, dict(zip(distinct_inputs(call), operands())))
+
+    return _cached(compute, call)
+
+
 def _observe(call: Statement) -> Observation:
     shapes = rule_shapes(call)
     every = [*(value.meta.shape for value in call.inputs), *filter(None, shapes.results)]
     if any(math.prod(shape) > _MOST_ELEMENTS for shape in every):
-        with contextlib.suppress(Unlowerable, BreakGraphError):
+        with contextlib.suppress(Unlowerable, RuleFault, BreakGraphError):
             if (seen := _cached(_observe_in_full, _miniature(call))).follows_rule:
                 return with_shapes(seen, shapes)
     return _observe_in_full(call, shapes)
 
 
-def _observe_in_full(call: Statement, shapes: Shapes | None = None) -> Observation:
+def _observe_in_full(
+    call: Statement, shapes: Shapes | None = None, real: Mapping[Value, Any] | None = None
+) -> Observation:
     shapes = shapes or rule_shapes(call)
-    seen = probe(call, {}, written=shapes.written, may_draw=shapes.may_draw)
+    seen = probe(call, real or {}, written=shapes.written, may_draw=shapes.may_draw)
     with contextlib.suppress(Unlowerable):
         if (expected := with_shapes(seen, shapes))[:2] == seen[:2]:
             return expected._replace(follows_rule=True)
@@ -114,33 +120,38 @@ def _miniature(call: Statement) -> Statement:
     return with_numbers(call, lambda leaf: small.get(leaf, leaf) if type(leaf) is int else leaf)
 
 
-def observe_without_rule(call: Statement, contents: Mapping[Value, Any]) -> Observation:
-    if contents:
-        return _observe_blindly(call, contents)
-    return _cached(_observe_blindly, call)
+def observe_without_rule(
+    call: Statement, known: Mapping[Value, Any], operands: Operands | None
+) -> Observation:
+    """``known`` has the tensors that decide shapes. Without ``operands``, the rest are made up."""
+
+    def compute(call: Statement) -> Observation:
+        real = dict(zip(distinct_inputs(call), operands())) if operands else {}
+        seen = probe(call, {**real, **known})
+        has_integers = any(not is_floating(v.meta.dtype) for v in call.inputs if v not in known)
+        return seen._replace(is_fallible=has_integers or call.facts.rejects_floats)
+
+    numbers = [(distinct_inputs(call).index(v), t.numpy().tobytes()) for v, t in known.items()]
+    return _cached(compute, call, *numbers)
 
 
-def _observe_blindly(call: Statement, contents: Mapping[Value, Any] = _NOTHING) -> Observation:
-    unknown = [value for value in call.inputs if value not in contents]
-    is_operator = call.name.startswith("paddle.")
-    if unknown and is_operator and _SHAPED_BY_CONTENTS.search(call.name):
-        raise data_dependent(call, "it selects by value")
-    seen = probe(call, contents)
-    integers = [value.meta for value in unknown if not is_floating(value.meta.dtype)]
-    # A few integers may be sizes or axes, and then other contents give other shapes.
-    may_be_sizes = any(
-        meta.dtype != "bool" and len(meta.shape) < 2 and math.prod(meta.shape) <= _LARGEST_KEPT
-        for meta in integers
-    )
-    if may_be_sizes:
+def observe_users_function(call: Statement, known: Mapping[Value, Any]) -> Observation:
+    """Whoever allows a function in the graph agrees to have it called on made-up values."""
+    seen = probe(call, known)
+    if any(may_be_sizes(value) for value in call.inputs if value not in known):
         try:
-            others = [probe(call, contents, fillings=[each]) for each in (0, 1)]
+            others = [probe(call, known, fillings=[each]) for each in (0, 1)]
         except BreakGraphError:
             raise data_dependent(call, "a tensor may be one of its sizes") from None
         if others[0][:2] != others[1][:2]:
             raise data_dependent(call, "a tensor is one of its sizes")
-    is_fallible = bool(integers or not is_operator or _REJECTS_CONTENTS.search(call.name))
-    return seen._replace(is_fallible=is_fallible)
+    return seen._replace(is_fallible=True)
+
+
+def may_be_sizes(value: Value) -> bool:
+    """A few integers may be sizes or axes, and then other contents give other shapes."""
+    shape, dtype = value.meta.shape, value.meta.dtype
+    return "int" in dtype and len(shape) < 2 and hint(math.prod(shape)) <= _LARGEST_KEPT
 
 
 def data_dependent(call: Statement, cause: str) -> BreakGraphError:
@@ -148,18 +159,22 @@ def data_dependent(call: Statement, cause: str) -> BreakGraphError:
     return BreakGraphError(DataDependencyDynamicShapeBreak(message))
 
 
-def _cached(compute: Callable[[Statement], Observation], call: Statement) -> Observation:
+def _cached(
+    compute: Callable[[Statement], Observation], call: Statement, *more: Hashable
+) -> Observation:
     # Under autocast, dtypes depend on lists of operators that the user can change.
-    if not call.name.startswith("paddle.") or core._get_amp_attrs()._amp_level != core.AmpLevel.O0:
+    if core._get_amp_attrs()._amp_level != core.AmpLevel.O0:
         return compute(call)
     arguments = _signature((call.args, call.kwargs), {})
-    key = compute, call.function, call.grad_enabled, default_float(), _place_name(), arguments
+    modes = call.grad_enabled, default_float(), _place_name()
+    key = compute.__code__, call.function, modes, arguments, more
     try:
         return _observations[key]
-    except TypeError:
-        return compute(call)
-    except KeyError:
-        pass
+    except (TypeError, KeyError) as error:
+        if is_from_signal(error):
+            raise
+        if isinstance(error, TypeError):
+            return compute(call)  # An argument cannot be hashed.
     if len(_observations) >= _MOST_CACHED:
         _observations.clear()
     seen = _observations[key] = compute(call)
@@ -179,4 +194,4 @@ def _signature(item: Any, numbers: dict[Value, int]) -> Any:
         return dict, _signature(list(item.items()), numbers)
     if isinstance(item, slice):
         return slice, _signature((item.start, item.stop, item.step), numbers)
-    return type(item), repr(item) if isinstance(item, float) else item
+    return type(item), repr(item) if isinstance(item, (float, core.Place, core.CPUPlace)) else item

@@ -1,4 +1,4 @@
-"""Makes a call on synthetic tensors, to see what eager Paddle returns and changes."""
+"""Makes a call on tensors of our own, to see what eager Paddle returns and changes."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ from paddle.base import core, framework
 from sot_core.errors import BreakGraphError
 from sot_core.ops.dtypes import dtype_name, is_floating
 from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
+from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Meta, Statement, Value, leaves, map_leaves
 
-_DIVIDES = re.compile(r"div|mod(?!e)|remainder|gcd|lcm|pow|reciprocal")
-_VIEWS = re.compile(r"reshape|view|flatten|getitem|split|chunk|unbind")
 _LARGE = 1 << 16
 _CONSTANTS = (type(None), bool, int, float, str, core.DataType, core.VarDesc.VarType)
 _random_state_lock = threading.RLock()
@@ -77,31 +76,35 @@ def probe(
     may_draw: bool = True,
     fillings: Sequence[int] = (0, 1),
 ) -> Observation:
-    """Tries each filling of the integer tensors in turn, unless ``contents`` has theirs.
+    """``contents`` has real tensors, which are copied. The other operands are made up.
+
+    Each filling of the made-up integers is tried in turn.
 
     ``written`` numbers arguments that count as changed, even if these contents stay as they are.
     """
     errors = []
-    for filling in _harmless(call, fillings):
+    is_real = all(value in contents for value in call.inputs)
+    for filling in [0] if is_real else _harmless(call, fillings):
         try:
-            with _grad_mode(True):
+            with grad_mode(True):
                 tensors = [_synthetic(call, v, contents, filling) for v in distinct_inputs(call)]
             return _observe(call, tensors, written, may_draw)
         except BreakGraphError:
             raise
         except Exception as error:
+            if is_from_signal(error):
+                raise
             errors.append(summary(error))
     raise BreakGraphError(InferMetaBreak(f"{call.name} rejects its arguments: {errors[0]}"))
 
 
 def _harmless(call: Statement, fillings: Sequence[int]) -> Sequence[int]:
     """Zero is the one index that is always in range, but some calls die of it."""
-    if _DIVIDES.search(call.name):
+    if call.facts.divides:
         return [1]
-    if call.name.endswith("nll_loss"):
-        # For each label that it ignores, the kernel writes past the end of a reduced loss.
-        ignored = call.args[3] if len(call.args) > 3 else call.kwargs.get("ignore_index")
-        return [1] if ignored == 0 else [0]
+    if call.facts.ignores_a_label:
+        numbers = leaves((call.args, call.kwargs))
+        return [1] if any(type(number) is int and number == 0 for number in numbers) else [0]
     return fillings
 
 
@@ -120,7 +123,7 @@ def _observe(
     watched = {i: each for i, each in enumerate(tensors) if isinstance(each, paddle.Tensor)}
     before = {i: _fingerprint(each) for i, each in watched.items()}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_grad_mode(call.grad_enabled))
+        stack.enter_context(grad_mode(call.grad_enabled))
         warned = stack.enter_context(silenced_warnings())
         # Putting the state back would also undo what another thread has drawn meanwhile.
         drew = stack.enter_context(restored_random_state()) if may_draw else []
@@ -136,7 +139,7 @@ def _observe(
         shared = same or [i for i, each in watched.items() if _share_storage(each, leaf)]
         return Returned(_meta_of(leaf), shared[0] if shared else None, bool(same))
 
-    targets = [call.kwargs.get("out"), call.args[:1] if _writes_first_argument(call) else None]
+    targets = [call.kwargs.get("out"), call.args[:1] if call.facts.writes_first else None]
     marked = [by_value[leaf] for leaf in leaves(targets) if isinstance(leaf, Value)]
     mutated = {
         i: _meta_of(each)
@@ -144,10 +147,6 @@ def _observe(
         if i in written or any(each is other for other in marked) or _fingerprint(each) != before[i]
     }
     return Observation(map_leaves(describe, result), mutated, bool(drew), bool(warned))
-
-
-def _writes_first_argument(call: Statement) -> bool:
-    return call.name.endswith(("_", "__setitem__")) and not re.search(r"(?<!setitem)__$", call.name)
 
 
 def _share_storage(left: Any, right: Any) -> bool:
@@ -164,7 +163,12 @@ def _fingerprint(tensor: Any) -> tuple[Any, ...]:
 
 
 def _meta_of(tensor: Any) -> Meta:
-    place = re.sub(r"Place\((.*)\)", r"\1", str(tensor.place))
+    try:
+        place = re.sub(r"Place\((.*)\)", r"\1", str(tensor.place))
+    except RuntimeError as error:
+        if is_from_signal(error) or tensor._is_initialized():
+            raise
+        place = "unset"
     place = "unset" if place.startswith("undefined") else place
     return Meta(tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stop_gradient, place)
 
@@ -173,44 +177,42 @@ def _synthetic(call: Statement, value: Value, contents: Mapping[Value, Any], fil
     meta = value.meta
     if meta.place == "unset":
         return framework._create_tensor(dtype=meta.dtype, shape=[])
-    array = _array(call, value, contents, filling)
     if meta.place == "numpy":
-        return array
-    place = framework._get_paddle_place(meta.place)
-    tensor = paddle.Tensor(
-        array, place=place, zero_copy=meta.place == "cpu" and array.size > _LARGE
-    )
-    if array.dtype.name != meta.dtype:
-        tensor = paddle.cast(tensor, meta.dtype)
+        return contents[value].copy() if value in contents else _array(call, value, filling)
+    is_real = value in contents and 0 not in meta.shape  # Paddle cannot clone an empty tensor.
+    tensor = contents[value].detach().clone() if is_real else _made_up(call, value, filling)
     tensor.stop_gradient = meta.stop_gradient
     may_be_written = value is call.inputs[0] and (
-        _writes_first_argument(call) or call.kwargs.get("inplace") or call.args[-1:] == (True,)
+        call.facts.writes_first or call.kwargs.get("inplace") or call.args[-1:] == (True,)
     )
     # A leaf that needs a gradient cannot be written.
     return tensor.clone() if may_be_written and not meta.stop_gradient else tensor
 
 
-def _array(call: Statement, value: Value, contents: Mapping[Value, Any], filling: int) -> Any:
+def _made_up(call: Statement, value: Value, filling: int) -> Any:
+    meta, array = value.meta, _array(call, value, filling)
+    place = framework._get_paddle_place(meta.place)
+    tensor = paddle.Tensor(
+        array, place=place, zero_copy=meta.place == "cpu" and array.size > _LARGE
+    )
+    return tensor if array.dtype.name == meta.dtype else paddle.cast(tensor, meta.dtype)
+
+
+def _array(call: Statement, value: Value, filling: int) -> Any:
     """With a ``filling`` of 1, matrices are invertible."""
     shape: Any = value.meta.shape
     dtype = "float32" if re.match("bfloat|float8", value.meta.dtype) else value.meta.dtype
-    if value in contents:
-        return np.array(contents[value], dtype).reshape(shape)
     if not is_floating(dtype):
-        array = np.full(shape, filling, dtype)
-        if "roi_" in call.name and array.ndim == 1:
-            # The counts of boxes must add up to their number.
-            array[:1] = call.inputs[1].meta.shape[0]
-        return array
+        return np.full(shape, filling, dtype)
     if filling and len(shape) >= 2:
         return np.full(shape, 0.5, dtype) + np.eye(shape[-2], shape[-1], dtype=dtype)
     # Pages of zeros cost nothing until they are read, which a view never does.
-    is_view = math.prod(shape) > _LARGE and _VIEWS.search(call.name)
+    is_view = math.prod(shape) > _LARGE and call.facts.is_view
     return np.zeros(shape, dtype) if is_view else np.full(shape, 0.5, dtype)
 
 
 @contextlib.contextmanager
-def _grad_mode(enabled: bool) -> Iterator[None]:
+def grad_mode(enabled: bool) -> Iterator[None]:
     previous = core._has_grad()
     core._set_has_grad(enabled)
     try:

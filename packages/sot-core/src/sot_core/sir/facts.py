@@ -7,8 +7,45 @@ is listed nowhere gets the careful treatment: it is only ever tried on the progr
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
-from sot_core.sir.graph import Facts
+
+class Facts(NamedTuple):
+    """What holds of an operator in every call."""
+
+    is_operator: bool = False
+    """It is Paddle's, and not a function that a user has allowed in the graph."""
+    is_kernel: bool = False
+    """It is one of ``paddle._C_ops``, which take even a float tensor for a size."""
+    is_python_operator: bool = False
+    """It is behind ``+``, ``<`` or their like."""
+    is_subscript: bool = False
+    sets_flag: bool = False
+    """It sets ``stop_gradient``, and leaves the contents alone."""
+    detaches: bool = False
+    makes_dense: bool = False
+    """It gives a strided argument new storage, in place."""
+    writes_first: bool = False
+    is_uninitialised: bool = False
+    """Its result holds whatever was in memory."""
+    reads_first_only: bool = False
+    """Of its other operands it takes only a shape or a dtype."""
+    is_view: bool = False
+    """It reads no elements of a dense tensor."""
+    divides: bool = False
+    """An integer zero may end the process."""
+    ignores_a_label: bool = False
+    """Its kernel writes out of bounds for each label that it is told to ignore."""
+    needs_valid_integers: bool = False
+    """Its kernel trusts that lengths, counts or pivots fit, so it never gets made-up ones."""
+    rejects_floats: bool = False
+    """It can fail on the contents of floats. Any operator may on those of integers."""
+    is_shaped_by_contents: bool = False
+    integers_are_data: bool = False
+    """No tensor of integers, however small, is one of its sizes or axes."""
+    takes_any_number: bool = False
+    """Paddle checks nothing of its numbers that its rule does not check too."""
+
 
 _PYTHON_OPERATORS = """__abs__ __neg__ __invert__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
     __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__
@@ -29,8 +66,8 @@ TABLE = {
     "makes_dense": "contiguous",
     "writes_first": "__setitem__",
     "is_uninitialised": "empty empty_like new_empty",
-    "reads_first_only": "expand_as view_as reshape_as type_as reduce_as",
-    "is_view": """reshape reshape_as view view_as flatten unflatten __getitem__ split chunk unbind
+    "reads_first_only": "expand_as view_as type_as reduce_as",
+    "is_view": """reshape view view_as flatten unflatten __getitem__ split chunk unbind
         split_with_num split_with_sizes""",
     "divides": _DIVISIONS,
     "ignores_a_label": "nll_loss",
@@ -50,7 +87,7 @@ TABLE = {
         graph_sample_neighbors graph_khop_sampler tdm_sampler decode_jpeg sequence_expand
         repeat_interleave_with_tensor_index index_elementwise_get""",
     "integers_are_data": f"""{_ARITHMETIC} ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack
-        roi_pool psroi_pool yolo_box yolo_loss accuracy gather index_select index_put index_fill
+        roi_align roi_pool psroi_pool yolo_box yolo_loss accuracy gather index_select index_fill
         take isin kron inner multiplex bucketize bitwise_left_shift bitwise_right_shift ldexp
         atleast_1d atleast_2d atleast_3d cartesian_prod column_stack dstack block_diag combinations
         vander cummax cummin msort median mode nansum increment is_empty isreal rank histogram

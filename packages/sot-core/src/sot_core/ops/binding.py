@@ -1,0 +1,117 @@
+"""Binds a call's arguments to its rule's parameters, or finds that it does not fit them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sot_compiler.ir import Node, Unlowerable, require
+from sot_compiler.ir.symbols import Expr
+from sot_core.ops.rules.arguments import integer, number
+from sot_core.ops.rules.table import Rule, rule_for
+from sot_core.signals import is_from_signal
+from sot_core.sir.graph import Statement, Value, leaves
+
+_ALIASES = {
+    "input": "x", "tensors": "x", "tensor": "x", "other": "y", "exponent": "y", "mat2": "y",
+    "dim": "axis", "dims": "axis", "keepdims": "keepdim", "eps": "epsilon", "size": "shape",
+    "start_dim": "start_axis", "end_dim": "stop_axis", "target": "label",
+}  # fmt: skip
+"""Paddle's other spellings of keywords, which apply where a rule has no such parameter."""
+
+_NUMBERS = (int, float, Expr)
+_KINDS: dict[str, Any] = {
+    "Node": Node, "Sequence[Node]": (list, tuple), "None": type(None), "str": str,
+    "bool": (*_NUMBERS, type(None)), "int": _NUMBERS, "float": _NUMBERS,
+}  # fmt: skip
+"""What each annotation of a rule's parameter admits. Any other admits everything."""
+
+
+class RuleFault(Exception):
+    """A rule failed on a call that fits its signature. If Paddle takes the call, that is a bug."""
+
+
+def call_rule(call: Statement, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The rule's result for the call, whose arguments are given with nodes for tensors."""
+    rule, bound = _bind(call, args, kwargs)
+    for name, given in bound.arguments.items():
+        _check(call, bound.signature.parameters[name], given)
+    try:
+        return rule(*bound.args, **bound.kwargs)
+    except (TypeError, AttributeError) as error:
+        if is_from_signal(error):
+            raise
+        raise RuleFault(f"the rule for {call.name} raised {error!r}") from error
+    except (ValueError, LookupError, ArithmeticError) as error:
+        if is_from_signal(error):
+            raise
+        raise Unlowerable(f"{call.name} is not lowered with these arguments: {error}") from error
+
+
+def data_operands(call: Statement) -> set[Value]:
+    """The operands that the call's rule takes for tensors only, and never for a size or an axis."""
+    try:
+        bound = _bind(call, call.args, call.kwargs)[1]
+    except Unlowerable:
+        return set()
+    return {
+        leaf
+        for name, given in bound.arguments.items()
+        if "Node" in str(bound.signature.parameters[name].annotation) or name in ("x", "y")
+        for leaf in leaves(given)
+        if isinstance(leaf, Value)
+    }
+
+
+def _bind(
+    call: Statement, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Rule, inspect.BoundArguments]:
+    rule = rule_for(call.name)
+    if rule is None:
+        raise Unlowerable(f"{call.name} has no lowering")
+    signature = _signature(rule)
+    is_named = _parameters(call.function)[len(args) - 1 : len(args)] == ("name",)
+    if is_named and (args[-1] is None or isinstance(args[-1], str)):
+        args = args[:-1]
+    kwargs = {
+        key if key in signature.parameters else _ALIASES.get(key, key): item
+        for key, item in kwargs.items()
+        if key != "name" and not (key == "out" and item is None)
+    }
+    try:
+        return rule, signature.bind(*args, **kwargs)
+    except TypeError as error:
+        if is_from_signal(error):
+            raise
+        raise Unlowerable(f"{call.name} is not lowered with these arguments: {error}") from None
+
+
+def _check(call: Statement, parameter: inspect.Parameter, given: Any) -> None:
+    if parameter.kind is parameter.VAR_KEYWORD:
+        return
+    names = str(parameter.annotation).split(" | ")
+    if not all(name in _KINDS for name in names):
+        return
+    for item in given if parameter.kind is parameter.VAR_POSITIONAL else [given]:
+        if isinstance(item, Node) and {"int", "float"} & {*names}:
+            read = number if "float" in names else integer
+            read(item, "an axis" if parameter.name.endswith("axis") else "an option")
+        fits = any(isinstance(item, _KINDS[name]) for name in names)
+        if "Sequence[Node]" in names and isinstance(item, (list, tuple)):
+            fits = all(isinstance(part, Node) for part in item)
+        require(fits, f"{call.name} is not lowered with such a {parameter.name}")
+
+
+_signature = functools.cache(inspect.signature)
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        return tuple(inspect.signature(function).parameters)
+    except (TypeError, ValueError) as error:
+        if is_from_signal(error):
+            raise
+        return ()
