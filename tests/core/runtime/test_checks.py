@@ -10,7 +10,20 @@ import numpy as np
 import pytest
 
 from sot_core.runtime.checks import compile_check
-from sot_guards import Check, Source, argument, distinct, equals, exists, has_type, holds, is_object
+from sot_guards import (
+    Check,
+    Source,
+    argument,
+    distinct,
+    equals,
+    exists,
+    has_type,
+    holds,
+    is_equal,
+    is_object,
+    is_same,
+    lacks,
+)
 
 X, Y = argument(0, "x"), argument(1, "y")
 THING = types.SimpleNamespace(a=1)
@@ -37,6 +50,7 @@ GUARDS = [
     *(equals(X, value) for value in (0.0, None, 1, 1.0, "a", 2**70, (1,), np.ones(1))),
     *(is_object(X, THING), is_object(X, len), has_type(X, dict), distinct(X, Y)),
     *(exists(X.item("a")), equals(X.item(0), 1), equals(X.attribute("a"), 1)),
+    *(lacks(X, "a"), equals(X.length(), 1), is_same(X, Y), is_equal(X, (1,))),
     *(holds("not {1} in {0}", X, "a"), equals(Source("len({})", X), 1)),
     *(holds("{} == {}", X.apply(repr), "1"), holds("{}", X), holds("{} is {}", X, Y)),
 ]

@@ -1,5 +1,8 @@
 import gc
+import itertools
 import math
+import types
+import warnings
 import weakref
 
 import numpy as np
@@ -7,6 +10,7 @@ import paddle
 import pytest
 
 from sot_core import allow_dynamic_shape_guard, stats, symbolic_translate
+from sot_core.runtime import investment, misses
 
 pytestmark = pytest.mark.usefixtures("fresh_translator")
 
@@ -107,3 +111,59 @@ def test_the_log_says_which_guard_failed(run_script):
     miss = log[log.index("[Cache] Cache miss") :]
     assert "mode == 'mean'" in miss
     assert "'sum'" in miss
+
+
+@pytest.fixture
+def slow_translator(monkeypatch):
+    """Each translation takes ten seconds, and each run one."""
+    for module, seconds in ((misses, 10), (investment, 1)):
+        clock = types.SimpleNamespace(thread_time=itertools.count(0, seconds).__next__)
+        monkeypatch.setattr(module, "time", clock)
+
+
+def unrolled(x):
+    for _ in range(x.shape[0]):
+        x = x + 1
+    return x
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("slow_translator")
+def test_translating_stops_while_it_does_not_pay_and_says_why():
+    function = symbolic_translate(unrolled, backend="replay")
+    line = unrolled.__code__.co_firstlineno + 1
+    with pytest.warns(UserWarning, match=rf"more time.*py:{line} needs x.shape\[0\]") as warned:
+        for rows in range(2, 30):
+            assert function(paddle.zeros([rows])).tolist() == [rows] * rows
+    assert (stats().translations, stats().fallbacks, len(warned)) == (4, 1, 1)
+    for rows in [2] * 60 + [50]:
+        function(paddle.zeros([rows]))
+    assert stats().translations == 5
+    for _ in range(200):
+        function(paddle.zeros([60]))
+    assert stats().translations == 6
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("slow_translator")
+def test_a_slow_warm_up_is_no_reason_to_stop():
+    function = symbolic_translate(lambda x, flag: x + flag, backend="replay")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for flag, dtype, *shape in itertools.product(
+            (True, False), ("float32", "float64"), (1, 5, 7), (9, 1, 3, 4)
+        ):
+            function(paddle.ones(shape, dtype), flag)
+    assert stats().translations > 8
+    assert stats().fallbacks == 0
+
+
+def test_the_length_of_a_prompt_is_a_symbol_in_its_cache_at_once():
+    @symbolic_translate(backend="replay")
+    def decode(tokens, cache):
+        return tokens + 1 if cache is None else paddle.concat([cache, tokens + 1])
+
+    cache = decode(paddle.ones([5, 3]), None)
+    for _ in range(4):
+        cache = decode(paddle.ones([1, 3]), cache)
+    assert (cache.shape, stats().translations) == ([9, 3], 2)

@@ -11,15 +11,19 @@ from sot_guards.guards import (
     holds,
     identical,
     is_comparable,
+    is_equal,
     is_object,
+    is_same,
+    lacks,
 )
-from sot_guards.sources import Source, argument, pinned
+from sot_guards.sources import Kind, Source, argument, pinned, result_of
 
 __all__ = [
     "Cache",
     "Check",
     "Entry",
     "Guard",
+    "Kind",
     "Miss",
     "Source",
     "argument",
@@ -30,6 +34,10 @@ __all__ = [
     "holds",
     "identical",
     "is_comparable",
+    "is_equal",
     "is_object",
+    "is_same",
+    "lacks",
     "pinned",
+    "result_of",
 ]

@@ -45,8 +45,17 @@ class Check:
 
     @functools.cached_property
     def _pins(self) -> list[weakref.ref[Any]]:
-        sources = _count_uses([*(guard.condition for guard in self.guards), *self.outputs])
-        return [each for source in sources for each in source.operands if type(each) is weakref.ref]
+        pending = [*(guard.condition for guard in self.guards), *self.outputs]
+        seen, pins = set(), []
+        while pending:
+            for each in pending.pop().operands:
+                if id(each) not in seen:
+                    seen.add(id(each))
+                    if type(each) is Source:
+                        pending.append(each)
+                    elif type(each) is weakref.ref:
+                        pins.append(each)
+        return pins
 
     @property
     def is_dead(self) -> bool:

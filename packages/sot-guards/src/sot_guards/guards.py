@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sot_guards.sources import Source, pinned
+from sot_guards.sources import Kind, Source, pinned
 
 _SINGLETONS = (type(None), bool, type(...), type(NotImplemented))
 _BY_EQUALITY = (int, str, bytes)
@@ -31,26 +31,49 @@ def holds(template: str, subject: Source, *operands: Any, shown: str = "") -> Gu
 
 def exists(source: Source) -> Guard:
     """The source can be evaluated: the key or attribute is there."""
-    return holds("{} is not {}", source, _ABSENT, shown="{} exists")
+    condition = Source("{} is not {}", source, _ABSENT, shown="{} exists", kind=Kind.EXISTS)
+    return Guard(condition, source)
+
+
+def lacks(source: Source, key: Any) -> Guard:
+    """The key is not in the container."""
+    condition = Source("not {1} in {0}", source, key, shown="{1} not in {0}", kind=Kind.LACKS)
+    return Guard(condition, source)
 
 
 def has_type(source: Source, cls: type) -> Guard:
     """The exact type; a subclass fails."""
-    return Guard(Source("type({}) is {}", source, pinned(cls)), Source("type({})", source))
+    condition = Source("type({}) is {}", source, pinned(cls), kind=Kind.HAS_TYPE)
+    return Guard(condition, Source("type({})", source))
+
+
+def is_same(source: Source, other: Any, *, answer: bool = True, shown: str = "") -> Guard:
+    """``source is other`` gives that answer. The other is a source, or an object to keep alive."""
+    if answer:
+        return Guard(Source("{} is {}", source, other, shown=shown, kind=Kind.IS), source)
+    return Guard(Source("{} is not {}", source, other, shown=shown, kind=Kind.IS_NOT), source)
 
 
 def is_object(source: Source, value: Any) -> Guard:
     """That very object. It is not kept alive, and another at its address fails."""
     if type(value) in _SINGLETONS:
-        return holds("{} is {}", source, value)
+        return is_same(source, value)
     # A dead weak reference gives None, which a source may give too.
-    return holds("{} is {} is not None", source, pinned(value), shown="{} is {}")
+    template, shown = "{} is {} is not None", "{} is {}"
+    return Guard(Source(template, source, pinned(value), shown=shown, kind=Kind.IS_OBJECT), source)
+
+
+def is_equal(source: Source, value: Any) -> Guard:
+    """The value's exact type, and its ``==``, which the caller vouches for."""
+    template, shown = "type({0}) is {1} and {0} == {2}", "{0} == {2}"
+    condition = Source(template, source, type(value), value, shown=shown, kind=Kind.EQUALS)
+    return Guard(condition, source)
 
 
 def distinct(*sources: Source) -> Guard:
     """No two of the sources are one object."""
     if len(sources) == 2:
-        return holds("{} is not {}", *sources)
+        return is_same(*sources, answer=False)
     ids = ", ".join(["id({})"] * len(sources))
     return holds(f"len({{{{{ids}}}}}) == {len(sources)}", *sources)
 
@@ -63,8 +86,11 @@ def equals(source: Source, value: Any) -> Guard:
     if not is_comparable(value):
         raise TypeError(f"a {kind.__name__} cannot be guarded by value; guard its parts instead")
     if kind in _BY_EQUALITY or (kind is float and value and value == value):
-        return holds("type({0}) is {1} and {0} == {2}", source, kind, value, shown="{0} == {2}")
-    return holds("{1}({0}, {2})", source, identical, _snapshot(value), shown="{0} == {2}")
+        return is_equal(source, value)
+    operands = source, identical, _snapshot(value)
+    return Guard(
+        Source("{1}({0}, {2})", *operands, shown="{0} == {2}", kind=Kind.IDENTICAL), source
+    )
 
 
 def is_comparable(value: Any) -> bool:

@@ -12,6 +12,30 @@ from typing import Any
 
 _LITERALS = (str, bytes, int, bool, type(None))
 _HEAP_TYPE = 1 << 9
+_MOST_PINS = 4096
+_weakly_pinned: dict[int, Source] = {}
+"""By address. A few classes are pinned thousands of times."""
+
+
+class Kind(enum.IntEnum):
+    """What a source computes from its operands ``a``, ``b`` and ``c``, for a JIT's own compiler."""
+
+    EXPRESSION = 0  # Whatever its template says.
+    ARGUMENT = 1  # arguments[detail]
+    OBJECT = 2  # a
+    REFERENT = 3  # a(), where a is a weak reference
+    ATTRIBUTE = 4  # getattr(a, detail)
+    ITEM = 5  # a[b]
+    LENGTH = 6  # len(a)
+    CALL = 7  # a(b, c, ...)
+    EXISTS = 8  # True, once a has been evaluated
+    IS = 9  # a is b
+    IS_NOT = 10  # a is not b
+    IS_OBJECT = 11  # a is b is not None
+    HAS_TYPE = 12  # type(a) is b
+    EQUALS = 13  # type(a) is b and a == c
+    IDENTICAL = 14  # b(a, c), where b is `identical`
+    LACKS = 15  # b not in a
 
 
 class Source:
@@ -22,28 +46,46 @@ class Source:
     ``label``, or else the format string ``shown``, in place of an expression that reads badly.
     """
 
-    __slots__ = ("_hash", "label", "operands", "shown", "template")
+    __slots__ = ("_hash", "detail", "kind", "label", "operands", "shown", "template")
 
-    def __init__(self, template: str, *operands: Any, label: str = "", shown: str = "") -> None:
+    def __init__(
+        self,
+        template: str,
+        *operands: Any,
+        label: str = "",
+        shown: str = "",
+        kind: Kind = Kind.EXPRESSION,
+        detail: Any = None,
+    ) -> None:
         self.template, self.operands, self.label, self.shown = template, operands, label, shown
-        self._hash = hash(self._key())
+        self.kind, self.detail = kind, detail
+        # A model has tens of thousands of sources, so this makes no calls that it can avoid.
+        digest = hash(template)
+        for each in operands:
+            cls = type(each)
+            part = each._hash if cls is Source else each if cls in _LITERALS else id(each)
+            digest = hash((digest, part))
+        self._hash: int = digest
 
-    def attribute(self, name: str) -> Source:
+    def attribute(self, name: str, label: str = "") -> Source:
         """``self.name``. Guard the type first, so that no property can run."""
         if name.isidentifier() and not keyword.iskeyword(name):
-            return Source(f"{{}}.{name}", self)
-        return Source("getattr({}, {})", self, name)
+            return Source(f"{{}}.{name}", self, label=label, kind=Kind.ATTRIBUTE, detail=name)
+        return Source("getattr({}, {})", self, name, label=label)
 
     def item(self, key: Any, label: str = "") -> Source:
         """``self[key]``. Guard the type first, so that no ``__getitem__`` can run."""
-        return Source("{}[{}]", self, key, label=label)
+        return Source("{}[{}]", self, key, label=label, kind=Kind.ITEM)
+
+    def length(self, label: str = "") -> Source:
+        """``len(self)``. Guard the type first, so that no ``__len__`` can run."""
+        return Source("len({})", self, label=label, kind=Kind.LENGTH)
 
     def apply(self, function: Callable[..., Any], *more: Any, label: str = "") -> Source:
         """``function(self, *more)``, for a function without side effects."""
-        return Source("{}({}" + ", {}" * len(more) + ")", function, self, *more, label=label)
+        return result_of(function, self, *more, label=label)
 
     def _key(self) -> tuple[Any, ...]:
-        """Not kept: a model has tens of thousands of sources."""
         return self.template, *map(_identity, self.operands)
 
     def __hash__(self) -> int:
@@ -64,17 +106,32 @@ class Source:
 
 def argument(index: int, name: str) -> Source:
     """The item at ``index`` of the sequence that a check is given."""
-    return Source(f"arguments[{index:d}]", label=name)
+    return Source(f"arguments[{index:d}]", label=name, kind=Kind.ARGUMENT, detail=index)
+
+
+def result_of(function: Any, *args: Any, label: str = "", shown: str = "") -> Source:
+    """``function(*args)``, for a function without side effects."""
+    template = f"{{}}({', '.join(['{}'] * len(args))})"
+    return Source(template, function, *args, label=label, shown=shown, kind=Kind.CALL)
 
 
 def pinned(value: Any) -> Source:
     """This very object, held weakly where Python allows. After its death, guards on it fail."""
+    source = _weakly_pinned.get(id(value))
+    if source is not None and source.operands[0]() is value is not None:
+        return source
     if not _is_permanent(value):
         try:
-            return Source("{}()", weakref.ref(value), label=describe(value))
+            reference = weakref.ref(value)
         except TypeError:
             pass
-    return Source("{}", value)
+        else:
+            if len(_weakly_pinned) >= _MOST_PINS:
+                _weakly_pinned.clear()
+            source = Source("{}()", reference, label=describe(value), kind=Kind.REFERENT)
+            _weakly_pinned[id(value)] = source
+            return source
+    return Source("{}", value, kind=Kind.OBJECT)
 
 
 def is_literal(value: Any) -> bool:

@@ -31,6 +31,9 @@ EXHAUSTED = Marker.EXHAUSTED
 class Op(enum.Enum):
     """Each value says what the argument is, and what happens to the stack."""
 
+    # An enum hashes its name in Python, and the tracer looks an operation up at each step.
+    __hash__ = object.__hash__
+
     CONST = "value: pushes it"
     GLOBALS = "pushes the frame's globals"
     LOAD_LOCAL = "slot: pushes it; UnboundLocalError if it is UNBOUND"

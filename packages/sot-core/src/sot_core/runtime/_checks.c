@@ -7,8 +7,8 @@
 #include <stddef.h>
 
 enum {
-    ARGUMENTS, ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL,
-    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS, IDENTICAL,
+    ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL,
+    IS_TRUE, IS, IS_NOT, IS_OBJECT, HAS_TYPE, EQUALS, LACKS, IDENTICAL,
 };
 enum { REGISTERS_ON_STACK = 256 };
 
@@ -60,7 +60,6 @@ static PyObject *call(Program *self, const Step *step, PyObject **registers) {
 static inline PyObject *load(Program *self, const Step *step, PyObject **registers, PyObject *all) {
     Py_ssize_t length;
     switch (step->kind) {
-    case ARGUMENTS: Py_INCREF(all); return all;
     case ARGUMENT: return PySequence_GetItem(all, step->first);
     case ATTRIBUTE: return PyObject_GetAttr(VALUE(step->first), VALUE(step->second));
     case ITEM: return item(VALUE(step->first), VALUE(step->second));
@@ -78,6 +77,7 @@ static inline int test(int kind, PyObject *left, PyObject *right) {
     switch (kind) {
     case IS: return left == right;
     case IS_NOT: return left != right;
+    case IS_OBJECT: return left == right && right != Py_None;
     case HAS_TYPE: return (PyObject *)Py_TYPE(left) == right;
     case EQUALS:
         if (left == right) return 1;

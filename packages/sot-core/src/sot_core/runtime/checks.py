@@ -1,41 +1,39 @@
 """Compiles guards for the evaluator in ``_checks.c``.
 
-The commonest expressions have steps of their own. Any other becomes a call of a small function.
+Each kind of source has a step of its own. A free expression becomes a call of a small function.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
-import re
 import sys
-import weakref
 from array import array
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from sot_core.runtime._checks import Program
-from sot_guards import Source, exists, identical
+from sot_guards import Kind, Source
 
 
 class Step(enum.IntEnum):
     """In the order of the enum in ``_checks.c``."""
 
-    ARGUMENTS, ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL = range(7)
-    IS_TRUE, IS, IS_NOT, HAS_TYPE, EQUALS, LACKS, IDENTICAL = range(7, 14)
+    ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL = range(6)
+    IS_TRUE, IS, IS_NOT, IS_OBJECT, HAS_TYPE, EQUALS, LACKS, IDENTICAL = range(6, 14)
 
 
-# For each condition, its tests and the operands that they take.
-_TESTS: dict[str, list[tuple[int, int, int | None]]] = {
-    "{} is {}": [(Step.IS, 0, 1)],
-    "{} is not {}": [(Step.IS_NOT, 0, 1)],
-    "{} is {} is not None": [(Step.IS, 0, 1), (Step.IS_NOT, 1, None)],
-    "type({}) is {}": [(Step.HAS_TYPE, 0, 1)],
-    "type({0}) is {1} and {0} == {2}": [(Step.EQUALS, 0, 2)],
-    "not {1} in {0}": [(Step.LACKS, 0, 1)],
+# These take the source's operands as they come.
+_LOADS = {Kind.ITEM: Step.ITEM, Kind.LENGTH: Step.LENGTH, Kind.REFERENT: Step.REFERENT}
+# These compare the source's first operand with its last.
+_TESTS = {
+    Kind.IS: Step.IS,
+    Kind.IS_NOT: Step.IS_NOT,
+    Kind.IS_OBJECT: Step.IS_OBJECT,
+    Kind.HAS_TYPE: Step.HAS_TYPE,
+    Kind.EQUALS: Step.EQUALS,
+    Kind.LACKS: Step.LACKS,
 }
-_LOADS = {"{}[{}]": Step.ITEM, "len({})": Step.LENGTH, "arguments": Step.ARGUMENTS}
-_NEVER_FOUND = exists(Source("")).condition.operands[1]
 
 
 def compile_check(
@@ -45,78 +43,70 @@ def compile_check(
     for condition in conditions:
         if condition not in implied:
             assembler.test(condition)
-    results = array("i", map(assembler.operand, outputs))
-    steps, operands = assembler.steps.tobytes(), (assembler.operands + results).tobytes()
-    return Program(steps, operands, tuple(assembler.constants), assembler.loaded, len(results))
+    results = list(map(assembler.operand, outputs))
+    steps, operands = array("i", assembler.steps), array("i", assembler.operands + results)
+    constants = tuple(assembler.constants)
+    return Program(steps.tobytes(), operands.tobytes(), constants, assembler.loaded, len(results))
 
 
 class _Assembler:
     def __init__(self) -> None:
-        self.steps, self.operands = array("i"), array("i")
+        self.steps: list[int] = []
+        self.operands: list[int] = []
         self.constants: list[Any] = []
         self.loaded = 0
-        self._known: dict[Source | int, int] = {}
+        self._by_address: dict[int, int] = {}
+        self._by_expression: dict[Source, int] = {}
 
     def test(self, condition: Source) -> None:
-        operands = condition.operands
-        if condition.template == "{1}({0}, {2})" and operands[1] is identical:
-            value, function, expected = map(self.operand, operands)
-            self.steps.extend((Step.IDENTICAL, value, expected, function))
-        elif condition.template not in _TESTS:
-            holds = self.operand(condition)
-            self.steps.extend((Step.IS_TRUE, holds, holds, 0))
-        elif operands[1] is _NEVER_FOUND:
+        kind, operands = condition.kind, condition.operands
+        if kind in _TESTS:
+            left, right = self.operand(operands[0]), self.operand(operands[-1])
+            self.steps += _TESTS[kind], left, right, 0
+        elif kind is Kind.EXISTS:
             self.operand(operands[0])
+        elif kind is Kind.IDENTICAL:
+            value, function, expected = map(self.operand, operands)
+            self.steps += Step.IDENTICAL, value, expected, function
         else:
-            for kind, left, right in _TESTS[condition.template]:
-                other = None if right is None else operands[right]
-                self.steps.extend((kind, self.operand(operands[left]), self.operand(other), 0))
+            holds = self.operand(condition)
+            self.steps += Step.IS_TRUE, holds, holds, 0
 
     def operand(self, item: Any) -> int:
         """The register or the constant that holds it, which is loaded at its first use."""
-        key = item if type(item) is Source else id(item)
-        index = self._known.get(key)
+        index = self._by_address.get(id(item))
         if index is None:
-            if type(item) is Source:
-                index = self._load(item)
-            else:
+            if type(item) is not Source:
                 index = ~len(self.constants)
                 self.constants.append(item)
-            self._known[key] = index
+            elif (index := self._by_expression.get(item)) is None:
+                index = self._by_expression[item] = self._load(item)
+            self._by_address[id(item)] = index
         return index
 
     def _load(self, source: Source) -> int:
-        parts = [self.operand(part) for part in source.operands]
-        if source.template == "{}":
+        kind, parts = source.kind, list(map(self.operand, source.operands))
+        if kind in _LOADS:
+            step = _LOADS[kind], parts[0], parts[-1], 0
+        elif kind is Kind.OBJECT:
             return parts[0]
-        kind, detail = _parse(source.template, len(parts))
-        if kind is Step.CALL and not detail and type(source.operands[0]) is weakref.ref:
-            kind = Step.REFERENT
-        if kind is Step.ARGUMENT:
-            parts = [detail]
-        elif kind is Step.ATTRIBUTE:
-            parts.append(self.operand(detail))
-        elif kind is Step.CALL:
-            function = self.operand(detail) if detail else parts.pop(0)
-            self.operands.extend(parts)
-            parts = [function, len(self.operands) - len(parts), len(parts)]
-        self.steps.extend((kind, *parts, 0, 0, 0)[:4])
+        elif kind is Kind.ARGUMENT:
+            step = Step.ARGUMENT, source.detail, 0, 0
+        elif kind is Kind.ATTRIBUTE:
+            step = Step.ATTRIBUTE, parts[0], self.operand(sys.intern(source.detail)), 0
+        else:
+            if kind is not Kind.CALL:
+                parts.insert(0, self.operand(_function(source.template, len(parts))))
+            step = Step.CALL, parts[0], len(self.operands), len(parts) - 1
+            self.operands += parts[1:]
+        self.steps += step
         self.loaded += 1
         return self.loaded - 1
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(template: str, count: int) -> tuple[Any, Any]:
-    """The step for an expression, with the index, name or function that it needs."""
-    if template in _LOADS:
-        return _LOADS[template], None
-    if found := re.fullmatch(r"arguments\[(\d+)\]", template):
-        return Step.ARGUMENT, int(found[1])
-    if found := re.fullmatch(r"\{\}\.(\w+)", template):
-        return Step.ATTRIBUTE, sys.intern(found[1])
-    if re.fullmatch(r"\{\}\((\{\}(, \{\})*)?\)", template):
-        return Step.CALL, None
+def _function(template: str, count: int) -> Callable[..., Any]:
     names = [f"o{index}" for index in range(count)]
     source = f"lambda {', '.join(names)}: {template.format(*names)}"
     function: Callable[..., Any] = eval(compile(source, "<guards>", "eval"), {})
-    return Step.CALL, function
+    return function

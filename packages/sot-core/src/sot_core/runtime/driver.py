@@ -74,6 +74,7 @@ def run(continuation: Any, state: Any) -> Any:
                         found, idle_segments = give_up(continuation, state, _TOO_IDLE), 0
                     else:
                         counters.cache_hits += 1
+                        continuation.account.hits += 1
                         if logs.shows_cache:
                             logs.hit(continuation.location)
                     start, continuation = continuation, None
@@ -98,7 +99,7 @@ def run(continuation: Any, state: Any) -> Any:
                     return call_hooked(hook, pending[0], *pending[1])
                 if not _perform(plan, hook, pending, state):
                     pending = continuation = None
-                    continuation = _unwind(plan.then, state)
+                    continuation = _unwind(plan, state)
                 pending = None
         except BaseException as error:
             if continuation is None or not is_from_signal(error):
@@ -131,8 +132,10 @@ def _perform(plan: Plan, hook: Any, pending: stubs.Call, state: list[Any]) -> bo
     return True
 
 
-def _unwind(continuation: Continuation, state: list[Any]) -> Continuation | None:
+def _unwind(plan: Plan, state: list[Any]) -> Continuation | None:
     """Where the error at the end of the state is handled. It is raised if that is nowhere."""
+    continuation = plan.then
+    assert continuation
     if continuation.is_guarded:
         return continuation.context.continuation(continuation.places, Arrival.ERROR)
     for place, start in reversed(continuation.spans):

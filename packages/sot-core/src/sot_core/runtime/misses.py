@@ -6,13 +6,14 @@ import contextlib
 import gc
 import os
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paddle.base import framework
 
-from sot_core import events, signals
+from sot_core import events, settings, signals
 from sot_core.errors import BreakGraphError, SotError
 from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
@@ -22,7 +23,9 @@ from sot_core.runtime.pauses import Pause, hand_over, raising, raising_at
 from sot_core.runtime.translation import translate, translate_prelude
 from sot_core.tracer import budgets
 from sot_core.tracer.stubs import reraise
-from sot_guards import Check, Source
+from sot_guards import Check, Miss, argument
+
+_UNPAID = "translating it again takes more time than it saves"
 
 # Calls that race wait for one translation, instead of each making their own.
 _translating = threading.RLock()
@@ -79,7 +82,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
-    cache = continuation.cache
+    cache, account = continuation.cache, continuation.account
     if found := cache.lookup(state):
         events.count(cache_hits=1)
         return found
@@ -88,13 +91,20 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
     if cache.is_full:
         why = f"it has been translated {cache.limit} times"
         if why not in continuation.reported:
-            culprit = f"This guard keeps failing: {cache.commonest_miss(state)}"
-            warnings.warn(f"{continuation.location} runs eagerly: {why}. {culprit}", stacklevel=2)
+            _warn(continuation, why, cache.commonest_miss(state))
         return give_up(continuation, state, why)
+    may_refuse = not (continuation.context.options.full_graph or settings.STRICT_MODE.get())
+    if may_refuse and account.refuses(lambda: cache.explain(state)):
+        if _UNPAID not in continuation.reported:
+            _warn(continuation, _UNPAID, account.culprit)
+        # A function's callees would only meet the same changing value, each in its turn.
+        return give_up(continuation, state, _UNPAID, spares=type(continuation) is not Entry)
     if not cache.entries and _is_deep_in_recursion(continuation):
         return give_up(continuation, state, "a recursion breaks the graph at every depth")
     if cache.entries and events.has_listeners():
-        events.emit(events.Missed(continuation.location, tuple(map(str, cache.explain(state)))))
+        failures = tuple(_explained(continuation, each) for each in cache.explain(state))
+        events.emit(events.Missed(continuation.location, failures))
+    started = time.thread_time()
     try:
         cache.add(*translate(continuation, state))
     except SotError:
@@ -105,13 +115,24 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
         why = f"the translator failed: {failure!r}"
         # A fault of ours would only happen again, unless it was for want of stack.
         if not isinstance(failure, RecursionError):
-            always = Check([], [Source("arguments")])
-            cache.add(always, lambda state: give_up(continuation, state, why))
+            everything = [argument(index, "") for index in range(len(state))]
+            cache.add(Check([], everything), lambda *state: give_up(continuation, state, why))
     else:
+        account.charge(time.thread_time() - started)
         if found := cache.lookup(state):
-            return found
+            return account.timed, (found[0], *found[1])
         why = f"a guard failed at once: {next(iter(cache.explain(state)), 'a load raised')}"
     return give_up(continuation, state, why)
+
+
+def _explained(continuation: Continuation, miss: Miss) -> str:
+    cause = continuation.history.pin_of(miss.guard.subject)
+    return f"{miss}, since {cause}" if cause else str(miss)
+
+
+def _warn(continuation: Continuation, why: str, miss: Miss | None) -> None:
+    culprit = f"This guard keeps failing: {miss and _explained(continuation, miss)}"
+    warnings.warn(f"{continuation.location} runs eagerly: {why}. {culprit}", stacklevel=2)
 
 
 def _is_deep_in_recursion(continuation: Continuation) -> bool:
@@ -123,8 +144,10 @@ def _is_deep_in_recursion(continuation: Continuation) -> bool:
     return continuation.context.recursions[place] > budgets.RECURSIVE_BREAKS
 
 
-def give_up(continuation: Continuation, state: Sequence[Any], why: str) -> Pause:
-    """A fallback that is decided at run time."""
+def give_up(
+    continuation: Continuation, state: Sequence[Any], why: str, *, spares: bool = True
+) -> Pause:
+    """A fallback that is decided at run time. If it ``spares`` callees, they are translated."""
     if continuation.context.options.full_graph:
         reason = FallbackInlineCallBreak(why)
         reason.location = continuation.location
@@ -134,4 +157,4 @@ def give_up(continuation: Continuation, state: Sequence[Any], why: str) -> Pause
         events.emit(events.FellBack(continuation.location, why, stack))
         events.count(fallbacks=1)
         continuation.reported.add(why)
-    return hand_over(continuation, state, why)
+    return hand_over(continuation, state, why if spares else None)

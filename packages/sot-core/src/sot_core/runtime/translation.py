@@ -101,6 +101,7 @@ def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None =
     while True:
         t = Tracer(continuation.history, continuation.location, None if stop else logs.tracing())
         with symbols.recording() as assumed:
+            t.assumed = assumed
             outcome = _attempt(t, continuation, state, stop)
         if isinstance(outcome, Stop):
             if outcome.is_rejected_call and not stop:
@@ -113,7 +114,7 @@ def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None =
         stop, segment = outcome
         if segment.graph:
             segment.graph.assumptions = tuple(assumed.values())
-            _fix_specialised_sizes(t, assumed)
+        _note_pins(t, is_graph=segment.graph is not None)
         return _Trace(t, stop, segment, [*(stop.guards if stop else ()), *_guards(t, assumed)])
 
 
@@ -149,10 +150,15 @@ def _guards(t: Tracer, assumed: dict[str, symbols.Expr]) -> list[Guard]:
     return [*modes, *t.guards, *map(t.guard_of, assumed.values()), *t.aliasing_guards()]
 
 
-def _fix_specialised_sizes(t: Tracer, assumed: dict[str, symbols.Expr]) -> None:
-    for symbol, source in t.symbols.values():
-        if type(symbol.hint) is int and repr(symbol == symbol.hint) in assumed:
+def _note_pins(t: Tracer, *, is_graph: bool) -> None:
+    """Finds the symbols of which the trace has assumed the very value."""
+    for symbol, source in t.symbols.values() if is_graph else ():
+        if type(symbol.hint) is int and repr(symbol == symbol.hint) in t.assumed:
             t.history.fixed.add(source)
+    for condition, who in zip(t.assumed.values(), t.assumers):
+        if condition.op == "eq" and not isinstance(condition.args[1], symbols.Expr):
+            for source in map(t.source_of, symbols.symbols_in(condition)):
+                t.history.pins[source] = f"{who} needs {source} as a constant"
 
 
 def _report(continuation: Continuation, stop: Stop) -> None:

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 GETTERS: dict[Any, Callable[[Tracer, Any], Outcome]] = {}
 SETTERS: dict[Any, Callable[[Tracer, Any, Value], Outcome]] = {}
-"""Meanings of attributes that are computed in C, by descriptor."""
+"""Handlers of attributes that are computed in C, by descriptor."""
 
 MISSING: Any = object()
 SUPER_FIELDS = ("__thisclass__", "__self__", "__self_class__")

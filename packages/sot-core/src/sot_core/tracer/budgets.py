@@ -24,6 +24,8 @@ ITEMS = 8_000
 """The longest container that is unpacked item by item."""
 TRANSLATIONS = 64
 """Of one function, or one place after a break."""
+UNPAID_VALUES = 4
+"""Of one guard, past which translations have to pay for themselves."""
 RECURSIVE_BREAKS = 32
 """Depths of a recursion at which one place is translated."""
 IDLE_SEGMENTS = 1000

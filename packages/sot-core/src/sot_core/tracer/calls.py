@@ -1,4 +1,4 @@
-"""Calls: find what a callable means, or bind its arguments and inline it."""
+"""Calls: find a callable's handler, or bind its arguments and inline it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from sot_core.tracer.containers import items_of, new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.frames import Author, Frame, author_of, program_of
 from sot_core.tracer.polyfills.protocol import call_descriptor
-from sot_core.tracer.registry import Handler, Outcome, handler_of
+from sot_core.tracer.registry import SHORTCUTS, Handler, Outcome, handler_of
 from sot_core.tracer.values import (
     DESCRIPTORS,
     NONE,
@@ -34,13 +34,15 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
-from sot_guards import holds, is_object
+from sot_guards import holds
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 Arguments = Sequence[Value]
 Keywords = dict[str, Value]
+Callee = tuple[Value, types.CodeType, Value, Author]
+"""A function with what never changes about it: its code, its globals and its author."""
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, *DESCRIPTORS)
@@ -63,15 +65,25 @@ def call(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outco
         return _call_constant(t, function, args, kwargs)
     if not isinstance(function, Object):
         raise unsupported("calling a number")
+    if function in t.callees:
+        return inline(t, function, args, kwargs)
     if function.source and (handler := _handler_of_object(function.real)):
-        t.guards.append(is_object(function.source, function.real))
-        return _run_meaning(t, handler, function.real, args, kwargs)
+        t.fix_identity(function)
+        return _run_handler(t, handler, function.real, args, kwargs)
     if function.cls is types.FunctionType:
         return inline(t, function, args, kwargs)
     if function.cls is types.MethodType or function.cls in _BOUND_BUILTINS:
         unbound, receiver = _split_method(t, function)
         return call(t, unbound, [receiver, *args], kwargs)
     return call_special(t, function, "__call__", args, kwargs)
+
+
+def apply(t: Tracer, function: Any, args: Arguments) -> Outcome:
+    """``call``, for the functions that lowering puts in place of opcodes."""
+    handler = handler_of(function)
+    if handler is None or type(function) in DESCRIPTORS:
+        return call(t, Constant(function), args, {})
+    return _run_handler(t, handler, function, args, {})
 
 
 def call_special(t: Tracer, owner: Value, name: str, args: Arguments, kwargs: Keywords) -> Outcome:
@@ -116,7 +128,7 @@ def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywo
     if needs_instance and not (args and issubclass(t.type_of(args[0]), real.__objclass__)):
         raise unsupported(f"{real.__qualname__} on another type")
     if handler := _handler_of_object(real):
-        return _run_meaning(t, handler, real, args, kwargs)
+        return _run_handler(t, handler, real, args, kwargs)
     if type(real) is types.FunctionType:
         return inline(t, function, args, kwargs)
     if isinstance(real, type) or type(type_lookup(type(real), "__call__", 0)) is types.FunctionType:
@@ -135,7 +147,7 @@ def _cannot_look_inside(real: Any) -> BreakGraphError:
     return BreakGraphError(BuiltinFunctionBreak(f"{name} is compiled code"))
 
 
-def _run_meaning(
+def _run_handler(
     t: Tracer, handler: Handler, real: Any, args: Arguments, kwargs: Keywords
 ) -> Outcome:
     try:
@@ -168,12 +180,27 @@ def _split_method(t: Tracer, method: Object) -> tuple[Value, Value]:
 
 
 def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outcome:
-    code_value = t.look(get_field(t, function, "__code__") or NONE)
-    assert isinstance(code_value, Constant)
-    code = code_value.value
-    # Closures of a library are known by their code.
-    if handler := handler_of(code):
-        return handler(t, function, *args, **kwargs)
+    key = id(function.value) if type(function) is Constant else function
+    if (callee := t.callees.get(key)) is None:
+        code_value = t.look(get_field(t, function, "__code__") or NONE)
+        assert isinstance(code_value, Constant)
+        # Closures of a library are known by their code.
+        if handler := handler_of(code_value.value):
+            return handler(t, function, *args, **kwargs)
+        callee = t.callees[key] = _callee(t, function, code_value.value)
+    _, code, namespace, author = callee
+    frame = enter(t, function, code, _bind(t, function, code, args, kwargs), namespace, author)
+    if shortcut := SHORTCUTS.get(id(code)):
+        return shortcut(t, frame) or frame
+    if not code.co_flags & inspect.CO_GENERATOR:
+        return frame
+    frame.generator = Generator(frame, born=t.step - 1)
+    t.generators.append(frame.generator)
+    t.births[t.step - 1] = t.location
+    return frame.generator
+
+
+def _callee(t: Tracer, function: Value, code: types.CodeType) -> Callee:
     namespace = t.look(get_field(t, function, "__globals__") or NONE)
     real_namespace = namespace.value if isinstance(namespace, Constant) else namespace.real  # type: ignore[attr-defined]
     if real_namespace is None or code.co_flags & _ASYNC:
@@ -183,13 +210,7 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
         namespace = Constant(real_namespace)
     elif isinstance(namespace, Constant):
         namespace = t.pin(real_namespace)
-    frame = enter(t, function, code, _bind(t, function, code, args, kwargs), namespace, author)
-    if not code.co_flags & inspect.CO_GENERATOR:
-        return frame
-    frame.generator = Generator(frame, born=t.step - 1)
-    t.generators.append(frame.generator)
-    t.births[t.step - 1] = t.location
-    return frame.generator
+    return function, code, namespace, author
 
 
 def enter(
@@ -211,29 +232,27 @@ def _bind(
 ) -> Arguments:
     """The parameters' values. A wrong call is made for real, to get CPython's own error."""
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-    takes_more, takes_others = (
-        code.co_flags & f for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
-    )
+    takes_more = code.co_flags & inspect.CO_VARARGS
+    takes_others = code.co_flags & inspect.CO_VARKEYWORDS
     if len(args) == positional == named and not (kwargs or takes_more or takes_others):
         return args
     names = code.co_varnames[:named]
     bound = dict(zip(names[:positional], args))
     others = {}
-    wrong_call = unsupported(f"a call of {code.co_name} with the wrong arguments")
     for name, value in kwargs.items():
         if name not in names[code.co_posonlyargcount :]:
             others[name] = value
         elif name in bound:
-            raise wrong_call
+            raise _wrong_call(code)
         else:
             bound[name] = value
     if (others and not takes_others) or (len(args) > positional and not takes_more):
-        raise wrong_call
+        raise _wrong_call(code)
     for index, name in enumerate(names):
         if name not in bound:
             default = _default(t, function, name, index - positional)
             if default is None:
-                raise wrong_call
+                raise _wrong_call(code)
             bound[name] = default
     rest = [new_tuple(*args[positional:])] if takes_more else []
     return [
@@ -241,6 +260,10 @@ def _bind(
         *rest,
         *([new_dict(t, others.items())] if takes_others else []),
     ]
+
+
+def _wrong_call(code: types.CodeType) -> BreakGraphError:
+    return unsupported(f"a call of {code.co_name} with the wrong arguments")
 
 
 def _default(t: Tracer, function: Value, name: str, from_end: int) -> Value | None:

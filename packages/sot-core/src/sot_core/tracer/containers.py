@@ -24,7 +24,7 @@ from sot_core.tracer.values import (
     new_tuple,
     unsupported,
 )
-from sot_guards import Source, equals, exists, holds, is_comparable
+from sot_guards import Source, equals, exists, is_comparable, is_same, lacks, result_of
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -72,7 +72,7 @@ def length_source(container: Object) -> Source:
     assert container.source
     base = base_of(container.cls)
     if container.cls is base:
-        return Source("len({})", container.source)
+        return container.source.length()
     return container.source.apply(base.__len__, label=f"len({container.source})")
 
 
@@ -194,6 +194,10 @@ def _plain_key(key: Hashable) -> Hashable:
     return tuple(map(_plain_key, key)) if type(key) is tuple else key
 
 
+def _listing(collection: Any, base: Any) -> tuple[Any, ...]:
+    return tuple(base.__iter__(collection))
+
+
 def _load_keys(t: Tracer, keys: tuple[Any, ...], source: Source, listing: Source) -> list[Hashable]:
     if len(keys) > budgets.ITEMS:
         raise unsupported(f"a collection of {len(keys)} keys")
@@ -202,7 +206,7 @@ def _load_keys(t: Tracer, keys: tuple[Any, ...], source: Source, listing: Source
             _keep_addresses_apart(t, key)
         t.guards.append(equals(listing, keys))
         return list(keys)
-    t.guards.append(equals(Source("len({})", listing, label=f"len({source})"), len(keys)))
+    t.guards.append(equals(listing.length(label=f"len({source})"), len(keys)))
     return [key_of(t, t.read(key, listing.item(index))) for index, key in enumerate(keys)]
 
 
@@ -215,7 +219,7 @@ def members_of(t: Tracer, collection: Value) -> Any:
     if collection.contents is None:
         assert collection.source
         base = base_of(collection.cls)
-        listing = Source("tuple({}({}))", base.__iter__, collection.source)
+        listing = collection.source.apply(_listing, base, label=f"tuple({collection.source})")
         keys = tuple(base.__iter__(collection.real))
         collection.order = _load_keys(t, keys, collection.source, listing)
         collection.contents = base(collection.order)
@@ -282,6 +286,13 @@ class Table:
             return Constant(len(self.keys()))
         return self._t.read(len(self._entries), length_source(self._owner))
 
+    def is_empty(self) -> bool:
+        if self._known is None or self._owner in self._t.written or self._entries:
+            return not self.keys()
+        self._t.guards.append(equals(length_source(self._owner), 0))
+        self._known = None
+        return True
+
     def items(self) -> list[tuple[Value, Value]]:
         return [(value_of_key(key), self.get(key)) for key in self.keys()]  # type: ignore[misc]
 
@@ -296,9 +307,9 @@ class Table:
     def _settle_keys(self) -> None:
         source, real = self._owner.source, self._owner.real
         assert source
-        listing = Source("tuple({}({}))", self._base.__iter__, source, label=f"tuple({source})")
+        listing = source.apply(_listing, self._base, label=f"tuple({source})")
         if self._owner.cls is self._base:
-            listing = Source("tuple({})", source)
+            listing = source.apply(tuple)
         real_keys = tuple(self._base.__iter__(real))
         keys = _load_keys(self._t, real_keys, source, listing)
         if not is_comparable(real_keys):
@@ -332,10 +343,12 @@ class Table:
             self._settle_keys()
             return
         self._known.add(key)
-        template = "{1} in {0}" if self._owner.cls is self._base else "dict.__contains__({0}, {1})"
-        shown = "{1} in {0}" if present else "{1} not in {0}"
-        template = template if present else f"not {template}"
-        self._t.guards.append(holds(template, source, key, shown=shown))
+        if self._owner.cls is self._base and not present:
+            self._t.guards.append(lacks(source, key))
+        else:
+            shown = "{2} in {1}" if present else "{2} not in {1}"
+            answer = result_of(dict.__contains__, source, key, shown=shown)
+            self._t.guards.append(is_same(answer, present, shown="{0}"))
 
 
 def table_of(t: Tracer, mapping: Value, prefix: str | None = None) -> Table:

@@ -13,7 +13,7 @@ from paddle.base.layer_helper_base import LayerHelperBase
 from sot_core.backends.native.tensors import matcher
 from sot_core.sir.graph import Meta
 from sot_core.tracer.saved_tensors import hooks
-from sot_guards import Guard, Source, equals, holds
+from sot_guards import Guard, Source, equals, holds, is_equal, is_same, pinned, result_of
 
 UNSET = "unset"
 """The place of a tensor that has no storage yet."""
@@ -21,8 +21,6 @@ UNSET = "unset"
 _HAS_DEVICES = bool(
     core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type()
 )
-# In legacy mode each dtype is a fresh object, and only the slower == can compare two.
-_SAME_DTYPE = "is" if (_sample := paddle.Tensor()).dtype is _sample.dtype else "=="
 
 
 class _NanCheck:
@@ -57,8 +55,8 @@ def tensor_guards(source: Source, real: Any) -> list[Guard]:
     dtype = source.attribute("dtype")
     guards = [
         holds("{}.is_dense()", source),
-        holds(f"{{}} {_SAME_DTYPE} {{}}", dtype, real.dtype, shown=f"{{}} == {real.dtype}"),
-        holds("{} is {}", source.attribute("stop_gradient"), real.stop_gradient),
+        is_equal(dtype, real.dtype),
+        is_same(source.attribute("stop_gradient"), real.stop_gradient),
     ]
     if _HAS_DEVICES:
         guards.append(holds("{} == {}", Source("str({}.place)", source), str(real.place)))
@@ -69,9 +67,7 @@ def quick_guard(source: Source, meta: Meta) -> Guard | None:
     """One test in C for a tensor's kind, dtype, flag, rank and constant sizes, if there is one."""
     shape = [size if type(size) is int else None for size in meta.shape]
     test = matcher(shape, meta.dtype, meta.stop_gradient) if meta.place == "cpu" else None
-    return test and Guard(
-        Source("{}({})", test, source, shown="{1} has storage on the CPU"), source
-    )
+    return test and Guard(result_of(test, source, shown="{1} has storage on the CPU"), source)
 
 
 def is_autocast_on() -> bool:
@@ -79,19 +75,17 @@ def is_autocast_on() -> bool:
 
 
 def mode_guards() -> list[Guard]:
-    grad = Source("{}()", core._has_grad, label="paddle.is_grad_enabled()")
-    dtype = Source("{}()", LayerHelperBase.get_default_dtype, label="paddle.get_default_dtype()")
-    autocast = Source("{}()", _autocast_state, label="the state of paddle.amp.auto_cast")
-    saving = Source("{}.are_set", hooks, label="whether saved_tensors_hooks are set")
+    grad = result_of(core._has_grad, label="paddle.is_grad_enabled()")
+    dtype = result_of(LayerHelperBase.get_default_dtype, label="paddle.get_default_dtype()")
+    autocast = result_of(_autocast_state, label="the state of paddle.amp.auto_cast")
+    saving = pinned(hooks).attribute("are_set", label="whether saved_tensors_hooks are set")
     guards = [
-        holds("{}", Source("{}()", framework.in_dygraph_mode, label="paddle.in_dynamic_mode()")),
-        holds("{} is {}", grad, core._has_grad()),
+        is_same(result_of(framework.in_dygraph_mode, label="paddle.in_dynamic_mode()"), True),
+        is_same(grad, core._has_grad()),
         equals(dtype, LayerHelperBase.get_default_dtype()),
-        holds("{} == {}" if is_autocast_on() else "{} is {}", autocast, _autocast_state()),
-        holds("{} is {}", saving, hooks.are_set),
-        holds(
-            "{} is {}", Source("{}.value", nan_check, label="FLAGS_check_nan_inf"), nan_check.value
-        ),
+        is_equal(autocast, _autocast_state()),
+        is_same(saving, hooks.are_set),
+        is_same(pinned(nan_check).attribute("value", label="FLAGS_check_nan_inf"), nan_check.value),
     ]
     if _HAS_DEVICES:
         device = Source(

@@ -21,7 +21,7 @@ from sot_core.tracer.values import (
     is_mutable_class,
     unsupported,
 )
-from sot_guards import Source, exists, holds, pinned
+from sot_guards import Source, exists, is_same, pinned
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -119,9 +119,9 @@ def _read(t: Tracer, real: Any, owner: Source, name: str, label: str) -> Value:
     label = label or f"{owner}.{name}"
     if found is UNBOUND or is_mutable_class(cls):
         source = owner.apply(_load_field, name, label=label)
-        t.guards.append(holds("{} is {}" if found is UNBOUND else "{} is not {}", source, UNBOUND))
+        t.guards.append(is_same(source, UNBOUND, answer=found is UNBOUND))
     else:
-        source = Source(f"{{}}.{name}", owner, label=label)
+        source = owner.attribute(name, label)
         if cls is types.CellType:
             t.guards.append(exists(source))
     return NOTHING if found is UNBOUND else t.read(found, source)

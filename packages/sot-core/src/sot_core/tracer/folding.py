@@ -27,7 +27,7 @@ from sot_core.tracer.containers import (
     slice_parts,
     table_of,
 )
-from sot_core.tracer.heap import HIGHEST_SYMBOL, call_source
+from sot_core.tracer.heap import HIGHEST_SYMBOL
 from sot_core.tracer.values import (
     DESCRIPTORS,
     DTYPES,
@@ -46,7 +46,7 @@ from sot_core.tracer.values import (
     is_written_in_python,
     unsupported,
 )
-from sot_guards import Source, equals, exists, is_comparable
+from sot_guards import Source, equals, exists, is_comparable, result_of
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -215,7 +215,7 @@ def deferred(t: Tracer, function: Any, args: Sequence[Value]) -> Value | None:
         result = function(*reals)
     except Exception:
         return None
-    source = call_source(function, operands)
+    source = result_of(function, *operands)
     # If other values make it raise, the guard fails, and the next translation raises in its turn.
     t.guards.append(exists(source))
     return t.read(result, source)

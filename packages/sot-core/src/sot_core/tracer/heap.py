@@ -6,7 +6,7 @@ import collections
 import math
 import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,19 @@ from sot_core.tracer.values import (
     is_numpy_scalar,
     unsupported,
 )
-from sot_guards import Guard, Source, distinct, equals, has_type, holds, is_object, pinned
+from sot_guards import (
+    Guard,
+    Source,
+    distinct,
+    equals,
+    has_type,
+    holds,
+    is_equal,
+    is_object,
+    is_same,
+    pinned,
+    result_of,
+)
 
 HIGHEST_SYMBOL = 2**62
 
@@ -59,6 +71,7 @@ class Heap:
         self.must_end = False
         """Whether an effect has results that only the next segment can read."""
         self._identified: set[Object] = set()
+        self._fixed: set[Object] = set()
         self._objects: dict[int, Object] = {}
         self._values: dict[Source, Unread] = {}
         self._lookups: dict[tuple[int, str], Value | None] = {}
@@ -79,7 +92,7 @@ class Heap:
 
     def observe(self, function: Callable[..., Any], *args: Any) -> Unread:
         """The result of a call that only reads the state of the process."""
-        return self.read(function(*args), call_source(function, args))
+        return self.read(function(*args), result_of(function, *args))
 
     def pin(self, real: Any) -> Value:
         return self.look(self.read(real, pinned(real)))
@@ -89,7 +102,7 @@ class Heap:
         if type(value) is not Unread:
             return value
         if value.seen is None:
-            value.seen = self._open(value.real, value.source)
+            value.seen = self._open(value)
         return value.seen
 
     def concrete(self, value: Value) -> Value:
@@ -100,8 +113,7 @@ class Heap:
     def type_of(self, value: Value) -> type:
         if type(value) is Unread:
             if value.seen is None:
-                self._guard_type(value.real, value.source)
-                return type(value.real)
+                return self._guard_type(value) if value.cls is None else value.cls
             value = value.seen
         if isinstance(value, Object):
             return value.cls
@@ -111,9 +123,7 @@ class Heap:
         """``value is singleton``, for ``None``, ``True``, a marker and their like."""
         if type(value) is Unread and value.seen is None:
             answer = value.real is singleton
-            self.guards.append(
-                holds("{} is {}" if answer else "{} is not {}", value.source, singleton)
-            )
+            self.guards.append(is_same(value.source, singleton, answer=answer))
             return answer
         value = self.look(value)
         if type(value) is Symbolic:
@@ -124,6 +134,13 @@ class Heap:
     def identify(self, *values: Value) -> None:
         """Notes that the program can tell whether these objects are other ones."""
         self._identified.update(each for each in values if isinstance(each, Object) and each.source)
+
+    def fix_identity(self, value: Object) -> None:
+        """Guards that an existing object is that very one."""
+        if value not in self._fixed:
+            assert value.source
+            self._fixed.add(value)
+            self.guards.append(is_object(value.source, value.real))
 
     def write(self, target: Object, function: Callable[..., Any], *values: Value) -> None:
         """Logs ``function(target, *values)``. A new object needs no log: it is built complete."""
@@ -193,26 +210,28 @@ class Heap:
         if not is_mutable_class(cls):
             return None if real is UNBOUND else Constant(real)
         if real is UNBOUND:
-            self.guards.append(holds("{} is {}", source, UNBOUND, shown="{} is absent"))
+            self.guards.append(is_same(source, UNBOUND, shown="{} is absent"))
             return None
         if type(real) in SCALARS:
-            self.guards.append(holds("{} is not {}", source, UNBOUND, shown="{} exists"))
+            self.guards.append(is_same(source, UNBOUND, answer=False, shown="{} exists"))
             return self.read(real, source)
         return self.look(self.read(real, source))
 
-    def _open(self, real: Any, source: Source) -> Value:
+    def _open(self, value: Unread) -> Value:
+        real, source = value.real, value.source
         kind = type(real)
         if kind is int or kind is float:
             if abs(real) < HIGHEST_SYMBOL and self.history.is_changing(source, real):
                 self.guards.append(has_type(source, kind))
                 return Symbolic(self.new_symbol(real, source), source)
         elif (known := self._objects.get(id(real))) is not None:
-            self.guards.append(holds("{} is {}", source, known.source))
+            self.guards.append(is_same(source, known.source))
             return known
         if (guard := self._constant_guard(real, source)) is not None:
             self.guards.append(guard)
             return Constant(real, source)
-        self._guard_type(real, source)
+        if value.cls is None:
+            self._guard_type(value)
         opened = (
             self._open_tensor(real, source) if issubclass(kind, paddle.Tensor) else Object(kind)
         )
@@ -221,9 +240,12 @@ class Heap:
             self._objects[id(real)] = opened
         return opened
 
-    def _guard_type(self, real: Any, source: Source) -> None:
-        self._check_lasting(type(real), source)
-        self.guards.append(has_type(source, type(real)))
+    def _guard_type(self, value: Unread) -> type:
+        cls = type(value.real)
+        self._check_lasting(cls, value.source)
+        self.guards.append(has_type(value.source, cls))
+        value.cls = cls
+        return cls
 
     def _check_lasting(self, cls: type, source: Source) -> None:
         if self.history.is_remade(source, cls):
@@ -236,21 +258,17 @@ class Heap:
         if kind in SCALARS:
             return equals(source, real)
         if kind is Marker:
-            return holds("{} is {}", source, real)
+            return is_same(source, real)
         if issubclass(kind, np.generic):
             steady = is_numpy_scalar(kind) and self.history.is_steady(source, real.tobytes())
             return equals(source, real) if steady else None
         if issubclass(kind, (*DTYPES, np.dtype)):
-            return holds("type({0}) is {1} and {0} == {2}", source, kind, real, shown="{0} == {2}")
+            return is_equal(source, real)
         if kind in PLACES:
             return holds("type({0}) is {1} and str({0}) == {2}", source, kind, str(real))
         if issubclass(kind, KNOWN_BY_IDENTITY) or _is_plain_builtin(real):
             return is_object(source, real)
         return None
-
-
-def call_source(function: Any, operands: Sequence[Any]) -> Source:
-    return Source(f"{{}}({', '.join(['{}'] * len(operands))})", function, *operands)
 
 
 def _own_member(cls: type, name: str) -> Any:

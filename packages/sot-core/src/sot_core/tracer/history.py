@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable
 
-from sot_guards import Source
+from sot_guards import Kind, Source
 
 # NumPy values cannot become symbols, so a changing one ends the graph. A few entries are cheaper.
 _NUMPY_VERSIONS = 3
@@ -16,19 +16,35 @@ class History:
     def __init__(self) -> None:
         self._seen: dict[Source, set[Hashable]] = {}
         self._classes: dict[tuple[Source, str], list[weakref.ref[type]]] = {}
+        self._former_sizes: set[str] = set()
+        """The values that changing sizes have had."""
+        self._is_moved: dict[Source, bool] = {}
         self.dynamic: bool | None = None
         """The ``dynamic`` option for the translation under way."""
         self.fixed: set[Source] = set()
         """Sizes that the translation under way needs as constants anyway."""
+        self.pins: dict[Source, str] = {}
+        """For each number that a translation has needed as a constant, what needed it."""
         self.fresh_results: frozenset[Source] = frozenset()
         """What a graph break has just computed, and is not expected to be the same again."""
 
     def is_changing(self, source: Source, value: float, *, is_size: bool = False) -> bool:
         versions = self._note(source, repr(value))
+        if is_size and versions > 1:
+            self._former_sizes.update(map(str, self._seen[source] - {repr(value)}))
+        elif is_size:
+            # A size that is new here may have moved: a prompt's length becomes that of its cache.
+            # Decided once, since each attempt at a translation must take the same steps.
+            versions += self._is_moved.setdefault(source, repr(value) in self._former_sizes)
         if self.dynamic is False or source in self.fixed:
             return False
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))
+
+    def pin_of(self, subject: Source) -> str:
+        """What needed the subject as a constant, or if it is a shape, one of its sizes."""
+        found = (why for source, why in self.pins.items() if subject in (source, _owner(source)))
+        return next(found, "")
 
     def is_steady(self, source: Source, contents: bytes) -> bool:
         versions = self._note(source, hash(contents))
@@ -48,3 +64,7 @@ class History:
         versions = self._seen.setdefault(source, set())
         versions.add(version)
         return len(versions)
+
+
+def _owner(source: Source) -> Source | None:
+    return source.operands[0] if source.kind is Kind.ITEM else None

@@ -66,6 +66,12 @@ class Tracer(Heap):
         """Where each generator and class was made, by step."""
         self.stand_ins: dict[Source, int] = {}
         """The classes that were made at translation time, each with its step."""
+        self.callees: dict[Value | int, calls.Callee] = {}
+        """The functions that have been inlined. A constant is known by its address."""
+        self.assumed: dict[str, symbols.Expr] = {}
+        """The conditions on symbols that are being recorded for this trace."""
+        self.assumers: list[str] = []
+        """For each of them, the operator or line that assumed it."""
         self._log = log
 
     def run(self, stop: int | None = None) -> None:
@@ -95,6 +101,8 @@ class Tracer(Heap):
                     # What `yield from` could not pass on was thrown in too.
                     chain = frames[-2].handled is not NONE
                 self.throw(raised.exception, chain=chain)
+            if len(self.assumed) > len(self.assumers):
+                self._note_assumer()
 
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
         return calls.call(self, function, args, kwargs)
@@ -144,14 +152,23 @@ class Tracer(Heap):
     @property
     def location(self) -> Location:
         """The innermost line that a user would recognise as their own."""
+        for frame in reversed(self.frames):
+            if frame.is_users:
+                return frame.place.location
         visible = self.visible_frames
-        own = [frame for frame in visible if frame.is_users] or visible
-        return own[-1].place.location if own else self.origin
+        return visible[-1].place.location if visible else self.origin
 
     def count_work(self) -> None:
         if self.sealed:
             raise unsupported("tensor work")
         self.work += 1
+
+    def _note_assumer(self) -> None:
+        filename, lineno, _ = self.location
+        who = f"{filename}:{lineno}"
+        if self.recorder.last_step == self.step:
+            who = f"{self.recorder.statements[-1].name} at {who}"
+        self.assumers += [who] * (len(self.assumed) - len(self.assumers))
 
     def _has_dropped_mortal(self) -> bool:
         return self.step > 1 and not all(lifetimes.is_held(m, self.frames) for m in self.mortals)
@@ -188,7 +205,7 @@ class Tracer(Heap):
 
     def _load_local(self, frame: Frame, slot: int) -> None:
         value = frame.slots[slot]
-        if self.is_unbound(value):
+        if type(value) in (Unread, Constant) and self.is_unbound(value):
             raise Raised(exceptions.unbound(frame, slot))
         frame.stack.append(value)
 
@@ -238,13 +255,17 @@ class Tracer(Heap):
 
     def _shuffle(self, frame: Frame, argument: tuple[int, tuple[int, ...]]) -> None:
         popped = pop_many(frame.stack, argument[0])
-        frame.stack += [popped[pick] for pick in argument[1]]
+        frame.stack += map(popped.__getitem__, argument[1])
 
     def _spread(self, frame: Frame, _: int) -> None:
         frame.stack += reversed(items_of(self, frame.stack.pop()))
 
     def _apply(self, frame: Frame, argument: Any) -> None:
-        self._deliver(calls.call(self, *pop_call(frame, Op.APPLY, argument)))
+        function, count, constants = argument
+        args = pop_many(frame.stack, count)
+        if constants:
+            args += map(Constant, constants)
+        self._deliver(calls.apply(self, function, args))
 
     def _call(self, frame: Frame, argument: Any) -> None:
         self._deliver(calls.call(self, *pop_call(frame, Op.CALL, argument)))

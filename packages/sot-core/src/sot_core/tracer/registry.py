@@ -6,7 +6,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Optional, TypeVar, Union
 
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.values import Value
@@ -18,8 +18,12 @@ Outcome = Union[Value, Frame, None]
 """A result; a frame that will compute it; or ``None`` if frames were already pushed for that."""
 Handler = Callable[..., Outcome]
 M = TypeVar("M", bound=Handler)
+Shortcut = Callable[["Tracer", Frame], Optional[Value]]
+S = TypeVar("S", bound=Shortcut)
 
 _HANDLERS: dict[int, tuple[Any, Handler]] = {}
+SHORTCUTS: dict[int, Shortcut] = {}
+"""By the identity of code that lives as long as the process."""
 _CODES: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
 
@@ -50,6 +54,20 @@ def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Any]:
             return t.inline(polyfill, *args, **kwargs)
 
         return polyfill
+
+    return register
+
+
+def shortens(*functions: Any) -> Callable[[S], S]:
+    """Registers ``shortcut(tracer, frame)`` for Python functions that models call all the time.
+
+    It is given the new frame, and does at once what simulating the common case would do. It
+    returns the result; or else ``None``, and the frame is simulated.
+    """
+
+    def register(shortcut: S) -> S:
+        SHORTCUTS.update({id(function.__code__): shortcut for function in functions})
+        return shortcut
 
     return register
 

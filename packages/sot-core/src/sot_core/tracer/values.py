@@ -75,12 +75,14 @@ class Symbolic(Value):
 class Unread(Value):
     """An object that nothing has depended on yet, so that no guard mentions it."""
 
-    __slots__ = ("real", "seen")
+    __slots__ = ("cls", "real", "seen")
     source: Source
 
     def __init__(self, real: Any, source: Source) -> None:
         self.real, self.source = real, source
         self.seen: Value | None = None
+        self.cls: type | None = None
+        """Its type, once a guard has fixed that."""
 
 
 class Object(Value):

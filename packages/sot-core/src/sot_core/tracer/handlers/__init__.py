@@ -16,6 +16,7 @@ from sot_core.tracer.handlers import (  # noqa: F401
     operators,
     process,
     sequences,
+    shortcuts,
     tensors,
 )
 from sot_core.tracer.polyfills import builtins, containers, itertools, library, paddle  # noqa: F401

@@ -18,7 +18,7 @@ from sot_core.tracer.values import (
     Value,
     unsupported,
 )
-from sot_guards import Source
+from sot_guards import result_of
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -65,7 +65,7 @@ def _are_same_immutable(t: Tracer, left: Value, right: Value) -> bool:
     if not (left.source or right.source):
         return operands[0] is operands[1]
     reals = [t.real_of(each) for each in (left, right)]
-    answer = t.read(reals[0] is reals[1], Source("{}({}, {})", operator.is_, *operands))
+    answer = t.read(reals[0] is reals[1], result_of(operator.is_, *operands))
     return t.is_singleton(answer, True)
 
 

@@ -48,6 +48,7 @@ _PARTNERS: dict[type, Any] = {
     **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), dict),
     **{cls: cls for cls in (str, bytes, list, tuple, range, collections.deque, type(None))},
 }
+_PLAIN = (int, str, type(None))
 _TAKE_ANYTHING = (
     str.__mod__,
     bytes.__mod__,
@@ -194,6 +195,8 @@ def truth(t: Tracer, value: Value = NONE, /) -> Outcome:
     cls = t.type_of(value)
     if cls is bool:
         return value
+    if type(value) is Constant and cls in _PLAIN:
+        return Constant(bool(value.value))
     if cls in (str, bytes) and type(value) is Unread:
         return t.read(bool(value.real), value.source.apply(bool))
     if result := symbolic_call(t, bool, value):

@@ -18,12 +18,12 @@ from sot_core.reasons import SideEffectBreak
 from sot_core.tracer.containers import table_of
 from sot_core.tracer.folding import to_real
 from sot_core.tracer.frames import Place
-from sot_core.tracer.heap import call_source
 from sot_core.tracer.lifetimes import is_held
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.stubs import called_from
 from sot_core.tracer.values import NONE, Constant, Object, Value, unsupported
+from sot_guards import result_of
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -45,7 +45,7 @@ def _observe(function: Any, t: Tracer, /, *args: Value) -> Outcome:
         found = function(*reals)
     except Exception:
         raise unsupported(f"{function.__name__} with these arguments") from None
-    return t.read(found, call_source(function, operands))
+    return t.read(found, result_of(function, *operands))
 
 
 observer(threading.get_ident, sys.getrecursionlimit, os.getpid, type.mro)

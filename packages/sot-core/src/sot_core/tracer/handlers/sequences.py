@@ -23,6 +23,7 @@ from sot_core.tracer.folding import SIZE
 from sot_core.tracer.polyfills import containers as polyfills
 from sot_core.tracer.registry import Outcome, handles, methods
 from sot_core.tracer.values import (
+    DTYPES,
     FALSE,
     NONE,
     TRUE,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 deque = collections.deque
+_PLAIN = (type, str, int, bool, type(None), *DTYPES)
 
 
 def unpack(t: Tracer, iterable: Value) -> list[Value] | None:
@@ -149,7 +151,7 @@ def _contains(t: Tracer, sequence: Value, item: Value, /) -> Outcome:
 
 def _is_plain(t: Tracer, value: Value) -> bool:
     """Whether it is a constant that ``==`` alone compares, without running a user's code."""
-    return isinstance(value, Constant) and t.type_of(value) in (type, str, int, bool, type(None))
+    return isinstance(value, Constant) and t.type_of(value) in _PLAIN
 
 
 @handles(list.append)

@@ -191,7 +191,7 @@ def _fill(store: Any, mapping: Any, source: Any, keywords: dict[str, Any]) -> No
 
 
 @stands_for(dict.update, dict.__init__)
-def _update(mapping: Any, source: Any = (), /, **keywords: Any) -> None:
+def update(mapping: Any, source: Any = (), /, **keywords: Any) -> None:
     # Unlike an OrderedDict, a dict goes round the __getitem__ of such a subclass.
     if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
         source = list(dict.items(source))

@@ -1,0 +1,64 @@
+"""Translating is an investment, and stops for as long as it costs more than it saves."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sot_core.tracer import budgets
+from sot_guards import Miss
+
+_LOSS, _LOSS_WHEN_WAITING = 0.25, 3.0
+"""The seconds that may be lost. Whoever asks to wait for compiled code expects to pay for it."""
+_NEGLIGIBLE = 0.05
+"""A translation this quick is not counted, so small functions never depend on the clock."""
+_SAVED_BY_HIT = 0.5
+"""The share of a run's time that compiled code is taken to save."""
+_RISKED_AFTER_REFUSAL = 0.1
+"""The share of eager time that goes to new attempts, in case the arguments have settled."""
+
+
+class Account:
+    """The costs and gains of one continuation, in this thread's processor time."""
+
+    def __init__(self, *, is_patient: bool) -> None:
+        self._allowed = _LOSS_WHEN_WAITING if is_patient else _LOSS
+        self.hits = 0
+        self.refusals = 0
+        self.translations = 0
+        self.spent = 0.0
+        """Seconds, on all translations but the first."""
+        self.culprit: Miss | None = None
+        """A guard that wants another value in each translation, once there is one."""
+        self._run_seconds = 0.0
+
+    def charge(self, seconds: float) -> None:
+        self.spent += seconds if self.translations and seconds > _NEGLIGIBLE else 0
+        self.translations += 1
+
+    def timed(self, segment: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a new segment. Its first run is as a rule a replay, and so tells eager's time."""
+        started = time.thread_time()
+        outcome = segment(*arguments)
+        self._run_seconds = time.thread_time() - started
+        return outcome
+
+    def refuses(self, misses: Callable[[], Sequence[Miss]]) -> bool:
+        """Whether a call that has missed the cache is better run eagerly."""
+        runs = self.hits * _SAVED_BY_HIT + self.refusals * _RISKED_AFTER_REFUSAL
+        if self.spent <= self._allowed + runs * self._run_seconds:
+            return False
+        self.culprit = self.culprit or _restless(misses())
+        self.refusals += self.culprit is not None
+        return self.culprit is not None
+
+
+def _restless(misses: Sequence[Miss]) -> Miss | None:
+    """Warming up never gets here, however slow it is: what changes then becomes a symbol."""
+    wanted = collections.defaultdict(set)
+    for miss in misses:
+        wanted[miss.guard.subject].add(str(miss.guard))
+    found = (each for each in misses if len(wanted[each.guard.subject]) >= budgets.UNPAID_VALUES)
+    return next(found, None)
