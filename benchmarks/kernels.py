@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -23,10 +24,17 @@ import numpy as np
 from peak import peak_flops
 
 from sot_compiler import toolchain
-from sot_compiler.kernels.attention.calls import attention, attention_grad
-from sot_compiler.kernels.calls import Code, Operand
-from sot_compiler.kernels.conv.calls import Window, conv, conv_input_grad, conv_weight_grad
+from sot_compiler.kernels.attention.calls import Scores, attention, attention_grad
+from sot_compiler.kernels.calls import NO_EPILOGUE, Code, Operand
+from sot_compiler.kernels.conv.calls import (
+    Window,
+    conv,
+    conv_input_grad,
+    conv_weight_grad,
+    packed_conv,
+)
 from sot_compiler.kernels.gemm.calls import matmul
+from sot_compiler.kernels.gemm.packed import BLOCK_WORDS, packed_matmul, packed_shape
 
 WEIGHT_BYTES = 64 << 20
 CHANNELS_LAST, HEADS_INSIDE = (0, 2, 3, 1), (0, 2, 1, 3)
@@ -66,6 +74,29 @@ def matmul_work(layout: str, m: int, n: int, k: int, new: Memory) -> Work:
     return matmul("float32", new(m, n, is_weight=bool(left)), a, b), m * n * k
 
 
+def packed_work(weights: str, m: int, n: int, k: int, new: Memory) -> Work:
+    b = new(*packed_shape(weights, k, n), is_weight=True)
+    if weights != "float32":  # Words of two harmless halves, whatever they are taken for.
+        new.arrays[-1].view("uint32")[:] = 0x3C233C45
+    return packed_matmul(weights, new(m, n), new(m, k), b.pointer), m * n * k
+
+
+def frozen_conv_work(sizes: Sequence[int], new: Memory) -> Work:
+    batch, inputs, outputs, side, size, stride, _ = sizes
+    out_side, depth = (side - 1) // stride + 1, inputs * size * size
+    x = new(batch, inputs, side, side, order=CHANNELS_LAST if inputs > 4 else None)
+    y = new(batch, outputs, out_side, out_side, order=CHANNELS_LAST)
+    weights = [new(*packed_shape("float32", depth, outputs), is_weight=True)]
+    if (size, stride) == (3, 1) and inputs >= 16:
+        weights.append(new(36, *packed_shape("float32", inputs, outputs), is_weight=True))
+    window, pointers = (
+        Window((stride, stride), (size // 2, size // 2)),
+        (w.pointer for w in weights),
+    )
+    code = packed_conv(y, x, (size, size), window, NO_EPILOGUE, *pointers)
+    return code, batch * out_side**2 * depth * outputs
+
+
 def conv_work(direction: str, sizes: Sequence[int], new: Memory) -> Work:
     batch, inputs, outputs, side, size, stride, groups = sizes
     out_side = (side - 1) // stride + 1
@@ -79,7 +110,7 @@ def conv_work(direction: str, sizes: Sequence[int], new: Memory) -> Work:
     }[direction]
     window = Window((stride, stride), (size // 2, size // 2))
     count = batch * out_side**2 * math.prod(weight.shape)
-    return function("float32", *operands, window, groups), count
+    return function("float32", *operands, window, groups, winograd=True), count
 
 
 def attention_work(direction: str, causal: bool, sizes: Sequence[int], new: Memory) -> Work:
@@ -90,11 +121,11 @@ def attention_work(direction: str, causal: bool, sizes: Sequence[int], new: Memo
 
     out, q, k, v = rows(queries, queries, keys, keys)
     stats = new(batch, heads, queries, 2).pointer
-    arguments = (out, stats, q, k, v, None, depth**-0.5, causal)
+    arguments = (out, stats, Scores(q, k, depth**-0.5, causal=causal), v)
     call, count = attention(*arguments), 2 * math.prod(sizes)
     if direction == "y":
         return call, count
-    grad = attention_grad(*rows(queries, keys, keys, queries), *arguments)
+    grad = attention_grad(tuple(rows(queries, keys, keys)), *rows(queries), *arguments)
     code = f"if (!turn) {{ {call.code} }} {grad.code}"
     return Code(code, call.routines | grad.routines), 2 * count
 
@@ -103,6 +134,10 @@ PRODUCTS = [
     *[(256, 768, 256), (256, 256, 768), (512, 1024, 256), (512, 256, 1024), (1024, 1024, 1024)],
     *[(200, 300, 500), (64, 512, 512), (24, 128, 64), (32, 1024, 1024), (8, 256, 128)],
     *[(8, 64, 64), (4, 384, 128), (4, 1000, 1280), (1, 2048, 512)],
+]
+FROZEN_PRODUCTS = [
+    *[(1, 3072, 576), (1, 576, 1536), (4, 3072, 576), (16, 1536, 384), (16, 384, 1536)],
+    *[(128, 3072, 768), (128, 768, 3072), (49, 2048, 512), (3136, 256, 64), (3136, 24, 72)],
 ]
 # Batch, input channels, output channels, side of the image, side of the filter, stride, groups.
 CONVOLUTIONS = [
@@ -128,10 +163,14 @@ def cases() -> Iterator[tuple[str, Callable[[Memory], Work]]]:
         for layout, order in {"NN": (0, 1, 2), "NT": (0, 2, 1), "TN": (2, 1, 0)}.items():
             m, n, k = (sizes[i] for i in order)
             yield f"matmul {layout} {m}x{n}x{k}", partial(matmul_work, layout, m, n, k)
+    for weights, (m, n, k) in itertools.product(BLOCK_WORDS, FROZEN_PRODUCTS):
+        yield f"frozen matmul {weights} {m}x{n}x{k}", partial(packed_work, weights, m, n, k)
     for sizes in CONVOLUTIONS:
         name = "{}x{}>{} side {} filter {} stride {} groups {}".format(*sizes)
         for direction in ("y", "dx", "dw") if sizes[1] > 4 else ("y", "dw"):
             yield f"conv {direction:2} {name}", partial(conv_work, direction, sizes)
+        if sizes[-1] == 1:
+            yield f"frozen conv {name}", partial(frozen_conv_work, sizes)
     for sizes in ATTENTIONS:
         for causal in (False, True) if sizes[2] > 100 else (False,):
             for direction in ("y", "dx"):

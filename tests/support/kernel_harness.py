@@ -114,29 +114,26 @@ class Program:
         """Returns an epilogue of the named parts, and the same as a function on arrays."""
         columns = out.shape[axis]
         along = [-1 if i == axis % out.ndim else 1 for i in range(out.ndim)]
-        scale, bias = (self.normal(columns, out.dtype) for _ in range(2))
-        addend = self.normal(out.shape, out.dtype)
-        fields = {}
-        if "scale" in parts:
-            fields["scale"] = self.pointer(scale)
-        if "bias" in parts:
-            fields["bias"] = self.pointer(bias)
-        if "addend" in parts or "accumulate" in parts:
-            order = np.argsort([-stride for stride in out.strides], kind="stable").tolist()
-            place = out if "accumulate" in parts else self.output(out.shape, out.dtype, order)
-            place[...] = addend
-            fields["addend"] = self.pointer(place)
-        if "clamp" in parts:
-            fields |= {"low": -1.0, "high": 6.0}
-        if "relu" in parts:
-            fields["rectifies"] = True
+        vectors = {name: self.normal(columns, out.dtype) for name in ("bias", "scale", "shift")}
+        order = np.argsort([-stride for stride in out.strides], kind="stable").tolist()
+        addend = self.output(out.shape, out.dtype, order)
+        addend[...] = self.normal(out.shape, out.dtype)
+        operands = {**vectors, "addend": addend}
+        fields = {name: self.pointer(operands[name]) for name in parts if name in operands}
+        activations = {
+            "clamp": lambda x: np.clip(x, -1, 6),
+            "relu": lambda x: np.where(x > 0, x, 0),
+            "hardswish": lambda x: np.clip(x + 3, 0, 6) * x / 6,
+        }
+        for name in activations.keys() & parts:
+            fields |= {"activation": name, "low": -1.0, "high": 6.0}
 
         def apply(value):
-            value = value * scale.reshape(along) if "scale" in parts else value
-            value = value + bias.reshape(along) if "bias" in parts else value
-            value = value + addend if "addend" in fields else value
-            value = np.clip(value, -1, 6) if "clamp" in parts else value
-            return np.where(value > 0, value, 0) if "relu" in parts else value
+            value = value + vectors["bias"].reshape(along) if "bias" in parts else value
+            value = value * vectors["scale"].reshape(along) if "scale" in parts else value
+            value = value + vectors["shift"].reshape(along) if "shift" in parts else value
+            value = value + addend if "addend" in parts else value
+            return activations[fields["activation"]](value) if "activation" in fields else value
 
         return Epilogue(**fields), apply
 

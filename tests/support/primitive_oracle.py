@@ -141,22 +141,36 @@ def _pool_grad(shape, grad, x=None, *, kind, window):
     return result
 
 
-def _weights(query, key, mask, scale, causal):
-    scores = query @ key.swapaxes(2, 3) * scale + mask
+def _for_each_head(x, query):
+    return x.repeat(query.shape[1] // x.shape[1], 1)
+
+
+def _weights(query, key, mask, keep, scale, causal, evens_masked_rows):
+    scores = np.where(keep, query @ _for_each_head(key, query).swapaxes(2, 3) * scale, 0) + mask
     if causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
-    powers = np.exp(scores - scores.max(3, keepdims=True))
+        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, scores - 1e4)
+    largest = scores.max(3, keepdims=True)
+    if evens_masked_rows and scores.shape[3] % 8 == 0:
+        largest = np.where(largest == -np.inf, 0, largest)
+    powers = np.exp(np.maximum(scores - largest, -64))
     return powers / powers.sum(3, keepdims=True)
 
 
-def _attention(shape, query, key, value, mask=0, **how):
-    return _weights(query, key, mask, **how) @ value, np.zeros(query.shape[:3])
+def _attention(shape, query, key, value, mask=0, keep=1, **how):
+    weights = _weights(query, key, mask, keep, **how)
+    return weights @ _for_each_head(value, query), np.zeros(query.shape[:3])
 
 
-def _attention_grad(shape, grad, output, statistics, query, key, value, mask=0, **how):
-    weights, slopes = _weights(query, key, mask, **how), grad @ value.swapaxes(2, 3)
-    scores = weights * (slopes - (slopes * weights).sum(3, keepdims=True)) * how["scale"]
-    return scores @ key, scores.swapaxes(2, 3) @ query, weights.swapaxes(2, 3) @ grad
+def _attention_grad(shape, grad, output, statistics, query, key, value, mask=0, keep=1, **how):
+    def summed(x):
+        return x.reshape(len(x), key.shape[1], -1, *x.shape[2:]).sum(2)
+
+    weights = _weights(query, key, mask, keep, **how)
+    slopes = grad @ _for_each_head(value, query).swapaxes(2, 3)
+    scores = weights * (slopes - (slopes * weights).sum(3, keepdims=True))
+    scores = np.where(keep, scores, 0) * how["scale"]
+    by_key, by_value = scores.swapaxes(2, 3) @ query, weights.swapaxes(2, 3) @ grad
+    return scores @ _for_each_head(key, query), summed(by_key), summed(by_value)
 
 
 _OTHERS = {

@@ -7,7 +7,14 @@ import paddle.nn.functional as F
 import pytest
 from kernel_harness import Program, channels_last, machine  # noqa: F401
 
-from sot_compiler.kernels.conv.calls import Window, conv, conv_input_grad, conv_weight_grad
+from sot_compiler.kernels.conv.calls import (
+    Window,
+    conv,
+    conv_input_grad,
+    conv_weight_grad,
+    packed_conv,
+)
+from sot_compiler.kernels.gemm.packed import pack, packed_shape
 from sot_compiler.kernels.pool.calls import pool, pool_grad
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
@@ -72,7 +79,13 @@ PATCHES = [
     Conv((3, 256, 4, 4), 64),
     Conv((1, 16, 4, 4), 1, (4, 4), padding=(0, 0)),
 ]
-EPILOGUES = ["", "scale bias addend clamp", "bias", "accumulate", "scale relu"]
+EPILOGUES = [
+    "",
+    "scale bias addend clamp",
+    "bias hardswish",
+    "bias scale shift addend",
+    "scale relu",
+]
 
 
 def reference(case, x, weight, make_gradient):
@@ -115,10 +128,12 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
     for function, source, want in ((conv, x, y), (conv_input_grad, dy, dx)):
         out = program.image(want.shape, dtype)
         epilogue, apply = program.epilogue(parts.split(), out, 1)
-        program.add(function(dtype, image(out), image(source), filters(weight), *how, epilogue))
+        program.add(
+            function(dtype, image(out), image(source), filters(weight), *how, epilogue, True)
+        )
         program.expect((function.__name__, case, parts), out, apply(want))
     out = program.output(weight.shape, dtype)
-    program.add(conv_weight_grad(dtype, filters(out), image(x), image(dy), *how))
+    program.add(conv_weight_grad(dtype, filters(out), image(x), image(dy), *how, True))
     program.expect(("conv_weight_grad", case), out, dweight)
 
 
@@ -138,10 +153,50 @@ def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
     program.check()
 
 
+def add_packed_conv(program, case, parts, layout=channels_last, winograd=False):
+    def packed(matrices):
+        out = program.output((*matrices.shape[:-2], *packed_shape("float32", *matrices.shape[-2:])))
+        program.add(pack("float32", program.pointer(out), program.operand(np.float32(matrices))))
+        return program.pointer(out)
+
+    x = layout(program.normal(case.x))
+    weight = program.normal((case.filters, case.x[1], *case.size))
+    weight /= np.sqrt(weight[0].size)
+    want = reference(case, x, weight, np.zeros)[0]
+    weights = [packed(weight.transpose(2, 3, 1, 0).reshape(-1, case.filters))]
+    if winograd:
+        powers = [[1, 0, 0], *([1, p, p * p] for p in (0.625, -0.625, 1.5, -1.5)), [0, 0, 1]]
+        planes = np.einsum("ih,jw,ochw->ijco", powers, powers, weight)
+        weights.append(packed(planes.reshape(36, *planes.shape[2:])))
+    out = program.image(want.shape)
+    epilogue, apply = program.epilogue(parts.split(), out, 1)
+    images = (program.operand(each, static_axes=(1,)) for each in (out, x))
+    window = Window(case.stride, case.padding, case.dilation)
+    program.add(packed_conv(*images, case.size, window, epilogue, *weights))
+    program.expect((case, parts), out, apply(want))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_convolutions_with_packed_filters_match_numpy(symbolic):
+    def spoiled(x):
+        x[:, 1, 0, 0] = np.inf
+        return channels_last(x)
+
+    program, epilogues = Program(symbolic), itertools.cycle(EPILOGUES)
+    for case in (*DIRECT, *PATCHES, Conv((1, 600, 4, 5), 70, padding=(2, 2), dilation=(2, 2))):
+        for layout in (channels_last, np.ascontiguousarray) * (case.groups == 1):
+            add_packed_conv(program, case, next(epilogues), layout)
+    with np.errstate(invalid="ignore"):
+        for case in (*WINOGRAD, Conv((1, 24, 30, 41), 40), Conv((1, 256, 12, 12), 16)):
+            add_packed_conv(program, case, next(epilogues), winograd=True)
+        add_packed_conv(program, WINOGRAD[0], "bias", spoiled, winograd=True)
+    program.check()
+
+
 def test_an_image_of_few_pixels_is_unfolded_in_every_direction():
     program = Program()
     for case, parts in zip(
-        PATCHES, itertools.cycle(["scale bias addend relu", "accumulate clamp"])
+        PATCHES, itertools.cycle(["scale bias addend relu", "shift addend clamp"])
     ):
         add_conv(program, case, "float32", parts)
     unfolded = [
@@ -187,7 +242,7 @@ def test_nan_and_infinity_reach_only_the_windows_that_hold_them():
     program = Program()
     with np.errstate(invalid="ignore"):
         for case in (DIRECT[1], DEPTHWISE[0], *NARROW_GROUPS[::3], *WINOGRAD[:4:3], PATCHES[1]):
-            for parts in ("", "accumulate clamp", "addend relu"):
+            for parts in ("", "shift addend clamp", "addend relu"):
                 add_conv(program, case, "float32", parts, spoil=spoil)
     program.check()
 
@@ -195,21 +250,16 @@ def test_nan_and_infinity_reach_only_the_windows_that_hold_them():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_pooling_matches_eager_at_ties_nan_and_infinity(dtype):
     program = Program(symbolic=dtype == "float64")
-    windows = [((3, 3), (2, 2), (1, 1)), ((2, 3), (3, 1), (0, 1)), (None, (1, 1), (0, 0))]
-    kinds = ["max", "avg", "avg_padded", "sum"]
+    windows = [((3, 3), (2, 2), (1, 1)), ((2, 3), (3, 1), (0, 1))]
+    kinds = ["max", "sum"]
     for kind, (size, stride, padding), channels in itertools.product(kinds, windows, (3, 77)):
-        if size is None and kind != "avg":
-            continue
         x = program.normal((2, channels, 11, 18), dtype).round()
         x[0, 0, 1, 1], x[0, 1, 2, 3], x[1, 0, 5, 5], x[1, 2, :4] = np.nan, np.nan, np.inf, -np.inf
         tensor = paddle.to_tensor(x, stop_gradient=False)
-        if size is None:
-            y = F.adaptive_avg_pool2d(tensor, (3, 4))
-        elif kind == "max":
+        if kind == "max":
             y = F.max_pool2d(tensor, size, stride, padding, ceil_mode=channels == 3)
         else:
-            y = F.avg_pool2d(tensor, size, stride, padding, exclusive=kind == "avg")
-            y = y * (size[0] * size[1]) if kind == "sum" else y
+            y = F.avg_pool2d(tensor, size, stride, padding, exclusive=False) * (size[0] * size[1])
         dy = program.normal(y.shape, dtype)
         y.backward(paddle.to_tensor(dy))
         out, dx = program.image(y.shape, dtype), program.image(x.shape, dtype)

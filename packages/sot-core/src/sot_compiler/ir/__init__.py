@@ -30,7 +30,14 @@ from sot_compiler.ir.primitives.elementwise import (
 )
 from sot_compiler.ir.primitives.marks import detach, gradient_sources, same_elements, with_gradient
 from sot_compiler.ir.primitives.moves import concat, gather, pad, scatter
-from sot_compiler.ir.primitives.products import attention, attention_grad, matmul, result
+from sot_compiler.ir.primitives.products import (
+    attention,
+    attention_grad,
+    matmul,
+    pack,
+    result,
+    unpack,
+)
 from sot_compiler.ir.primitives.reductions import cumsum, reduce
 from sot_compiler.ir.primitives.sources import (
     constant,
@@ -111,6 +118,7 @@ __all__ = [
     "matmul",
     "narrow",
     "opaque",
+    "pack",
     "pad",
     "permute",
     "placeholder",
@@ -134,6 +142,7 @@ __all__ = [
     "swap_last",
     "topological",
     "typed",
+    "unpack",
     "verify",
     "where",
     "with_gradient",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Union
 
 from sot_compiler.kernels.routines import Routine
@@ -44,29 +44,27 @@ class Code:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """``out = clamp(value * scale[column] + bias[column] + addend[row, column], low, high)``.
+    """``activation((sum + bias[column]) * scale[column] + shift[column] + addend[row, column])``.
 
-    ``scale``, ``bias`` and ``addend`` are C pointers; ``addend`` is laid out as ``out``, and may be
-    ``out``.
+    The first four are C pointers. ``addend`` is laid out as the result, in other memory.
     """
 
-    scale: str | None = None
     bias: str | None = None
+    scale: str | None = None
+    shift: str | None = None
     addend: str | None = None
-    low: float | None = None
-    high: float | None = None
-    rectifies: bool = False
-    """In place of the clamp, Paddle's relu, which turns NaN into 0."""
+    activation: str | None = None
+    """One of "relu", "hardswish", or "clamp", which keeps to ``low`` and ``high``."""
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def has_columns(self) -> bool:
+        return bool(self.bias or self.scale or self.shift)
 
     def fields(self) -> dict[str, object]:
-        fields: dict[str, object] = {"scale": self.scale, "bias": self.bias, "addend": self.addend}
-        if self.low is not None or self.high is not None:
-            fields["clamps"] = 1
-            fields["low"] = -math.inf if self.low is None else float(self.low)
-            fields["high"] = math.inf if self.high is None else float(self.high)
-        if self.rectifies:
-            fields["rectifies"] = 1
-        return fields
+        fields = asdict(self) | {"activation": self.activation and f"SOT_{self.activation.upper()}"}
+        return fields if self.activation == "clamp" else fields | {"low": None, "high": None}
 
 
 NO_EPILOGUE = Epilogue()

@@ -25,7 +25,6 @@ enum sot_slot {
     SOT_FILTERS,
     SOT_OFFSETS,
     SOT_WORKSPACE,
-    SOT_ADDEND,
     SOT_SLOTS
 };
 
@@ -58,12 +57,16 @@ SOT_INLINE void sot_parallel(int64_t count, int64_t cost, sot_body *body, void *
 
 /* ---- Arguments of the kernels ---- */
 
-/* out = clamp(value * scale[column] + bias[column] + addend[row, column]), each part optional. */
+/* Paddle's relu turns NaN into 0, which a clamp does not. */
+enum sot_activation { SOT_IDENTITY, SOT_RELU, SOT_CLAMP, SOT_HARDSWISH };
+
+/* out = activation((sum + bias[column]) * scale[column] + shift[column] + addend[row, column]).
+ * Each step is optional, and is rounded as eager rounds it. */
 typedef struct {
-    const void *scale, *bias;
-    const void *addend; /* Laid out as out, and may be out. */
-    int clamps, rectifies; /* To rectify is to clamp below at 0, and to turn NaN into 0 too. */
-    double low, high;
+    const void *bias, *scale, *shift;
+    const void *addend; /* Laid out as out, in other memory. */
+    enum sot_activation activation;
+    double low, high; /* Of the clamp. */
 } sot_epilogue;
 
 /* Element (i, j) is data[i * row + j * column]. Tables of offsets may stand in for the products. */
@@ -83,13 +86,15 @@ typedef struct {
 
 #define SOT_FETCH_STEPS 16
 
-/* c[m, n] = epilogue(a[m, k] @ b[k, n]), for tile.c, dot.c and gemm.c. */
+/* c[m, n] = epilogue(a[m, k] @ b[k, n]), for the routines of gemm/. */
 typedef struct {
     int64_t m, n, k;
     sot_matrix a, b, c;
     sot_epilogue epilogue;
     int64_t b_panel; /* For tile.c: if not 0, b is packed in panels that lie this far apart. */
     sot_ahead *ahead; /* For tile.c: given if the product is too large for the caches. */
+    int accumulates;  /* For tile.c: the sums go on from what c holds. */
+    int64_t run;      /* For packed.c: each of a.columns starts so many neighbouring columns. */
 } sot_product;
 
 #define SOT_BATCH_RANK 3
@@ -109,6 +114,21 @@ typedef struct {
     sot_product product;
     int64_t count, a, b, c;
 } sot_groups;
+
+/* out[item] = the matrix in[item], packed as gemm/packed.h describes. */
+typedef struct {
+    void *out;
+    int64_t items, k, n, item;
+    sot_matrix in;
+} sot_packing;
+
+/* out[i] = column indices[i] of a packed matrix; or column i, without indices. */
+typedef struct {
+    float *out;
+    const void *packed;
+    const int64_t *indices;
+    int64_t count, k;
+} sot_columns;
 
 #define SOT_COPY_RANK 6
 
@@ -136,11 +156,12 @@ typedef struct {
     } x_stride; /* y is dense and channels-last, and so is x when it is written. */
     sot_epilogue epilogue;
     int (*narrow_groups)(const void *groups); /* groups.c, if it suits groups that fit a vector. */
+    const void *transformed;                  /* For packed_winograd.c: the filters' planes. */
 } sot_conv;
 
-enum sot_pool_kind { SOT_POOL_MAX, SOT_POOL_SUM, SOT_POOL_AVG, SOT_POOL_AVG_PADDED };
+enum sot_pool_kind { SOT_POOL_MAX, SOT_POOL_SUM };
 
-/* y = pool(x); or, if dx is given, y holds the gradient. A window of size 0 is adaptive. */
+/* y = pool(x); or, if dx is given, y holds the gradient. */
 typedef struct {
     enum sot_pool_kind kind;
     void *x, *y, *dx;
@@ -148,18 +169,22 @@ typedef struct {
     sot_window h, w;
 } sot_pooling;
 
+#define SOT_FUTURE (-1e4f)
+
 typedef struct {
     float *data;
     int64_t batch, head, row, column;
 } sot_heads;
 
-/* out = softmax(q @ k^T * scale + mask) @ v; or, if dout is given, the three gradients. */
+/* out = softmax((keep ? q @ k^T * scale : 0) + mask) @ v; or, if dout is given, the three
+ * gradients. The mask is optional, and so is keep if there is a mask. */
 typedef struct {
     int64_t batch, heads, key_heads, queries, keys, depth, value_depth;
-    sot_heads q, k, v, mask, out, dout, dq, dk, dv;
+    sot_heads q, k, v, mask, keep, out, dout, dq, dk, dv;
     float *stats; /* Each query's largest score, and the inverse of its sum of weights. */
     float scale;
-    int causal;
+    int causal;            /* In place of a mask: SOT_FUTURE is added for the keys after a query. */
+    int evens_masked_rows; /* Whether this Paddle's softmax is the vectorised one. */
     int (*dot)(const void *product); /* dot.c, if the queries are too few to repay packing k. */
 } sot_attention;
 

@@ -131,22 +131,57 @@ SOT_INLINE vec clamp(vec value, real low, real high) {
     return VEC(min)(splat(high), VEC(max)(splat(low), value));
 }
 
-SOT_INLINE vec rectify(vec value) { return VEC(max)(value, splat(0)); }
+/* Keeps the compiler from fusing a product with the sum that follows it. */
+SOT_INLINE vec rounded(vec v) {
+    SOT_OPAQUE(v);
+    return v;
+}
+
+SOT_INLINE vec hardswish(vec value) { return clamp(value + 3, 0, 6) * value * ((real)1 / 6); }
+
+/* Applies an epilogue to a tile in registers, whose vectors EACH_ROW EACH_VECTOR walks. The last
+ * two arguments load from `from`: a vector's columns, and its place in a matrix laid out as out. */
+#define FINISH_TILE(e, sum, columns, elements)                                            \
+    do {                                                                                  \
+        const real *from;                                                                 \
+        if ((from = (e)->bias)) EACH_VECTOR {                                             \
+            const vec term = columns;                                                     \
+            EACH_ROW sum += term;                                                         \
+        }                                                                                 \
+        if ((from = (e)->scale)) EACH_VECTOR {                                            \
+            const vec factor = columns;                                                   \
+            EACH_ROW sum = rounded(sum * factor);                                         \
+        }                                                                                 \
+        if ((from = (e)->shift)) EACH_VECTOR {                                            \
+            const vec term = columns;                                                     \
+            EACH_ROW sum += term;                                                         \
+        }                                                                                 \
+        if ((from = (e)->addend)) EACH_ROW EACH_VECTOR sum += elements;                   \
+        if ((e)->activation == SOT_IDENTITY) break;                                       \
+        if ((e)->activation == SOT_RELU)                                                  \
+            EACH_ROW EACH_VECTOR sum = VEC(max)(sum, splat(0));                           \
+        else if ((e)->activation == SOT_HARDSWISH)                                        \
+            EACH_ROW EACH_VECTOR sum = hardswish(sum);                                    \
+        else                                                                              \
+            EACH_ROW EACH_VECTOR sum = clamp(sum, (real)(e)->low, (real)(e)->high);       \
+    } while (0)
 
 /* The epilogue of n lanes that start at `column`, and at `offset` in out. */
 SOT_INLINE vec apply_epilogue(const sot_epilogue *e, vec value, int64_t column, int64_t offset,
                               int64_t n) {
-    if (e->scale) value *= load_upto((const real *)e->scale + column, n);
-    if (e->bias) value += load_upto((const real *)e->bias + column, n);
-    if (e->addend) value += load_upto((const real *)e->addend + offset, n);
-    if (e->rectifies) return rectify(value);
-    return e->clamps ? clamp(value, (real)e->low, (real)e->high) : value;
+#define EACH_ROW
+#define EACH_VECTOR
+    FINISH_TILE(e, value, load_upto(from + column, n), load_upto(from + offset, n));
+#undef EACH_ROW
+#undef EACH_VECTOR
+    return value;
 }
 
 /* The epilogue of the part of out that starts at `column`, and at `offset`. */
 SOT_INLINE sot_epilogue epilogue_from(sot_epilogue e, int64_t column, int64_t offset) {
-    if (e.scale) e.scale = (const real *)e.scale + column;
     if (e.bias) e.bias = (const real *)e.bias + column;
+    if (e.scale) e.scale = (const real *)e.scale + column;
+    if (e.shift) e.shift = (const real *)e.shift + column;
     if (e.addend) e.addend = (const real *)e.addend + offset;
     return e;
 }

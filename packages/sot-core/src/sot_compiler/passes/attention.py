@@ -2,64 +2,120 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 from sot_compiler import ir
 from sot_compiler.ir import Node, rewrite, same_shape, topological
+from sot_compiler.ir.symbols import same
 from sot_compiler.passes.simplify import constant_value
 
-_ABSORBS_ANY_SCORE = -1e30
+_HEADS = 1
 
 
 def fuse_attention(roots: Sequence[Node], needs_gradient: Container[Node] = ()) -> list[Node]:
-    """Finds ``softmax(q @ k.T * scale + mask) @ v``. It runs before gradients are taken."""
+    """Finds ``softmax(q @ k.T) @ v``, with scores that are scaled, added to and filled.
+
+    It runs before gradients are taken.
+    """
     fused = {}
     for node in topological(roots):
-        if node.op != "matmul" or node.dtype != "float32" or node.ndim not in (3, 4):
-            continue
-        weights = _plain(node.inputs[0])
-        if weights.attrs.get("softmax") != node.ndim - 1:
-            continue
-        scores, scale, masks = _unmasked(weights.inputs[1], needs_gradient)
-        if scores.op != "matmul" or not same_shape(scores.shape, weights.shape):
-            continue
-        queries, factor = _unscaled(scores.inputs[0])
-        mask = [functools.reduce(Node.__add__, masks)] if masks else []
-        q, k, v, *mask = (
-            ir.reshape(each, (1,) * (4 - node.ndim) + each.shape)
-            for each in (queries, ir.swap_last(scores.inputs[1]), node.inputs[1], *mask)
+        if node.op == "matmul" and (output := _as_attention(node, needs_gradient)) is not None:
+            fused[node] = ir.reshape(output, node.shape)
+    return _share_heads(rewrite(roots, fused))
+
+
+class _Scores(NamedTuple):
+    """``where(keep, product * scale, 0) + mask``."""
+
+    product: Node
+    scale: float = 1.0
+    mask: Node | None = None
+    keep: Node | None = None
+    is_added_to: bool = False
+
+
+def _as_attention(node: Node, needs_gradient: Container[Node]) -> Node | None:
+    weights = _plain(node.inputs[0])
+    is_softmax = weights.attrs.get("softmax") == node.ndim - 1
+    if node.dtype != "float32" or node.ndim not in (3, 4) or not is_softmax:
+        return None
+    scores = _scores(weights.inputs[1], needs_gradient)
+    if scores is None or not same_shape(scores.product.shape, weights.shape):
+        return None
+    queries, factor = _unscaled(scores.product.inputs[0])
+    operands = queries, ir.swap_last(scores.product.inputs[1]), node.inputs[1]
+    q, k, v = (ir.reshape(x, (1,) * (4 - node.ndim) + x.shape) for x in operands)
+    evens = weights.attrs.get("evens_masked_rows", True)
+    return ir.attention(q, k, v, scores.mask, scores.scale * factor, False, scores.keep, evens)[0]
+
+
+def _scores(node: Node, needs_gradient: Container[Node]) -> _Scores | None:
+    inner, factor = _unscaled(node)
+    if inner.op == "matmul":
+        return _Scores(inner, factor)
+    if inner.op not in ("add", "where"):
+        return None
+    first, second = inner.inputs[-2:]
+    is_first = _has_product(first)
+    other = second if is_first else first
+    if other in needs_gradient or not (
+        scores := _scores(first if is_first else second, needs_gradient)
+    ):
+        return None
+    if inner.op == "add":
+        mask = other if scores.mask is None else scores.mask + other
+        scores = scores._replace(mask=mask, is_added_to=True)
+    else:
+        keep = inner.inputs[0] if is_first else ~inner.inputs[0]
+        mask = ir.where(keep, 0 if scores.mask is None else scores.mask, other)
+        scores = scores._replace(
+            mask=mask, keep=keep if scores.keep is None else scores.keep & keep
         )
-        output, _ = ir.attention(q, k, v, next(iter(mask), None), scale * factor, False)
-        fused[node] = ir.reshape(output, node.shape)
-    return rewrite(roots, fused)
+    if factor == 1:
+        return scores
+    # A factor may not be distributed over a sum, which could overflow or cancel before it.
+    if scores.is_added_to:
+        return None
+    return scores._replace(scale=scores.scale * factor, mask=mask * factor)
 
 
-def _unmasked(scores: Node, needs_gradient: Container[Node]) -> tuple[Node, float, list[Node]]:
-    """The scores as ``node * scale + sum(masks)``."""
-    masks, scale = [], 1.0
-    while True:
-        scores, factor = _unscaled(scores)
-        scale *= factor
-        if scores.op == "add":
-            inner, mask = sorted(map(_plain, scores.inputs), key=_has_product, reverse=True)
-        elif scores.op == "where" and scale > 0:
-            condition, first, second = scores.inputs
-            inner, filling = (first, second) if _has_product(first) else (second, first)
-            # A row with nothing but a finite filling passes no gradient on, unlike a sum with it.
-            highest = -math.inf if inner in needs_gradient else _ABSORBS_ANY_SCORE
-            if (lowest := constant_value(filling)) is None or not lowest <= highest:
-                break
-            choices = (0, filling) if inner is first else (filling, 0)
-            mask = ir.where(condition, *choices)
-        else:
-            break
-        if mask in needs_gradient:
-            break
-        scores = inner
-        masks.append(mask if scale == 1 else mask * scale)
-    return scores, scale, masks
+def _share_heads(roots: Sequence[Node]) -> list[Node]:
+    """The kernel reads keys and values that several heads share where they are."""
+    shared = {}
+    for node in topological(roots):
+        if node.op == "attention":
+            query, key, value, *masks = node.inputs
+            k, v = _unrepeated(key, _HEADS), _unrepeated(value, _HEADS)
+            if k is not None and v is not None and same(k.shape[_HEADS], v.shape[_HEADS]):
+                shared[node] = node.with_inputs((query, k, v, *masks))
+    return rewrite(roots, shared)
+
+
+def _unrepeated(node: Node, axis: int) -> Node | None:
+    """What the node repeats each element of, along the axis."""
+    node = _plain(node)
+    source = node.inputs[0] if node.inputs else node
+    if node.op == "permute":
+        single = _unrepeated(source, node.attrs["axes"][axis])
+        return None if single is None else ir.permute(single, node.attrs["axes"])
+    if node.op == "cast" and source.dtype == node.dtype:
+        return None if (single := _unrepeated(source, axis)) is None else ir.copy(single)
+    before, after = node.shape[:axis], node.shape[axis + 1 :]
+    if node.op == "broadcast":
+        return source if same_shape(source.shape, (*before, 1, *after)) else None
+    if node.op != "reshape":
+        return None
+    while source.op == "reshape":
+        source = source.inputs[0]
+    if source.op != "broadcast" or source.ndim != node.ndim + 1:
+        return None
+    heads, group = source.shape[axis : axis + 2]
+    is_split = same_shape(source.shape, (*before, heads, group, *after))
+    if not is_split or not same_shape(source.inputs[0].shape, (*before, heads, 1, *after)):
+        return None
+    return ir.reshape(source.inputs[0], (*before, heads, *after))
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:

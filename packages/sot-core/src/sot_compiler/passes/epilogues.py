@@ -1,4 +1,8 @@
-"""Gives kernels the elementwise work that follows them."""
+"""Gives kernels the elementwise work that follows them, if it comes in the order that they know.
+
+That is ``activation((sum + bias) * scale + shift + addend)``, where any step may be missing. Steps
+are never regrouped, so each rounds and overflows as it does in eager mode.
+"""
 
 from __future__ import annotations
 
@@ -12,78 +16,65 @@ from sot_compiler.ir.symbols import same
 from sot_compiler.passes.simplify import constant_value
 from sot_compiler.schedule.materialize import is_always_stored
 
+_STEPS = ("bias", "scale", "shift", "addend")
+
+
+def epilogue_of(node: Node) -> dict[str, Node]:
+    names = node.attrs.get("epilogue", ())
+    return dict(zip(names, node.inputs[len(node.inputs) - len(names) :]))
+
+
+def with_epilogue(
+    node: Node, operands: Sequence[Node], steps: dict[str, Node], **more: Any
+) -> Node:
+    names = tuple(name for name in _STEPS if name in steps)
+    return node.with_inputs((*operands, *(steps[name] for name in names)), epilogue=names, **more)
+
 
 def fold_epilogues(roots: Sequence[Node]) -> list[Node]:
-    """Gives a product the scale, bias, addend and clamp that follow it, to apply in registers."""
     users = Users(roots)
     claimed: set[Node] = set()
     folded = {}
     for node in reversed(users.nodes):
-        if node.op not in ("matmul", "conv", "conv_input_grad"):
+        if node.op not in ("matmul", "conv", "conv_input_grad") or "epilogue" in node.attrs:
             continue
         axis = -1 if node.op == "matmul" else 1
-        parts: dict[str, Any] = {}
+        steps: dict[str, Node] = {}
         last = node
         while (user := users.only(last)) is not None and user not in claimed:
             if user.op == "reshape":
                 if axis == 1 or not user.ndim or not same(user.shape[-1], node.shape[-1]):
                     break
-            elif not _absorb(parts, user, last, axis, users):
+            elif not _absorb(steps, user, last, axis, users):
                 break
             claimed.add(last := user)
-        if not parts.keys() & {"low", "high"} and (relu := _rectifier(last, users)) is not None:
-            parts["rectifies"], last = True, relu
-        if parts:
-            if "addend" in parts:
-                parts["addend"] = ir.reshape(parts["addend"], node.shape)
-            names = tuple(name for name in ("scale", "bias", "addend") if name in parts)
-            inputs = *node.inputs, *(parts.pop(name) for name in names)
-            folded[last] = ir.reshape(node.with_inputs(inputs, **parts, epilogue=names), last.shape)
+        last, activation = _activation(last, users)
+        if "addend" in steps:
+            steps["addend"] = ir.reshape(steps["addend"], node.shape)
+        if steps or activation:
+            fused = with_epilogue(node, node.inputs, steps, **activation)
+            folded[last] = ir.reshape(fused, last.shape)
     return rewrite(roots, folded)
 
 
-def _rectifier(value: Node, users: Users) -> Node | None:
-    """``where(value > 0, value, 0)``, if that is all that uses the value."""
-    if len(users[value]) != 2:
-        return None
-    test, choice = users[value]
-    if test is None or choice is None:
-        return None
-    is_test = test.op == "gt" and test.inputs[0] is value and constant_value(test.inputs[1]) == 0
-    is_choice = choice.op == "where" and choice.inputs[:2] == (test, value)
-    is_zero = is_choice and repr(constant_value(choice.inputs[2])) in ("0", "0.0")
-    return choice if is_test and is_zero and len(users[test]) == 1 else None
-
-
-def _absorb(parts: dict[str, Any], user: Node, value: Node, axis: int, users: Users) -> bool:
-    if len(user.inputs) != 2 or user.op not in ("add", "sub", "mul", "div", "maximum", "minimum"):
+def _absorb(steps: dict[str, Node], user: Node, value: Node, axis: int, users: Users) -> bool:
+    if user.op not in ("add", "sub", "mul") or (user.op == "sub" and user.inputs[0] is not value):
         return False
-    is_first = user.inputs[0] is value
-    other = user.inputs[is_first]
-    if user.op in ("maximum", "minimum"):
-        bound, name = constant_value(other), "low" if user.op == "maximum" else "high"
-        if bound is None or math.isnan(bound) or name in parts or "high" in parts:
-            return False
-        parts[name] = float(bound)
-        return True
-    if parts.keys() - {"scale", "bias"} or (user.op in ("sub", "div") and not is_first):
-        return False
+    other = _other(user, value)
     column = _per_column(other, axis)
     if column is None:
         source = beneath_views(other)
         is_stored = is_always_stored(source) or source.op == "input" or len(users[source]) > 1
         if user.op != "add" or other.op == "broadcast" or not is_stored:
             return False
-        parts["addend"] = other
-    elif user.op in ("add", "sub"):
-        term = column if user.op == "add" else -column
-        parts["bias"] = parts["bias"] + term if "bias" in parts else term
+        name, operand = "addend", other
     elif user.op == "mul":
-        parts["scale"] = parts["scale"] * column if "scale" in parts else column
-        if "bias" in parts:
-            parts["bias"] = parts["bias"] * column
+        name, operand = "scale", column
     else:
+        name, operand = "shift" if steps else "bias", column if user.op == "add" else -column
+    if any(later in steps for later in _STEPS[_STEPS.index(name) :]):
         return False
+    steps[name] = operand
     return True
 
 
@@ -93,3 +84,51 @@ def _per_column(node: Node, axis: int) -> Node | None:
     if not same(source.size, source.shape[axis]):
         return None
     return ir.broadcast(ir.reshape(source, [source.size]), [node.shape[axis]])
+
+
+def _activation(value: Node, users: Users) -> tuple[Node, dict[str, Any]]:
+    """The result of the activation that is all that uses the value, and its attributes."""
+    readers = [user for user in users[value] if user is not None]
+    if len(readers) == len(users[value]) == 2:
+        for name, match in (("relu", _relu), ("hardswish", _hardswish)):
+            if (result := match(value, readers[0], readers[1], users)) is not None:
+                return result, {"activation": name}
+    result, limits = _clamp(value, users)
+    return result, limits and {"activation": "clamp", **limits}
+
+
+def _clamp(value: Node, users: Users) -> tuple[Node, dict[str, Any]]:
+    limits = {}
+    for name, op in (("low", "maximum"), ("high", "minimum")):
+        if (user := users.only(value)) is not None and user.op == op:
+            bound = constant_value(_other(user, value))
+            if bound is None or math.isnan(bound):
+                break
+            limits[name], value = float(bound), user
+    return value, limits
+
+
+def _relu(value: Node, test: Node, choice: Node, users: Users) -> Node | None:
+    """``where(value > 0, value, 0)``."""
+    is_test = test.op == "gt" and test.inputs[0] is value and constant_value(test.inputs[1]) == 0
+    is_choice = choice.op == "where" and choice.inputs[:2] == (test, value)
+    is_zero = is_choice and repr(constant_value(choice.inputs[2])) in ("0", "0.0")
+    return choice if is_test and is_zero and len(users[test]) == 1 else None
+
+
+def _hardswish(value: Node, raised: Node, product: Node, users: Users) -> Node | None:
+    """``clamp(value + 3, 0, 6) * value * (1 / 6)``."""
+    if raised.op != "add" or constant_value(_other(raised, value)) != 3:
+        return None
+    gate, limits = _clamp(raised, users)
+    if limits != {"low": 0, "high": 6} or product.op != "mul" or users.only(gate) is not product:
+        return None
+    result = users.only(product)
+    if result is None or result.op != "mul":
+        return None
+    return result if constant_value(_other(result, product)) == 1 / 6 else None
+
+
+def _other(user: Node, value: Node) -> Node:
+    """Of two operands."""
+    return user.inputs[1] if user.inputs[0] is value else user.inputs[0]

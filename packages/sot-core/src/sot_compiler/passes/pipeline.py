@@ -12,8 +12,10 @@ from sot_compiler.options import Options
 from sot_compiler.passes import autodiff, rematerialize
 from sot_compiler.passes.attention import fuse_attention
 from sot_compiler.passes.epilogues import fold_epilogues
+from sot_compiler.passes.packing import narrow_weights, pack_weights
 from sot_compiler.passes.simplify import simplify
 from sot_compiler.passes.sums import merge_sums, transpose_products
+from sot_compiler.passes.winograd import allow_winograd
 
 
 class Gradient(NamedTuple):
@@ -44,13 +46,13 @@ def optimize(function: Function, differentiable: Sequence[int], options: Options
     function = _apply(lambda roots: fuse_attention(roots, live if seeded else ()), _valid(function))
     derivative, reached = autodiff.derivative(function, seeded, trained, options.conventions)
     if not reached:
-        function = _simplified(function, trains=bool(function.updates))
+        function = _simplified(function, options, trains=bool(function.updates))
         return Optimized(_for_kernels(function, options))
 
     read = rematerialize.read_by(derivative.outputs, function.roots)
     outputs = *function.outputs, *derivative.outputs
     joint = _valid(dataclasses.replace(function, inputs=derivative.inputs, outputs=outputs))
-    joint = _simplified(joint, trains=True, gradients=len(reached))
+    joint = _simplified(joint, options, trains=True, gradients=len(reached))
     forward, backward = map(_valid, rematerialize.split(joint, len(reached), len(seeded), read))
     places = {node: place for place, node in enumerate(function.inputs)}
     return Optimized(
@@ -61,18 +63,23 @@ def optimize(function: Function, differentiable: Sequence[int], options: Options
     )
 
 
-def _simplified(function: Function, *, trains: bool, gradients: int = 0) -> Function:
+def _simplified(
+    function: Function, options: Options, *, trains: bool, gradients: int = 0
+) -> Function:
     """Afterwards, its checks are the "checked" nodes of all but the gradients."""
     function = _apply(simplify, function)
     own = dataclasses.replace(function, outputs=function.outputs[: -gradients or None])
     checks = tuple(node for node in topological(own.roots) if node.op == "checked")
     function = dataclasses.replace(function, checks=checks)
     function = _apply(lambda roots: merge_sums(roots, trains=trains), function)
+    function = function if options.exact else _apply(allow_winograd, function)
     return _apply(transpose_products, function)
 
 
 def _for_kernels(function: Function, options: Options) -> Function:
-    return _apply(fold_epilogues, function)
+    if weights := options.weights:
+        function = _apply(lambda roots: narrow_weights(roots, weights), function)
+    return _apply(pack_weights, _apply(fold_epilogues, function))
 
 
 def _apply(rewrite: Callable[[Sequence[Node]], Sequence[Node]], function: Function) -> Function:

@@ -91,7 +91,7 @@ def _expanded_pool_grad(y: Node, grad: Node, *image: Node) -> list[Node]:
 define(
     "conv",
     Kind.KERNEL,
-    lambda y, x, weight, *epilogue: _convolves(y, x, weight, y),
+    lambda y, x, weight, *epilogue: "packed_for" in y.attrs or _convolves(y, x, weight, y),
     lambda g, y, x, weight: [
         conv_input_grad(g, weight, *_how(y), x.shape),
         conv_weight_grad(g, x, *_how(y)),

@@ -4,6 +4,7 @@
  * The softmax is Paddle's. It raises each score that lies more than 64 below the largest to that
  * floor, and does the same to NaN, except in the keys that are left after the last group of eight.
  * So a row that is masked with -inf throughout gets equal weights if the keys come in eights.
+ * A row whose first score is NaN is NaN throughout before that.
  */
 #include "real.h"
 #include "vmath.h"
@@ -31,7 +32,7 @@ SOT_INLINE sot_matrix rows_from(sot_matrix x, int64_t first) {
 /* c = a @ b, or c += a @ b. */
 NOINLINE void multiply(sot_matrix c, sot_matrix a, sot_matrix b, int64_t b_panel, int64_t m,
                        int64_t n, int64_t k, int accumulates) {
-    sot_product p = {m, n, k, a, b, c, {.addend = accumulates ? c.data : NULL}, b_panel};
+    sot_product p = {m, n, k, a, b, c, .b_panel = b_panel, .accumulates = accumulates};
     sot_tile_float32(&p);
 }
 
@@ -73,7 +74,7 @@ typedef struct {
     int64_t batch, key_head, head, first_query, queries;
     float *transposed_keys, *scores;
     int64_t scores_row;
-    float key_bound; /* Negative until it is needed; not finite if the keys or values are not. */
+    float key_bound; /* Negative until it is needed; NaN unless the values are tame. */
 } block;
 
 SOT_INLINE float *stats_of(const block *b, int64_t i) {
@@ -81,44 +82,63 @@ SOT_INLINE float *stats_of(const block *b, int64_t i) {
     return a->stats + 2 * ((b->batch * a->heads + b->head) * a->queries + b->first_query + i);
 }
 
-SOT_INLINE vf load_mask(const block *b, const float *mask, int64_t key) {
-    const int64_t column = b->a->mask.column, lanes = b->a->keys - key;
-    if (column == 1) return load_upto(mask + key, lanes);
+/* From one query's row of `x`, which is the mask or keep. */
+SOT_INLINE vf load_keys(const block *b, const sot_heads *x, const float *row, int64_t key) {
+    const int64_t lanes = b->a->keys - key;
+    if (x->column == 1) return load_upto(row + key, lanes);
     float values[VF] = {0};
-    for (int64_t i = 0; i < min(lanes, VF); i++) values[i] = mask[(key + i) * column];
+    for (int64_t i = 0; i < min(lanes, VF); i++) values[i] = row[(key + i) * x->column];
     return load(values);
+}
+
+/* Whether a weight at the floor times any of these is nothing beside other terms. */
+SOT_INLINE int is_tame(const float *x, int64_t row, int64_t rows, int64_t depth) {
+    return magnitude(x, row, rows, depth) < 1e7f;
+}
+
+/* No score of the block is further from zero. NaN unless weights at the floor may be left out. */
+static float bound_scores(block *b) {
+    const sot_attention *a = b->a;
+    if (b->key_bound < 0)
+        b->key_bound =
+            is_tame(row_of(&a->v, b->batch, b->key_head, 0), a->v.row, a->keys, a->value_depth)
+                ? magnitude(row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth)
+                : __builtin_nanf("");
+#ifdef SOT_BACKWARD
+    const float *dout = row_of(&a->dout, b->batch, b->head, b->first_query);
+    if (!is_tame(dout, a->dout.row, b->queries, a->value_depth)) return __builtin_nanf("");
+#endif
+    const float *q = row_of(&a->q, b->batch, b->head, b->first_query);
+    const float bound = magnitude(q, a->q.row, b->queries, a->depth) * b->key_bound * a->depth *
+                        __builtin_fabsf(a->scale);
+    return bound < 1e9f ? bound : __builtin_nanf("");
 }
 
 /* The keys from this one on have weights at the floor, which no sum can tell from zero. */
 static int64_t count_visible_keys(block *b) {
     const sot_attention *a = b->a;
-    if (a->keys <= 2 * VF) return a->keys;
-    const int64_t last_query = b->first_query + b->queries - 1;
-    const float *masks = a->mask.data ? row_of(&a->mask, b->batch, b->head, b->first_query) : NULL;
-    const int hides_last_key =
-        masks &&
-        masks[(b->queries - 1) * a->mask.row + (a->keys - 1) * a->mask.column] < 16 * FLOOR;
-    if (!(a->causal ? last_query + 1 < a->keys : hides_last_key)) return a->keys;
-    if (b->key_bound < 0)
-        b->key_bound =
-            magnitude(row_of(&a->k, b->batch, b->key_head, 0), a->k.row, a->keys, a->depth) +
-            0 * magnitude(row_of(&a->v, b->batch, b->key_head, 0), a->v.row, a->keys,
-                          a->value_depth);
-    const float *q = row_of(&a->q, b->batch, b->head, b->first_query);
-    const float score_bound = magnitude(q, a->q.row, b->queries, a->depth) * b->key_bound *
-                              a->depth * __builtin_fabsf(a->scale);
-    if (!(score_bound < 1e30f)) return a->keys;
-    int64_t visible = a->causal ? last_query + 1 : 1;
-    for (int64_t i = 0; masks && i < (a->mask.row || a->causal ? b->queries : 1); i++) {
+    /* For a few queries, the bound would cost as much as the keys that it saves. */
+    if (a->keys <= 2 * VF || a->dot) return a->keys;
+    if (a->causal) {
+        const int64_t visible = round_up(b->first_query + b->queries, VF);
+        return visible < a->keys && bound_scores(b) < FLOOR - SOT_FUTURE / 2 ? visible : a->keys;
+    }
+    if (!a->mask.data) return a->keys;
+    const float *masks = row_of(&a->mask, b->batch, b->head, b->first_query);
+    const float last = masks[(b->queries - 1) * a->mask.row + (a->keys - 1) * a->mask.column];
+    if (!(last < 16 * FLOOR)) return a->keys;
+    const float score_bound = bound_scores(b);
+    if (__builtin_isnan(score_bound)) return a->keys;
+    int64_t visible = 1;
+    for (int64_t i = 0; i < (a->mask.row ? b->queries : 1); i++) {
         const float *mask = masks + i * a->mask.row;
         const int64_t own_key = min(b->first_query + i, a->keys - 1);
         /* Any one key's score is a lower bound of the largest. */
         const float reference = __builtin_fmaxf(mask[0], mask[own_key * a->mask.column]);
         if (!(__builtin_fabsf(reference) < -16 * FLOOR)) return a->keys;
         const float hidden = reference - 2 * score_bound + 2 * FLOOR;
-        for (int64_t key = (a->keys - 1) / VF * VF; !a->causal && key + VF > visible && key >= 0;
-             key -= VF)
-            if (vi_any(~(load_mask(b, mask, key) < hidden) &
+        for (int64_t key = (a->keys - 1) / VF * VF; key + VF > visible && key >= 0; key -= VF)
+            if (vi_any(~(load_keys(b, &a->mask, mask, key) < hidden) &
                        (vi_iota() < (int32_t)min(a->keys - key, VF))))
                 visible = key + VF;
     }
@@ -142,31 +162,42 @@ static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int
 typedef struct {
     const block *block;
     float *scores;
-    const float *mask;
+    const float *mask, *keep;
     float scale;
-    int64_t first_key, keys, seen;
-    int64_t plain; /* So many lie in whole vectors, are all seen, and have a contiguous mask. */
+    int64_t first_key, keys, past; /* The keys that are not in the query's future. */
+    int64_t plain; /* So many of those lie in whole vectors, with a contiguous mask and keep. */
 } score_row;
 
 SOT_INLINE score_row score_row_of(const block *b, int64_t i, int64_t first_key, int64_t keys) {
     const sot_attention *a = b->a;
     const int64_t query = b->first_query + i;
     const float *mask = a->mask.data ? row_of(&a->mask, b->batch, b->head, query) : NULL;
-    const int64_t seen = a->causal ? min(keys, query + 1 - first_key) : keys;
-    const int64_t plain = mask && a->mask.column != 1 ? 0 : seen & -VF;
+    const float *keep = a->keep.data ? row_of(&a->keep, b->batch, b->head, query) : NULL;
+    const int64_t past = a->causal ? min(keys, query + 1 - first_key) : keys;
+    const int is_spread = (mask && a->mask.column != 1) || (keep && a->keep.column != 1);
     float *scores = b->scores + i * b->scores_row;
-    return (score_row){b, scores, mask, a->scale, first_key, keys, seen, plain};
+    return (score_row){b,         scores, mask, keep, a->scale,
+                       first_key, keys,   past, is_spread ? 0 : past & -VF};
+}
+
+/* Zero in place of what is not kept, from key j on. */
+SOT_INLINE vf kept(const score_row *r, int64_t j, vf x) {
+    if (!r->keep) return x;
+    const vf keep = j < r->plain ? load(r->keep + r->first_key + j)
+                                 : load_keys(r->block, &r->block->a->keep, r->keep, r->first_key + j);
+    return (vf)((vi)x & (keep != 0));
 }
 
 /* The scaled and masked scores from key j on. */
 SOT_INLINE vf masked(const score_row *r, int64_t j) {
     if (__builtin_expect(j < r->plain, 1)) {
-        const vf score = load(r->scores + j) * r->scale;
-        return r->mask ? score + load(r->mask + r->first_key + j) : score;
+        const vf score = rounded(load(r->scores + j) * r->scale);
+        return r->mask ? kept(r, j, score) + load(r->mask + r->first_key + j) : score;
     }
-    vf score = load_upto(r->scores + j, r->keys - j) * r->scale;
-    if (r->mask) score += load_mask(r->block, r->mask, r->first_key + j);
-    return vf_select(vi_iota() < (int32_t)(r->seen - j), score, splat(-SOT_INFINITY));
+    vf score = kept(r, j, rounded(load_upto(r->scores + j, r->keys - j) * r->scale));
+    if (r->mask) score += load_keys(r->block, &r->block->a->mask, r->mask, r->first_key + j);
+    score = vf_select(vi_iota() < (int32_t)(r->past - j), score, score + SOT_FUTURE);
+    return vf_select(vi_iota() < (int32_t)(r->keys - j), score, splat(-SOT_INFINITY));
 }
 
 SOT_INLINE vf weight_of(vf score, vf largest) {
@@ -201,9 +232,9 @@ SOT_INLINE vf mask_scores(score_row r) {
 
 /* Turns one query's scores into weights, and returns each lane's sum. */
 SOT_INLINE vf weigh(float *scores, int64_t keys, int64_t first_ungrouped, float largest) {
-    for (int64_t j = first_ungrouped; j < keys; j++)
-        if (__builtin_isnan(scores[j] - largest)) return splat(__builtin_nanf(""));
     vf sum = splat(0);
+    for (int64_t j = first_ungrouped; j < keys; j++)
+        if (__builtin_isnan(scores[j] - largest)) sum = splat(__builtin_nanf(""));
     int64_t j = 0;
     for (; j + VF <= keys; j += VF) {
         const vf weight = weight_of(load(scores + j), splat(largest));
@@ -224,15 +255,25 @@ static void attend(block *b, sot_matrix values) {
     float largest[QUERY_BLOCK], rises_to[QUERY_BLOCK];
     vf sums[QUERY_BLOCK];
     const int64_t visible = count_visible_keys(b);
+    for (int64_t i = 0; i < b->queries; i++) largest[i] = -SOT_INFINITY;
+again:
     for (int64_t first = 0; first < visible; first += KEY_BLOCK) {
         const int64_t keys = min(KEY_BLOCK, visible - first);
         multiply_scores(b, q, first, keys);
         for (int64_t i = 0; i < b->queries; i++)
             rises_to[i] = vf_max_lane(mask_scores(score_row_of(b, i, first, keys)));
-        const int64_t first_ungrouped = max(a->keys / PADDLE_GROUP * PADDLE_GROUP - first, 0);
+        const int64_t grouped = a->evens_masked_rows ? a->keys / PADDLE_GROUP * PADDLE_GROUP : 0;
+        const int64_t first_ungrouped = max(grouped - first, 0);
         for (int64_t i = 0; i < b->queries; i++) {
             if (!first) {
-                largest[i] = rises_to[i], sums[i] = splat(0);
+                const float first_score = b->scores[i * b->scores_row];
+                largest[i] = __builtin_isnan(first_score) ? first_score
+                             : largest[i] > rises_to[i]   ? largest[i]
+                                                          : rises_to[i];
+                sums[i] = splat(0);
+            } else if (rises_to[i] > largest[i] && rises_to[i] == SOT_INFINITY) {
+                largest[i] = SOT_INFINITY; /* Every weight is at the floor then, the earlier too. */
+                goto again;
             } else if (rises_to[i] > largest[i]) {
                 float shrink = weight_of(splat(largest[i]), splat(rises_to[i]))[0];
                 largest[i] = rises_to[i], sums[i] *= shrink;
@@ -279,14 +320,14 @@ typedef struct {
 } packed_operands;
 
 /* Turns one query's scores into weights, and the weights' gradients into the scores'. */
-SOT_INLINE void differentiate(score_row r, float *grads, const float *stats, float mean_grad) {
+SOT_INLINE void differentiate(score_row r, float *grads, const float *stats, float mean_grad,
+                              float negligible) {
     const vf largest = splat(stats[0]), inverse = splat(stats[1]);
     for (int64_t j = 0; j < r.keys; j += VF) {
         vf weight = weight_of(masked(&r, j), largest) * inverse;
-        /* Products with a weight at the floor would be subnormal, and so slow. */
-        weight = (vf)((vi)weight & ~(weight < 1e-27f));
+        weight = (vf)((vi)weight & ~(weight < negligible));
         store(r.scores + j, weight);
-        store(grads + j, weight * r.scale * (load(grads + j) - mean_grad));
+        store(grads + j, kept(&r, j, weight * (load(grads + j) - mean_grad)) * r.scale);
     }
 }
 
@@ -305,6 +346,8 @@ static void attend(block *b, const packed_operands *packed) {
             sum = vf_fma(load_upto(x + j, value_depth - j), load_upto(y + j, value_depth - j), sum);
         mean_grads[i] = vf_sum(sum);
     }
+    /* Products with a weight at the floor would be subnormal, and so slow. */
+    const float negligible = __builtin_isnan(bound_scores(b)) ? 0 : 1e-27f;
     const int64_t visible = count_visible_keys(b);
     for (int64_t first = 0; first < max(visible, 1); first += KEY_BLOCK) {
         const int64_t keys = min(KEY_BLOCK, visible - first);
@@ -314,7 +357,7 @@ static void attend(block *b, const packed_operands *packed) {
                  PANEL * value_depth, b->queries, round_up(keys, VF), value_depth, 0);
         for (int64_t i = 0; i < b->queries; i++)
             differentiate(score_row_of(b, i, first, keys), packed->score_grads + i * row,
-                          stats_of(b, i), mean_grads[i]);
+                          stats_of(b, i), mean_grads[i], negligible);
         multiply(rows_from(packed->value_grads, first), (sot_matrix){b->scores, 1, row, NULL, NULL},
                  dout, 0, keys, value_depth, b->queries, 1);
         multiply(rows_from(packed->key_grads, first),

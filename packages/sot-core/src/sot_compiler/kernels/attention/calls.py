@@ -1,75 +1,71 @@
-"""Writes attention in C."""
+"""Writes attention in C. All operands are float32, as [batch, head, row, column]."""
 
 from __future__ import annotations
 
-from sot_compiler.kernels.calls import (
-    Code,
-    Operand,
-    call,
-    typed,
-)
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sot_compiler.kernels.calls import Code, Operand, call, product, typed
 from sot_compiler.kernels.gemm.calls import FEW_LINES, at_most, broadcast_strides
 
-
-def attention(
-    out: Operand,
-    stats: str | None,
-    q: Operand,
-    k: Operand,
-    v: Operand,
-    mask: Operand | None,
-    scale: float | str,
-    causal: bool,
-) -> Code:
-    """``out = softmax(q @ k^T * scale + mask) @ v``, in float32, on ``[batch, head, row, depth]``.
-
-    ``k`` and ``v`` may have fewer heads than ``q``. If ``causal``, query ``i`` sees the keys up to
-    ``i``. ``stats`` points to two floats for each query, which ``attention_grad`` needs.
-    """
-    return _attention({"out": out, "q": q, "k": k, "v": v}, stats, mask, scale, causal)
+_FEW_QUERIES = 4
 
 
-def attention_grad(
-    dq: Operand,
-    dk: Operand,
-    dv: Operand,
-    dout: Operand,
-    out: Operand,
-    stats: str,
-    q: Operand,
-    k: Operand,
-    v: Operand,
-    mask: Operand | None,
-    scale: float | str,
-    causal: bool,
-) -> Code:
-    """Overwrites ``dq``, ``dk`` and ``dv`` with the gradients of ``attention``."""
-    operands = {"dq": dq, "dk": dk, "dv": dv, "dout": dout, "out": out, "q": q, "k": k, "v": v}
-    return _attention(operands, stats, mask, scale, causal)
+class Scores(NamedTuple):
+    """``(q @ k^T * scale if keep else 0) + mask``. ``k`` may have fewer heads than ``q``."""
+
+    q: Operand
+    k: Operand
+    scale: float | str
+    mask: Operand | None = None
+    keep: Operand | None = None
+    causal: bool = False
+    evens_masked_rows: bool = True
 
 
-def _attention(
-    operands: dict[str, Operand],
-    stats: str | None,
-    mask: Operand | None,
-    scale: float | str,
-    causal: bool,
-) -> Code:
-    for name, operand in operands.items():
-        if operand.strides[-1] != 1 and operand.shape[-1] != 1:
-            raise ValueError(f"attention needs contiguous rows, but {name} has {operand.strides}")
-    fields: dict[str, object] = {"scale": scale, "causal": causal}
-    fields |= zip(("batch", "heads", "queries", "depth"), operands["q"].shape)
-    fields |= zip(("key_heads", "keys", "value_depth"), operands["v"].shape[1:])
-    fields["stats"] = stats and f"(float *)({stats})"
-    for name, operand in (operands | ({"mask": mask} if mask else {})).items():
-        fields[name] = (operand.data, *broadcast_strides(operand))
-    variants = ("backward",) if "dout" in operands else ()
-    routine = typed(
-        "attention/attention", "float32", typed("gemm/tile", "float32"), variants=variants
-    )
-    (*_, queries, depth), keys = operands["q"].shape, operands["k"].shape[2]
-    if variants or not at_most(queries, 2) or at_most(keys, FEW_LINES) or at_most(depth, 15):
+def attention(out: Operand, stats: str, scores: Scores, v: Operand) -> Code:
+    """``out = softmax(scores) @ v``. ``stats`` gets two floats for each query, for the gradient."""
+    by_query = {"out": out, "q": scores.q, "mask": scores.mask, "keep": scores.keep}
+    (_, heads, queries, depth), (_, key_heads, keys, _) = scores.q.shape, scores.k.shape
+    is_grouped = isinstance(heads, int) and isinstance(key_heads, int) and heads > key_heads
+    if queries == 1 and is_grouped and not scores.causal:  # Then each key is read only once.
+        queries = int(heads) // int(key_heads)
+        by_query = {name: x and _heads_as_rows(x, queries) for name, x in by_query.items()}
+    routine = typed("attention/attention", "float32", typed("gemm/tile", "float32"))
+    fields = _fields({**by_query, "k": scores.k, "v": v}, stats, scores)
+    if not at_most(queries, _FEW_QUERIES) or at_most(keys, FEW_LINES) or at_most(depth, 15):
         return call(routine, "sot_attention", fields)
     dot = typed("gemm/dot", "float32")
     return call(routine, "sot_attention", fields | {"dot": dot.name}, dot)
+
+
+def attention_grad(
+    grads: tuple[Operand, ...], dout: Operand, out: Operand, stats: str, scores: Scores, v: Operand
+) -> Code:
+    """Overwrites ``grads`` with the gradients of ``q``, ``k`` and ``v``."""
+    operands = {"q": scores.q, "k": scores.k, "v": v, "mask": scores.mask, "keep": scores.keep}
+    operands |= {"out": out, "dout": dout, **dict(zip(("dq", "dk", "dv"), grads))}
+    tile = typed("gemm/tile", "float32")
+    routine = typed("attention/attention", "float32", tile, variants=("backward",))
+    return call(routine, "sot_attention", _fields(operands, stats, scores))
+
+
+def _heads_as_rows(x: Operand, group: int) -> Operand:
+    (batch, heads, _, columns), (by_batch, by_head, _, by_column) = x.shape, x.strides
+    shape = batch, int(heads) // group, group, columns
+    return Operand(x.pointer, shape, (by_batch, product(group, by_head), by_head, by_column))
+
+
+def _fields(
+    operands: Mapping[str, Operand | None], stats: str, scores: Scores
+) -> dict[str, object]:
+    given = {name: operand for name, operand in operands.items() if operand}
+    fields: dict[str, object] = {"scale": scores.scale, "stats": f"(float *)({stats})"}
+    fields |= {"causal": scores.causal, "evens_masked_rows": scores.evens_masked_rows}
+    fields |= zip(("batch", "heads", "queries", "depth"), given["q"].shape)
+    fields |= zip(("key_heads", "keys", "value_depth"), given["v"].shape[1:])
+    for name, operand in given.items():
+        if name not in ("mask", "keep") and operand.strides[-1] != 1 and operand.shape[-1] != 1:
+            raise ValueError(f"attention needs contiguous rows, but {name} has {operand.strides}")
+        fields[name] = (operand.data, *broadcast_strides(operand))
+    return fields

@@ -16,6 +16,7 @@ from sot_compiler.kernels.calls import (
     typed,
 )
 from sot_compiler.kernels.gemm.calls import matmul
+from sot_compiler.kernels.gemm.packed import multiplier, packed_matmul
 from sot_compiler.kernels.routines import Routine
 
 # With fewer channels, Winograd's transforms cost more than the multiplications that they save.
@@ -46,9 +47,10 @@ def conv(
     window: Window,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
+    winograd: bool = False,
 ) -> Code:
     """``weight`` is dense OIHW. ``x`` may have any strides."""
-    how = _Convolution(dtype, x, weight, out, window, groups)
+    how = _Convolution(dtype, x, weight, out, window, groups, winograd)
 
     def multiply(patches: Operand) -> Code:
         return matmul(dtype, _pixels(out), patches, _filters(weight).transposed, epilogue)
@@ -68,9 +70,10 @@ def conv_input_grad(
     window: Window,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
+    winograd: bool = False,
 ) -> Code:
     """Also the forward pass of a transposed convolution, from ``dy`` to ``dx``."""
-    how = _Convolution(dtype, dx, weight, dy, window, groups)
+    how = _Convolution(dtype, dx, weight, dy, window, groups, winograd)
     if how.is_pointwise():
         return matmul(dtype, _pixels(dx), _pixels(dy), _filters(weight), epilogue)
     if how.suits_patches("input_grad"):
@@ -80,10 +83,16 @@ def conv_input_grad(
 
 
 def conv_weight_grad(
-    dtype: str, dweight: Operand, x: Operand, dy: Operand, window: Window, groups: int
+    dtype: str,
+    dweight: Operand,
+    x: Operand,
+    dy: Operand,
+    window: Window,
+    groups: int,
+    winograd: bool = False,
 ) -> Code:
     """``dweight`` is dense OIHW. ``x`` may have any strides."""
-    how = _Convolution(dtype, x, dweight, dy, window, groups)
+    how = _Convolution(dtype, x, dweight, dy, window, groups, winograd)
 
     def multiply(patches: Operand) -> Code:
         return matmul(dtype, _filters(dweight), _pixels(dy).transposed, patches)
@@ -93,6 +102,32 @@ def conv_weight_grad(
     if how.suits_patches("weight_grad"):
         return how.with_patches(how.move_patches("forward"), multiply(how.patches))
     return how.call("weight_grad", NO_EPILOGUE)
+
+
+def packed_conv(
+    out: Operand,
+    x: Operand,
+    size: tuple[int, int],
+    window: Window,
+    epilogue: Epilogue,
+    filters: str,
+    planes: str | None = None,
+) -> Code:
+    """In float32, with one group. ``x`` may have any strides.
+
+    ``filters`` points to the packed matrix [tap and channel, filter], and ``planes`` to such a
+    matrix [channel, filter] for each of Winograd's planes, if that method is to be used.
+    """
+    weight = Operand(filters, (out.shape[1], x.shape[1], *size), ())
+    how = _Convolution("float32", x, weight, out, window, 1)
+    routine = typed("conv/packed_conv", "float32", multiplier("float32"))
+    if planes:
+        routine = typed("conv/packed_winograd", "float32", multiplier("float32"), routine)
+    general = call(routine, "sot_conv", how.fields(epilogue) | {"transformed": planes})
+    if not how.is_pointwise():
+        return general
+    product = packed_matmul("float32", _pixels(out), _pixels(x), filters, epilogue)
+    return how.if_dense(product, general)
 
 
 @dataclass(frozen=True)
@@ -105,16 +140,17 @@ class _Convolution:
     y: Operand
     window: Window
     groups: int
+    may_use_winograd: bool = False
 
     def call(self, direction: str, epilogue: Epilogue) -> Code:
-        routine, fields = self._algorithm(direction), self._fields(epilogue)
+        routine, fields = self._algorithm(direction), self.fields(epilogue)
         if not self._has_narrow_groups():
             return call(routine, "sot_conv", fields)
         variants = (direction,) if direction == "weight_grad" else ()
         groups = typed("conv/groups", self.dtype, variants=variants)
         return call(routine, "sot_conv", fields | {"narrow_groups": groups.name}, groups)
 
-    def _fields(self, epilogue: Epilogue) -> dict[str, object]:
+    def fields(self, epilogue: Epilogue) -> dict[str, object]:
         x, y = self.x, self.y
         return {
             "x": x.data,
@@ -152,7 +188,8 @@ class _Convolution:
         filters, channels, *size = self.weight.shape
         is_plain = (*size, *self.window.stride, *self.window.dilation) == (3, 3, 1, 1, 1, 1)
         is_wide = all(isinstance(n, int) and n >= _WINOGRAD_CHANNELS for n in (filters, channels))
-        return self.groups == 1 and is_plain and is_wide and self.x.strides[1] == 1
+        is_allowed = self.may_use_winograd and self.groups == 1
+        return is_allowed and is_plain and is_wide and self.x.strides[1] == 1
 
     def is_pointwise(self) -> bool:
         """Whether the convolution is a plain product of matrices, given a dense ``x``."""
@@ -201,7 +238,7 @@ class _Convolution:
 
     def move_patches(self, direction: str, epilogue: Epilogue = NO_EPILOGUE) -> Code:
         routine = typed("conv/patches", self.dtype, variants=(direction,))
-        return call(routine, "sot_conv", self._fields(epilogue) | {"y": self.patches.data})
+        return call(routine, "sot_conv", self.fields(epilogue) | {"y": self.patches.data})
 
     def with_patches(self, first: Code, second: Code) -> Code:
         size = product(*self.patches.shape, ITEM_SIZES[self.dtype])

@@ -4,73 +4,7 @@
  * copy of the image at the sum of two offsets, which tile.c takes from tables. Because the tables
  * can list channels and taps in any order, the weights are used in the order in which they come.
  */
-#include "real.h"
-
-typedef struct {
-    real *data;
-    int64_t batch, channels, height, width;
-    int64_t image, channel, row, column; /* Strides. */
-} view;
-
-typedef struct {
-    view from, to;
-    int64_t top, left;
-} padding;
-
-static void pad_rows(void *context, int64_t begin, int64_t end) {
-    const padding *p = context;
-    const view from = p->from, to = p->to;
-    const int64_t planes = to.channel == 1 ? 1 : to.channels;
-    const int64_t width = min(from.width, to.width - p->left);
-    for (int64_t index = begin; index < end; index++)
-        for (int64_t plane = 0; plane < planes; plane++) {
-            int64_t image = index / to.height, row = index % to.height;
-            real *out = to.data + image * to.image + plane * to.channel + row * to.row;
-            if (row < p->top || row - p->top >= from.height || width <= 0) {
-                clear_run(out, to.row);
-                continue;
-            }
-            const real *in =
-                from.data + image * from.image + plane * from.channel + (row - p->top) * from.row;
-            clear_run(out, p->left * to.column);
-            out += p->left * to.column;
-            if (from.column == to.column && to.column == to.channels / planes)
-                copy_run(out, in, width * to.column);
-            else
-                for (int64_t j = 0; j < width; j++)
-                    copy_run(out + j * to.column, in + j * from.column, to.channels / planes);
-            clear_run(out + width * to.column, (to.width - p->left - width) * to.column);
-        }
-}
-
-/* Makes *x cover `height` by `width` pixels, of which its own start at (top, left). */
-static int pad(view *x, int64_t top, int64_t left, int64_t height, int64_t width) {
-    if (!top && !left && height <= x->height && width <= x->width) return 0;
-    padding p = {*x, {NULL, x->batch, x->channels, height, width, 0, 1, 0, 1}, top, left};
-    view *to = &p.to;
-    /* Pixels a multiple of 1024 bytes apart would all fall in the same few sets of the cache. */
-    if (x->channel == 1) to->column = x->channels + (x->channels % (16 * LINE) ? 0 : LINE);
-    to->row = width * to->column;
-    if (x->channel != 1) to->channel = height * to->row;
-    to->image = height * to->row * (x->channel == 1 ? 1 : x->channels);
-    if (!(to->data = scratch(SOT_IMAGE, x->batch * to->image))) return 1;
-    sot_parallel(x->batch * height, x->batch * to->image / 2, pad_rows, &p);
-    *x = *to;
-    return 0;
-}
-
-/* Lists the offsets of a grid in row-major order, and returns the end of the list. */
-NOINLINE int64_t *list_grid(int64_t *list, int64_t count0, int64_t step0, int64_t count1,
-                            int64_t step1, int64_t count2, int64_t step2) {
-    for (int64_t i = 0; i < count0; i++)
-        for (int64_t j = 0; j < count1; j++)
-            for (int64_t k = 0; k < count2; k++) *list++ = i * step0 + j * step1 + k * step2;
-    return list;
-}
-
-static int64_t *offset_tables(int64_t count) {
-    return sot_runtime->scratch(SOT_OFFSETS, count * (int64_t)sizeof(int64_t));
-}
+#include "conv/padding.h"
 
 typedef struct {
     sot_groups groups;
@@ -101,25 +35,6 @@ static int multiply_groups(const sot_conv *c, sot_groups g) {
     return j.failed;
 }
 
-#ifndef SOT_INPUT_GRAD
-
-static int64_t reach(sot_window w) {
-    return (w.out - 1) * w.stride + (w.size - 1) * w.dilation + 1;
-}
-
-static int padded_input(const sot_conv *c, view *x) {
-    *x = (view){c->x, c->batch, c->in_channels, c->h.in, c->w.in, c->x_stride.image,
-                c->x_stride.channel, c->x_stride.row, c->x_stride.column};
-    return pad(x, c->h.padding, c->w.padding, reach(c->h), reach(c->w));
-}
-
-static int64_t *list_pixels(int64_t *list, const sot_conv *c, const view *x) {
-    return list_grid(list, c->batch, x->image, c->h.out, c->h.stride * x->row, c->w.out,
-                     c->w.stride * x->column);
-}
-
-#endif
-
 #if defined(SOT_FORWARD)
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
@@ -128,7 +43,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     if (!pixels || !out) return 0;
     view x;
     int64_t *rows = offset_tables(pixels + depth);
-    if (!rows || padded_input(c, &x)) return 1;
+    if (!rows || padded_input(c, &x, 0)) return 1;
     int64_t *columns = list_pixels(rows, c, &x);
     list_grid(columns, in, x.channel, c->h.size, c->h.dilation * x.row, c->w.size,
               c->w.dilation * x.column);
@@ -164,7 +79,7 @@ static phase phase_from(sot_window w, int64_t first_pixel) {
 static int64_t margin(sot_window w) {
     return max((w.size - 1) * w.dilation - w.padding, 0) / w.stride;
 }
-static int64_t reach(sot_window w) { return margin(w) + (w.in - 1 + w.padding) / w.stride + 1; }
+static int64_t extent(sot_window w) { return margin(w) + (w.in - 1 + w.padding) / w.stride + 1; }
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
     const int64_t in = c->in_channels / c->groups, out = c->out_channels / c->groups;
@@ -174,7 +89,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     view y = {c->y, c->batch, c->out_channels, c->h.out, c->w.out,
               c->h.out * y_row, 1, y_row, c->out_channels};
     int64_t *y_pixels = offset_tables(2 * (pixels + out * taps));
-    if (!y_pixels || pad(&y, margin(c->h), margin(c->w), reach(c->h), reach(c->w))) return 1;
+    if (!y_pixels || pad(&y, margin(c->h), margin(c->w), extent(c->h), extent(c->w), 0)) return 1;
     for (int64_t i = 0; i < min(c->h.stride, c->h.in); i++)
         for (int64_t j = 0; j < min(c->w.stride, c->w.in); j++) {
             const phase h = phase_from(c->h, i), w = phase_from(c->w, j);
@@ -228,7 +143,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     view x;
     real *transposed = scratch(SOT_FILTERS, depth * c->out_channels);
     int64_t *columns = offset_tables(pixels + 2 * depth);
-    if (!transposed || !columns || padded_input(c, &x)) return 1;
+    if (!transposed || !columns || padded_input(c, &x, 0)) return 1;
     int64_t *rows = list_pixels(columns, c, &x), *places = NULL;
     const int64_t tap_row = c->h.dilation * x.row, tap_column = c->w.dilation * x.column;
     /* Rows that are multiplied together should be neighbours in x. */

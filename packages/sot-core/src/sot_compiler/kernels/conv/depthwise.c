@@ -143,17 +143,9 @@ SOT_INLINE void convolve_tile(const plan *p, tap_list taps, const real *source, 
         add_taps(sums, next, source, p->source_step, filters, lanes, TAPS, pixels, vectors);
     for (; next != taps.end; next++)
         add_taps(sums, next, source, p->source_step, filters, lanes, 1, pixels, vectors);
-    const sot_epilogue *e = &p->conv->epilogue;
-    const real *scale = e->scale, *bias = e->bias, *addend = e->addend;
-    if (scale || bias) EACH_VECTOR {
-        vec factor = scale ? LOAD(scale + channel + j * LANES) : splat(1);
-        vec term = bias ? LOAD(bias + channel + j * LANES) : splat(0);
-        EACH_PIXEL sums[i][j] = fmadd(sums[i][j], factor, term);
-    }
-    if (addend) EACH_PIXEL EACH_VECTOR sums[i][j] += LOAD(addend + offset + i * step + j * LANES);
-    if (e->rectifies) EACH_PIXEL EACH_VECTOR sums[i][j] = rectify(sums[i][j]);
-    if (e->clamps)
-        EACH_PIXEL EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
+#define EACH_ROW EACH_PIXEL
+    FINISH_TILE(&p->conv->epilogue, sums[i][j], LOAD(from + channel + j * LANES),
+                LOAD(from + offset + i * step + j * LANES));
     real *to = p->image + offset;
     EACH_PIXEL EACH_VECTOR store_upto(to + i * step + j * LANES, sums[i][j],
                                       vectors == 1 ? lanes : LANES);

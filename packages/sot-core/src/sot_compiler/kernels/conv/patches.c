@@ -34,21 +34,16 @@ SOT_INLINE void move_square(const sot_conv *c, const int64_t *offsets, real *pat
     patch += channel * taps;
     vec rows[LANES];
 #ifdef SOT_INPUT_GRAD
-    const real *scale = c->epilogue.scale;
     /* A vector that is short of lanes would wait for the store to the pixel that it overlaps. */
     if (lanes < LANES) {
-        for (int64_t k = 0; k < lanes; k++, patch += taps) {
-            const real factor = scale ? scale[channel + k] : 1;
+        for (int64_t k = 0; k < lanes; k++, patch += taps)
             for (int64_t i = 0; i < count; i++)
-                if (offsets[i] != OUTSIDE) x[offsets[i] + k] += patch[i] * factor;
-        }
+                if (offsets[i] != OUTSIDE) x[offsets[i] + k] += patch[i];
         return;
     }
-    const vec factor = scale ? load(scale + channel) : splat(1);
     EACH_LANE rows[i] = VEC(load_n)(patch + i * taps, count);
     transpose(rows);
-    EACH_LANE if (offsets[i] != OUTSIDE)
-        store(x + offsets[i], fmadd(rows[i], factor, load(x + offsets[i])));
+    EACH_LANE if (offsets[i] != OUTSIDE) store(x + offsets[i], rows[i] + load(x + offsets[i]));
 #else
     EACH_LANE rows[i] = offsets[i] == OUTSIDE ? splat(0) : load_upto(x + offsets[i], lanes);
     transpose(rows);
@@ -72,8 +67,7 @@ static void move_channels(void *context, int64_t begin, int64_t end) {
     const int64_t taps = c->h.size * c->w.size;
     begin *= LANES, end = min(end * LANES, c->in_channels);
 #ifdef SOT_INPUT_GRAD
-    sot_epilogue e = c->epilogue;
-    apply(c, (sot_epilogue){.bias = e.bias, .addend = e.addend}, begin, end, 1);
+    apply(c, (sot_epilogue){0}, begin, end, 1);
 #endif
     real *patch = c->y;
     for (int64_t row = 0; row < c->batch * c->h.out; row++)
@@ -85,8 +79,8 @@ static void move_channels(void *context, int64_t begin, int64_t end) {
                     move_square(c, offsets, patch + first, min(taps - first, LANES), k);
             }
 #ifdef SOT_INPUT_GRAD
-    e.scale = e.bias = e.addend = NULL;
-    if (e.clamps || e.rectifies) apply(c, e, begin, end, 0);
+    const sot_epilogue e = c->epilogue;
+    if (e.bias || e.scale || e.shift || e.addend || e.activation) apply(c, e, begin, end, 0);
 #endif
 }
 

@@ -8,94 +8,7 @@
  * The transforms would smear NaN and infinity over a whole tile, so a result that holds one is
  * computed again by conv.c, which also takes the shapes that would not gain.
  */
-#include "conv/winograd.h"
-
-enum { CHUNK = TILE_VECTORS == 2 ? 64 : 32 }; /* The channels whose filters are held at a time. */
-
-/* ---- Tiles of images ---- */
-
-typedef struct {
-    real *data;
-    int64_t channels, height, width, image, row, column;
-    int64_t top, left; /* The padding. */
-} view;
-
-/* Planes of [tile][channel], kept apart by groups of channels so that each is read in order. */
-typedef struct {
-    real *data;
-    int64_t group, plane, tile; /* Strides. */
-} planes;
-
-typedef struct {
-    const sot_conv *conv;
-    view in, out;
-    int64_t down, across, tiles; /* Of the whole batch. */
-    sot_epilogue epilogue;
-    int64_t block_size;
-    int failed, not_finite;
-} job;
-
-typedef struct {
-    job *job;
-    int64_t first, tiles;
-    planes in, out;
-    real *filters; /* If given, all the transformed filters are kept here for the next block. */
-    int has_filters;
-} block;
-
-/* An odd number of cache lines, or all the planes could fall in one set of the cache. */
-SOT_INLINE int64_t plane_size(int64_t count) { return (ceil_div(count, LINE) | 1) * LINE; }
-
-SOT_INLINE real *channel_in(planes p, int64_t tile, int64_t channel, const int64_t width) {
-    return p.data + channel / width * p.group + tile * p.tile + channel % width;
-}
-
-static planes allocate_planes(enum sot_slot slot, int64_t tiles, int64_t channels, int64_t width) {
-    const int64_t plane = plane_size(tiles * width);
-    return (planes){scratch(slot, ceil_div(channels, width) * PLANES * plane), PLANES * plane,
-                    plane, width};
-}
-
-/* The offset of each pixel of a tile's square, or -1 where it lies outside the image. */
-NOINLINE void locate(int64_t *offsets, const job *j, const view *x, int64_t tile, int size) {
-    const int64_t image = tile / (j->across * j->down) * x->image;
-    const int64_t top = tile / j->across % j->down * TILE - x->top;
-    const int64_t left = tile % j->across * TILE - x->left;
-    for (int64_t row = top; row < top + size; row++)
-        for (int64_t column = left; column < left + size; column++) {
-            int inside =
-                (uint64_t)row < (uint64_t)x->height && (uint64_t)column < (uint64_t)x->width;
-            *offsets++ = inside ? image + row * x->row + column * x->column : -1;
-        }
-}
-
-static const real zeros[CHUNK > PANEL ? CHUNK : PANEL];
-
-SOT_INLINE void point_at(const real **pixels, const int64_t *offsets, int count, const real *data) {
-    for (int i = 0; i < count; i++) pixels[i] = offsets[i] < 0 ? zeros : data + offsets[i];
-}
-
-static void spread_inputs(void *context, int64_t begin, int64_t end) {
-    const block *b = context;
-    const view x = b->job->in;
-    const int64_t plane = b->in.plane;
-    for (int64_t tile = begin; tile < end; tile++) {
-        int64_t offsets[PLANES];
-        locate(offsets, b->job, &x, b->first + tile, SIDE);
-        for (int64_t first = 0; first < x.channels; first += CHUNK) {
-            const real *pixels[PLANES];
-            point_at(pixels, offsets, PLANES, x.data + first);
-            real *to = channel_in(b->in, tile, first, CHUNK);
-            for (int64_t c = 0, count = min(CHUNK, x.channels - first); c < count; c += LANES)
-                SPREAD(spread_image, SIDE, load(pixels[i * SIDE + j] + c), to + c, plane);
-        }
-    }
-}
-
-/* `probe` is a sum of values times zero. */
-SOT_INLINE void note_if_not_finite(job *j, vec probe) {
-    if (vi_any((vi)(probe != probe))) set_failed(&j->not_finite);
-}
+#include "conv/winograd_tiles.h"
 
 #ifndef SOT_WEIGHT_GRAD
 
@@ -150,37 +63,6 @@ static void spread_filters(const job *job, planes to, int64_t in, int64_t count,
         }
 }
 
-NOINLINE void collect_outputs(const block *b, planes sums, int64_t first, int64_t width) {
-    const view y = b->job->out;
-    const sot_epilogue e = b->job->epilogue;
-    const real *scale = e.scale, *bias = e.bias, *addend = e.addend;
-    const vec low = splat(e.clamps ? (real)e.low : -__builtin_inff());
-    const vec high = splat(e.clamps ? (real)e.high : __builtin_inff());
-    vec probe = splat(0);
-    for (int64_t tile = 0; tile < b->tiles; tile++) {
-        int64_t offsets[TILE * TILE];
-        locate(offsets, b->job, &y, b->first + tile, TILE);
-        for (int64_t c = first; c < first + width; c += LANES) {
-            vec square[TILE][TILE], total = splat(0);
-            COLLECT(collect_image, TILE, square, sums.data + tile * sums.tile + (c - first),
-                    sums.plane);
-            const vec factor = scale ? load(scale + c) : splat(1);
-            const vec term = bias ? load(bias + c) : splat(0);
-            for (int i = 0; i < TILE * TILE; i++) {
-                if (offsets[i] < 0) continue;
-                vec value = square[i / TILE][i % TILE];
-                total += value;
-                value = fmadd(value, factor, term);
-                if (addend) value += load(addend + offsets[i] + c);
-                value = e.rectifies ? rectify(value) : VEC(min)(high, VEC(max)(low, value));
-                store(y.data + offsets[i] + c, value);
-            }
-            probe = fmadd(total, splat(0), probe);
-        }
-    }
-    note_if_not_finite(b->job, probe);
-}
-
 static int64_t filters_before(const job *j, int64_t in, int64_t out) {
     return (out / PANEL * ceil_div(j->in.channels, CHUNK) + in / CHUNK) * PLANES *
            plane_size(CHUNK * PANEL);
@@ -210,7 +92,7 @@ static void compute_panels(void *context, int64_t begin, int64_t end) {
                 p.a.data = channel_in(b->in, 0, in, CHUNK) + plane * b->in.plane;
                 p.b.data = filters.data + plane * filters.plane;
                 p.c.data = sums.data + plane * sums.plane;
-                p.epilogue.addend = in ? p.c.data : NULL;
+                p.accumulates = in > 0;
                 KERNEL(tile)(&p);
             }
         }
@@ -332,13 +214,7 @@ static void compute_few_tiles(job *j) {
 }
 
 static void compute(job *j) {
-    const int64_t size = j->conv->batch * j->out.image, threads = sot_threads();
-    if (j->epilogue.addend == j->out.data) { /* It would be gone if conv.c had to start again. */
-        real *addend = scratch(SOT_ADDEND, size);
-        if (!addend) return set_failed(&j->failed);
-        copy_run(addend, j->out.data, size);
-        j->epilogue.addend = addend;
-    }
+    const int64_t threads = sot_threads();
     if (j->tiles <= FEW_TILES && j->out.channels % WIDTH == 0) return compute_few_tiles(j);
     /* To transform the filters anew for a block costs about as much as four more tiles. */
     const int64_t largest = keeps_filters(j) ? 12 : j->in.channels <= 64 ? 36 : 72;
@@ -444,26 +320,8 @@ static void compute(job *j) {
 #endif
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
-    const int64_t y_row = c->w.out * c->out_channels;
-    view x = {c->x, c->in_channels, c->h.in, c->w.in,
-              c->x_stride.image, c->x_stride.row, c->x_stride.column};
-    view y = {c->y, c->out_channels, c->h.out, c->w.out, c->h.out * y_row, y_row, c->out_channels};
-#ifdef SOT_INPUT_GRAD
-    x.column = x.channels, x.row = x.width * x.column, x.image = x.height * x.row;
-    y.top = 2 - c->h.padding, y.left = 2 - c->w.padding;
-    job j = {c, y, x, .epilogue = c->epilogue};
-#else
-    x.top = c->h.padding, x.left = c->w.padding;
-    job j = {c, x, y, .epilogue = c->epilogue};
-#endif
-    j.down = ceil_div(j.out.height, TILE), j.across = ceil_div(j.out.width, TILE);
-    j.tiles = c->batch * j.down * j.across;
-    const int64_t direct_cost = TAPS * (c->batch * j.out.height * j.out.width + 4);
-    if (x.channels % LANES || y.channels % LANES || PLANES * (j.tiles + 5) >= direct_cost)
-        return DIRECT(c);
+    job j = job_of(c);
+    if (!gains(&j, 5)) return DIRECT(c);
     compute(&j);
-    if (j.failed || !j.not_finite) return j.failed;
-    sot_conv again = *c;
-    again.epilogue = j.epilogue;
-    return DIRECT(&again);
+    return j.failed || !j.not_finite ? j.failed : DIRECT(c);
 }

@@ -40,7 +40,7 @@ def matmul(
     *batch_sizes, m, n = out.shape
     k = a.shape[-1]
     is_column = n == 1 and m != 1 and a.strides[-2] == out.strides[-2] == 1
-    if is_column and not (epilogue.scale or epilogue.bias):  # As a row, it fills whole vectors.
+    if is_column and not epilogue.has_columns:  # As a row, it fills whole vectors.
         return matmul(dtype, out.transposed, b.transposed, a.transposed, epilogue)
     rows: Axis = (m, a.strides[-2], 0, out.strides[-2])
     strides = (broadcast_strides(operand)[:-2] for operand in (a, b, out))

@@ -37,8 +37,8 @@ NOINLINE void narrow(sot_product *p, int64_t row, int64_t m, int64_t column, int
 
 /* The part that sums `depth` terms from `first`. Later parts add to what earlier ones left in c. */
 NOINLINE void narrow_depth(sot_product *p, int64_t first, int64_t depth) {
-    if (first + depth < p->k) p->epilogue.clamps = p->epilogue.rectifies = 0;
-    if (first) p->epilogue.bias = NULL, p->epilogue.addend = p->c.data;
+    if (first + depth < p->k) p->epilogue = (sot_epilogue){0};
+    if (first) p->accumulates = 1;
     p->k = depth;
     p->a = matrix_from(p->a, 0, first);
     p->b = matrix_from(p->b, first, 0);
@@ -219,7 +219,7 @@ static void run_slices(void *context, int64_t begin, int64_t end) {
         sot_product p = s->gemm->product;
         narrow_depth(&p, slice * s->depth, min(s->depth, p.k - slice * s->depth));
         p.c = (sot_matrix){s->partial_sums + slice * p.m * p.n, p.n, 1, NULL, NULL};
-        p.epilogue = (sot_epilogue){0};
+        p.epilogue = (sot_epilogue){0}, p.accumulates = 0;
         if (multiply_blocks(s->gemm, &p)) set_failed(&s->failed);
     }
 }

@@ -77,17 +77,9 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
         }
     }
 
-    const sot_epilogue *e = &p->epilogue;
-    const real *scale = e->scale, *bias = e->bias, *addend = e->addend;
-    if (scale || bias) EACH_VECTOR {
-        const vec factor = scale ? LOAD(scale + column, j) : splat(1);
-        const vec term = bias ? LOAD(bias + column, j) : splat(-0.0f);
-        EACH_ROW sums[i][j] = fmadd(sums[i][j], factor, term);
-    }
-    if (addend) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(addend + column + s->c[i], j);
-    if (e->rectifies) EACH_ROW EACH_VECTOR sums[i][j] = rectify(sums[i][j]);
-    if (e->clamps) EACH_ROW EACH_VECTOR sums[i][j] = clamp(sums[i][j], (real)e->low, (real)e->high);
     real *c = (real *)p->c.data + column;
+    if (p->accumulates) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(c + s->c[i], j);
+    FINISH_TILE(&p->epilogue, sums[i][j], LOAD(from + column, j), LOAD(from + column + s->c[i], j));
     EACH_ROW {
         real *to = c + s->c[i];
         EACH_VECTOR store_upto(to + PLACE(j), sums[i][j], vectors == 1 ? width : LANES);

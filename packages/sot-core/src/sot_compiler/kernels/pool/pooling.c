@@ -6,32 +6,24 @@
  */
 #include "real.h"
 
+/* The part of a window that lies inside the image. */
 typedef struct {
-    int64_t begin, end; /* Inside the image. */
-    int64_t padded_size;
+    int64_t begin, end;
 } span;
 
 static span span_of(const sot_window *w, int64_t pixel) {
-    if (!w->size) {
-        int64_t begin = pixel * w->in / w->out, end = ceil_div((pixel + 1) * w->in, w->out);
-        return (span){begin, end, end - begin};
-    }
-    int64_t begin = pixel * w->stride - w->padding, end = min(begin + w->size, w->in + w->padding);
-    return (span){max(begin, 0), max(min(end, w->in), max(begin, 0)), end - begin};
+    const int64_t begin = pixel * w->stride - w->padding;
+    return (span){max(begin, 0), max(min(begin + w->size, w->in), max(begin, 0))};
 }
 
 /* One output pixel's part of the image. */
 typedef struct {
     int64_t offset, height, width, row, column;
-    real divisor;
 } patch;
 
 SOT_INLINE patch patch_of(const sot_pooling *p, int64_t image, span h, span w) {
-    patch at = {((image * p->h.in + h.begin) * p->w.in + w.begin) * p->channels, h.end - h.begin,
-                w.end - w.begin, p->w.in * p->channels, p->channels, 1};
-    if (p->kind == SOT_POOL_AVG) at.divisor = (real)(at.height * at.width);
-    if (p->kind == SOT_POOL_AVG_PADDED) at.divisor = (real)(h.padded_size * w.padded_size);
-    return at;
+    return (patch){((image * p->h.in + h.begin) * p->w.in + w.begin) * p->channels, h.end - h.begin,
+                   w.end - w.begin, p->w.in * p->channels, p->channels};
 }
 
 #define EACH_PLACE(at)                                                          \
@@ -54,14 +46,12 @@ SOT_INLINE void pool_channels(const sot_pooling *p, patch at, real *y, int64_t c
     } else if (!backward) {
         EACH_VECTOR result[v] = splat(0);
         EACH_PLACE(at) EACH_VECTOR result[v] += load_upto(x + place + v * LANES, lanes);
-        if (p->kind != SOT_POOL_SUM) EACH_VECTOR result[v] /= at.divisor;
     }
     if (!backward) {
         EACH_VECTOR store_upto(y + v * LANES, result[v], lanes);
         return;
     }
     EACH_VECTOR gradient[v] = load_upto(y + v * LANES, lanes);
-    if (p->kind != SOT_POOL_MAX) EACH_VECTOR gradient[v] /= at.divisor;
     EACH_PLACE(at) EACH_VECTOR {
         vec share = gradient[v];
         if (p->kind == SOT_POOL_MAX) {

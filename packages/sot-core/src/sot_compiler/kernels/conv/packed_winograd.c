@@ -1,0 +1,63 @@
+/* winograd.c's forward pass, for filters that were transformed and packed once: a matrix
+ * [channel][filter] for each plane. Shapes that would not gain, and results that hold NaN or
+ * infinity, go to packed_conv.c.
+ */
+#include "conv/winograd_tiles.h"
+#include "gemm/packed.h"
+
+/* A pass over all the filters should serve enough tiles that it does not wait for memory. */
+enum { SOME_TILES = 18, MANY_TILES = 36 };
+
+static planes allocate_rows(enum sot_slot slot, int64_t tiles, int64_t channels) {
+    /* Rows a multiple of 1024 bytes apart would all fall in the same few sets of the cache. */
+    const int64_t row = channels + (channels % (16 * LINE) ? 0 : LINE);
+    const int64_t plane = plane_size(tiles * row);
+    return (planes){scratch(slot, PLANES * plane), CHUNK, plane, row};
+}
+
+static void multiply_planes(void *context, int64_t begin, int64_t end) {
+    const block *b = context;
+    const job *j = b->job;
+    sot_product p = {b->tiles, j->out.channels, j->in.channels, .a.row = b->in.tile,
+                     .c.row = b->out.tile};
+    for (int64_t plane = begin; plane < end; plane++) {
+        p.a.data = b->in.data + plane * b->in.plane;
+        p.b.data = (real *)j->conv->transformed + plane * p.k * round_up(p.n, GROUP);
+        p.c.data = b->out.data + plane * b->out.plane;
+        KERNEL(packed)(&p);
+    }
+}
+
+static void collect_tiles(void *context, int64_t begin, int64_t end) {
+    block part = *(const block *)context;
+    part.first += begin, part.tiles = end - begin, part.out.data += begin * part.out.tile;
+    collect_outputs(&part, part.out, 0, part.job->out.channels);
+}
+
+/* The loops inside run in parallel only if this one does not. */
+static void compute_blocks(void *context, int64_t begin, int64_t end) {
+    job *j = context;
+    for (int64_t index = begin; index < end; index++) {
+        const int64_t first = index * j->block_size;
+        block b = {j, first, min(j->block_size, j->tiles - first)};
+        b.in = allocate_rows(SOT_IMAGE, b.tiles, j->in.channels);
+        b.out = allocate_rows(SOT_WORKSPACE, b.tiles, j->out.channels);
+        if (!b.in.data || !b.out.data) return set_failed(&j->failed);
+        const int64_t size = PLANES * b.tiles;
+        sot_parallel(b.tiles, size * j->in.channels / 2, spread_inputs, &b);
+        sot_parallel(PLANES, fma_cycles(size * j->in.channels * j->out.channels), multiply_planes,
+                     &b);
+        sot_parallel(b.tiles, size * j->out.channels / 2, collect_tiles, &b);
+    }
+}
+
+SOT_EXPORT int sot_entry(const sot_conv *c) {
+    job j = job_of(c);
+    if (!gains(&j, 2)) return KERNEL(packed_conv)(c);
+    const int64_t largest = j.in.channels * j.out.channels <= 64 * 64 ? SOME_TILES : MANY_TILES;
+    int64_t blocks = max((j.tiles + largest / 2) / largest, 1);
+    if (blocks > 1) blocks = round_up(blocks, sot_threads());
+    j.block_size = round_up(ceil_div(j.tiles, blocks), TILE_ROWS);
+    sot_parallel(ceil_div(j.tiles, j.block_size), SOT_PARALLEL_CYCLES, compute_blocks, &j);
+    return j.failed || !j.not_finite ? j.failed : KERNEL(packed_conv)(c);
+}

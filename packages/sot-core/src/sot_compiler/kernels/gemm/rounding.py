@@ -1,0 +1,28 @@
+"""The values that weights take in a narrow format, as the kernels themselves round them."""
+
+from __future__ import annotations
+
+import ctypes
+
+import numpy as np
+
+from sot_compiler import toolchain
+from sot_compiler.kernels.calls import Operand
+from sot_compiler.kernels.gemm.packed import pack, packed_shape, unpack
+
+
+def rounded(matrix: np.ndarray, weights: str, axis: int) -> np.ndarray:
+    """The blocks lie along ``axis``, over which a product sums. Raises ``BuildError``."""
+    x = np.ascontiguousarray(matrix, "float32")
+    x = x.T if axis else x
+    packed = np.empty(packed_shape(weights, *x.shape), "int32")
+    columns = np.empty(x.shape[::-1], "float32")
+    there = pack(weights, "packed", Operand("x", ("n[0]", "n[1]"), ("n[2]", "n[3]")))
+    back = unpack(weights, "columns", "packed", None, "n[1]", "n[0]")
+    source = f"""SOT_EXPORT int run(float *x, void *packed, float *columns, const int64_t *n) {{
+        {there.code} {back.code} return 0;
+    }}"""
+    run = toolchain.submit(source, there.routines | back.routines).result().run
+    sizes = np.array([*x.shape, *(stride // x.itemsize for stride in x.strides)], "int64")
+    run(*(ctypes.c_void_p(each.ctypes.data) for each in (x, packed, columns, sizes)))
+    return np.ascontiguousarray(columns if axis else columns.T)
