@@ -176,6 +176,130 @@ def test_the_launcher_names_what_is_wrong(arguments, cause, tmp_path):
     assert cause in message
 
 
+def test_a_wrong_input_spec_raises_as_in_paddle():
+    function = to_static(scale, input_spec=[[InputSpec([None, 4])]])
+    with pytest.raises(TypeError, match="should be"):
+        function(batch())
+    with pytest.raises(ValueError, match="len"):
+        to_static(lambda x: x, input_spec=[InputSpec([4]), InputSpec([4])])(batch())
+
+
+@pytest.mark.skipif(not hasattr(paddle.jit, "marker"), reason="this Paddle has no markers")
+def test_a_size_that_is_marked_as_dynamic_is_a_symbol_from_the_start():
+    function, first = to_static(scale), paddle.ones([2, 3])
+    paddle.jit.marker.dynamic_dims(first, -2)
+    for x in (first, paddle.ones([5, 3])):
+        assert_close(function(x), scale(x))
+    assert sot_core.stats().translations == 1
+
+
+@pytest.mark.once
+def test_a_graph_shows_in_paddles_profiler_without_a_new_translation(tmp_path):
+    net = sot_core.symbolic_translate(new_net(), backend="replay")
+    net(batch())
+    targets = [paddle.profiler.ProfilerTarget.CPU]
+    with paddle.profiler.Profiler(targets=targets, on_trace_ready=lambda _: None) as profiler:
+        net(batch())
+    profiler.export(str(tmp_path / "trace.json"))
+    assert '"name": "forward' in (tmp_path / "trace.json").read_text()
+    assert sot_core.stats().translations == 1
+
+
+UNCHANGED = """
+    import sys, paddle
+    from paddle import nn
+
+    class Net(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh())
+            self.head = nn.Linear(self.trunk(paddle.ones([1, 4])).shape[1], 1)
+
+        def forward(self, x):
+            return self.head(self.trunk(x))
+
+    class Data(paddle.io.Dataset):
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            return nn.Sigmoid()(paddle.full([4], index / 9)), paddle.ones([1])
+
+    class Own(paddle.optimizer.SGD):
+        def step(self):
+            super().step()
+
+    paddle.seed(0)
+    seen = set()
+
+    def hear(event):
+        if graph := getattr(event, "graph", None):
+            seen.update(each.name.split(".")[-1] for each in graph.statements)
+
+    sys.modules["sot_core"].listen(hear)
+    net = Net()
+    print(len(seen))
+    model = paddle.Model(net)
+    model.prepare(paddle.optimizer.Adam(0.01, parameters=net.parameters()), nn.MSELoss())
+    model.fit(Data(), batch_size=4, shuffle=False, verbose=0)
+    net(paddle.ones([4, 4])).sum().backward()
+    Own(0.1, parameters=net.parameters()).step()
+    print(round(net.head.weight.sum().item(), 3))
+    print(*seen)
+"""
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_a_program_that_never_asks_is_translated_with_all_and_told_without(run_script):
+    plain, done = (run_script(UNCHANGED, "-m", "sot_core", *flags) for flags in ([], ["--all"]))
+    assert "nothing was translated" in plain.stderr.splitlines()[-1]
+    assert "--all" in plain.stderr.splitlines()[-1]
+    assert "nothing was translated" not in done.stderr
+    *results, seen = done.stdout.splitlines()
+    assert results == plain.stdout.splitlines()[:2], done.stderr
+    assert {"linear", "tanh", "subtract"} <= set(seen.split())
+    assert "sigmoid" not in seen
+
+
+@pytest.mark.parametrize("is_imported_first", [True, pytest.param(False, marks=pytest.mark.once)])
+def test_the_names_of_paddles_translator_lead_to_ours(is_imported_first, run_script):
+    lines = ["from paddle.jit.sot.psdb import breakgraph, check_no_breakgraph"]
+    lines += ["from paddle.jit.sot import psdb, symbolic_translate"]
+    lines.insert(2 * is_imported_first, "sot_core.install(backend='replay')")
+    source = f"""
+        import paddle, sot_core
+        {"; ".join(lines)}
+        mark = paddle.jit.marker.force_dynamic if hasattr(paddle.jit, "marker") else None
+
+        class Eager(paddle.nn.Tanh):
+            pass
+
+        def helper(x):
+            return x + 10 * psdb.in_sot()
+
+        if mark:
+            mark(helper), mark(Eager)
+        else:
+            sot_core.disable(helper), sot_core.disable(Eager.forward)
+        layer = Eager()
+
+        def function(x):
+            x = layer(helper(x)) + psdb.in_sot()
+            breakgraph()
+            return x * 2
+
+        x = paddle.zeros([1])
+        print(symbolic_translate(function, training=False)(x).item(), sot_core.stats().breaks)
+        try:
+            symbolic_translate(check_no_breakgraph(function))(x)
+        except sot_core.InnerError:
+            print("refused")
+    """
+    done = run_script(source)
+    assert done.stdout.split() == ["2.0", "3", "refused"], done.stderr
+
+
 @pytest.mark.once
 def test_the_launcher_reaches_the_script_and_the_processes_that_it_spawns(run_script):
     source = """

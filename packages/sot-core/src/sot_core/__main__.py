@@ -6,7 +6,9 @@ that Paddle reads once, such as ``CUDA_VISIBLE_DEVICES``.
 
 from __future__ import annotations
 
+import atexit
 import builtins
+import functools
 import importlib.machinery
 import multiprocessing
 import os
@@ -14,19 +16,21 @@ import pkgutil
 import runpy
 import sys
 import types
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from sot_core.launching import after_import
+
 USAGE = """\
-usage: python -m sot_core script.py [args...]
-       python -m sot_core -m module [args...]
+usage: python -m sot_core [--all] script.py [args...]
+       python -m sot_core [--all] -m module [args...]
 
-Runs a program with paddle.jit.to_static(full_graph=False) sent to this translator."""
-
-_HOME_OF_TO_STATIC = "paddle.jit.dy2static.program_translator"
+Runs a program with paddle.jit.to_static(full_graph=False) sent to this translator.
+With --all, each outermost Layer call and each optimizer step is translated too."""
 
 
 def main(arguments: list[str]) -> None:
+    everything = arguments[:1] == ["--all"]
+    arguments = arguments[everything:]
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return
@@ -37,7 +41,7 @@ def main(arguments: list[str]) -> None:
     target = sys.argv[0]
     if target.startswith("-"):
         _refuse(f"unknown option {target}\n{USAGE}")
-    _install_on_first_use()
+    _install_with_paddle(everything)
     program = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(program)["__builtins__"] = builtins
     try:
@@ -90,48 +94,46 @@ def _hide_own_frames() -> None:
     sys.excepthook = report_from_program
 
 
-def _install_on_first_use() -> None:
+def _install_with_paddle(everything: bool) -> None:
     if "install" not in vars(sys.modules["sot_core"]):
         # The package has left out its imports for our sake. The program gets a whole one.
         del sys.modules["sot_core"]
-    if module := sys.modules.get(_HOME_OF_TO_STATIC):
-        _redirect(module)
-    else:
-        sys.meta_path.insert(0, _Watcher())
+    installer = _Installer(everything)
+    # Each imports the other, so whichever the program asks for first is complete last.
+    after_import("sot_core", installer.install)
+    after_import("paddle", lambda _: importlib.import_module("sot_core"))
     # Each child process is sent a copy of this dictionary.
-    multiprocessing.current_process()._config["sot_core"] = _Installer()  # type: ignore[attr-defined]
-
-
-def _redirect(module: types.ModuleType) -> None:
-    def install_and_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        importlib.import_module("sot_core").install()
-        return self(*args, **kwargs)
-
-    module.SymbolicStaticFunction.__call__ = install_and_call
-
-
-class _Watcher:
-    """An import hook that waits for Paddle."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name != _HOME_OF_TO_STATIC:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_redirect(module: types.ModuleType) -> None:
-            execute(module)
-            _redirect(module)
-
-        spec.loader.exec_module = execute_and_redirect
-        return spec
+    multiprocessing.current_process()._config["sot_core"] = installer  # type: ignore[attr-defined]
+    atexit.register(installer.report_idleness, os.getpid())
 
 
 class _Installer:
-    """Calls ``install()`` when it is unpickled, as by the ranks of ``paddle.distributed.spawn``."""
+    def __init__(self, everything: bool) -> None:
+        self._everything, self._is_idle = everything, False
+
+    def install(self, package: Any) -> None:
+        package.install(everything=self._everything)
+        self._is_idle = True
+
+        def hear(event: Any) -> None:
+            self._is_idle = False
+            subscription.close()
+
+        subscription = package.listen(hear)
+
+    def report_idleness(self, launcher: int) -> None:
+        if not self._is_idle or os.getpid() != launcher:
+            return
+        cause = "it calls no to_static function. With --all, its Layers and optimizers would be"
+        cause = "it calls no Layer and no optimizer" if self._everything else cause
+        print(
+            f"python -m sot_core: nothing was translated in this process: {cause}.", file=sys.stderr
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return importlib.import_module("sot_core").install, ()
+        """Installs when it is unpickled, as by the ranks of ``paddle.distributed.spawn``."""
+        install = importlib.import_module("sot_core").install
+        return functools.partial(install, everything=self._everything), ()
 
 
 if __name__ == "__main__":

@@ -146,11 +146,15 @@ def translate_afresh(
     *,
     full_graph: bool = False,
     dynamic: bool | None = None,
+    provisional: bool = False,
 ) -> Callable[..., Any]:
     """Like ``symbolic_translate(wait=True)``, with empty caches that go when the result does.
 
     Listeners therefore hear all about ``fn``, however often it has run before. If it is translated
     already, its own options apply, ``backend`` and ``dynamic`` where these are ``None``.
+
+    If it is ``provisional``, the callees of frames that fall back are translated only until the
+    program asks for a translation itself.
     """
     if not callable(fn):
         raise TypeError(f"a function, method or Layer is needed, not {type(fn).__name__}")
@@ -165,7 +169,7 @@ def translate_afresh(
     )
     wrap: Any = translated_layer if is_plain_layer else translated_function
     options = own._replace(backend=backend, full_graph=full_graph, dynamic=dynamic, wait=True)
-    return wrap(fn, Context(options))
+    return wrap(fn, Context(options, is_provisional=provisional))
 
 
 def _options_of(fn: Any) -> Options:

@@ -15,6 +15,10 @@ from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStat
 
 from sot_core import backends
 from sot_core.api import symbolic_translate
+from sot_core.everything import translate_everything
+from sot_core.options import Options
+from sot_core.paddle_sot import redirect
+from sot_core.runtime.continuations import shared_context
 from sot_core.tracer.registry import stands_for
 
 # paddle.jit.save rewrites a function's source, decorators included. Ours must stay as it is.
@@ -30,20 +34,36 @@ class _Seen(NamedTuple):
 
 
 def install(
-    *, backend: backends.Choice = "auto", dynamic: bool | None = None, wait: bool = False
+    *,
+    backend: backends.Choice = "auto",
+    dynamic: bool | None = None,
+    wait: bool = False,
+    freeze: bool = False,
+    weights: str | None = None,
+    exact: bool = False,
+    everything: bool = False,
 ) -> None:
-    """Sends ``paddle.jit.to_static(full_graph=False)`` to this translator, from now on.
+    """Sends ``paddle.jit.to_static(full_graph=False)`` and ``paddle.jit.sot`` to this translator.
 
     It also reaches functions that were decorated earlier. ``full_graph=True`` stays Paddle's.
-    The options are those of ``symbolic_translate``.
+    With ``everything``, each outermost Layer call and each optimizer step is translated too, for
+    the rest of the process. The other options are those of ``symbolic_translate``.
     """
-    translate = symbolic_translate(backend=backend, dynamic=dynamic, wait=wait)
+    if type(everything) is not bool:
+        raise ValueError(f"everything must be one of True, False, not {everything!r}")
+    options = Options(backends.resolve(backend), False, dynamic, wait, freeze, weights, exact)
+    translate = symbolic_translate(**options._asdict())
+    redirect(translate)
+    if everything:
+        translate_everything(shared_context(options.validated()))
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._property or not (self._program_trans.enable_to_static and in_dygraph_mode()):
             return StaticFunction.__call__(self, *args, **kwargs)
         if vars(self).get("_sot_translate") is not translate:
             self._sot_translate, self._sot_function = translate, translate(self._dygraph_function)
+        if self._function_spec.input_spec is not None:
+            _check_input_spec(self, args, kwargs)
         self._sot_last_call = _outline(args), _outline(kwargs)
         if self._class_instance is None:
             return self._sot_function(*args, **kwargs)
@@ -53,6 +73,23 @@ def install(
     SymbolicStaticFunction.__call__ = call
     SymbolicStaticFunction.__get__ = _bind
     SymbolicStaticFunction.last_call_input_spec = property(_last_input_spec, lambda *_: None)
+
+
+def _check_input_spec(static: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raises as Paddle does. Its check is slow, so only a new kind of arguments gets it."""
+    kinds = _kinds((args, kwargs))
+    if vars(static).get("_sot_checked") != kinds:
+        spec = static._function_spec
+        spec.args_to_input_spec(*spec.unified_args_and_kwargs(args, dict(kwargs)))
+        static._sot_checked = kinds
+
+
+def _kinds(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return type(value), *map(_kinds, value)
+    if isinstance(value, dict):
+        return {key: _kinds(item) for key, item in value.items()}
+    return len(value.shape) if isinstance(value, paddle.Tensor) else type(value)
 
 
 def _call_inline(static: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -40,13 +40,22 @@ class Arrival(enum.Enum):
 class Context:
     """All that has been translated with one choice of options."""
 
-    def __init__(self, options: Options) -> None:
+    requests = 0
+    """How often the program has asked for something to be translated."""
+
+    def __init__(self, options: Options, *, is_provisional: bool = False) -> None:
         self.options = options
+        self._requests_before = Context.requests if is_provisional else None
         self.entries: dict[int, Entry] = {}
         """By the identity of the code: code objects from different files can compare equal."""
         self.recursions: collections.Counter[Place] = collections.Counter()
         """How many continuations inside a recursion have been translated from each place."""
         self._continuations: dict[tuple[tuple[Place, ...], Arrival], Continuation] = {}
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether it was only standing in until the program asked for a translation itself."""
+        return self._requests_before not in (None, Context.requests)
 
     def entry(self, function: types.FunctionType) -> Entry:
         key = id(function.__code__)

@@ -174,6 +174,8 @@ class _Hooked:
 def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callable[[], Any] | None:
     """The frame hook's callback: what to run in place of a frame, if it is worth translating."""
     code = function.__code__
+    if context.is_superseded:
+        return None
     if author_of(code, function.__globals__) is not Author.USER:
         skip_code(code)
         return None

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from paddle import profiler
 from paddle.base import core
 
 from sot_core.bytecode.instructions import UNBOUND
@@ -63,7 +64,10 @@ class Segment:
             targets = ", ".join(writer.tensors.values())
             body += [
                 "try:",
-                f"    [{targets}] = {writer.constant(compiled)}.run({self._arguments})",
+                f"    run = {writer.constant(compiled)}.run",
+                f"    if {writer.constant(profiler.utils)}._is_profiler_used:",
+                f"        run = {writer.call(_profiled, 'run', writer.constant(self.graph.name))}",
+                f"    [{targets}] = run({self._arguments})",
                 "except BaseException as error:",
                 f"    return {writer.call(_redo, 'error', repr(can_redo), seed)}",
             ]
@@ -134,6 +138,14 @@ class Segment:
             slots = [each if writer.is_at_hand(each) else Constant(UNBOUND) for each in frame.slots]
             values += [frame.namespace, frame.handled, *slots, *frame.stack]
         return f"[{', '.join(map(writer.value, values))}]"
+
+
+def _profiled(run: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def run_as_event(*inputs: Any) -> Any:
+        with profiler.RecordEvent(name, profiler.TracerEventType.Forward):
+            return run(*inputs)
+
+    return run_as_event
 
 
 def _random_state() -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sot_compiler.ir import symbols
 from sot_core import events, settings, signals
-from sot_core.backends import compile_graph
+from sot_core.backends import Compiled, Runner, compile_graph
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, stops
@@ -56,7 +56,7 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     check = Check(guards, segment.sources, functools.partial(compile_check, implied=t.implied))
     t.release()
     seconds = time.perf_counter() - started
-    on_run: list[Callable[[], None]] = []
+    on_run: list[Callable[[], Any]] = []
     # A listener or a compiler may take long.
     with signals.released():
         events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
@@ -65,8 +65,11 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
             if saved_tensors.hooks.are_set or devices.nan_check.value:
                 options = options._replace(backend="replay")
             compiled = compile_graph(graph, inputs, options)
-    function = segment.function(compiled)
-    return check, functools.partial(_watched, on_run, function) if on_run else function
+    if not on_run:
+        return check, segment.function(compiled)
+    if compiled:
+        return check, segment.function(_Watched(on_run, compiled))
+    return check, functools.partial(_watched, on_run, segment.function(None))
 
 
 def translate_prelude(
@@ -95,6 +98,21 @@ def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], *
     for callback in callbacks:
         callback()
     return segment(*loaded)
+
+
+class _Watched:
+    """A compiled graph whose runs a listener has asked to see."""
+
+    def __init__(self, callbacks: list[Callable[[], Any]], compiled: Compiled) -> None:
+        self._callbacks, self._compiled = callbacks, compiled
+
+    @property
+    def run(self) -> Runner:
+        wrappers = [callback() for callback in self._callbacks]
+        run = self._compiled.run
+        for wrap in wrappers:
+            run = wrap(run) if callable(wrap) else run
+        return run
 
 
 def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None = None) -> _Trace:

@@ -32,6 +32,7 @@ _LOADERS = ("set_state_dict", "set_dict", "load_dict")
 
 def wrap(original: Any, context: Context) -> Any:
     logs.refresh()
+    Context.requests += 1
     if isinstance(original, paddle.nn.Layer):
         return translated_layer(original, context)
     return translated_function(original, context)

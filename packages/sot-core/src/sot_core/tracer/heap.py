@@ -46,6 +46,7 @@ from sot_guards import (
 )
 
 HIGHEST_SYMBOL = 2**62
+_DYNAMIC_DIMS = "__sot_dynamic_dims"
 
 
 class Heap:
@@ -232,13 +233,22 @@ class Heap:
             return Constant(real, source)
         if value.cls is None:
             self._guard_type(value)
-        opened = (
-            self._open_tensor(real, source) if issubclass(kind, paddle.Tensor) else Object(kind)
-        )
+        if issubclass(kind, paddle.Tensor):
+            self._note_marked_sizes(real, source)
+            opened = self._open_tensor(real, source)
+        else:
+            opened = Object(kind)
         opened.real, opened.source = real, source
         if kind not in (tuple, frozenset, types.MethodType):
             self._objects[id(real)] = opened
         return opened
+
+    def _note_marked_sizes(self, tensor: Any, source: Source) -> None:
+        """Those of ``paddle.jit.marker.dynamic_dims``."""
+        axes = getattr(tensor, _DYNAMIC_DIMS, ()) if type(tensor) is paddle.Tensor else ()
+        for axis in axes:
+            index = axis + tensor.ndim if axis < 0 else axis
+            self.history.marked.add(source.attribute("shape").item(index))
 
     def _guard_type(self, value: Unread) -> type:
         cls = type(value.real)

@@ -19,6 +19,8 @@ class History:
         self._former_sizes: set[str] = set()
         """The values that changing sizes have had."""
         self._is_moved: dict[Source, bool] = {}
+        self.marked: set[Source] = set()
+        """The sizes that the program has declared to be changing."""
         self.dynamic: bool | None = None
         """The ``dynamic`` option for the translation under way."""
         self.fixed: set[Source] = set()
@@ -38,6 +40,8 @@ class History:
             versions += self._is_moved.setdefault(source, repr(value) in self._former_sizes)
         if self.dynamic is False or source in self.fixed:
             return False
+        if is_size and self.marked and source in self.marked:
+            return True
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))
 
