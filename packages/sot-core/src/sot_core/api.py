@@ -78,7 +78,7 @@ def symbolic_translate(
         return functools.partial(symbolic_translate, **options._asdict())
     if isinstance(fn, (staticmethod, classmethod)):
         return type(fn)(symbolic_translate(fn.__func__, **options._asdict()))
-    if not callable(fn):
+    if not (callable(fn) or isinstance(fn, paddle.optimizer.Optimizer)):
         raise TypeError(
             f"symbolic_translate needs a callable (a function, method or Layer), "
             f"not {type(fn).__name__}"

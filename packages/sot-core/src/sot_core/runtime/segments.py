@@ -44,6 +44,7 @@ class Segment:
         self.inputs: list[Value] = []
         if t.recorder.statements:
             self.graph, self.inputs = t.recorder.finish(list(writer.tensors), t.origin.name)
+        self._checkpoint = [writer.value(each) for each in t.recorder.checkpoint.values()]
         self._arguments = ", ".join(map(writer.value, self.inputs))
 
     @property
@@ -60,7 +61,11 @@ class Segment:
                 seed = "seed"
                 body.append(f"seed = {writer.call(_random_state)}")
             # No statement that may fail comes after one that cannot be undone.
-            can_redo = self._t.recorder.can_redo or any(s.is_fallible for s in statements)
+            can_redo = self._t.recorder.is_pure or any(s.is_fallible for s in statements)
+            copies = "()"
+            if self._checkpoint:
+                copies = "copies"
+                body.append(f"copies = {writer.call(_copied, *self._checkpoint)}")
             targets = ", ".join(writer.tensors.values())
             body += [
                 "try:",
@@ -69,7 +74,7 @@ class Segment:
                 f"        run = {writer.call(_profiled, 'run', writer.constant(self.graph.name))}",
                 f"    [{targets}] = run({self._arguments})",
                 "except BaseException as error:",
-                f"    return {writer.call(_redo, 'error', repr(can_redo), seed)}",
+                f"    return {writer.call(_redo, 'error', repr(can_redo), seed, copies)}",
             ]
         header = f"def segment({', '.join(writer.sources.values())}):"
         first_line = len(body) + 3
@@ -152,12 +157,18 @@ def _random_state() -> Any:
     return core.default_cpu_generator().get_state()
 
 
-def _redo(error: BaseException, can_redo: bool, seed: Any) -> Any:
+def _copied(*tensors: Any) -> list[tuple[Any, Any]]:
+    return [(tensor, tensor.numpy()) for tensor in tensors]
+
+
+def _redo(error: BaseException, can_redo: bool, seed: Any, copies: Any) -> Any:
     """CPython does the segment again, so that the error comes from its line, in its turn."""
     if is_from_signal(error):
         return Interruption(error)
     if isinstance(error, (SotError, MemoryError)) or not can_redo:
         raise error
+    for tensor, contents in copies:
+        tensor.set_value(contents)
     if seed is not None:
         core.default_cpu_generator().set_state(seed)
     return REDO

@@ -23,7 +23,7 @@ from sot_core.reasons import (
     UnsupportedIteratorBreak,
     UnsupportedPaddleAPIBreak,
 )
-from sot_core.tracer.frames import Author
+from sot_core.tracer.frames import Author, Frame
 from sot_core.tracer.handlers.class_statements import new_class_break
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.recorder import Cut
@@ -68,7 +68,7 @@ def stop_for(t: Tracer, failure: Exception) -> Stop:
     step = t.step - 1
     if isinstance(failure, Cut):
         if failure.born is None and step:
-            return Stop(step, Action.CUT)
+            return Stop(failure.step or step, Action.CUT)
         return at_birth(t, step if failure.born is None else failure.born, None)
     # Frames of libraries and of the translator would only hide the user's calls.
     *calls, location = [each.place.location for each in t.frames if each.is_users] or [t.location]
@@ -106,6 +106,8 @@ def at_birth(t: Tracer, born: int, cause: Stop | None) -> Stop:
 
 def earlier_stop(t: Tracer, stop: Stop) -> Stop | None:
     """Where to end instead, given the frames as they are at the stop."""
+    if whole := next((frame for frame in t.frames if frame.is_indivisible), None):
+        return _before(t, whole, stop)
     running = [frame.generator.born for frame in t.frames if frame.generator]
     hoisted = None
     for frame in reversed(t.frames if stop.action is not Action.CUT else ()):
@@ -119,6 +121,20 @@ def earlier_stop(t: Tracer, stop: Stop) -> Stop | None:
         spares = skips_library and stop.action is Action.CALL and not t.sealed
         return replace(stop, step=hoisted, action=Action.CALL, translates_callees=spares)
     return at_birth(t, min(running), stop) if running else None
+
+
+def _before(t: Tracer, frame: Frame, stop: Stop) -> Stop:
+    """Moves the stop out of a frame that may not be divided, to its call."""
+    assert frame.called_at is not None
+    if stop.action is Action.CUT and frame.called_at:
+        return replace(stop, step=frame.called_at)
+    reason = stop.reason
+    if reason is None:
+        reason = UnsupportedPaddleAPIBreak(f"{frame.program.code.co_name} needs several graphs")
+        reason.location = t.location
+    return replace(
+        stop, step=frame.called_at, action=Action.CALL, reason=reason, translates_callees=False
+    )
 
 
 def abandoned_generator(t: Tracer) -> int | None:

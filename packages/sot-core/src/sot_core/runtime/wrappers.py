@@ -23,6 +23,7 @@ from sot_core.options import Options
 from sot_core.runtime import logs
 from sot_core.runtime.continuations import Context, shared_context
 from sot_core.runtime.driver import call
+from sot_core.runtime.optimizers import translated_optimizer
 
 _classes: weakref.WeakValueDictionary[tuple[int, bool], type] = weakref.WeakValueDictionary()
 
@@ -35,6 +36,8 @@ def wrap(original: Any, context: Context) -> Any:
     Context.requests += 1
     if isinstance(original, paddle.nn.Layer):
         return translated_layer(original, context)
+    if isinstance(original, paddle.optimizer.Optimizer):
+        return translated_optimizer(original, context)
     return translated_function(original, context)
 
 

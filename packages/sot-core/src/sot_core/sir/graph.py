@@ -183,25 +183,6 @@ class Graph:
         return "\n".join([*lines, f"    return {', '.join(map(repr, self.outputs))}".rstrip()])
 
 
-def made_dense(graph: Graph) -> dict[Statement, frozenset[Value]]:
-    """For each call of ``contiguous()``, the tensors that stop being views if they are strided.
-
-    It works in place, on its argument and on all that ``detach()`` has made twins of that.
-    """
-    twins: dict[Value, set[Value]] = {}
-    found = {}
-    for statement in graph.statements:
-        pairs = list(statement.updates)
-        if statement.facts.detaches:
-            pairs.append((statement.args[0], statement.result))
-        for old, new in pairs:
-            twins[new] = twins.setdefault(old, {old})
-            twins[new].add(new)
-        if statement.facts.makes_dense:
-            found[statement] = frozenset(twins.get(statement.args[0], statement.inputs))
-    return found
-
-
 def leaves(structure: Any) -> Iterator[Any]:
     """Everything inside nested lists, tuples, dicts and slices."""
     if isinstance(structure, (list, tuple)):

@@ -15,6 +15,12 @@ from sot_core.sir.graph import Graph, Value
 @contextlib.contextmanager
 def rehearse(graph: Graph, inputs: Sequence[Any]) -> Iterator[list[Any]]:
     written = {value.storage for each in graph.statements for value in each.mutates}
+    recorded = {
+        value.storage
+        for each in graph.statements
+        if each.grad_enabled and not each.facts.sets_flag
+        for value in each.mutates
+    }
 
     def copy(value: Any, real: Any) -> Any:
         if not isinstance(real, paddle.Tensor):
@@ -22,8 +28,8 @@ def rehearse(graph: Graph, inputs: Sequence[Any]) -> Iterator[list[Any]]:
         assert isinstance(value, Value)
         tensor = real.detach().clone() if value in written else real.detach()
         tensor.stop_gradient = value.meta.stop_gradient
-        # A leaf that needs a gradient cannot be written.
-        return tensor.clone() if value in written and not tensor.stop_gradient else tensor
+        # Autograd records no write to a leaf that needs a gradient.
+        return tensor.clone() if value in recorded and not tensor.stop_gradient else tensor
 
     with paddle.set_grad_enabled(True):
         copies = [copy(value, real) for value, real in zip(graph.inputs, inputs)]

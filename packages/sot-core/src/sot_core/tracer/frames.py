@@ -29,6 +29,10 @@ _SEALED_PADDLE = tuple(
     f"paddle.{name}"
     for name in ("amp", "autograd", "distributed", "framework.io", "hapi", "io", "jit", "optimizer")
 )
+_UNSEALED = {
+    "paddle.autograd.backward_mode": ("backward",),
+    "paddle.optimizer.optimizer": ("clear_grad",),
+}
 
 
 class Author(enum.Enum):
@@ -61,8 +65,8 @@ class Place(NamedTuple):
 
 class Frame:
     __slots__ = (
-        "author", "called_at", "generator", "handled", "index", "instructions", "looks_up",
-        "namespace", "program", "rounds", "slots", "stack", "work_before",
+        "author", "called_at", "generator", "handled", "index", "instructions", "is_indivisible",
+        "looks_up", "namespace", "program", "rounds", "slots", "stack", "work_before",
     )  # fmt: skip
 
     def __init__(self, program: Program, namespace: Value, slots: list[Value], author: Author):
@@ -76,6 +80,8 @@ class Frame:
         self.called_at: int | None = None
         """The step that pushed it, unless the segment began with it."""
         self.work_before = 0
+        self.is_indivisible = False
+        """Whether no segment may end inside it, so that its call is made for real instead."""
         self.looks_up: tuple[Value, str] | None = None
         """The object and the name, if it was called to find an attribute."""
 
@@ -121,7 +127,12 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
     module = dict.get(namespace, "__name__")
     module = module if type(module) is str else ""
     if module.startswith(
-        ("sot_core.tracer.polyfills", "sot_core.bytecode", "sot_core.runtime.wrappers")
+        (
+            "sot_core.tracer.polyfills",
+            "sot_core.bytecode",
+            "sot_core.runtime.wrappers",
+            "sot_core.runtime.optimizers",
+        )
     ):
         return Author.TRANSLATOR
     package, path = module.partition(".")[0], code.co_filename
@@ -130,7 +141,10 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
         is_layer = module.startswith(_PADDLES_LAYERS) and module != "paddle.nn.layer.layers"
         if is_layer or code.co_name == "forward":
             return Author.USER
-        return Author.SEALED if module.startswith(_SEALED_PADDLE) else Author.LIBRARY
+        is_sealed = module.startswith(_SEALED_PADDLE) and code.co_name not in _UNSEALED.get(
+            module, ()
+        )
+        return Author.SEALED if is_sealed else Author.LIBRARY
     if "site-packages" in path or "dist-packages" in path:
         return Author.USER if _uses_paddle(package) else Author.LIBRARY
     is_standard = (

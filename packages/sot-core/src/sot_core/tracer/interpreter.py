@@ -179,7 +179,7 @@ class Tracer(Heap):
             if frame.author is Author.USER:
                 self.count_work()
             elif frame.author is Author.SEALED and not self.sealed:
-                self.sealed = frame
+                self.sealed = None if any(f.is_indivisible for f in self.frames) else frame
         self.frames += frames
         budgets.check_call(self)
 

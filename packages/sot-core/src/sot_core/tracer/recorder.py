@@ -9,19 +9,24 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sot_compiler.ir.symbols import MIN_SIZE, Expr, Size, Symbol, same, specialize, symbols_in
+from sot_compiler.ir.symbols import MIN_SIZE, Expr, Size, Symbol, estimate, specialize, symbols_in
 from sot_core.errors import BreakGraphError
+from sot_core.ops import Unlowerable
 from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.shapes import Contents, infer
 from sot_core.ops.shapes.contents import as_tensor
+from sot_core.ops.training import infer_update
 from sot_core.reasons import (
     DataDependencyOperationBreak,
     DygraphInconsistentWithStaticBreak,
     InferMetaBreak,
     UnsupportedOperationBreak,
+    UnsupportedPaddleAPIBreak,
 )
 from sot_core.sir import graph
+from sot_core.sir.aliases import Aliases, looks_alike
 from sot_core.sir.graph import Graph, Meta, Statement, leaves
+from sot_core.sir.tapes import BACKWARD, is_recorded
 from sot_core.tracer import devices
 from sot_core.tracer.containers import (
     base_of,
@@ -36,19 +41,22 @@ from sot_core.tracer.values import Object, Symbolic, Tensor, Value, number
 from sot_guards import Source, holds
 
 if TYPE_CHECKING:
+    from sot_core.tracer.gradients import Slot
     from sot_core.tracer.interpreter import Tracer
 
 _LONGEST_SETTING = 64
+_LARGEST_CHECKPOINT = 1 << 13
 
 
 class Cut(Exception):
     """The segment has to end before this instruction, and the next one can simply do it.
 
-    If an iterator is in the way, it has to be made for real at step ``born``.
+    If an iterator is in the way, it has to be made for real at step ``born``. An earlier ``step``
+    may be a better place to end.
     """
 
-    def __init__(self, born: int | None = None) -> None:
-        self.born = born
+    def __init__(self, born: int | None = None, *, step: int | None = None) -> None:
+        self.born, self.step = born, step
 
 
 class Recorder:
@@ -66,7 +74,18 @@ class Recorder:
         self._sizes: dict[int, Symbol] = {}
         self.last_step = 0
         self.can_redo = True
-        """Whether the statements so far could simply run again after a failure."""
+        """Whether the statements so far could run again after a failure, from a checkpoint."""
+        self.checkpoint: dict[graph.Value, Object] = {}
+        """The inputs to put back first: small buffers written before a statement that may fail."""
+        self._undoable: dict[graph.Value, Object] = {}
+        self._fresh_start: int | None = None
+        """The step of the first statement after the last that cannot be undone."""
+        self.aliases = Aliases()
+        self.slots: dict[Tensor, Slot] = {}
+        self.freed: set[Statement] = set()
+        """The statements whose autograd nodes a backward pass has used up."""
+        self._made: dict[graph.Value, Tensor] = {}
+        """The leaves that the graph has made, by their first names."""
 
     def open_tensor(self, real: Any, source: Source) -> Object:
         """A tensor that existed before the segment, or a plain object if it is of a rare kind."""
@@ -143,50 +162,93 @@ class Recorder:
     def _real_input(self, value: graph.Value) -> Any:
         return self.inputs[value].real if value in self.inputs else None
 
+    def update(self, function: Callable[..., Any], *args: Value, name: str = "") -> None:
+        """Appends a call that changes tensors behind autograd's back, such as an optimizer's."""
+        tensors: dict[graph.Value, Tensor] = {}
+        name = name or f"{function.__module__}.{function.__name__}"
+        self.reads_modes = True
+        try:
+            statement = infer_update(name, function, self.to_arguments(args, {}, tensors)[0])
+        except Unlowerable as cause:
+            reason = UnsupportedPaddleAPIBreak(f"{name} runs only eagerly: {cause}")
+            raise BreakGraphError(reason) from None
+        self.append(statement, tensors)
+
     def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
         self._t.count_work()
         self._refuse_writes_to_leaves(statement)
-        # A failed graph is redone by CPython, which must not repeat what cannot be undone.
-        if statement.is_fallible and not self.can_redo:
-            raise Cut
-        written = {value.storage for value in statement.mutates}
-        is_shown = statement.is_opaque and not statement.is_fallible
-        self.can_redo &= not is_shown and written.isdisjoint(self.inputs)
+        self._keep_redoable(statement)
         statement.filename, statement.lineno, _ = self._t.location
         self.statements.append(statement)
         self.last_step = self._t.step
         self.known.note(statement)
+        self.aliases.note(statement)
         for old, new in statement.updates:
-            self._t.must_end |= not _looks_alike(old, new) and self._may_have_twin(tensors[old])
+            has_twin = tensors[old].source is not None or self.aliases.may_have_twin(old)
+            self._t.must_end |= has_twin and not looks_alike(old, new)
             tensors[old].node = new
             if tensors[old].source:
                 self._t.written.add(tensors[old])
+            elif statement.facts.sets_flag:
+                self._made[self.aliases.tensor(old)] = tensors[old]
         returned = {
             result: tensors[given]
             for result, given in statement.returns_argument.items()
             if given in tensors
         }
-        return self._to_value(statement.result, returned)
+        result = self._to_value(statement.result, returned)
+        if statement.name == BACKWARD or not is_recorded(statement):
+            for value, tensor in returned.items():
+                if not value.meta.stop_gradient and self.aliases.tensor(value) is value:
+                    self._made[value] = tensor
+        return result
 
-    def _may_have_twin(self, tensor: Tensor) -> bool:
-        """``x`` and ``x.detach()`` share their shape, so reshaping one in place reshapes both."""
-        return tensor.source is not None or any(
-            made.storage is given.storage is tensor.node.storage and _looks_alike(made, given)
-            for each in self.statements
-            if not each.mutates
-            for made in each.outputs
-            for given in each.inputs
-        )
+    def tensor_of(self, leaf: graph.Value) -> Tensor:
+        """The object for an input, or for a leaf that the graph has made."""
+        first = self.aliases.tensor(leaf)
+        tensor = self.inputs.get(first) or self._made[first]
+        assert isinstance(tensor, Tensor)
+        return tensor
+
+    def _keep_redoable(self, statement: Statement) -> None:
+        """A failed graph is redone by CPython, which must not repeat what cannot be undone."""
+        if statement.is_fallible:
+            if not self.can_redo:
+                # Not in the middle of a forward pass, whose backward pass could then not follow.
+                raise Cut(step=self._fresh_start)
+            self.checkpoint.update(self._undoable)
+        written = {value.storage for value in statement.mutates} & self.inputs.keys()
+        is_shown = statement.is_opaque and not statement.is_fallible
+        if is_shown or not all(self._can_undo(statement, value) for value in written):
+            self.can_redo, self._fresh_start = False, None
+        elif self._fresh_start is None and self.slots and is_recorded(statement):
+            self._fresh_start = self._t.step - 1
+        self._undoable.update((value, self.inputs[value]) for value in written)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the statements change no input, and show nothing."""
+        return self.can_redo and not self._undoable
+
+    def _can_undo(self, statement: Statement, written: graph.Value) -> bool:
+        """Such as a batch norm's statistics, of which a copy costs less than another segment."""
+        meta = written.meta
+        is_buffer = written.is_weight and meta.stop_gradient and meta.place == "cpu"
+        is_small = 0 < estimate(meta.shape) <= _LARGEST_CHECKPOINT
+        return is_buffer and is_small and written in statement.mutates and not statement.updates
 
     def _refuse_writes_to_leaves(self, statement: Statement) -> None:
         """Paddle raises for a leaf that needs a gradient, but only after it has written to it."""
-        writes_contents = statement.grad_enabled and not statement.name.endswith("__setattr__")
+        writes_contents = statement.grad_enabled and not statement.facts.sets_flag
         for value in statement.mutates if writes_contents else ():
-            given = self.inputs.get(value.storage)
-            if given and given.source and not value.meta.stop_gradient:
-                is_leaf = self._t.read(given.real.is_leaf, given.source.attribute("is_leaf"))
-                if self._t.is_singleton(is_leaf, True):
-                    raise BreakGraphError(InferMetaBreak("a leaf that needs a gradient is changed"))
+            if value.meta.stop_gradient:
+                continue
+            given, is_leaf = self.inputs.get(value.storage), False
+            if given and given.source:
+                answer = self._t.read(given.real.is_leaf, given.source.attribute("is_leaf"))
+                is_leaf = self._t.is_singleton(answer, True)
+            if is_leaf or self.aliases.tensor(value) in self._made:
+                raise BreakGraphError(InferMetaBreak("a leaf that needs a gradient is changed"))
 
     def to_arguments(
         self, args: Sequence[Value], kwargs: dict[str, Value], tensors: dict[graph.Value, Tensor]
@@ -260,22 +322,28 @@ class Recorder:
 
     def finish(self, outputs: Sequence[graph.Value], name: str) -> tuple[Graph, list[Value]]:
         """The graph, and the tracer's value for each of its inputs."""
-        used = dict.fromkeys(value for each in self.statements for value in each.inputs)
+        return self.graph_of(self.statements, outputs, name)
+
+    def graph_of(
+        self, statements: Sequence[Statement], outputs: Sequence[graph.Value], name: str
+    ) -> tuple[Graph, list[Value]]:
+        """The same for some of the statements. The values keep their names until the next call."""
+        used = dict.fromkeys(value for each in statements for value in each.inputs)
         tensors = [value for value in used if value in self.inputs]
         sizes = {
             size.name for value in tensors for size in value.meta.shape if isinstance(size, Symbol)
         }
-        mentioned = [(each.args, each.kwargs, each.shapes) for each in self.statements]
+        mentioned = [(each.args, each.kwargs, each.shapes) for each in statements]
         symbols = {
             s.name: s for leaf in leaves(mentioned) for s in symbols_in(leaf) if s.name not in sizes
         }
         for index, value in enumerate(tensors):
             value.name = f"x{index}"
-        for index, value in enumerate(value for each in self.statements for value in each.outputs):
+        for index, value in enumerate(value for each in statements for value in each.outputs):
             value.name = f"t{index}"
         captured = Graph(
             (*tensors, *symbols.values()),
-            tuple(self.statements),
+            tuple(statements),
             tuple(outputs),
             name,
             grad_enabled=self.grad_on_entry,
@@ -285,9 +353,3 @@ class Recorder:
         # By source, since a tensor's node may have moved on from the input that it began as.
         given = [self.inputs[value] for value in tensors]
         return captured, [*given, *(Symbolic(symbol) for symbol in symbols.values())]
-
-
-def _looks_alike(one: graph.Value, other: graph.Value) -> bool:
-    left, right = one.meta, other.meta
-    is_of_a_kind = (left.dtype, len(left.shape)) == (right.dtype, len(right.shape))
-    return is_of_a_kind and all(map(same, left.shape, right.shape))

@@ -12,20 +12,22 @@ from typing import Any
 
 from paddle.base import core
 
-hooks = types.SimpleNamespace(are_set=False)
+hooks = types.SimpleNamespace(are_set=False, are_final=False)
+"""``are_final``: whether a function has ever been left for the end of a backward pass."""
 
 
-def _watch(name: str, *, sets: bool) -> None:
+def _watch(name: str, flag: str, *, sets: bool) -> None:
     function = getattr(core.eager, name)
 
     @functools.wraps(function)
     def watched(*args: Any) -> Any:
         result = function(*args)
-        hooks.are_set = sets
+        setattr(hooks, flag, sets)
         return result
 
     setattr(core.eager, name, watched)
 
 
-_watch("register_saved_tensors_hooks", sets=True)
-_watch("reset_saved_tensors_hooks", sets=False)
+_watch("register_saved_tensors_hooks", "are_set", sets=True)
+_watch("reset_saved_tensors_hooks", "are_set", sets=False)
+_watch("_add_backward_final_hook", "are_final", sets=True)

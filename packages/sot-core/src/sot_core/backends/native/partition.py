@@ -1,23 +1,29 @@
 """Cuts a graph into runs, which are pure and compiled, and the statements replayed between them.
 
 A run returns fresh tensors, and has one autograd node. So it ends wherever the program could
-tell: before a write that another tensor would see, and where gradients can part ways.
+tell: before a write that another tensor would see, and where gradients can part ways. A statement
+that takes gradients joins the run if its whole tape is there, and is replayed otherwise.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
+from typing import Union
 
 from sot_compiler import ir
 from sot_compiler.ir import Node, same_elements
-from sot_compiler.ir.symbols import estimate, same
+from sot_compiler.ir.symbols import estimate, same, symbols_in
+from sot_core.backends.native import traces
 from sot_core.backends.native.uses import Uses
-from sot_core.ops import Draw, Lowered, Unlowerable, lower
-from sot_core.sir.graph import Graph, Statement, Value, leaves, made_dense
+from sot_core.ops import Draw, Lowered, Unlowerable, lower, training
+from sot_core.sir import tapes
+from sot_core.sir.graph import Graph, Statement, Value, leaves
 
 _MOST_WEIGHTS = 1 << 21
+_MOST_DRAWS, _MOST_DRAWN = 8, 1 << 20
+"""A run's random inputs are all made before it starts."""
 
 
 @dataclass(eq=False)
@@ -36,23 +42,52 @@ class Run:
     """The outputs to which a gradient can come."""
 
 
-def partition(
-    graph: Graph, *, with_gradients: bool = True
-) -> tuple[list[Run | Statement], Mapping[Statement, str]]:
-    """The pieces in their order, and the reason for each statement that is replayed."""
-    cutter = _Cutter(graph, with_gradients)
-    for place, statement in enumerate(graph.statements):
-        cutter.take(statement, place)
-    cutter.close(len(graph.statements))
-    return cutter.pieces, cutter.reasons
+Pieces = tuple[list[Union[Run, Statement]], Mapping[Statement, str]]
+"""The pieces in their order, and the reason for each statement that is replayed."""
+
+
+def partition(graph: Graph, *, with_gradients: bool = True) -> Pieces:
+    steps = partition_slowly(graph, with_gradients=with_gradients)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        pieces: Pieces = end.value
+        return pieces
+
+
+def partition_slowly(graph: Graph, *, with_gradients: bool = True) -> Generator[None, None, Pieces]:
+    """Pauses after each statement."""
+    replayed: dict[Statement, str] = {}
+    while True:
+        cutter = _Cutter(graph, replayed, with_gradients)
+        for place, statement in enumerate(graph.statements):
+            cutter.take(statement, place)
+            yield
+        cutter.close(len(graph.statements))
+        # Runs on the tape of such a statement need autograd nodes, and may have to end elsewhere.
+        failed = cutter.reasons.keys() & cutter.uses.tapes.keys() - replayed.keys()
+        if not failed:
+            return cutter.pieces, cutter.reasons
+        replayed.update((statement, cutter.reasons[statement]) for statement in failed)
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, with_gradients: bool) -> None:
-        self.uses, self.with_gradients = Uses(graph), with_gradients
-        self.made_dense = made_dense(graph)
+    def __init__(
+        self, graph: Graph, replayed: Mapping[Statement, str], with_gradients: bool
+    ) -> None:
+        self.uses, self.with_gradients = Uses(graph, replayed), with_gradients
+        self.replayed, self.made_dense = replayed, self.uses.aliases.made_dense
         self.pieces: list[Run | Statement] = []
         self.reasons: dict[Statement, str] = {}
+        inside = {taker: tape for taker, tape in self.uses.tapes.items() if taker not in replayed}
+        self.targets = {self.uses.tensor(value) for taker in inside for value in taker.args[1]}
+        self.awaited = {each: taker for taker, tape in inside.items() for each in tape.statements}
+        """For each statement on such a tape, the last statement that walks it."""
+        self.trains = bool(self.uses.tapes) or any(
+            training.is_update(each) or (not each.grad_enabled and any(map(_is_trained, each.mutates)))
+            for each in graph.statements
+        )
         self._open()
 
     def _open(self) -> None:
@@ -62,19 +97,24 @@ class _Cutter:
         """How many elements the run's trained weights have."""
         self.nodes: dict[Value, Node] = {}
         """The contents of each tensor object that the run has met."""
+        self.probes: dict[Value, Node] = {}
         self.defined: dict[Value, Statement] = {}
         self.sharers: dict[Value, list[Value]] = collections.defaultdict(list)
         self.views: set[Value] = set()
+        self.takers: set[Statement] = set()
+        """The statements still to come that need this run to go on."""
+        self.has_updates = False
+        self.versioned: dict[Value, None] = {}
+        """The inputs whose writes eager counts."""
 
     def take(self, statement: Statement, place: int) -> None:
-        sinks = self.uses.sinks[statement]
-        if sinks and (self.sinks not in (0, sinks) or self._has_enough_weights(statement, place)):
+        if self._must_end_before(statement, place):
             self.close(place)
         nodes = {value: self._node(value) for value in statement.inputs}
         try:
             self._require_plain(statement)
-            self._require_steady_sources(statement, place)
-            lowered = lower(statement, nodes)
+            self._require_steady_sources(statement)
+            lowered = self._lower(statement, nodes)
             self._require_unseen_changes(statement, lowered, place)
         except Unlowerable as reason:
             self.reasons[statement] = str(reason)
@@ -82,8 +122,60 @@ class _Cutter:
                 self.close(place)
             self.pieces.append(statement)
         else:
-            self.sinks = sinks or self.sinks
+            self.sinks = self.uses.sinks[statement] or self.sinks
             self._add(statement, nodes, lowered)
+
+    def _must_end_before(self, statement: Statement, place: int) -> bool:
+        # An autograd node needs a run's inputs as they were, so such a run updates none.
+        if not (sinks := self.uses.sinks[statement]):
+            if self.sinks and self._updates_an_input(statement):
+                return True
+            return statement.is_random and self._has_enough_draws()
+        if self.sinks not in (0, sinks) or self.has_updates:
+            return True
+        return not self.takers and self._has_enough_weights(statement, place)
+
+    def _updates_an_input(self, statement: Statement) -> bool:
+        is_update = training.is_update(statement) or self._is_unrecorded_write(statement)
+        return is_update and any(value.storage not in self.defined for value in statement.mutates)
+
+    def _has_enough_draws(self) -> bool:
+        """Those that a backward pass needs would be kept in eager mode too."""
+        shapes = [draw.node.shape for draw in self.run.draws]
+        if len(shapes) < _MOST_DRAWS or self.sinks or self.takers:
+            return False
+        return (
+            any(True for _ in symbols_in(tuple(shapes)))
+            or sum(map(estimate, shapes)) >= _MOST_DRAWN
+        )
+
+    def _lower(self, statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
+        if statement in self.replayed:
+            raise Unlowerable(self.replayed[statement])
+        if tape := self.uses.tapes.get(statement):
+            if not set(self.run.statements).issuperset(tape.statements):
+                raise Unlowerable("a part of its forward pass is replayed, or in another run")
+            tensor = self.uses.tensor
+            probes = {v: self.probes[tensor(v)] for v in nodes if tensor(v) in self.probes}
+            return training.lower_gradients(statement, nodes, probes)
+        if training.is_update(statement):
+            return training.lower_update(statement, nodes)
+        if self._is_unrecorded_write(statement):
+            return training.lower_unrecorded(statement, nodes)
+        return lower(statement, nodes)
+
+    def _is_unrecorded_write(self, statement: Statement) -> bool:
+        """Such as clipping a gradient in place, or an update that the user has written out."""
+        is_whole = statement.facts.writes_first and not statement.name.endswith("__setitem__")
+        if not (self.trains and is_whole) or statement.grad_enabled or statement.updates:
+            return False
+        # A tensor with a history would keep it for its new contents.
+        return all(value.meta.stop_gradient or self._is_leaf(value) for value in statement.mutates)
+
+    def _is_leaf(self, value: Value) -> bool:
+        """Or an input, whose history is as Paddle has it."""
+        first = self.uses.tensor(value)
+        return first not in self.defined or self.defined[first].name == tapes.BACKWARD
 
     def _has_enough_weights(self, statement: Statement, place: int) -> bool:
         """Whether to end the run before another layer, where that costs next to nothing.
@@ -117,13 +209,13 @@ class _Cutter:
             if not self.with_gradients:
                 raise Unlowerable("compiled code cannot join this Paddle's autograd")
 
-    def _require_steady_sources(self, statement: Statement, place: int) -> None:
+    def _require_steady_sources(self, statement: Statement) -> None:
         """For the backward pass, eager may save a copy of what a run reads where it is."""
         sources = {value.storage for value in statement.inputs if value not in statement.mutates}
-        is_changed = any(
-            self.uses.last_write[source] > place for source in sources if source not in self.defined
-        )
-        if is_changed and self.uses.sinks[statement]:
+        if self.uses.sinks[statement] and any(
+            self.uses.is_changed_too_soon(source, statement)
+            for source in sources - self.defined.keys()
+        ):
             raise Unlowerable("it reads a tensor that is changed later")
 
     def _require_unseen_changes(self, statement: Statement, lowered: Lowered, place: int) -> None:
@@ -134,9 +226,11 @@ class _Cutter:
             others = [
                 v for v in self.sharers[target.storage] if uses.tensor(v) is not uses.tensor(target)
             ]
+            if any(uses.last[other] >= place for other in others):
+                raise Unlowerable("it changes a tensor that shares its storage with another")
             if target.storage in self.defined:
-                if any(uses.last[other] >= place for other in others):
-                    raise Unlowerable("it changes a tensor that shares its storage with another")
+                continue
+            if self._updates_an_input(statement) and uses.tensor(target) is target.storage:
                 continue
             # Only a write that eager, too, makes without a new version can be done at the end.
             is_named = target in leaves((statement.args[:1], statement.kwargs.get("out")))
@@ -150,6 +244,8 @@ class _Cutter:
         """Whether a replayed statement can go before the open run, and so leave it whole."""
         if statement.mutates or statement.is_opaque or statement.is_random or self.run.writes:
             return False
+        if statement in self.uses.tapes:
+            return False
         return not any(value in self.defined for value in statement.inputs)
 
     def _add(self, statement: Statement, nodes: Mapping[Value, Node], lowered: Lowered) -> None:
@@ -162,6 +258,7 @@ class _Cutter:
                 run.inputs[value] = node if is_new else ir.placeholder(node.shape, node.dtype)
                 self.sharers[value.storage].append(value)
                 self.weights += _is_trained(value) * estimate(value.meta.shape)
+        self.has_updates |= self._updates_an_input(statement)
         run.statements.append(statement)
         run.draws += lowered.draws
         if statement.is_fallible:
@@ -170,7 +267,10 @@ class _Cutter:
             # A copy stays one, since the backward pass may need it after the original has changed.
             is_input = self.uses.has_gradients and same_elements(node).op == "input"
             is_copy = is_input and (value.base is None or value in lowered.writes)
-            self.nodes[tensor(value)] = ir.copy(node) if is_copy else node
+            node = ir.copy(node) if is_copy else node
+            if tensor(value) in self.targets and tapes.is_recorded(statement):
+                node, self.probes[tensor(value)] = training.watched(node)
+            self.nodes[tensor(value)] = node
         for value in statement.outputs:
             self.defined[value] = statement
             self.sharers[value.storage].append(value)
@@ -179,8 +279,16 @@ class _Cutter:
         for target in (*lowered.writes, *(old for old, _ in statement.updates)):
             if target.storage in self.defined:
                 self.views.discard(tensor(target))  # What it was a view of is dead.
-            else:
-                run.writes[target] = lowered.writes[target]
+                continue
+            run.writes[target.storage] = lowered.writes[target]
+            if self._is_unrecorded_write(statement):
+                self.versioned[target.storage] = None
+        if statement in self.awaited:
+            self.takers.add(self.awaited[statement])
+        self.takers.discard(statement)
+        if tapes.frees_its_tape(statement):
+            for value in self.uses.spent & self.defined.keys():
+                self.nodes[value] = ir.detach(self.nodes[value])
 
     def close(self, place: int) -> None:
         """Ends the run before that statement."""
@@ -203,10 +311,21 @@ class _Cutter:
                 run.aliases.append((first, value))
         run.differentiable = [value for value in run.outputs if uses.sinks_of([value])]
         if run.outputs or run.writes or run.fallible or run.draws:
-            self.pieces.append(run)
+            self.pieces += [run, *self._traces()]
         self.pieces += remade
         self.reasons.update(dict.fromkeys(remade, "its result shares storage with its argument"))
         self._open()
+
+    def _traces(self) -> list[Statement]:
+        freed = [
+            value
+            for value in self.run.outputs
+            if self.uses.tensor(value) in self.uses.spent
+            and not value.meta.stop_gradient
+            and not self._is_leaf(value)
+        ]
+        versions = [traces.new_versions([*self.versioned])] if self.versioned else []
+        return [*versions, *([traces.freed_history(freed)] if freed else [])]
 
     def _needs_replay(self, value: Value, shared: set[Value]) -> bool:
         """Whether a value that outlives the run has to be made from its source by eager's call."""

@@ -5,27 +5,33 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Container, Iterable
 
+from sot_core.sir import tapes
+from sot_core.sir.aliases import Aliases
 from sot_core.sir.graph import Graph, Statement, Value
 
 
 class Uses:
-    """``first``, ``last`` and ``last_write`` are places in the list of statements."""
+    """``first``, ``last`` and ``writes`` are places in the list of statements.
 
-    def __init__(self, graph: Graph) -> None:
-        self._first_names: dict[Value, Value] = {}
+    ``replayed`` has the statements that take gradients with eager autograd. The others take them
+    inside a run, which needs no autograd node for that.
+    """
+
+    def __init__(self, graph: Graph, replayed: Container[Statement] = ()) -> None:
+        self.aliases = Aliases(graph.statements)
+        self.tensor = self.aliases.tensor
         self.first: dict[Value, int] = {}
         self.last: dict[Value, int] = collections.defaultdict(lambda: -1)
-        self.last_write: dict[Value, int] = collections.defaultdict(lambda: -1)
+        self.writes: dict[Value, list[int]] = collections.defaultdict(list)
         for place, statement in enumerate(graph.statements):
-            self.last_write.update((value.storage, place) for value in statement.mutates)
+            for value in statement.mutates:
+                self.writes[value.storage].append(place)
             self.last.update(dict.fromkeys(statement.inputs, place))
             for value in statement.inputs:
                 self.first.setdefault(value, place)
-            renamed = [(new, old) for old, new in statement.updates]
-            for new, old in (*renamed, *statement.returns_argument.items()):
-                self._first_names[new] = self.tensor(old)
         self.last.update(dict.fromkeys(graph.outputs, len(graph.statements)))
 
         opaque = [value for each in graph.statements if each.is_opaque for value in each.inputs]
@@ -33,22 +39,52 @@ class Uses:
         self.exposed = {value.storage for value in (*graph.outputs, *opaque, *mutated)}
         """Storage of which the program can tell who shares it."""
 
+        self.tapes = tapes.tapes_in(graph.statements, self.aliases)
+        self._places = {statement: place for place, statement in enumerate(graph.statements)}
+        self._walked_at = {
+            statement: taker for taker, tape in self.tapes.items() for statement in tape.statements
+        }
+        self.spent: set[Value] = set()
+        """Tensors from which a backward pass would find nothing but freed nodes, or gradients."""
+        idle = self._find_spent(graph, replayed)
+
         self._sinks: dict[Value, int] = collections.defaultdict(int)
         bits = (1 << place for place in itertools.count())
-        changed_inputs = [value for value in mutated if value.storage in graph.inputs]
+        inputs = set(graph.inputs)
+        changed_inputs = [value for value in mutated if value.storage in inputs]
         for value in (*graph.outputs, *opaque, *changed_inputs):
             self._reach([value], next(bits))
+        self._outside = next(bits) - 1
         self.sinks: dict[Statement, int] = {}
         """For each statement, the tensors from which a backward pass can reach it, as bits."""
         for statement in reversed(graph.statements):
             written = [*statement.mutates, *(value.storage for value in statement.mutates)]
             if written and not self.sinks_of([*statement.outputs, *written]):
                 self._reach(written, next(bits))  # Without a history, Paddle would refuse it.
-            sinks = self.sinks_of([*statement.outputs, *written]) if statement.grad_enabled else 0
+            is_recorded = statement.grad_enabled and statement not in idle
+            sinks = self.sinks_of([*statement.outputs, *written]) if is_recorded else 0
             self.sinks[statement] = sinks
-            # `expand_as` and its like take only a shape or a dtype from their second operand.
-            has_model = statement.name.endswith("_as") and statement.args
-            self._reach(statement.inputs[:1] if has_model else statement.inputs, sinks)
+            read = statement.inputs
+            self._reach(read[:1] if statement.facts.reads_first_only else read, sinks)
+            for value in read if statement in replayed else ():
+                self._reach([value], next(bits))
+
+    def _find_spent(self, graph: Graph, replayed: Container[Statement]) -> set[Statement]:
+        """Returns the statements that no backward pass outside their run can use."""
+        idle: set[Statement] = set()
+        for taker, tape in self.tapes.items():
+            if taker not in replayed and tapes.frees_its_tape(taker):
+                idle.update(tape.statements)
+        for statement in graph.statements if self.tapes else ():
+            needy = [self.tensor(v) for v in statement.inputs if not v.meta.stop_gradient]
+            if statement.name == tapes.BACKWARD or (needy and self.spent.issuperset(needy)):
+                idle.add(statement)
+            made = {self.tensor(value) for value in statement.outputs}
+            if statement in idle:
+                self.spent.update(made)
+            elif statement.grad_enabled and needy:
+                self.spent.difference_update(made, map(self.tensor, statement.mutates))
+        return idle
 
     @functools.cached_property
     def has_gradients(self) -> bool:
@@ -59,12 +95,17 @@ class Uses:
             if not value.meta.stop_gradient:
                 self._sinks[self.tensor(value)] |= sinks
 
-    def tensor(self, value: Value) -> Value:
-        """The first name of the tensor object."""
-        return self._first_names.get(value, value)
-
     def sinks_of(self, values: Iterable[Value]) -> int:
         bits = 0
         for value in values:
-            bits |= self._sinks[self.tensor(value)] * (not value.meta.stop_gradient)
+            if not (value.meta.stop_gradient or self.tensor(value) in self.spent):
+                bits |= self._sinks[self.tensor(value)]
         return bits
+
+    def is_changed_too_soon(self, storage: Value, reader: Statement) -> bool:
+        """Whether it is written before the last backward pass that can reach the reader."""
+        end: float = math.inf
+        if taker := self._walked_at.get(reader):
+            is_last = tapes.frees_its_tape(taker) or not self.sinks[reader] & self._outside
+            end = self._places[taker] if is_last else end
+        return any(self._places[reader] < place < end for place in self.writes[storage])

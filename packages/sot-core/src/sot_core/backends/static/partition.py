@@ -10,7 +10,9 @@ import paddle
 from sot_core.backends.static import derivatives
 from sot_core.backends.static.programs import can_build
 from sot_core.ops.dtypes import is_floating
-from sot_core.sir.graph import Graph, Statement, Value, leaves, made_dense
+from sot_core.sir import tapes
+from sot_core.sir.aliases import Aliases
+from sot_core.sir.graph import Graph, Statement, Value, leaves
 
 _LARGEST_EXACT_INTEGER = 1 << 24
 
@@ -21,7 +23,15 @@ def partition(graph: Graph) -> list[Graph | Statement]:
     So no hook, unused output or separate backward pass can tell it from its statements.
     """
     written = {value.storage for each in graph.statements for value in each.mutates}
-    shared = _visibly_shared(graph, written)
+    aliases = Aliases(graph.statements)
+    shared = _visibly_shared(graph, written, aliases)
+    # Nothing that these have read is changed before their last backward pass, bar on their tape.
+    freed = {
+        statement
+        for taker, tape in tapes.tapes_in(graph.statements, aliases).items()
+        if tapes.frees_its_tape(taker) and not any(each.mutates for each in tape.statements)
+        for statement in tape.statements
+    }
     pieces: list[Graph | Statement] = []
     run: list[Statement] = []
     has_gradient = False
@@ -45,7 +55,7 @@ def partition(graph: Graph) -> list[Graph | Statement]:
 
     for statement in reversed(graph.statements):
         # For the backward pass eager may keep a copy of an operand, which no later write reaches.
-        may_save = any(
+        may_save = statement not in freed and any(
             value.storage in written and not value.meta.stop_gradient for value in statement.inputs
         )
         is_static = shared.isdisjoint(statement.outputs) and not may_save and _is_exact(statement)
@@ -73,13 +83,13 @@ def _subgraph(whole: Graph, statements: list[Statement], outputs: list[Value]) -
     )
 
 
-def _visibly_shared(graph: Graph, written: set[Value]) -> set[Value]:
+def _visibly_shared(graph: Graph, written: set[Value], aliases: Aliases) -> set[Value]:
     """The views for which a copy cannot stand in, as they escape or their storage is written."""
     # Distinct inputs may overlap.
     if not written.isdisjoint(graph.inputs):
         written = written | {value for value in graph.inputs if isinstance(value, Value)}
     has_opaque = any(each.is_opaque for each in graph.statements)
-    escaping, shared, dense = set(graph.outputs), set(), made_dense(graph)
+    escaping, shared, dense = set(graph.outputs), set(), aliases.made_dense
     for statement in reversed(graph.statements):
         views = [value for value in statement.outputs if value.base is not None]
         is_seen = any(
@@ -93,7 +103,14 @@ def _visibly_shared(graph: Graph, written: set[Value]) -> set[Value]:
 
 
 def _is_exact(statement: Statement) -> bool:
-    if statement.mutates or statement.is_random or statement.is_opaque or "empty" in statement.name:
+    if (
+        statement.mutates
+        or statement.is_random
+        or statement.is_opaque
+        or statement.facts.is_uninitialised
+    ):
+        return False
+    if tapes.takes_gradients(statement):
         return False
     metas = [value.meta for value in (*statement.inputs, *statement.outputs)]
     places = {meta.place for meta in metas}
@@ -108,7 +125,7 @@ def _is_exact(statement: Statement) -> bool:
 def _promotes(statement: Statement) -> bool:
     """Static mode has rules of its own for mixed dtypes, and legacy mode misreports them."""
     dtypes = {value.meta.dtype for value in statement.inputs}
-    is_arithmetic = statement.name.endswith("__") and not statement.name.endswith("item__")
+    is_arithmetic = statement.facts.is_python_operator
     return len(dtypes if is_arithmetic else {*filter(is_floating, dtypes)}) > 1
 
 
@@ -116,6 +133,6 @@ def _may_round_otherwise(statement: Statement, dtypes: set[str]) -> bool:
     """Eager and static operators do not keep the same Python numbers as float32."""
     numbers = [x for x in leaves((statement.args, statement.kwargs)) if type(x) in (int, float)]
     if not dtypes.isdisjoint(("float64", "complex128")):
-        return any(type(number) is float or "div" in statement.name for number in numbers)
+        return any(type(number) is float or statement.facts.divides for number in numbers)
     has_integers = any("int" in dtype for dtype in dtypes)
     return has_integers and any(abs(number) > _LARGEST_EXACT_INTEGER for number in numbers)

@@ -18,5 +18,6 @@ from sot_core.tracer.handlers import (  # noqa: F401
     sequences,
     shortcuts,
     tensors,
+    training,
 )
 from sot_core.tracer.polyfills import builtins, containers, itertools, library, paddle  # noqa: F401

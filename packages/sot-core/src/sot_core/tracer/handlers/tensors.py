@@ -44,7 +44,7 @@ _MEMBERS = vars(paddle.Tensor)
 _SAMPLE = paddle.to_tensor([0], place=paddle.CPUPlace())
 
 
-def _tensor(t: Tracer, value: Value) -> Tensor:
+def dense_tensor(t: Tracer, value: Value) -> Tensor:
     value = t.look(value)
     if not isinstance(value, Tensor) or value.node.meta.place == devices.UNSET:
         raise unsupported("a sparse, distributed or uninitialised tensor")
@@ -53,7 +53,7 @@ def _tensor(t: Tracer, value: Value) -> Tensor:
 
 def _getter(name: str) -> Any:
     def register(get: Any) -> Any:
-        GETTERS[_MEMBERS[name]] = lambda t, owner: get(t, _tensor(t, owner))
+        GETTERS[_MEMBERS[name]] = lambda t, owner: get(t, dense_tensor(t, owner))
         return get
 
     return register
@@ -117,7 +117,7 @@ class _PendingName:
 
 
 def _set_stop_gradient(t: Tracer, owner: Value, flag: Value) -> Outcome:
-    tensor, value = _tensor(t, owner), to_real(t, flag)
+    tensor, value = dense_tensor(t, owner), to_real(t, flag)
     if type(value) is not bool:
         raise unsupported("a stop_gradient that is no bool")
     old = tensor.node
@@ -134,10 +134,7 @@ def _set_stop_gradient(t: Tracer, owner: Value, flag: Value) -> Outcome:
         )
         t.recorder.append(statement, {old: tensor})
         # `x[:]` shares the flag with `x`, so the next segment has to read them all afresh.
-        t.must_end |= any(
-            each.name.endswith("__getitem__") and each.inputs[0].storage is old.storage
-            for each in t.recorder.statements
-        )
+        t.must_end |= old.storage in t.recorder.aliases.subscripted
     return NONE
 
 
@@ -146,7 +143,7 @@ SETTERS[_MEMBERS["stop_gradient"]] = _set_stop_gradient
 
 @handles(*methods((paddle.Tensor,), "__bool__", "__nonzero__"))
 def _truth(t: Tracer, tensor: Value, /) -> Outcome:
-    if t.recorder.known.of(_tensor(t, tensor).node) is None:
+    if t.recorder.known.of(dense_tensor(t, tensor).node) is None:
         raise BreakGraphError(DataDependencyControlFlowBreak("a branch needs a tensor's value"))
     return _READERS["__bool__"](t, tensor)
 
@@ -175,14 +172,14 @@ def _reader(name: str) -> Any:
     method = _MEMBERS[name]
 
     def read(t: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-        node = _tensor(t, tensor).node
+        node = dense_tensor(t, tensor).node
         numbers = t.recorder.known.of(node)
         if numbers is not None and name in _CONVERSIONS and not converts_to_number(node):
             raise unsupported(f"{name} of a tensor with dimensions")
         only = numbers.item() if numbers is not None and numbers.size == 1 else None
         if name in ("__int__", "__index__", "item") and type(hint(only)) is int and not args:
             return number(only)
-        known = t.recorder.contents(_tensor(t, tensor), f"a tensor's {name.strip('_')}")
+        known = t.recorder.contents(dense_tensor(t, tensor), f"a tensor's {name.strip('_')}")
         if args or kwargs or (name not in ("numpy", "tolist") and known.size != 1):
             raise unsupported(f"{name} of this tensor")
         result = method(known)
@@ -203,14 +200,16 @@ for _name_of_reader, _read in _READERS.items():
 
 @handles(_MEMBERS["__len__"])
 def _length(t: Tracer, tensor: Value, /) -> Outcome:
-    shape = _tensor(t, tensor).node.meta.shape
+    shape = dense_tensor(t, tensor).node.meta.shape
     if not shape:
         raise unsupported("the length of a tensor without dimensions")
     return number(shape[0])
 
 
 def _constant_answer(answer: Value, *names: str) -> None:
-    handles(*methods((paddle.Tensor,), *names))(lambda t, tensor: _tensor(t, tensor) and answer)
+    handles(*methods((paddle.Tensor,), *names))(
+        lambda t, tensor: dense_tensor(t, tensor) and answer
+    )
 
 
 _constant_answer(TRUE, "is_dense")
@@ -221,14 +220,14 @@ _constant_answer(
 
 @handles(_MEMBERS["_is_initialized"])
 def _is_initialized(t: Tracer, tensor: Value, /) -> Outcome:
-    if not all(_tensor(t, tensor).node.meta.shape):
+    if not all(dense_tensor(t, tensor).node.meta.shape):
         raise unsupported("whether an empty tensor is initialised")
     return TRUE
 
 
 @handles(_MEMBERS["element_size"])
 def _element_size(t: Tracer, tensor: Value, /) -> Outcome:
-    return Constant(core.size_of_dtype(getattr(paddle, _tensor(t, tensor).node.meta.dtype)))
+    return Constant(core.size_of_dtype(getattr(paddle, dense_tensor(t, tensor).node.meta.dtype)))
 
 
 if SIZE is not list:

@@ -1,0 +1,235 @@
+"""Backward passes, ``grad``, optimizers and schedules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import paddle
+from paddle.base import core
+from paddle.optimizer import lr
+
+from sot_core.ops.rules.optimizers import UPDATES, fill
+from sot_core.sir import leaves
+from sot_core.tracer import calls, gradients
+from sot_core.tracer.attributes import GETTERS, SETTERS
+from sot_core.tracer.containers import items_of
+from sot_core.tracer.frames import Frame
+from sot_core.tracer.gradients import refusal, slot_of
+from sot_core.tracer.handlers.tensors import dense_tensor
+from sot_core.tracer.polyfills import training as polyfills
+from sot_core.tracer.polyfills.paddle import no_context
+from sot_core.tracer.registry import Outcome, handles, methods, stands_for
+from sot_core.tracer.values import (
+    NONE,
+    TRUE,
+    Constant,
+    Symbolic,
+    Tensor,
+    Unread,
+    Value,
+    new_list,
+    new_tuple,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+_MEMBERS = vars(paddle.Tensor)
+_KERNELS = {"sgd_": 2, "momentum_": 3, "adam_": 7, "adamw_": 7, "adamax_": 4, "adagrad_": 3}
+_KERNELS |= {"adadelta_": 4, "rmsprop_": 5, "lamb_": 6}
+"""With the number of their results, which optimizers unpack and drop."""
+
+
+def _flag(t: Tracer, value: Value) -> bool:
+    if t.type_of(value) is not bool:
+        raise unsupported("a flag that is no bool")
+    return t.is_singleton(value, True)
+
+
+def _tensors(t: Tracer, sequence: Value) -> list[Tensor]:
+    if t.type_of(sequence) not in (list, tuple):
+        raise unsupported("tensors that are not in a list")
+    return [dense_tensor(t, item) for item in items_of(t, sequence)]
+
+
+def _seeds(t: Tracer, sequence: Value, count: int) -> list[Tensor | None]:
+    items = items_of(t, sequence) or [NONE] * count
+    return [None if t.is_singleton(item, None) else dense_tensor(t, item) for item in items]
+
+
+def _require_nones(t: Tracer, *values: Value) -> None:
+    if not all(t.is_singleton(value, None) for value in values):
+        raise unsupported("a backward pass that draws its graph")
+
+
+@handles(core.eager.run_backward)
+def _backward(t: Tracer, roots: Value, seeds: Value, retain: Value, /, *more: Value) -> Outcome:
+    _require_nones(t, *more)
+    tensors = _tensors(t, roots)
+    gradients.backward(t, tensors, _seeds(t, seeds, len(tensors)), _flag(t, retain))
+    return NONE
+
+
+@handles(core.eager.run_partial_grad)
+def _grad(t: Tracer, roots: Value, targets: Value, seeds: Value, /, *options: Value) -> Outcome:
+    # Whatever `retain_graph` says, Paddle walks a copy of the nodes and leaves them usable.
+    _, create_graph, _, allow_unused, no_grad_vars, *more = options
+    _require_nones(t, *more)
+    if items_of(t, no_grad_vars):
+        raise refusal("paddle.grad", "it has no_grad_vars")
+    tensors = _tensors(t, roots)
+    found = gradients.grad(
+        t,
+        tensors,
+        _tensors(t, targets),
+        _seeds(t, seeds, len(tensors)),
+        create_graph=_flag(t, create_graph),
+        allows_unused=_flag(t, allow_unused),
+    )
+    return new_list(*(gradient or NONE for gradient in found))
+
+
+@handles(_MEMBERS["_grad_ivar"])
+def _read_grad(t: Tracer, owner: Value, /) -> Outcome:
+    return slot_of(t, dense_tensor(t, owner)).gradient or NONE
+
+
+GETTERS[_MEMBERS["grad"]] = GETTERS[_MEMBERS["grad_"]] = _read_grad
+GETTERS[_MEMBERS["process_mesh"]] = lambda t, owner: dense_tensor(t, owner) and NONE
+stands_for(core.eager.get_all_grads)(polyfills.all_gradients)
+
+
+@handles(_MEMBERS["clear_gradient"])
+def _clear_gradient(t: Tracer, owner: Value, to_zero: Value = TRUE, /) -> Outcome:
+    slot = slot_of(t, dense_tensor(t, owner))
+    if slot.state in (leaves.HOOKED, leaves.DERIVED):
+        raise refusal("clear_gradient", f"the tensor is {slot.state}")
+    slot.zero() if _flag(t, to_zero) else slot.release()
+    return NONE
+
+
+def _set_grad(t: Tracer, owner: Value, gradient: Value) -> Outcome:
+    if not (t.is_singleton(gradient, None) and _grad_can_be_none()):
+        raise unsupported("assigning a gradient")
+    return _clear_gradient(t, owner, Constant(False))
+
+
+@functools.cache
+def _grad_can_be_none() -> bool:
+    tensor = paddle.to_tensor([0.0], place=paddle.CPUPlace(), stop_gradient=False)
+    try:
+        tensor.grad = None
+    except ValueError:
+        return False
+    return True
+
+
+SETTERS[_MEMBERS["grad"]] = _set_grad
+
+
+def _overwriter(name: str) -> None:
+    @handles(_MEMBERS[name])
+    def overwrite(t: Tracer, tensor: Value, source: Value, /, *more: Value) -> Outcome:
+        target = dense_tensor(t, tensor)
+        is_leaf = target.source and slot_of(t, target).state is not leaves.DERIVED
+        if target.node.base or not (is_leaf or target.node.meta.stop_gradient):
+            raise unsupported(f"{name} of a view, or of a tensor with a history")
+        if len(more) != (name == "copy_"):
+            raise unsupported(f"{name} with these arguments")
+        args = target, dense_tensor(t, source), *(Constant(_flag(t, each)) for each in more)
+        t.recorder.update(_MEMBERS[name], *args, name=f"paddle.Tensor.{name}")
+        return NONE
+
+
+_overwriter("copy_")
+_overwriter("set_value")
+
+
+def _kernel(name: str, results: int) -> None:
+    function, path = getattr(paddle._C_ops, name), f"paddle._C_ops.{name}"
+    assert path in UPDATES
+
+    @handles(function)
+    def update(t: Tracer, /, *args: Value) -> Outcome:
+        if not any(frame.is_indivisible for frame in t.frames):
+            raise refusal(path, "it is called outside an optimizer's step")
+        t.recorder.update(function, *args, name=path)
+        return new_tuple(*[NONE] * results)
+
+
+for _name, _results in _KERNELS.items():
+    _kernel(_name, _results)
+
+
+@handles(polyfills.indivisibly)
+def _indivisibly(t: Tracer, function: Value, /, *args: Value) -> Outcome:
+    frame = calls.inline(t, t.pin(t.real_of(function)), args, {})
+    assert isinstance(frame, Frame)
+    frame.is_indivisible = True
+    return frame
+
+
+@handles(polyfills.after_graph)
+def _after_graph(t: Tracer, function: Value, /, *args: Value) -> Outcome:
+    real = t.real_of(function)
+    # An error from the real call would pass the program's handlers by.
+    if any(frame.is_users and frame.place.is_guarded for frame in t.frames):
+        raise refusal(real.__qualname__, "it is inside a `try` or `with`")
+    t.effects.append((real, *args))
+    t.must_end = True
+    return NONE
+
+
+@handles(polyfills.set_rate)
+def _set_rate(t: Tracer, tensor: Value, rate: Value, /) -> Outcome:
+    if t.type_of(rate) not in (int, float):
+        rate = t.call(Constant(float), rate)  # type: ignore[assignment]
+    elif isinstance(rate, Unread) and rate.seen is None:
+        # A symbol from the start, as a schedule may keep its first rate for a long time.
+        rate.seen = Symbolic(t.new_symbol(rate.real, rate.source), rate.source)
+    t.recorder.update(fill, tensor, rate)
+    return NONE
+
+
+def _through(polyfill: Callable[..., Any], functions: list[Any], count: int) -> None:
+    """Registers a polyfill that is given the original, and that many arguments."""
+
+    def handler(original: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+        if len(args) != count or kwargs:
+            raise refusal(original.__qualname__, "it has these arguments")
+        return t.inline(polyfill, Constant(original), *args)
+
+    for function in functions:
+        handles(function)(functools.partial(handler, function))
+
+
+def _classes(module: Any, base: type) -> tuple[type, ...]:
+    found = vars(module).values()
+    return tuple(each for each in found if isinstance(each, type) and issubclass(each, base))
+
+
+_OPTIMIZERS = _classes(paddle.optimizer, paddle.optimizer.Optimizer)
+_OPTIMIZERS = tuple(each for each in _OPTIMIZERS if each is not paddle.optimizer.LBFGS)
+_through(polyfills.step, methods(_OPTIMIZERS, "step"), 1)
+_through(polyfills.minimize, methods(_OPTIMIZERS, "minimize"), 2)
+
+
+def _schedule_step(original: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    """It only computes numbers, which would make each step's trace another one."""
+    if kwargs:
+        raise refusal(original.__qualname__, "it has keyword arguments")
+    return _after_graph(t, Constant(original), *args)
+
+
+for _step in methods(_classes(lr, lr.LRScheduler), "step"):
+    handles(_step)(functools.partial(_schedule_step, _step))
+
+
+@handles(paddle.static.program_guard)
+def _program_guard(t: Tracer, /, *programs: Value) -> Outcome:
+    if not any(frame.is_indivisible for frame in t.frames):
+        raise unsupported("program_guard")
+    return t.inline(no_context)
