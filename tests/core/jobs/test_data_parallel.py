@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import interop_harness
 import numpy as np
 import pytest
 
@@ -40,6 +41,8 @@ def ranks(folder):
         pytest.skip(f"no private network namespace: {probe.stderr.strip()}")
     program = [sys.executable, Path(__file__).with_name("data_parallel_rank.py"), folder]
     variables = {"SOT_CACHE_DIR": str(folder / "cache"), "MIN_GRAPH_SIZE": "0"}
+    paths = [str(Path(interop_harness.__file__).parent), os.environ.get("PYTHONPATH", "")]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with subprocess.Popen(
         [*ISOLATED, LAUNCH, "sh", *program],
         env={**os.environ, **variables},

@@ -31,7 +31,22 @@ def test_gradients_accumulate_across_eager_and_translated_calls(to_zero):
             return norm
 
         translated, seen = jit(differentiate), []
-        for who, *clears in "T00 T00 E00 T01 E00 E01 T00 E00 T10 E00 E01 T01 T01 T00".split():
+        for who, *clears in [
+            "T00",
+            "T00",
+            "E00",
+            "T01",
+            "E00",
+            "E01",
+            "T00",
+            "E00",
+            "T10",
+            "E00",
+            "E01",
+            "T01",
+            "T01",
+            "T00",
+        ]:
             function = translated if who == "T" else differentiate
             seen.append([function(noise(4, 3), *(each == "1" for each in clears)), state_of(model)])
         return seen
@@ -106,7 +121,11 @@ def test_an_update_that_is_written_out_is_compiled_and_counts_its_writes():
         pending = model(noise(5, 3)).sum()
         step(noise(5, 3))
         versions = [param.inplace_version > 0 for param in model.parameters()]
-        return attempt(pending.backward), versions, plain([model.parameters(), teacher.parameters()])
+        return (
+            attempt(pending.backward),
+            versions,
+            plain([model.parameters(), teacher.parameters()]),
+        )
 
     compare(job).assert_whole()
 
@@ -234,7 +253,9 @@ def test_a_step_with_an_operator_that_is_replayed(backend):
 
 
 def classifier():
-    model = nn.Sequential(nn.Linear(3, 4, bias_attr=False), nn.BatchNorm1D(4), nn.Dropout(0.2), nn.Linear(4, 3))
+    model = nn.Sequential(
+        nn.Linear(3, 4, bias_attr=False), nn.BatchNorm1D(4), nn.Dropout(0.2), nn.Linear(4, 3)
+    )
     return model, paddle.optimizer.Momentum(0.1, parameters=model.parameters())
 
 
@@ -328,7 +349,9 @@ def test_grad_with_seeds_unused_inputs_and_intermediate_targets():
             same = x.clone()
             hidden = same.tanh()
             y = hidden * x + same * hidden.exp()
-            found = paddle.grad([y, hidden], [x, same, hidden, unused], [seed, None], allow_unused=True)
+            found = paddle.grad(
+                [y, hidden], [x, same, hidden, unused], [seed, None], allow_unused=True
+            )
             return y.detach(), found, x.grad
 
         return [slopes(noise(4, trainable=True), noise(4, trainable=True), noise(4)) for _ in "ab"]

@@ -78,8 +78,10 @@ class Recorder:
         self.checkpoint: dict[graph.Value, Object] = {}
         """The inputs to put back first: small buffers written before a statement that may fail."""
         self._undoable: dict[graph.Value, Object] = {}
+        self._last_change = 0
+        """The step of the last statement that cannot be undone."""
         self._fresh_start: int | None = None
-        """The step of the first statement after the last that cannot be undone."""
+        """The step of the outermost call that has begun a forward pass since then."""
         self.aliases = Aliases()
         self.slots: dict[Tensor, Slot] = {}
         self.freed: set[Statement] = set()
@@ -220,9 +222,11 @@ class Recorder:
         written = {value.storage for value in statement.mutates} & self.inputs.keys()
         is_shown = statement.is_opaque and not statement.is_fallible
         if is_shown or not all(self._can_undo(statement, value) for value in written):
-            self.can_redo, self._fresh_start = False, None
+            self.can_redo, self._last_change, self._fresh_start = False, self._t.step, None
         elif self._fresh_start is None and self.slots and is_recorded(statement):
-            self._fresh_start = self._t.step - 1
+            calls = [frame.called_at or 0 for frame in self._t.frames]
+            later = [step for step in calls if step >= self._last_change]
+            self._fresh_start = min(later, default=self._t.step - 1)
         self._undoable.update((value, self.inputs[value]) for value in written)
 
     @property

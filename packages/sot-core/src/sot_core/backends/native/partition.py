@@ -85,7 +85,8 @@ class _Cutter:
         self.awaited = {each: taker for taker, tape in inside.items() for each in tape.statements}
         """For each statement on such a tape, the last statement that walks it."""
         self.trains = bool(self.uses.tapes) or any(
-            training.is_update(each) or (not each.grad_enabled and any(map(_is_trained, each.mutates)))
+            training.is_update(each)
+            or (not each.grad_enabled and any(map(_is_trained, each.mutates)))
             for each in graph.statements
         )
         self._open()
