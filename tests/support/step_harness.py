@@ -1,4 +1,4 @@
-"""Runs a training job eagerly and translated, from the same seeds, and compares all that it shows."""
+"""Runs a training job eagerly and translated, from the same seeds, and compares what it shows."""
 
 import numpy as np
 import paddle

@@ -20,7 +20,7 @@ from sot_core.sir.graph import Statement, map_leaves
 from sot_core.tracer import devices
 from sot_core.tracer.saved_tensors import hooks
 from sot_core.tracer.values import NONE, Constant, Tensor
-from sot_guards import Source, holds
+from sot_guards import Source, is_same
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -122,7 +122,7 @@ def _state(t: Tracer, tensor: Tensor) -> str:
         raise refusal("autograd", "this build of Paddle hides the hooks of its tensors")
     label = f"what {tensor.source} is to autograd"
     state = leaves.state_of(tensor.real)
-    t.guards.append(holds("{} is {}", tensor.source.apply(leaves.state_of, label=label), state))
+    t.guards.append(is_same(tensor.source.apply(leaves.state_of, label=label), state))
     return state
 
 
@@ -163,7 +163,7 @@ def grad(
 
 
 def _nodes(tensors: Sequence[Tensor | None]) -> list[graph.Value | None]:
-    return [tensor and tensor.node for tensor in tensors]
+    return [tensor.node if tensor else None for tensor in tensors]
 
 
 def _tape(

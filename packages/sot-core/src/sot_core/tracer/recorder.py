@@ -38,7 +38,7 @@ from sot_core.tracer.containers import (
 )
 from sot_core.tracer.folding import to_real, to_value
 from sot_core.tracer.values import Object, Symbolic, Tensor, Value, number
-from sot_guards import Source, holds
+from sot_guards import Source, holds, is_equal
 
 if TYPE_CHECKING:
     from sot_core.tracer.gradients import Slot
@@ -119,16 +119,15 @@ class Recorder:
             for part, size in zip(sources, shape)
         ]
         if not any(changing):
-            expected = tuple(shape) if type(shape) is tuple else list(shape)
-            t.guards.append(holds("{} == {}", source, expected))
+            t.guards.append(is_equal(source, shape))
             return tuple(shape)
-        t.guards.append(holds("len({}) == {}", source, len(shape)))
+        t.guards.append(is_equal(source.length(), len(shape)))
         return tuple(map(self._open_size, shape, sources, changing))
 
     def _open_size(self, size: int, source: Source, is_changing: bool) -> Size:
         t = self._t
         if not is_changing:
-            t.guards.append(holds("{} == {}", source, size))
+            t.guards.append(is_equal(source, size))
             return size
         # Sizes that are equal now most likely belong together, and one symbol fuses better.
         if size in self._sizes:

@@ -117,6 +117,8 @@ class _Cutter:
             self._require_steady_sources(statement)
             lowered = self._lower(statement, nodes)
             self._require_unseen_changes(statement, lowered, place)
+            if any(self.uses.last[value] >= 0 for value in lowered.scratch):
+                raise Unlowerable("a kernel's working state is used")
         except Unlowerable as reason:
             self.reasons[statement] = str(reason)
             if not self._may_overtake(statement):
