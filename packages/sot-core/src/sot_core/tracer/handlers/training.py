@@ -166,7 +166,10 @@ for _name, _results in _KERNELS.items():
 
 @handles(polyfills.indivisibly)
 def _indivisibly(t: Tracer, function: Value, /, *args: Value) -> Outcome:
-    frame = calls.inline(t, t.pin(t.real_of(function)), args, {})
+    original = t.pin(t.real_of(function))
+    frame = calls.inline(t, original, args, {})
+    # Or its next call would be inlined too, and pass its handler by.
+    del t.callees[original]
     assert isinstance(frame, Frame)
     frame.is_indivisible = True
     return frame
