@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,15 @@ _SPELLINGS = {
 def dtype_name(dtype: Any) -> str:
     """The name of a dtype in any of the forms that Paddle accepts."""
     if isinstance(dtype, (core.DataType, core.VarDesc.VarType)):
-        name: str = dtype.name.lower()
-        return _SPELLINGS.get(name, name)
+        return _name_of_member(dtype)
     name = dtype if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype).name
     return "bfloat16" if name == "uint16" else name
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _name_of_member(dtype: Any) -> str:
+    name: str = dtype.name.lower()
+    return _SPELLINGS.get(name, name)
 
 
 def is_floating(dtype: str) -> bool:

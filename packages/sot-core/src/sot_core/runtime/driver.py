@@ -39,7 +39,7 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if entry is None:
         if function.__code__.co_flags & _SUSPENDS:
             return _with_callees_translated(context, function(*args, **kwargs))
-        if handler_of(function):
+        if handler_of(function) or handler_of(function.__code__):
             return call(context, call_root, (function, args, kwargs), {})
         entry = context.entry(function)
     if kwargs or len(args) != entry.plain_count:

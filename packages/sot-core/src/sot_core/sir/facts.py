@@ -94,7 +94,7 @@ TABLE = {
         randint_like shard_index scatter_add scatter_reduce select_scatter slice_scatter cross
         masked_scatter cosine_embedding_loss multi_margin_loss hsigmoid_loss dice_loss
         adaptive_log_softmax_with_loss softmax_with_cross_entropy npair_loss edit_distance
-        send_uv""",
+        send_uv nll_loss put_along_axis take_along_axis index_add index_put embedding""",
     "takes_any_number": f"""{_ARITHMETIC} scale full full_like new_full fill to_tensor clip clamp
         arange linspace slice strided_slice narrow roll tril triu pad leaky_relu nan_to_num""",
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -183,17 +183,21 @@ class Graph:
         return "\n".join([*lines, f"    return {', '.join(map(repr, self.outputs))}".rstrip()])
 
 
-def leaves(structure: Any) -> Iterator[Any]:
+def leaves(structure: Any) -> list[Any]:
     """Everything inside nested lists, tuples, dicts and slices."""
-    if isinstance(structure, (list, tuple)):
-        for item in structure:
-            yield from leaves(item)
-    elif isinstance(structure, dict):
-        yield from leaves(list(structure.values()))
-    elif isinstance(structure, slice):
-        yield from leaves((structure.start, structure.stop, structure.step))
-    else:
-        yield structure
+    found: list[Any] = []
+    _collect((structure,), found)
+    return found
+
+
+def _collect(items: Iterable[Any], found: list[Any]) -> None:
+    for item in items:
+        if not isinstance(item, (list, tuple, dict, slice)):
+            found.append(item)
+        elif isinstance(item, slice):
+            _collect((item.start, item.stop, item.step), found)
+        else:
+            _collect(item.values() if isinstance(item, dict) else item, found)
 
 
 def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:

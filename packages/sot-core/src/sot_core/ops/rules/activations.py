@@ -169,7 +169,8 @@ def softmax(x: Node, axis: int = -1, dtype: Any = None) -> Node:
     evens_masked_rows = is_vectorised and quirks.softmax_evens_masked_rows()
     powers = call("exp", _shifted(x, axis, evens_masked_rows=evens_masked_rows))
     y = powers * (1 / reduce("sum", powers, [axis]))
-    return with_gradient(y, [x], lambda g: [(g - reduce("sum", g * y, [axis])) * y], softmax=axis)
+    marks = {"softmax": axis, "evens_masked_rows": evens_masked_rows}
+    return with_gradient(y, [x], lambda g: [(g - reduce("sum", g * y, [axis])) * y], **marks)
 
 
 lowers("softmax")(lambda x, axis, dtype=None: softmax(x, axis, dtype))

@@ -88,6 +88,8 @@ _REORDERED: dict[str, Rule] = {
     ),
     "take_along_axis": lambda x, index, axis: indexing.take_along_axis(x, index, axis, False),
     "pad": lambda x, widths, value: rearranging.pad(x, widths, value=value),
+    "index_add": lambda x, index, value, axis: indexing.index_add(x, index, axis, value),
+    "kldiv_loss": losses.kl_div,
     "pad3d": rearranging.pad,
     "prod": lambda x, axis, keepdim, is_all: reductions.prod(x, None if is_all else axis, keepdim),
     "logsumexp": lambda x, axis, keepdim, is_all: reductions.logsumexp(

@@ -14,6 +14,9 @@ from sot_core.ops.rules.arguments import positions
 from sot_core.ops.rules.rearranging import repeat_axis
 from sot_core.ops.rules.table import lowers
 
+_HIDDEN = -1e4
+"""What Paddle adds to the scores of the future, under ``is_causal``."""
+
 
 @lowers("matmul mm bmm mv linalg.matmul Tensor.__matmul__")
 def matmul(x: Node, y: Node, transpose_x: bool = False, transpose_y: bool = False) -> Node:
@@ -130,7 +133,8 @@ def attention(
         if q.dtype == "float32" and not is_dropping:
             return permute(ir.attention(q, k, v, None, scale, True)[0], [0, 2, 1, 3])
         square = [q.shape[2]] * 2
-        attn_mask = positions(square, 1) <= positions(square, 0)
+        is_future = positions(square, 1) > positions(square, 0)
+        attn_mask = where(is_future, ir.constant(_HIDDEN, q.dtype), 0)
     scores = q @ swap_last(k) * scale
     if attn_mask is not None:
         if attn_mask.dtype == "bool":

@@ -6,16 +6,17 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from paddle.base import core, framework
 
 from sot_compiler.ir import DTYPES, Node, Shape, Unlowerable, placeholder, require
-from sot_compiler.ir.symbols import hint
+from sot_compiler.ir.symbols import Expr, assume, hint, recording, symbols_in
 from sot_core.errors import BreakGraphError
 from sot_core.ops.binding import RuleFault
 from sot_core.ops.dtypes import default_float, is_floating
 from sot_core.ops.lowering import apply_rule
+from sot_core.ops.rules import rule_for
 from sot_core.ops.shapes.probe import Observation, Returned, distinct_inputs, probe, with_numbers
 from sot_core.reasons import DataDependencyDynamicShapeBreak
 from sot_core.signals import is_from_signal
@@ -29,7 +30,8 @@ _MOST_CACHED = 1 << 13
 Operands = Callable[[], Sequence[Any]]
 """Gives a call's real tensors, as ordered by ``distinct_inputs``. It costs, so it is asked late."""
 
-_observations: dict[Hashable, Observation] = {}
+_T = TypeVar("_T")
+_observations: dict[Hashable, Any] = {}
 
 
 class Shapes(NamedTuple):
@@ -43,6 +45,24 @@ class Shapes(NamedTuple):
 
 def rule_shapes(call: Statement) -> Shapes:
     """Raises ``Unlowerable``. A placeholder is named by its place in ``distinct_inputs``."""
+    shapes, assumed = _cached(_apply_rule, call)
+    for condition in assumed:
+        assume(condition)
+    return shapes
+
+
+def _apply_rule(call: Statement) -> tuple[Shapes, list[Expr]]:
+    assumed: dict[str, Expr] = {}
+    try:
+        with recording() as assumed:
+            return _shapes_by_rule(call), list(assumed.values())
+    except Unlowerable:
+        for condition in assumed.values():
+            assume(condition)
+        raise
+
+
+def _shapes_by_rule(call: Statement) -> Shapes:
     nodes = {}
     for index, value in enumerate(distinct_inputs(call)):
         require(value.meta.place != "numpy", "rules take no arrays")
@@ -159,15 +179,13 @@ def data_dependent(call: Statement, cause: str) -> BreakGraphError:
     return BreakGraphError(DataDependencyDynamicShapeBreak(message))
 
 
-def _cached(
-    compute: Callable[[Statement], Observation], call: Statement, *more: Hashable
-) -> Observation:
+def _cached(compute: Callable[[Statement], _T], call: Statement, *more: Hashable) -> _T:
     # Under autocast, dtypes depend on lists of operators that the user can change.
     if core._get_amp_attrs()._amp_level != core.AmpLevel.O0:
         return compute(call)
     arguments = _signature((call.args, call.kwargs), {})
     modes = call.grad_enabled, default_float(), _place_name()
-    key = compute.__code__, call.function, modes, arguments, more
+    key = compute.__code__, call.function, rule_for(call.name), modes, arguments, more
     try:
         return _observations[key]
     except (TypeError, KeyError) as error:
@@ -187,7 +205,10 @@ def _place_name() -> str:
 
 def _signature(item: Any, numbers: dict[Value, int]) -> Any:
     if isinstance(item, Value):
-        return numbers.setdefault(item, len(numbers)), item.meta
+        shape, *rest = item.meta
+        return numbers.setdefault(item, len(numbers)), _signature(shape, numbers), *rest
+    if isinstance(item, Expr):
+        return item.text, *[(repr(each.hint), each.minimum) for each in symbols_in(item)]
     if isinstance(item, (list, tuple)):
         return type(item), *[_signature(part, numbers) for part in item]
     if isinstance(item, dict):

@@ -15,6 +15,7 @@ from sot_core.tracer.handlers import (  # noqa: F401
     numbers,
     operators,
     process,
+    saved,
     sequences,
     shortcuts,
     tensors,

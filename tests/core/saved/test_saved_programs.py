@@ -1,0 +1,135 @@
+"""Layers from ``paddle.jit.load``, translated, against Paddle's own run of their programs."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+from paddle.static import InputSpec
+
+import sot_core
+from sot_core import events
+from sot_core.saved import writer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Reader(nn.Layer):
+    """Much of what a text recogniser does, with sizes that come from its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = (
+            nn.Conv2D(3, 4, 3, 1, 1),
+            nn.BatchNorm2D(4),
+            nn.Linear(2, 5),
+        )
+        self.register_buffer("gain", paddle.to_tensor([1.5]))
+
+    def forward(self, x):
+        y = F.max_pool2d(F.hardswish(self.norm(self.conv(x))), 2) * self.gain
+        y = F.dropout(F.interpolate(y, paddle.shape(x)[2:]), 0.3, training=self.training)
+        left, right = y.split(2, 1)
+        before = left.reshape([0, 2, -1])
+        left[:, 0] = 2.0  # In a program, this does not reach `before`.
+        columns = (left + right).mean(2).transpose([0, 2, 1])
+        scores = F.softmax(self.head(F.layer_norm(columns, [2], epsilon=1e-3) + columns))
+        return scores, scores.argmax(2), before.sum(2) + paddle.to_tensor([1.0, 2.0])
+
+
+class Doubler(nn.Layer):
+    def forward(self, x, limit):
+        y = x.abs() * 2 + 1
+        if x.sum() > 0:
+            y = y * 3 + x.abs()
+        while y.sum() < limit:
+            y = y * 2 + 1
+        return y
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save_and_load(layer, *specs):
+        layer.eval()
+        specs = [each if isinstance(each, InputSpec) else InputSpec(each) for each in specs]
+        static = paddle.jit.to_static(layer, input_spec=specs, full_graph=True)
+        paddle.jit.save(static, str(tmp_path / "net"))
+        return paddle.jit.load(str(tmp_path / "net"))
+
+    sot_core.reset()
+    with sot_core.min_graph_size_guard(0):
+        yield save_and_load
+
+
+def assert_same(found, wanted):
+    assert type(found) is type(wanted)
+    for ours, theirs in zip(*map(paddle.utils.flatten, (found, wanted))):
+        assert (ours.dtype, ours.stop_gradient) == (theirs.dtype, theirs.stop_gradient)
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-3, 1e-4, strict=True)
+
+
+def reasons_while(run):
+    seen = []
+    with events.listen(lambda event: isinstance(event, events.Broke) and seen.append(event)):
+        run()
+    return " ".join(str(event.reason) for event in seen)
+
+
+def test_a_saved_model_is_compiled_with_its_free_axes_as_symbols(saved):
+    loaded = saved(Reader(), [None, 3, 4, None])
+    fast = sot_core.symbolic_translate(loaded, wait=True)
+    for batch, width in [(2, 6), (3, 10), (5, 14), (4, 8)]:
+        x = paddle.randn([batch, 3, 4, width])
+        assert_same(fast(x), loaded(x))
+    stats = sot_core.stats()
+    assert (stats.translations, stats.breaks, stats.fallbacks, stats.demotions) == (2, 0, 0, 0)
+    assert stats.native_ops > 0.85 * stats.ops > 40
+
+
+@pytest.mark.once
+def test_it_takes_arrays_reads_new_weights_and_joins_a_callers_graph(saved):
+    loaded = saved(nn.Sequential(nn.Linear(3, 2), nn.Tanh()), [None, 3])
+    fast = sot_core.symbolic_translate(lambda x: loaded(x) * 2, wait=True)
+    array = np.ones([2, 3], "float32")
+    for _ in range(3):
+        loaded.set_state_dict({key: each + 0.25 for key, each in loaded.state_dict().items()})
+        assert_same(fast(array), loaded(array) * 2)
+    stats = sot_core.stats()
+    assert (stats.graphs, stats.breaks) == (1, 0) and stats.native_ops >= 4
+
+
+def test_branches_and_loops_follow_the_values(saved):
+    loaded = saved(Doubler(), [None], [1])
+    fast = sot_core.symbolic_translate(loaded, wait=True)
+    for first, limit in [(1.0, 0.0), (-9.0, 100.0), (1.0, 500.0)]:
+        inputs = paddle.to_tensor([first, 2.0]), paddle.to_tensor([limit])
+        assert_same(fast(*inputs), loaded(*inputs))
+    assert sot_core.stats().native_ops > 10
+
+
+@pytest.mark.once
+def test_in_training_mode_paddle_runs_the_program(saved):
+    loaded = saved(nn.Sequential(nn.Linear(3, 2), nn.Tanh()), [None, 3])
+    fast, x = sot_core.symbolic_translate(loaded, wait=True), paddle.ones([2, 3])
+    fast(x)
+    fast.train()
+    assert "training mode" in reasons_while(lambda: assert_same(fast(x), loaded(x)))
+
+
+@pytest.mark.once
+def test_an_operator_without_an_eager_form_leaves_the_program_to_paddle(saved, monkeypatch):
+    monkeypatch.delitem(writer._SPECIAL, "while")
+    loaded = saved(Doubler(), [None], [1])
+    fast, inputs = sot_core.symbolic_translate(loaded), (paddle.ones([2]), paddle.full([1], 50.0))
+    assert "pd_op.while" in reasons_while(lambda: assert_same(fast(*inputs), loaded(*inputs)))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("inputs", [[paddle.ones([2, 4])], ["text"]], ids=["size", "type"])
+def test_a_bad_input_raises_paddles_own_error(saved, inputs):
+    loaded = saved(nn.Sequential(nn.Linear(3, 2), nn.Tanh()), [None, 3])
+    with pytest.raises((ValueError, TypeError)) as eagers:
+        loaded(*inputs)
+    with pytest.raises(eagers.type) as ours:
+        sot_core.symbolic_translate(loaded)(*inputs)
+    assert str(ours.value) == str(eagers.value)
