@@ -32,6 +32,7 @@ from sot_compiler.kernels.conv.calls import (
     conv_input_grad,
     conv_weight_grad,
     packed_conv,
+    sliding_conv,
 )
 from sot_compiler.kernels.gemm.calls import matmul
 from sot_compiler.kernels.gemm.packed import BLOCK_WORDS, packed_matmul, packed_shape
@@ -110,6 +111,8 @@ def conv_work(direction: str, sizes: Sequence[int], new: Memory) -> Work:
     }[direction]
     window = Window((stride, stride), (size // 2, size // 2))
     count = batch * out_side**2 * math.prod(weight.shape)
+    if direction == "y" and groups == inputs == outputs and out_side >= 7:
+        return sliding_conv(y, x, (size, size), window, NO_EPILOGUE, weight.pointer, False), count
     return function("float32", *operands, window, groups, winograd=True), count
 
 

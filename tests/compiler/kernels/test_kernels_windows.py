@@ -13,6 +13,7 @@ from sot_compiler.kernels.conv.calls import (
     conv_input_grad,
     conv_weight_grad,
     packed_conv,
+    sliding_conv,
 )
 from sot_compiler.kernels.gemm.packed import pack, packed_shape
 from sot_compiler.kernels.pool.calls import pool, pool_grad
@@ -190,6 +191,31 @@ def test_convolutions_with_packed_filters_match_numpy(symbolic):
         for case in (*WINOGRAD, Conv((1, 24, 30, 41), 40), Conv((1, 256, 12, 12), 16)):
             add_packed_conv(program, case, next(epilogues), winograd=True)
         add_packed_conv(program, WINOGRAD[0], "bias", spoiled, winograd=True)
+    program.check()
+
+
+@pytest.mark.parametrize(
+    ("size", "stride"), [(3, 1), (5, 2), pytest.param(7, 1, marks=pytest.mark.slow)]
+)
+def test_sliding_depthwise_convolutions_match_numpy(size, stride):
+    program, epilogues = Program(symbolic=stride == 2), itertools.cycle(EPILOGUES)
+    shapes = [(2, 77, 9, 28), (1, 16, 3, 31), (1, 5, 8, 7), (1, 32, 7, 13), (0, 8, 7, 7)]
+    for shape, padding, is_packed in itertools.product(shapes, (0, size // 2, size), (False, True)):
+        if shape[2] + 2 * padding < size:
+            continue
+        channels, window = shape[1], Window((stride, stride), (padding, padding))
+        case = Conv(shape, channels, (size, size), window.stride, window.padding, groups=channels)
+        x, weight = channels_last(program.normal(shape)), program.normal((channels, 1, size, size))
+        want, filters = reference(case, x, weight, np.zeros)[0], program.pointer(weight)
+        if is_packed:
+            matrix = program.operand(weight.reshape(channels, -1).T)
+            filters = program.pointer(program.output(packed_shape("float32", size**2, channels)))
+            program.add(pack("float32", filters, matrix))
+        out = program.image(want.shape)
+        epilogue, apply = program.epilogue(next(epilogues).split(), out, 1)
+        images = map(program.operand, (out, x))
+        program.add(sliding_conv(*images, case.size, window, epilogue, filters, is_packed))
+        program.expect((case, is_packed), out, apply(want))
     program.check()
 
 

@@ -94,6 +94,7 @@ typedef struct {
     int64_t b_panel; /* For tile.c: if not 0, b is packed in panels that lie this far apart. */
     sot_ahead *ahead; /* For tile.c: given if the product is too large for the caches. */
     int accumulates;  /* For tile.c: the sums go on from what c holds. */
+    int streams;      /* For tile.c: b is read along its rows, which needs no fetching. */
     int64_t run;      /* For packed.c: each of a.columns starts so many neighbouring columns. */
 } sot_product;
 
@@ -156,7 +157,7 @@ typedef struct {
     } x_stride; /* y is dense and channels-last, and so is x when it is written. */
     sot_epilogue epilogue;
     int (*narrow_groups)(const void *groups); /* groups.c, if it suits groups that fit a vector. */
-    const void *transformed;                  /* For packed_winograd.c: the filters' planes. */
+    const void *transformed;                  /* For packed_winograd.c and sliding.c. */
 } sot_conv;
 
 enum sot_pool_kind { SOT_POOL_MAX, SOT_POOL_SUM };

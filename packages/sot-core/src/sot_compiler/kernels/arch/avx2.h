@@ -20,9 +20,7 @@ SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return __builtin_ia32_vfmaddpd256(a, b,
 #endif
 
 SOT_INLINE vi vi_dot_pairs(vi sum, vi a, vi b, const int extended) {
-    sum += vi_multiply_pairs(a, b);
-    SOT_OPAQUE(sum); /* Or the compiler adds the products in a tree, and runs out of registers. */
-    return sum;
+    return vi_add_products_of_pairs(sum, a, b);
 }
 
 #define SOT_MAY_HAVE_EXTENSION 0

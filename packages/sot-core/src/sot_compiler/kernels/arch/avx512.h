@@ -22,11 +22,8 @@ SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return __builtin_ia32_vfmaddpd512_mask(
 #endif
 
 SOT_INLINE vi vi_dot_pairs(vi sum, vi a, vi b, const int extended) {
-    if (extended)
-        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    else
-        sum += vi_multiply_pairs(a, b);
-    SOT_OPAQUE(sum); /* Or the compiler adds the products in a tree, and runs out of registers. */
+    if (!extended) return vi_add_products_of_pairs(sum, a, b);
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
 

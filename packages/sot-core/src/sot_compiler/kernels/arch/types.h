@@ -11,7 +11,7 @@
 #if defined(__clang__)
 #define SOT_UNROLL _Pragma("clang loop unroll(full)")
 #else
-#define SOT_UNROLL _Pragma("GCC unroll 16")
+#define SOT_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 #define VF (SOT_VECTOR_BYTES / 4)

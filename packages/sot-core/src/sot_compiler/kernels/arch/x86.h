@@ -22,9 +22,17 @@ SOT_DEFINE_BINARY(vf, max, "vmaxps")
 SOT_DEFINE_BINARY(vd, max, "vmaxpd")
 SOT_DEFINE_BINARY(vf, min, "vminps")
 SOT_DEFINE_BINARY(vd, min, "vminpd")
-SOT_DEFINE_BINARY(vi, multiply_pairs, "vpmaddwd")
 SOT_DEFINE_UNARY(vf, sqrt, "vsqrtps")
 SOT_DEFINE_UNARY(vd, sqrt, "vsqrtpd")
+
+/* In one statement, or the compiler keeps many products at once, and runs out of registers. */
+SOT_INLINE vi vi_add_products_of_pairs(vi sum, vi a, vi b) {
+    vi products;
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(a), "v"(b));
+    return sum;
+}
 
 #if defined(__has_builtin)
 #if __has_builtin(__builtin_elementwise_fma) /* From clang 22 on, there is no other. */

@@ -6,6 +6,7 @@ import functools
 
 from sot_compiler import ir
 from sot_compiler.ir import Node, sizes_of
+from sot_compiler.ir.symbols import surely
 from sot_compiler.kernels.calls import Code
 from sot_compiler.kernels.conv import calls
 from sot_compiler.kernels.gemm import pack
@@ -13,10 +14,10 @@ from sot_compiler.kernels.record import Kernel, Site, channels_last, picture, ro
 from sot_compiler.schedule.indexing import CHANNELS_LAST
 
 _POINTS = (0.625, -0.625, 1.5, -1.5)  # As in winograd.h.
-_TILE = 4
-# Transformed filters are four times as large. Fewer tiles than this would wait for them.
-_FEW_TILES = 6
+# Transformed filters are four times as large. Fewer pixels than this would wait for them.
+_FEW_PIXELS = 40
 _WINOGRAD_CHANNELS = 16
+_SLIDING_TILE = 7
 
 
 def window_of(node: Node) -> calls.Window:
@@ -45,6 +46,25 @@ def _packed(site: Site) -> Code:
     return calls.packed_conv(site.results[0], x, *how, *(each.pointer for each in weights))
 
 
+def _sliding(site: Site) -> Code:
+    node, (x, filters) = site.node, site.inputs
+    how = size_of(node), window_of(node), site.epilogue
+    return calls.sliding_conv(site.results[0], x, *how, filters.pointer, "packed_for" in node.attrs)
+
+
+def _slides(node: Node) -> bool:
+    groups = int(node.attrs["groups"])
+    if (
+        node.dtype != "float32"
+        or groups == 1
+        or not groups == node.shape[1] == node.inputs[0].shape[1]
+    ):
+        return False
+    return calls.slides(size_of(node), window_of(node)) and not surely(
+        node.shape[3] < _SLIDING_TILE
+    )
+
+
 def _is_ungrouped(node: Node) -> bool:
     return int(node.attrs["groups"]) == 1
 
@@ -53,17 +73,12 @@ def _suits_winograd(node: Node) -> bool:
     window, (filters, channels, *_) = window_of(node), sizes_of(node.inputs[1])
     is_plain = (*size_of(node), *window.stride, *window.dilation) == (3, 3, 1, 1, 1, 1)
     is_wide = min(filters, channels) >= _WINOGRAD_CHANNELS and not filters % 8 + channels % 8
-    return node.attrs.get("winograd", False) and is_plain and is_wide
-
-
-def _has_few_tiles(node: Node) -> bool:
-    batch, _, height, width = sizes_of(node)
-    return batch * -(-height // _TILE) * -(-width // _TILE) < _FEW_TILES
+    is_large = not surely(node.shape[0] * node.shape[2] * node.shape[3] < _FEW_PIXELS)
+    return node.attrs.get("winograd", False) and is_plain and is_wide and is_large
 
 
 def _gains_by_packing(node: Node) -> bool:
-    is_left_to_winograd = _suits_winograd(node) and _has_few_tiles(node)
-    return node.dtype == "float32" and _is_ungrouped(node) and not is_left_to_winograd
+    return node.dtype == "float32" and _is_ungrouped(node)
 
 
 def _pack_filters(node: Node) -> list[Node]:
@@ -100,6 +115,15 @@ KERNELS = (
         applies=_gains_by_packing,
         pack=_pack_filters,
     ),
+    _writes_image(
+        "packed_sliding",
+        "conv",
+        _sliding,
+        (channels_last, row_major),
+        applies=_slides,
+        pack=_pack_filters,
+    ),
+    _writes_image("sliding", "conv", _sliding, (channels_last, row_major), applies=_slides),
     _writes_image("conv", "conv", _unpacked, (picture, row_major), applies=_is_ungrouped),
     _writes_image("grouped_conv", "conv", _unpacked, (channels_last, row_major)),
     _writes_image("conv_input_grad", "conv_input_grad", _unpacked, (channels_last, row_major)),

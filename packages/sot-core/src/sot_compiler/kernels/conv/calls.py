@@ -130,6 +130,28 @@ def packed_conv(
     return how.if_dense(product, general)
 
 
+def slides(size: tuple[int, int], window: Window) -> bool:
+    """Whether ``sliding_conv`` has a variant for the window."""
+    is_usual = size in ((3, 3), (5, 5), (7, 7)) and window.stride in ((1, 1), (2, 2))
+    return is_usual and window.dilation == (1, 1)
+
+
+def sliding_conv(
+    out: Operand,
+    x: Operand,
+    size: tuple[int, int],
+    window: Window,
+    epilogue: Epilogue,
+    filters: str,
+    is_packed: bool,
+) -> Code:
+    """Depthwise, in float32. ``filters`` points to OIHW, or to the packed matrix [tap, channel]."""
+    how = _Convolution("float32", x, Operand(filters, (x.shape[1], 1, *size), ()), out, window, 1)
+    variants = f"size{size[0]}", f"stride{window.stride[0]}"
+    fields = how.fields(epilogue) | {"transformed": filters if is_packed else None}
+    return call(typed("conv/sliding", "float32", variants=variants), "sot_conv", fields)
+
+
 @dataclass(frozen=True)
 class _Convolution:
     """``y = conv(x, weight)``, whichever of the three is being computed from the other two."""

@@ -6,7 +6,7 @@
 #include "gemm/packed.h"
 
 /* A pass over all the filters should serve enough tiles that it does not wait for memory. */
-enum { SOME_TILES = 18, MANY_TILES = 36 };
+enum { FEW_TILES = 11, SOME_TILES = 18, MANY_TILES = 36 };
 
 static planes allocate_rows(enum sot_slot slot, int64_t tiles, int64_t channels) {
     /* Rows a multiple of 1024 bytes apart would all fall in the same few sets of the cache. */
@@ -53,7 +53,7 @@ static void compute_blocks(void *context, int64_t begin, int64_t end) {
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
     job j = job_of(c);
-    if (!gains(&j, 2)) return KERNEL(packed_conv)(c);
+    if (!gains(&j, max(j.tiles, FEW_TILES))) return KERNEL(packed_conv)(c);
     const int64_t largest = j.in.channels * j.out.channels <= 64 * 64 ? SOME_TILES : MANY_TILES;
     int64_t blocks = max((j.tiles + largest / 2) / largest, 1);
     if (blocks > 1) blocks = round_up(blocks, sot_threads());

@@ -15,6 +15,15 @@ typedef struct {
     int64_t top, left;
 } padding;
 
+/* A row of pixels, from planes. */
+static void interleave(real *out, int64_t step, const real *in, const view *from, int64_t width) {
+    const int64_t plane = from->channel, column = from->column, channels = from->channels;
+    for (; channels == 3 && width; width--, in += column, out += step)
+        out[0] = in[0], out[1] = in[plane], out[2] = in[2 * plane];
+    for (; width; width--, in += column, out += step)
+        for (int64_t k = 0; k < channels; k++) out[k] = in[k * plane];
+}
+
 static void pad_rows(void *context, int64_t begin, int64_t end) {
     const padding *p = context;
     const view from = p->from, to = p->to;
@@ -33,9 +42,7 @@ static void pad_rows(void *context, int64_t begin, int64_t end) {
             clear_run(out, p->left * to.column);
             out += p->left * to.column;
             if (planes == 1 && from.channel != 1)
-                for (int64_t k = 0; k < to.channels; k++)
-                    for (int64_t j = 0; j < width; j++)
-                        out[j * to.column + k] = in[j * from.column + k * from.channel];
+                interleave(out, to.column, in, &from, width);
             else if (from.column == to.column && to.column == to.channels / planes)
                 copy_run(out, in, width * to.column);
             else

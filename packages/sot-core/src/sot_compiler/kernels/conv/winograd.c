@@ -232,7 +232,7 @@ static void spread_gradients(void *context, int64_t begin, int64_t end) {
     const int64_t plane = b->out.plane;
     for (int64_t tile = begin; tile < end; tile++) {
         int64_t offsets[TILE * TILE];
-        locate(offsets, b->job, &y, b->first + tile, TILE);
+        locate(offsets, &y, corner_of(b->job, &y, b->first + tile), TILE);
         for (int64_t first = 0; first < y.channels; first += PANEL) {
             const real *pixels[TILE * TILE];
             point_at(pixels, offsets, TILE * TILE, y.data + first);
@@ -321,7 +321,7 @@ static void compute(job *j) {
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
     job j = job_of(c);
-    if (!gains(&j, 5)) return DIRECT(c);
+    if (!gains(&j, j.tiles + 5)) return DIRECT(c);
     compute(&j);
     return j.failed || !j.not_finite ? j.failed : DIRECT(c);
 }

@@ -47,16 +47,29 @@ SOT_INLINE planes allocate_planes(enum sot_slot slot, int64_t tiles, int64_t cha
                     plane, width};
 }
 
-/* The offset of each pixel of a tile's square, or -1 where it lies outside the image. */
-NOINLINE void locate(int64_t *offsets, const job *j, const view *x, int64_t tile, int size) {
-    const int64_t image = tile / (j->across * j->down) * x->image;
-    const int64_t top = tile / j->across % j->down * TILE - x->top;
-    const int64_t left = tile % j->across * TILE - x->left;
-    for (int64_t row = top; row < top + size; row++)
-        for (int64_t column = left; column < left + size; column++) {
-            int inside =
-                (uint64_t)row < (uint64_t)x->height && (uint64_t)column < (uint64_t)x->width;
-            *offsets++ = inside ? image + row * x->row + column * x->column : -1;
+/* Where a tile's square of pixels starts. */
+typedef struct {
+    int64_t top, left, offset;
+} corner;
+
+SOT_INLINE corner corner_of(const job *j, const view *x, int64_t tile) {
+    const int64_t row = tile / j->across, image = row / j->down;
+    const int64_t top = (row - image * j->down) * TILE - x->top;
+    const int64_t left = (tile - row * j->across) * TILE - x->left;
+    return (corner){top, left, image * x->image + top * x->row + left * x->column};
+}
+
+SOT_INLINE int is_inside(const view *x, corner at, int size) {
+    return at.top >= 0 && at.left >= 0 && at.top + size <= x->height && at.left + size <= x->width;
+}
+
+/* The offset of each pixel of a square, or -1 where it lies outside the image. */
+NOINLINE void locate(int64_t *offsets, const view *x, corner at, int size) {
+    for (int64_t i = 0; i < size; i++)
+        for (int64_t j = 0; j < size; j++) {
+            const uint64_t row = at.top + i, column = at.left + j;
+            const int inside = row < (uint64_t)x->height && column < (uint64_t)x->width;
+            *offsets++ = inside ? at.offset + i * x->row + j * x->column : -1;
         }
 }
 
@@ -71,8 +84,17 @@ static void spread_inputs(void *context, int64_t begin, int64_t end) {
     const view x = b->job->in;
     const int64_t plane = b->in.plane;
     for (int64_t tile = begin; tile < end; tile++) {
+        const corner at = corner_of(b->job, &x, b->first + tile);
+        if (is_inside(&x, at, SIDE)) {
+            for (int64_t c = 0; c < x.channels; c += LANES) {
+                const real *from = x.data + at.offset + c;
+                SPREAD(spread_image, SIDE, load(from + i * x.row + j * x.column),
+                       channel_in(b->in, tile, c, CHUNK), plane);
+            }
+            continue;
+        }
         int64_t offsets[PLANES];
-        locate(offsets, b->job, &x, b->first + tile, SIDE);
+        locate(offsets, &x, at, SIDE);
         for (int64_t first = 0; first < x.channels; first += CHUNK) {
             const real *pixels[PLANES];
             point_at(pixels, offsets, PLANES, x.data + first);
@@ -93,20 +115,20 @@ NOINLINE void collect_outputs(const block *b, planes sums, int64_t first, int64_
     const sot_epilogue e = b->job->conv->epilogue;
     vec probe = splat(0);
     for (int64_t tile = 0; tile < b->tiles; tile++) {
-        int64_t offsets[TILE * TILE];
-        locate(offsets, b->job, &y, b->first + tile, TILE);
+        const corner at = corner_of(b->job, &y, b->first + tile);
+        const int64_t rows = min(y.height - at.top, TILE), columns = min(y.width - at.left, TILE);
         for (int64_t c = first; c < first + width; c += LANES) {
             vec square[TILE][TILE], total = splat(0);
             COLLECT(collect_image, TILE, square, sums.data + tile * sums.tile + (c - first),
                     sums.plane);
 #define EACH_VECTOR
 #define EACH_ROW EACH(i, TILE)
-            for (int row = 0; row < TILE; row++) {
-                const int64_t *at = offsets + row * TILE;
-                vec sums[TILE];
-                EACH_ROW total += sums[i] = square[row][i];
-                FINISH_TILE(&e, sums[i], load(from + c), load(from + max(at[i], 0) + c));
-                EACH_ROW if (at[i] >= 0) store(y.data + at[i] + c, sums[i]);
+            for (int64_t row = 0, offset = at.offset + c; row < rows; row++, offset += y.row) {
+                vec line[TILE];
+                EACH_ROW total += line[i] = square[row][i];
+                FINISH_TILE(&e, line[i], load(from + c),
+                            load(from + offset + min(i, columns - 1) * y.column));
+                EACH_ROW if (i < columns) store(y.data + offset + i * y.column, line[i]);
             }
             probe = fmadd(total, splat(0), probe);
         }
@@ -132,11 +154,11 @@ SOT_INLINE job job_of(const sot_conv *c) {
     return j;
 }
 
-/* Whether the channels fill vectors, and the tiles save work. `overhead` counts as more tiles. */
-SOT_INLINE int gains(const job *j, int64_t overhead) {
+/* Whether the channels fill vectors, and the tiles save work. The cost is counted in tiles. */
+SOT_INLINE int gains(const job *j, int64_t cost) {
     const int64_t direct_cost = TAPS * (j->conv->batch * j->out.height * j->out.width + 4);
     return j->in.channels % LANES == 0 && j->out.channels % LANES == 0 &&
-           PLANES * (j->tiles + overhead) < direct_cost;
+           PLANES * cost < direct_cost;
 }
 
 #endif

@@ -11,6 +11,7 @@ enum {
     FEW_ROWS = 48,       /* Up to here, packing b would cost more than it saves. */
     SOME_ROWS = 192,     /* Up to here, waiting for b to come from memory is much of the time. */
     STREAMED_DEPTH = 32, /* The long rows of an unpacked b that are fetched side by side. */
+    STREAMS = 8,
     LONG_ROW = 512,
     SMALL_BYTES = 32 << 10,
 };
@@ -138,9 +139,26 @@ static sot_ahead next_block(const sot_product *p, const blocking *plan, int64_t 
                     by_rows ? p->b.row : p->b.column, work);
 }
 
+/* With a single strip of a, the time goes in reading b. One core does that fastest from a few long
+ * runs at once, so each pass adds STREAMS rows that lie far apart. */
+static int multiply_streams(const sot_gemm *g, const sot_product *p) {
+    const int64_t passes = ceil_div(p->k, STREAMS);
+    for (int64_t first = 0; first < passes; first++) {
+        sot_product pass = *p;
+        narrow_depth(&pass, first, ceil_div(p->k - first, passes));
+        pass.a.column *= passes, pass.b.row *= passes, pass.streams = 1;
+        pass.epilogue = first + 1 < passes ? (sot_epilogue){0} : p->epilogue;
+        g->multiply(&pass);
+    }
+    return 0;
+}
+
 /* On one thread. */
 static int multiply_blocks(const sot_gemm *g, const sot_product *p) {
     if (g->in_place) return g->multiply(p);
+    if (p->m <= TILE_ROWS && p->b.column == 1 && !p->b.rows && !p->a.columns && p->n >= 4 * PANEL &&
+        p->k * p->n * (int64_t)sizeof(real) > sot_runtime->level2_bytes / 2)
+        return multiply_streams(g, p);
     const blocking plan = choose_blocking(p);
     real *packed_a = plan.packs_a ? scratch(SOT_PACKED_A, BAND_ROWS * (plan.depth + LINE)) : NULL;
     real *packed_b = plan.packs_b ? scratch(SOT_PACKED_B, plan.width * plan.depth) : NULL;

@@ -4,10 +4,6 @@
  */
 #include "gemm/tasks.h"
 
-enum { WIDE = 2 * TILE_VECTORS }; /* The vectors of a tile with one or two rows. */
-enum { STREAM_AHEAD = 2048 };     /* In bytes: far enough to hide the latency of memory. */
-enum { FETCHES = UNIT / 8 };      /* In four steps: enough if two strips share a block. */
-
 /* Some rows of a, and the part of their sums that is being added. */
 typedef struct {
     const sot_product *product;
@@ -34,12 +30,12 @@ SOT_INLINE vf weights_at(const int32_t *b, const int step) {
 }
 
 /* Only a tile of one vector may be short of lanes. */
-SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t lanes, const int rows,
-                              const int vectors) {
+SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t lanes,
+                              const int rows, const int vectors) {
 #define STEP(step)                                                                   \
     do {                                                                             \
         vf weights[WIDE];                                                            \
-        EACH_VECTOR weights[j] = weights_at(b + column_start(j * VF, words), step);  \
+        EACH_VECTOR weights[j] = weights_at(b + WORD_OFFSET(j, words), step);        \
         EACH_ROW {                                                                   \
             const vf element = splat(a[i][at + (step)]);                             \
             EACH_VECTOR sums[i][j] = fmadd(element, weights[j], sums[i][j]);         \
@@ -57,13 +53,7 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t lanes, const int
         const int64_t end = at + s->run;
         for (; at < end - 3; at += 4, b += words_in(4) * GROUP) {
             __asm__("" : "+r"(at)); /* Or the compiler steps a pointer for each row. */
-            if (rows > 2) {
-                SOT_UNROLL for (int i = 0; i < FETCHES; i++) fetch_next(&ahead);
-            } else {
-                EACH_VECTOR if (j * VF % GROUP == 0)
-                    SOT_UNROLL for (int i = 0; i < words_in(4); i++) __builtin_prefetch(
-                        b + column_start(j * VF, words) + i * GROUP + STREAM_AHEAD / 4);
-            }
+            if (rows > 2) EACH_VECTOR if (j * VF % GROUP == 0) fetch_next(&ahead);
             STEP(0);
             STEP(1);
             STEP(2);
@@ -79,7 +69,7 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t lanes, const int
         }
     }
     s->ahead.next = ahead.next;
-#define LOAD(from) (vectors == 1 ? load_upto(from, lanes) : load(from + j * VF))
+#define LOAD(from) (vectors == 1 ? load_upto(from, lanes) : load(from + OFFSET(j)))
     const sot_product *p = s->product;
     float *c = (float *)p->c.data + column;
     if (s->accumulates) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(c + s->c[i]);
@@ -87,22 +77,20 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t lanes, const int
         FINISH_TILE(&p->epilogue, sums[i][j], LOAD(from + column), LOAD(from + column + s->c[i]));
     EACH_ROW {
         float *to = c + s->c[i];
-        EACH_VECTOR store_upto(to + j * VF, sums[i][j], vectors == 1 ? lanes : VF);
+        EACH_VECTOR store_upto(to + OFFSET(j), sums[i][j], vectors == 1 ? lanes : VF);
     }
 }
 
-/* Takes as many tiles of its shape as there is room for, and returns the next column. */
-#define DEFINE_TILES(name, rows, vectors)                                                    \
-    NOINLINE int64_t name(strip *s, int64_t column, int64_t end) {                           \
-        for (; end - column >= (vectors == 1 ? 1 : vectors * VF); column += vectors * VF)    \
-            multiply_tile(s, column, end - column, rows, vectors);                           \
-        return column;                                                                       \
+#define DEFINE_TILES(name, rows, vectors)                                                 \
+    NOINLINE int64_t name(strip *s, int64_t column, int64_t end) {                        \
+        RUN_TILES(vectors, rows <= 2 && (vectors) > 1,                                    \
+                  multiply_tile(s, column, spread, end - column, rows, vectors));         \
     }
 DEFINE_TILES(six_rows, TILE_ROWS, TILE_VECTORS)
 DEFINE_TILES(six_rows_of_two_vectors, TILE_ROWS, 2)
 DEFINE_TILES(six_narrow_rows, TILE_ROWS, 1)
 DEFINE_TILES(four_rows, 4, TILE_VECTORS)
-DEFINE_TILES(two_rows, 2, WIDE)
+DEFINE_TILES(two_rows, 2, SOT_REGISTERS / 4 < WIDE ? SOT_REGISTERS / 4 : WIDE)
 DEFINE_TILES(one_row, 1, WIDE)
 DEFINE_TILES(one_narrow_row, 1, 1)
 
@@ -136,9 +124,7 @@ static void multiply_block(const sot_product *p, region block) {
     const int64_t words = words_in(p->k) * GROUP, width = block.right - block.left;
     const int64_t strips = ceil_div(block.bottom - block.top, TILE_ROWS);
     strip s = {p, .runs = &only_run, .run_count = 1, .group_words = words};
-    const int32_t *end = (int32_t *)p->b.data + ceil_div(block.right, GROUP) * words;
-    const int64_t bytes = min(ceil_div(words_in(4) * 4 * PANEL, FETCHES * strips), 128);
-    s.ahead = (fetcher){(const char *)end, bytes};
+    s.ahead = next_block(p, block, strips * (width / (PANEL < GROUP ? PANEL : GROUP)) * (p->k / 4));
     const int64_t most = strips > 1 ? sot_runtime->level2_bytes / 2 / (width * 4) : p->k;
     const int64_t depth = even_piece(p->k, max(most, 512), p->a.columns ? p->run : BLOCK);
     for (int64_t first = 0; first < max(p->k, 1); first += depth) {

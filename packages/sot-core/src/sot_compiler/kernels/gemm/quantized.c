@@ -7,7 +7,7 @@
 #include "gemm/tasks.h"
 #include "vmath.h"
 
-enum { ROWS = 4, STREAM_AHEAD = 2048 };
+enum { ROWS = 4, FETCHES = BLOCK_WORDS / 4 };
 
 /* A block of a row of a: an element is its code times the scale. */
 typedef struct {
@@ -56,35 +56,39 @@ static void round_rows(void *context, int64_t begin, int64_t end) {
 
 #define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
 #define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
-#define WORDS(word) vi_load(b + column_start(j * VF, words) + (word) * GROUP)
+#define WORDS(word) vi_load(b + WORD_OFFSET(j, words) + (word) * GROUP)
+#define CODES ((vi)((vu)WORDS(word) >> field * BITS) & LARGEST_CODE * 0x10001)
 
 /* Rows that the tile has to spare repeat the last one. A lone vector may be short of lanes. */
 SOT_INLINE void multiply_tile(const sot_product *p, fetcher *fetching, int64_t top, int64_t last,
-                              int64_t column, int64_t lanes, const int rows, const int vectors,
-                              const int extended) {
+                              int64_t column, int64_t spread, int64_t lanes, const int rows,
+                              const int vectors, const int extended) {
     const int64_t blocks = ceil_div(p->k, BLOCK), words = words_in(p->k) * GROUP;
     const int32_t *b = (const int32_t *)p->b.data + column_start(column, words);
     const rounded_block *a[ROWS];
-    vf totals[ROWS][TILE_VECTORS];
+    vf totals[ROWS][WIDE];
     fetcher ahead = *fetching;
     EACH_ROW a[i] = (const rounded_block *)p->a.data + min(top + i, last) * blocks;
     EACH_ROW EACH_VECTOR totals[i][j] = splat(0);
     for (int64_t block = 0; block < blocks; block++, b += BLOCK_WORDS * GROUP) {
-        vi sums[ROWS][TILE_VECTORS];
+        vi sums[ROWS][WIDE];
         EACH_ROW EACH_VECTOR sums[i][j] = vi_splat(0);
-        SOT_UNROLL for (int word = 0; word < BLOCK_WORDS; word++) {
-            if (rows > 1) fetch_next(&ahead);
-            EACH_VECTOR if (rows == 1 && j * VF % GROUP == 0)
-                __builtin_prefetch(b + column_start(j * VF, words) + word * GROUP + STREAM_AHEAD / 4);
-            SOT_UNROLL for (int field = 0; field < FIELDS; field++) if (word) {
+        if (rows > 1) SOT_UNROLL for (int i = 0; i < FETCHES; i++) fetch_next(&ahead);
+        _Pragma("GCC unroll 1") for (int64_t word = 1; word < BLOCK_WORDS; word++)
+            SOT_UNROLL for (int field = 0; field < FIELDS; field++) {
+                const int64_t place = (word - 1) * FIELDS + field;
+                if (rows == 1) {
+                    const vi pair = vi_splat(a[0][block].pairs[place]);
+                    EACH_VECTOR sums[0][j] = vi_dot_pairs(sums[0][j], pair, CODES, extended);
+                    continue;
+                }
                 vi codes[TILE_VECTORS];
-                EACH_VECTOR codes[j] = (vi)((vu)WORDS(word) >> field * BITS) & LARGEST_CODE * 0x10001;
+                EACH_VECTOR codes[j] = CODES;
                 EACH_ROW {
-                    const vi pair = vi_splat(a[i][block].pairs[(word - 1) * FIELDS + field]);
+                    const vi pair = vi_splat(a[i][block].pairs[place]);
                     EACH_VECTOR sums[i][j] = vi_dot_pairs(sums[i][j], pair, codes[j], extended);
                 }
             }
-        }
         EACH_VECTOR {
             const vf scale = low_bfloat16(WORDS(0)), offset = high_bfloat16(WORDS(0));
             EACH_ROW {
@@ -94,40 +98,38 @@ SOT_INLINE void multiply_tile(const sot_product *p, fetcher *fetching, int64_t t
         }
     }
     fetching->next = ahead.next;
-#define LOAD(from) (vectors == 1 ? load_upto(from, lanes) : load(from + j * VF))
+#define LOAD(from) (vectors == 1 ? load_upto(from, lanes) : load(from + OFFSET(j)))
 #define PLACE (min(top + i, last) * p->c.row + column)
     FINISH_TILE(&p->epilogue, totals[i][j], LOAD(from + column), LOAD(from + PLACE));
     EACH_ROW EACH_VECTOR
-        store_upto((float *)p->c.data + PLACE + j * VF, totals[i][j], vectors == 1 ? lanes : VF);
+        store_upto((float *)p->c.data + PLACE + OFFSET(j), totals[i][j], vectors == 1 ? lanes : VF);
 }
 
 static int has_extension;
 
 __attribute__((constructor)) static void initialise(void) { has_extension = sot_has_extension(); }
 
-/* Takes as many tiles of its shape as there is room for, and returns the next column. */
-#define DEFINE_TILES(name, rows, vectors, extended)                                         \
-    NOINLINE int64_t name(const sot_product *p, fetcher *f, int64_t top, int64_t last,      \
-                          int64_t column, int64_t end) {                                    \
-        for (; end - column >= (vectors == 1 ? 1 : vectors * VF); column += vectors * VF)   \
-            multiply_tile(p, f, top, last, column, end - column, rows, vectors, extended);  \
-        return column;                                                                      \
+#define DEFINE_TILES(name, rows, vectors, extended)                                            \
+    NOINLINE int64_t name(const sot_product *p, fetcher *f, int64_t top, int64_t last,         \
+                          int64_t column, int64_t end) {                                       \
+        RUN_TILES(vectors, rows == 1,                                                          \
+                  multiply_tile(p, f, top, last, column, spread, end - column, rows, vectors,  \
+                                extended));                                                    \
     }
 DEFINE_TILES(several_rows, ROWS, TILE_VECTORS, 0)
 DEFINE_TILES(several_rows_extended, ROWS, TILE_VECTORS, SOT_MAY_HAVE_EXTENSION)
 DEFINE_TILES(several_narrow_rows, ROWS, 1, 0)
-DEFINE_TILES(one_row, 1, TILE_VECTORS, 0)
+DEFINE_TILES(one_row, 1, WIDE, 0)
 
 static void multiply_block(const sot_product *p, region block) {
-    const int64_t words = words_in(p->k) * GROUP, strips = ceil_div(block.bottom - block.top, ROWS);
-    const int32_t *end = (const int32_t *)p->b.data + ceil_div(block.right, GROUP) * words;
-    /* A tile fetches once for each word of a column. */
-    fetcher ahead = {(const char *)end, min(ceil_div(4 * PANEL, strips), 64)};
+    const int64_t tiles = ceil_div(block.bottom - block.top, ROWS) * (block.right - block.left) / PANEL;
+    fetcher ahead = next_block(p, block, tiles * ceil_div(p->k, BLOCK) * FETCHES);
     const __auto_type several =
         SOT_MAY_HAVE_EXTENSION && has_extension ? several_rows_extended : several_rows;
     for (int64_t top = block.top, last = block.bottom - 1; top <= last; top += ROWS) {
-        const int64_t column =
-            (top == last ? one_row : several)(p, &ahead, top, last, block.left, block.right);
+        int64_t column = block.left;
+        if (top == last) column = one_row(p, &ahead, top, last, column, block.right);
+        column = several(p, &ahead, top, last, column, block.right);
         if (column < block.right) several_narrow_rows(p, &ahead, top, last, column, block.right);
     }
 }

@@ -14,16 +14,41 @@ typedef struct {
     int64_t top, bottom, left, right;
 } region;
 
-/* What to fetch next, and how far to move on after each fetch. */
+/* One core reads memory fastest from several places at once. So a tile with a single row takes as
+ * many groups as it has registers for, and the next block is fetched in several parts. */
+enum { STREAMS = 4, WIDE = STREAMS * GROUP / VF < SOT_REGISTERS / 2 ? STREAMS * GROUP / VF : 8 };
+
 typedef struct {
     const char *next;
-    int64_t step;
+    int64_t part, step; /* In bytes. */
 } fetcher;
 
+/* Of the block after this one, in so many calls of fetch_next. */
+SOT_INLINE fetcher next_block(const sot_product *p, region block, int64_t calls) {
+    const int64_t group_bytes = words_in(p->k) * GROUP * 4;
+    const int64_t part = ceil_div(block.right - block.left, GROUP) * group_bytes / STREAMS;
+    return (fetcher){(const char *)p->b.data + ceil_div(block.right, GROUP) * group_bytes, part,
+                     min(ceil_div(part, max(calls, 1)), 64)};
+}
+
 SOT_INLINE void fetch_next(fetcher *f) {
-    __builtin_prefetch(f->next, 0, 2);
+    SOT_UNROLL for (int i = 0; i < STREAMS; i++) __builtin_prefetch(f->next + i * f->part, 0, 2);
     f->next += f->step;
 }
+
+/* The columns from a tile's first to its vector j, if its groups are `spread` columns apart. */
+#define OFFSET(j) ((j) * VF / GROUP * spread + (j) * VF % GROUP)
+/* The same in words, given those of a group. */
+#define WORD_OFFSET(j, words) ((j) * VF / GROUP * (spread / GROUP * (words)) + (j) * VF % GROUP)
+
+/* Runs as many tiles as there is room for from `column` to `end`, and returns the next column.
+ * Tiles that stream take their groups from far apart, so that each stream is one long run. */
+#define RUN_TILES(vectors, streams, tile)                                                   \
+    const int64_t width = (vectors) * VF;                                                   \
+    const int64_t count = (vectors) == 1 ? ceil_div(end - column, VF) : (end - column) / width; \
+    const int64_t spread = (streams) ? count * GROUP : GROUP, next = column + count * width;  \
+    for (int64_t left = count; left > 0; left--, column += (streams) ? GROUP : width) tile;   \
+    return next
 
 /* Defined by the file that includes this one. */
 static void multiply_block(const sot_product *p, region block);

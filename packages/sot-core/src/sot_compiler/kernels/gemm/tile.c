@@ -55,7 +55,7 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
     const real *a[TILE_ROWS];
     EACH_ROW a[i] = s->a[i];
     EACH_ROW EACH_VECTOR sums[i][j] = splat(0);
-    const int64_t b_row = p->b.row;
+    const int64_t b_row = p->b.row, b_ahead = p->streams ? 0 : ROWS_AHEAD * b_row;
     int64_t next = 0;
     if (vectors == TILE_VECTORS && p->ahead && p->k >= LONG_SUM)
         EACH_ROW fetch_panel_row((real *)p->c.data + column + s->c[i]);
@@ -69,7 +69,7 @@ SOT_INLINE void multiply_tile(const sot_product *p, const strip *s, const real *
             const int64_t at = next_column(p, &next);
             vec row[TILE_VECTORS];
             EACH_VECTOR row[j] = LOAD(b, j);
-            if (vectors == TILE_VECTORS) fetch_panel_row(b + ROWS_AHEAD * b_row);
+            if (vectors == TILE_VECTORS) fetch_panel_row(b + b_ahead);
             EACH_ROW {
                 vec element = splat(a[i][at]);
                 EACH_VECTOR sums[i][j] = fmadd(element, row[j], sums[i][j]);
