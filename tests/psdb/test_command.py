@@ -61,7 +61,7 @@ def test_a_script_for_paddles_jit_keeps_its_exit_status(tmp_path):
 
 @pytest.mark.once
 def test_an_eager_script_is_translated_and_reported_although_it_fails(tmp_path):
-    process = explain(tmp_path, ending="raise KeyError('lost')")
+    process = explain(tmp_path, imports="# One day, try sot_core.", ending="raise KeyError('lost')")
     assert process.returncode == 1
     assert "KeyError: 'lost'" in process.stderr
     assert "runpy" not in process.stderr

@@ -42,7 +42,7 @@ def test_the_walk_through_removes_the_breaks_that_it_shows(tmp_path):
         report = str(psdb.explain(namespace["model"])(paddle.randn([32, 64])))
         for line in shown.splitlines():
             # The script makes 20 calls, and this test one.
-            if not re.search(r"\d+ runs?|SOT report|called from", line):
+            if not re.search(r"\d+ runs?|SOT report|called from|^\.\.\.", line):
                 assert line in report
     assert histories[0] == pytest.approx(histories[1], rel=1e-3)
 

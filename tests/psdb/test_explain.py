@@ -1,5 +1,7 @@
+import dataclasses
 import gc
 import json
+import types
 import weakref
 from pathlib import Path
 
@@ -7,7 +9,8 @@ import paddle
 import pytest
 
 import sot_psdb as psdb
-from sot_core import allow_in_graph, reasons, symbolic_translate
+from sot_core import allow_in_graph, disable, reasons, symbolic_translate
+from sot_psdb import rehearsals, stopwatch
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -208,3 +211,104 @@ def test_the_native_backend_tells_its_code_and_what_it_left_out():
     assert "lambda" in replayed.name
     assert replayed.reason in str(report)
     assert "3 of 4 operators compiled" in str(report)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only when a test adds to it."""
+    now = types.SimpleNamespace(seconds=0.0)
+    for module in (stopwatch, rehearsals):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: now.seconds))
+    return now
+
+
+@pytest.mark.once
+def test_a_step_is_split_into_its_parts_and_compared_with_eager(clock):
+    def take(seconds, result=None):
+        clock.seconds += seconds
+        return result
+
+    slow = allow_in_graph(lambda x: take(8, x * 2))
+    layer = paddle.nn.Linear(2, 2)
+    layer.weight.register_hook(lambda gradient: take(3))
+
+    class Clip(paddle.nn.ClipGradByValue):
+        def __call__(self, pairs):
+            return take(4, pairs)
+
+    optimizer = paddle.optimizer.SGD(0.1, layer.parameters(), grad_clip=Clip(1.0))
+
+    @disable
+    def update(loss):
+        take(1)
+        loss.backward()
+        optimizer.step()
+
+    def quick(graph, inputs):
+        replay = dataclasses.replace(graph).replay
+        return lambda *inputs: take(-6, replay(*inputs))
+
+    explained = psdb.explain(lambda x: update(slow(layer(x)).sum()), quick)
+    for _ in range(5):
+        report = explained(paddle.ones([1, 2]))
+    parts = {"compiled": 10, "replayed": 0, "backward": 15, "optimizer": 20, "python": 5}
+    assert vars(report.timing) == {"eager": 80, **parts}
+    assert str(report).splitlines()[1].startswith("1.60x the speed of eager: 50.0 s against 80.0 s")
+    assert psdb.Report.from_json(report.to_json()).timing == report.timing
+
+
+@pytest.mark.once
+def test_what_is_replayed_at_run_time_counts_as_replayed(clock):
+    def take(x):
+        clock.seconds += 2
+        return x + 1
+
+    slow = allow_in_graph(take)
+    explained = psdb.explain(lambda x: slow(x), lambda graph, inputs: graph.replay)
+    report = [explained(paddle.ones([1])) for _ in range(3)][-1]
+    assert (report.timing.compiled, report.timing.replayed, report.timing.speed_up) == (0, 6, 1)
+    assert "Most of the time goes to replayed operators" in str(report)
+
+
+opaque = allow_in_graph(lambda x: x + 1)
+
+
+def repeated(x):
+    for _ in range(len(x)):
+        x = x + 1
+    return x
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("function", "cause", "hint"),
+    [
+        (repeated, "test_explain.py:{line} needs x.shape[0] as a constant", "That line needs"),
+        (lambda x: opaque(x), "<lambda> at ", "That operator needs"),
+        (lambda x: x + 1, "x.shape == [2] (found [3])", "settles by itself"),
+    ],
+)
+def test_a_recompile_names_what_pinned_a_size_and_its_hint_fits(function, cause, hint):
+    explained = psdb.explain(function, "replay")
+    text = str([explained(paddle.ones([rows])) for rows in (2, 3, 4)][-1])
+    assert cause.format(line=repeated.__code__.co_firstlineno + 1) in text
+    assert hint in text
+
+
+@pytest.mark.once
+def test_an_output_that_gets_no_gradient_adds_nothing_to_eagers_time():
+    passes, x = [], paddle.ones([2])
+    x.stop_gradient = False
+
+    @allow_in_graph
+    def watched(y):
+        y = y + 1
+        if not y.stop_gradient:
+            y.register_hook(passes.append)
+        return y
+
+    finish = disable(lambda used, unused: used.sum().backward())
+    explained = psdb.explain(lambda x: finish(x * 2, watched(x)), "replay")
+    for _ in range(3):
+        explained(x)
+    assert (passes, x.grad.tolist()) == ([], [6, 6])

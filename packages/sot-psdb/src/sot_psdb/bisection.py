@@ -141,7 +141,7 @@ def _beginning(graph: Graph, length: int, shows_all: bool) -> Graph:
         return graph
     needed = {*graph.outputs, *(value for each in tail for value in each.inputs)}
     outdated = {old for each in head for old, _ in each.updates}
-    outdated |= {v for each in head if "empty" in each.name for v in each.outputs}
+    outdated |= {v for each in head if each.facts.is_uninitialised for v in each.outputs}
     outputs = [
         value
         for each in head

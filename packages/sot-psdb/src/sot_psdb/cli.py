@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import runpy
 import sys
 import traceback
@@ -15,8 +14,6 @@ import sot_core
 from sot_psdb.markers import fallback
 from sot_psdb.recording import Recording
 from sot_psdb.report import Report, load_report
-
-_USES_A_JIT = re.compile(rb"\b(sot_core|sot_psdb|sot_export|to_static)\b")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "show":
             report, status = load_report(source), 0
         else:
-            report, status = _explain_script(source, own[split + 1 :])
+            report, status = _explain_script(source, own[split + 1 :], options.scope)
         report.show()
         for kind, path in outputs.items():
             getattr(report, f"save_{kind}")(path)
@@ -55,10 +52,18 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser(
         "explain",
         prog="sot-psdb explain",
-        usage="%(prog)s SCRIPT [--html FILE] [--json FILE] [-- script arguments]",
+        usage="%(prog)s SCRIPT [--all | --as-is] [--html FILE] [--json FILE] [-- script arguments]",
         help="run a script, and report its graphs, breaks, fallbacks and recompiles",
     )
     explain.add_argument("file", metavar="SCRIPT", type=Path, help="a Python file, unchanged")
+    scope = explain.add_mutually_exclusive_group()
+    for name, meaning in (
+        ("all", "translate each outermost Layer call and each optimizer step"),
+        ("as-is", "translate only what the script asks for"),
+    ):
+        scope.add_argument(
+            f"--{name}", dest="scope", action="store_const", const=name, help=meaning
+        )
     show = commands.add_parser("show", help="print a saved report, or convert it")
     show.add_argument("file", metavar="REPORT", type=Path, help="a report, as JSON or HTML")
     for command in (explain, show):
@@ -79,15 +84,17 @@ def _problem_with(output: Path, source: Path) -> str | None:
     return None if os.access(folder, os.W_OK | os.X_OK) else f"{folder} is read-only"
 
 
-def _explain_script(script: Path, arguments: Sequence[str]) -> tuple[Report, int]:
+def _explain_script(
+    script: Path, arguments: Sequence[str], scope: str | None
+) -> tuple[Report, int]:
     """The report, also of a script that fails, and the script's exit status."""
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
-    sot_core.install()
+    sot_core.install(everything=scope == "all")
     recording = Recording(script.name)
-    is_eager = not _USES_A_JIT.search(script.read_bytes())
+    run = _run if scope else sot_core.translate_afresh(_run_hooked, provisional=True)
     with recording.listening():
-        status = (sot_core.symbolic_translate(_run_hooked) if is_eager else _run)(str(script))
+        status = run(str(script))
         sot_core.wait_until_compiled()
     report = recording.report()
     report.fallbacks = [each for each in report.fallbacks if each.filename != __file__]
@@ -96,7 +103,8 @@ def _explain_script(script: Path, arguments: Sequence[str]) -> tuple[Report, int
 
 
 def _run_hooked(script: str) -> int:
-    # After a fallback, every function that is called with tensors or Layers is translated.
+    # After a fallback, every function that is called with tensors or Layers is translated, until
+    # the script asks for a translation itself.
     fallback()
     return _run(script)
 

@@ -78,3 +78,26 @@ class Replayed(Finding):
     reason: str
     runs: int
     seconds: float
+
+
+@dataclass
+class Timing:
+    """Seconds, over all that was watched, with translating and warming up left out."""
+
+    eager: float
+    """What the same work takes in eager mode."""
+    compiled: float
+    replayed: float
+    backward: float
+    """Of backward passes that begin outside a graph, with any compiled code that they run."""
+    optimizer: float
+    python: float
+    """All the rest, with the operators that are in no graph."""
+
+    @property
+    def translated(self) -> float:
+        return self.compiled + self.replayed + self.backward + self.optimizer + self.python
+
+    @property
+    def speed_up(self) -> float:
+        return self.eager / self.translated

@@ -44,6 +44,7 @@ def page_of(report: Report) -> str:
         parts,
         title=html.escape(report.title),
         totals=_joined(page.totals()),
+        timing=_joined(page.timing()),
         findings=_joined(page.findings()),
         legend=_joined(_tag("span", text, class_=kind) for kind, text in _LEGEND.items()),
         sources=_joined(page.sources()),
@@ -61,6 +62,20 @@ class _Page:
         for kind, figure, label in wording.totals(self._report):
             style = "none" if figure == "0" else kind
             yield _tag("li", _tag("b", figure), " ", label, class_=style)
+
+    def timing(self) -> Iterator[_Html]:
+        """Two bars on one scale."""
+        if not (timing := self._report.timing):
+            return
+        scale, parts = max(timing.eager, timing.translated), wording.split(timing)
+        labels = [f"{label} {share:.0%}" for _, label, _, share in parts]
+        pieces = [_bar(kind, s / scale, label) for (kind, _, s, _), label in zip(parts, labels)]
+        eager = _bar("none", timing.eager / scale, wording.duration(timing.eager))
+        legend = [_tag("span", label, class_=part[0]) for part, label in zip(parts, labels)]
+        yield _tag("p", wording.speed(timing), class_="speed")
+        yield _tag("div", _tag("i", "eager"), _tag("div", eager), class_="bars")
+        yield _tag("div", _tag("i", "translated"), _tag("div", *pieces), class_="bars")
+        yield _tag("p", *legend, class_="key")
 
     def findings(self) -> Iterator[_Html]:
         if verdict := wording.verdict(self._report):
@@ -156,6 +171,10 @@ class _Page:
                 title=f"{wording.duration(each.seconds)} in eager; {each.replayed or 'compiled'}",
             )
         yield _tag("div", _tag("i"), _tag("code", f"return {', '.join(graph.outputs)}"))
+
+
+def _bar(kind: str, share: float, title: str) -> _Html:
+    return _tag("span", class_=kind, style=f"width: {share:.2%}", title=title)
 
 
 def _short_place(finding: Finding) -> str:

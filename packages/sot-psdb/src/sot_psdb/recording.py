@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import linecache
-import math
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from sot_core import Graph, Statement, Value, events, listen, stats, translate_afresh
+from sot_core import Graph, Value, events, listen, stats, translate_afresh, wait_until_compiled
 from sot_psdb.findings import Break, CapturedGraph, Fallback, Finding, Operator, Recompile
+from sot_psdb.rehearsals import statement_seconds
 from sot_psdb.report import Report
+from sot_psdb.stopwatch import Stopwatch
 
-_TIMINGS = 3
 _NOT_COMPILED = "no backend compiled this graph"
 _END_OF_LOOP = "EXHAUSTED"
 """What follows a loop with a break in it is found by a miss, but is translated only once."""
@@ -47,6 +46,7 @@ class Recording:
         self._breaks: dict[str, Break] = {}
         self._fallbacks: dict[Any, Fallback] = {}
         self._recompiles: list[Recompile] = []
+        self._stopwatch = Stopwatch()
         self._missed: events.Missed | None = None
         self._endings: list[tuple[int, Break | Fallback]] = []
         """What was heard since the last translation, with the number of the one under way."""
@@ -59,10 +59,12 @@ class Recording:
             if thread in (None, threading.current_thread()):
                 self.hear(event)
 
-        with listen(listener):
+        with listen(listener), self._stopwatch.running(is_one_call=thread is not None):
             yield
 
     def hear(self, event: events.Event) -> None:
+        if isinstance(event, (events.Translated, events.Compiled)):
+            self._stopwatch.disturb()
         if isinstance(event, events.Missed):
             self._missed = event
         elif isinstance(event, events.Broke):
@@ -101,6 +103,7 @@ class Recording:
             sorted(fallbacks, key=lambda each: -each.runs),
             sorted(self._recompiles, key=lambda each: -each.seconds),
             {name: "".join(linecache.getlines(name)) for name in dict.fromkeys(filenames)},
+            timing=self._stopwatch.timing(),
         )
 
     def _note_ending(self, ending: Break | Fallback) -> None:
@@ -118,15 +121,23 @@ class Recording:
         if guards := [each for each in failed if _END_OF_LOOP not in each]:
             self._recompiles.append(Recompile(*event.location, guards, event.seconds))
         self._missed, self._endings = None, []
+        timed, is_first = None, True
         if event.graph:
-            self._graphs[event.graph] = _describe(event, event.graph)
-            counted.append(self._graphs[event.graph])
+            graph = self._graphs[event.graph] = _describe(event, event.graph)
+            counted.append(graph)
+            timed = self._stopwatch.watch(event.graph, graph)
 
-        def count_run() -> None:
+        def on_run() -> Any:
+            nonlocal is_first
+            if is_first:
+                # Or else a short script would be over before there was anything to measure.
+                is_first = False
+                wait_until_compiled()
             for each in counted:
                 each.runs += 1
+            return timed
 
-        event.on_run.append(count_run)
+        event.on_run.append(on_run)
 
 
 def _copies(findings: Any) -> list[Any]:
@@ -134,7 +145,7 @@ def _copies(findings: Any) -> list[Any]:
 
 
 def _describe(event: events.Translated, graph: Graph) -> CapturedGraph:
-    seconds = _eager_seconds(graph, event.example_inputs)
+    seconds = statement_seconds(graph, event.example_inputs)
     operators = [
         Operator(s.filename, s.lineno, s.name, str(s), seconds.get(s, 0.0), _NOT_COMPILED)
         for s in graph.statements
@@ -147,28 +158,3 @@ def _describe(event: events.Translated, graph: Graph) -> CapturedGraph:
     ]
     outputs = [each.name for each in graph.outputs]
     return CapturedGraph(*event.location, 0, "replay", inputs, operators, outputs, code="")
-
-
-def _eager_seconds(graph: Graph, inputs: Sequence[Any]) -> dict[Statement, float]:
-    """The least that each statement took, in a few replays on stand-ins for the inputs."""
-    seconds: dict[Statement, float] = {}
-
-    def timed(statement: Statement) -> Statement:
-        def function(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
-            result = statement.function(*args, **kwargs)
-            elapsed = time.perf_counter() - started
-            seconds[statement] = min(seconds.get(statement, math.inf), elapsed)
-            return result
-
-        return dataclasses.replace(statement, function=function)
-
-    # What only looks at its arguments, such as a print, must not happen once more.
-    kept = [each for each in graph.statements if each.outputs or not each.is_opaque]
-    replay = dataclasses.replace(graph, statements=tuple(map(timed, kept))).replay
-    # An error is the program's own, and the real run is about to raise it.
-    with contextlib.suppress(Exception):
-        for _ in range(_TIMINGS):
-            with graph.rehearsal(inputs) as stand_ins:
-                replay(*stand_ins)
-    return seconds

@@ -13,7 +13,7 @@ from typing import Any
 
 from sot_core import reasons
 from sot_psdb import page, terminal
-from sot_psdb.findings import Break, CapturedGraph, Fallback, Operator, Recompile, Replayed
+from sot_psdb.findings import Break, CapturedGraph, Fallback, Operator, Recompile, Replayed, Timing
 
 REPORT_VERSION = 1
 """It goes up when a field changes its meaning or goes away. New fields leave it as it is."""
@@ -36,6 +36,8 @@ class Report:
     """The text of the files that the findings point into."""
     result: Any = field(default=None, compare=False)
     """What the explained call returned. It is not saved."""
+    timing: Timing | None = None
+    """Where the time went, if any graph ran."""
 
     @property
     def replayed(self) -> list[Replayed]:
@@ -78,6 +80,7 @@ class Report:
             "fallbacks": [vars(each) for each in self.fallbacks],
             "recompiles": [vars(each) for each in self.recompiles],
             "replayed": [vars(each) for each in self.replayed],
+            "timing": self.timing and vars(self.timing),
             "sources": self.sources,
         }
         return json.dumps(document, indent=1)
@@ -104,6 +107,7 @@ class Report:
                 [_build(Fallback, each) for each in document["fallbacks"]],
                 [_build(Recompile, each) for each in document["recompiles"]],
                 dict(document["sources"]),
+                timing=_timing_from_json(document.get("timing")),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"the report is damaged: {error!r}") from error
@@ -143,6 +147,13 @@ def _build(kind: Any, entries: dict[str, Any]) -> Any:
         if not isinstance(entries[each.name], _JSON_TYPES.get(str(each.type), object)):
             raise TypeError(f"{each.name} is no {each.type}")
     return kind(**{each.name: entries[each.name] for each in fields})
+
+
+def _timing_from_json(entries: dict[str, Any] | None) -> Timing | None:
+    timing: Timing | None = _build(Timing, entries) if entries else None
+    if timing and not timing.translated > 0:
+        raise TypeError("its timing has no time")
+    return timing
 
 
 def _graph_from_json(entries: dict[str, Any]) -> CapturedGraph:

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 _COLOURS = {
     "graph": "cyan", "compiled": "green", "replayed": "yellow",
     "break": "red", "fallback": "magenta", "recompile": "blue",
+    "backward": "blue", "optimizer": "magenta", "python": "dim",
 }  # fmt: skip
 _ENTRIES_SHOWN = 20
+_BAR_WIDTH = 30
 
 
 def show(report: Report) -> None:
@@ -32,7 +34,13 @@ def text_of(report: Report) -> Text:
         Text(f"{figure} {label}", "dim" if figure == "0" else _COLOURS[kind])
         for kind, figure, label in wording.totals(report)
     ]
-    lines = [Text(f"SOT report on {_safe(report.title)}", "bold"), Text(", ").join(totals)]
+    lines = [Text(f"SOT report on {_safe(report.title)}", "bold")]
+    if report.timing:
+        lines.append(Text(wording.speed(report.timing), "bold"))
+        for kind, label, seconds, share in wording.split(report.timing):
+            bar = Text("#" * round(share * _BAR_WIDTH), _COLOURS[kind])
+            lines.append(Text(f"  {label:27}{wording.duration(seconds):>9} {share:4.0%} ") + bar)
+    lines.append(Text(", ").join(totals))
     if verdict := wording.verdict(report):
         lines.append(Text(verdict))
     graphs = wording.Section("graph", "Graphs", [*map(wording.graph_entry, report.graphs)])

@@ -4,18 +4,48 @@ from __future__ import annotations
 
 import collections
 import os
+import re
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sot_core.reasons import FallbackInlineCallBreak
-from sot_psdb.findings import CapturedGraph, Finding
+from sot_psdb.findings import CapturedGraph, Finding, Timing
 
 if TYPE_CHECKING:
     from sot_psdb.report import Report
 
-_RECOMPILE_HINT = "Keep what the guard reads the same from call to call, or pass it as a tensor."
 _GUARDS_SHOWN = 3
+_PARTS = {
+    "compiled": "compiled code",
+    "replayed": "replayed operators",
+    "backward": "backward pass",
+    "optimizer": "optimizer",
+    "python": "Python and eager operators",
+}
+_REMEDIES = {
+    "replayed": "Most of the time goes to replayed operators, which are listed with their reasons.",
+    "backward": "Most of the time goes to the backward pass. In a translated function that holds "
+    "the whole step, it is compiled with the forward pass and the optimizer.",
+    "optimizer": "Most of the time goes to the optimizer: translate it too, or the whole step.",
+    "python": "Most of the time is spent outside the graphs, where compiling cannot help: in "
+    "Python, in loading data, or in operators that are not translated.",
+}
+# The first that matches a failed guard fits it.
+_RECOMPILE_HINTS = {
+    r", since \S+ at ": "That operator needs the size as a constant. Pad to a few sizes.",
+    r", since ": "That line needs the value as a constant, as range(), a subscript or == does. "
+    "Keep it to a few values, or do that work with tensors.",
+    r"\.shape\b": "A size that changes becomes a symbol, so this settles by itself. "
+    "dynamic=True makes it one from the start. Sizes 0 and 1 are always translated apart.",
+    r"\.dtype\b": "Cast the tensor to one dtype before the call.",
+    r"stop_gradient|grad_enabled|\.training\b": "Training and evaluation are translated apart.",
+    r"^len\(": "Keep the container's length the same, or stack its items into one tensor.",
+    r"^type\(| is (not )?None": "Pass the same kind of object in each call.",
+    r"== -?[\d.e+-]+ \(": "A number that changes becomes a symbol, so this settles by itself. "
+    "dynamic=True makes an argument one from the start.",
+    "": "Each value needs a translation of its own. Keep it to a few.",
+}
 
 
 @dataclass
@@ -48,12 +78,25 @@ def totals(report: Report) -> list[tuple[str, str, str]]:
     return [*found, ("compiled", f"{compiled} of {len(operators)}", "operators compiled")]
 
 
+def speed(timing: Timing) -> str:
+    times = f"{duration(timing.translated)} against {duration(timing.eager)}"
+    return f"{timing.speed_up:.2f}x the speed of eager: {times}, without warming up"
+
+
+def split(timing: Timing) -> list[tuple[str, str, float, float]]:
+    """The kind, label, seconds and share of each part of the time."""
+    seconds = {kind: getattr(timing, kind) for kind in _PARTS}
+    return [(k, _PARTS[k], s, s / timing.translated) for k, s in seconds.items() if s > 0]
+
+
 def verdict(report: Report) -> str:
-    """What to say if there is nothing to complain of."""
+    """What is left to gain, unless the sections say so."""
+    parts = split(report.timing) if report.timing else []
+    remedy = next((_REMEDIES.get(kind, "") for kind, _, _, share in parts if share > 0.5), "")
     if sections(report):
-        return ""
+        return remedy
     if report.graphs:
-        return "Everything was captured and compiled."
+        return f"All that was translated was captured and compiled. {remedy}".strip()
     return "No tensor work was translated."
 
 
@@ -98,10 +141,15 @@ def _recompiles(report: Report) -> Iterator[Entry]:
         groups[each.filename, each.lineno].append(each)
     for group in sorted(groups.values(), key=lambda group: -sum(each.seconds for each in group)):
         failures = collections.Counter(guard for each in group for guard in each.guards)
-        guards = [f"failed guard: {guard}" for guard, _ in failures.most_common(_GUARDS_SHOWN)]
+        # Those that name a cause say most.
+        ranked = sorted(failures, key=lambda guard: (", since " not in guard, -failures[guard]))
+        guards = [f"failed guard: {guard}" for guard in ranked[:_GUARDS_SHOWN]]
         cost = f"{counted(len(group), 'time')}, {duration(sum(each.seconds for each in group))}"
         headline = f"{group[0].name} was translated again"
-        yield Entry(group[0], cost, headline, guards, _RECOMPILE_HINT)
+        hint = next(
+            hint for sign, hint in _RECOMPILE_HINTS.items() if re.search(sign, "".join(ranked[:1]))
+        )
+        yield Entry(group[0], cost, headline, guards, hint)
 
 
 def _replayed(report: Report) -> Iterator[Entry]:

@@ -180,12 +180,18 @@ def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callab
         skip_code(code)
         return None
     state = (function, *parameters)
-    if may_have_handler(code):
+    # Building a layer happens once, and that goes for all that its constructor calls.
+    builds_layer = code.co_name == "__init__" and parameters and _is_layer(parameters[0])
+    if builds_layer or may_have_handler(code):
         finish, args, _ = hand_over(context.entry(function), state).call  # type: ignore[misc]
         return functools.partial(finish, *args)
     if not _has_tensors(parameters, depth=2):
         return None
     return functools.partial(run, context.entry(function), state)
+
+
+def _is_layer(value: Any) -> bool:
+    return issubclass(type(value), paddle.nn.Layer)
 
 
 def _has_tensors(values: Any, depth: int) -> bool:

@@ -1,0 +1,262 @@
+"""Splits a program's time into its parts, and finds what the same work takes in eager mode.
+
+Graphs, backward passes and optimizer steps are timed as they run, and so are the gaps between them.
+Each counts with its median, which leaves warming up out. Eager's time differs only in the graphs,
+each of which is timed both ways on the same inputs.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import statistics
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from sot_core import Graph, translates
+from sot_psdb import rehearsals
+from sot_psdb.findings import CapturedGraph, Timing
+from sot_psdb.rehearsals import Run
+
+_SAMPLES_KEPT = 255
+_MOST_AWAITING = 10_000
+_OPTIMIZER_METHODS = ("step", "minimize", "clear_grad")
+_running: list[Stopwatch] = []
+
+
+class _Samples:
+    def __init__(self) -> None:
+        self.count = 0
+        self.seconds: collections.deque[float] = collections.deque(maxlen=_SAMPLES_KEPT)
+
+    def add(self, seconds: float | None) -> None:
+        """``None`` for one that happened, but whose time says nothing."""
+        self.count += 1
+        if seconds is not None:
+            self.seconds.append(seconds)
+
+    def total(self, default: float = 0.0) -> float:
+        return self.count * (statistics.median_low(self.seconds) if self.seconds else default)
+
+
+@dataclass
+class _Rehearsed:
+    """The seconds of one pass, as it runs now and in eager mode."""
+
+    translated: float
+    eager: float
+
+
+class _Watch:
+    """What is known of one graph's time."""
+
+    def __init__(self, graph: Graph, finding: CapturedGraph) -> None:
+        self.graph, self.finding, self.replay = graph, finding, graph.replay
+        self.runs = _Samples()
+        self.replayed = 0.0
+        """The seconds of its timed runs that went to a replay which was decided at run time."""
+        self.timed = 0.0
+        self.backward_passes = 0
+        self.roots: set[int] = set()
+        """The outputs that the program's own backward pass has reached."""
+        self.passes: dict[bool, _Rehearsed | None] = {}
+        """By whether it is the backward one."""
+
+    def rehearse(self, run: Run, inputs: Sequence[Any]) -> bool:
+        """Says if there was a pass to time. The backward one waits until the program has run it."""
+        missing = {False, bool(self.backward_passes and self.roots)} - self.passes.keys()
+        for backward in sorted(missing):
+            self.passes[backward] = None
+            if rehearsals.can_repeat(self.graph):
+                roots = self.roots if backward else ()
+                time_of = functools.partial(rehearsals.pass_seconds, inputs=inputs, roots=roots)
+                eager = time_of(self.graph, self.replay)
+                translated = time_of(self.graph, run) if self.is_compiled else eager
+                if eager and translated:
+                    self.passes[backward] = _Rehearsed(translated, eager)
+        return bool(missing)
+
+    def follow(self, outputs: Sequence[Any]) -> None:
+        """An output that only steers a branch has a gradient which eager would never compute."""
+        for index, output in enumerate(() if self.backward_passes else outputs):
+            if not (output.stop_gradient or output.is_leaf):
+                output.register_hook(functools.partial(self._reach, index))
+
+    def _reach(self, index: int, gradient: Any) -> None:
+        if gradient is not None and gradient._is_initialized() and (gradient != 0).any():
+            self.roots.add(index)
+
+    @property
+    def is_compiled(self) -> bool:
+        return not all(each.replayed for each in self.finding.statements)
+
+    def split(self) -> tuple[float, float, float]:
+        """Its seconds in compiled code and in replayed operators; and those that it saves."""
+        forward, backward = self.passes.get(False), self.passes.get(True)
+        statements = self.finding.statements
+        eager = sum(each.seconds for each in statements)
+        total = self.runs.total(forward.translated if forward else eager)
+        if not self.is_compiled:
+            return 0.0, total, 0.0
+        left_out = sum(each.seconds for each in statements if each.replayed)
+        share = min(left_out / (forward.translated if forward else eager or 1.0), 1.0)
+        declined = self.replayed / self.timed if self.timed else 0.0
+        saved = 0.0
+        if forward:
+            saved += total * (1 - declined) * (forward.eager / forward.translated - 1)
+        if backward:
+            saved += self.backward_passes * (1 - declined) * (backward.eager - backward.translated)
+        compiled = total * (1 - declined) * (1 - share)
+        return compiled, total - compiled, saved
+
+
+class Stopwatch:
+    """It times the thread that starts it."""
+
+    def __init__(self) -> None:
+        self._watches: dict[Graph, _Watch] = {}
+        self._samples: dict[tuple[str, Hashable], _Samples] = collections.defaultdict(_Samples)
+        self._optimizer_graphs: set[_Watch] = set()
+        self._awaiting_backward: list[_Watch] = []
+        self._thread: threading.Thread | None = None
+        self._part: str | None = None
+        """What is being timed. Whatever happens inside it is part of it."""
+        self._last: Hashable = None
+        self._gap_start: float | None = None
+        self._disturbances = 0
+
+    @contextlib.contextmanager
+    def running(self, *, is_one_call: bool) -> Iterator[None]:
+        """A script's time before its first graph and after its last is no part of a step."""
+        self._thread, self._last = threading.current_thread(), None
+        self._gap_start = time.perf_counter() if is_one_call else None
+        with _parts_timed(self):
+            yield
+        if is_one_call:
+            self._end_gap("return")
+
+    def disturb(self) -> None:
+        """What is being timed has been held up, as by a translation."""
+        self._gap_start = None
+        self._disturbances += 1
+
+    def watch(self, graph: Graph, finding: CapturedGraph) -> Callable[[Run], Run]:
+        """Call it before the graph is compiled. The result makes a run a timed one."""
+        watch = self._watches[graph] = _Watch(graph, finding)
+
+        def replay(*inputs: Any) -> Any:
+            started = time.perf_counter()
+            outputs = watch.replay(*inputs)
+            self.note_replay(graph, time.perf_counter() - started)
+            return outputs
+
+        vars(graph)["replay"] = replay
+        return lambda run: functools.partial(self._run, watch, run)
+
+    def note_replay(self, graph: Graph, seconds: float) -> None:
+        if graph in self._watches:
+            self._watches[graph].replayed += seconds
+
+    def _run(self, watch: _Watch, run: Run, *inputs: Any) -> Any:
+        if threading.current_thread() is not self._thread:
+            return run(*inputs)
+        outer, replayed = self._part, watch.replayed
+        if outer is None:
+            self._end_gap(watch)
+        self._part = outer or "graph"
+        try:
+            if watch.rehearse(run, inputs):
+                self._disturbances += 1
+            watch.replayed, started = replayed, time.perf_counter()
+            outputs = run(*inputs)
+            seconds = time.perf_counter() - started
+        finally:
+            self._part = outer
+        watch.runs.add(seconds if watch.runs.count else None)
+        watch.timed += seconds
+        watch.follow(outputs)
+        if outer:
+            self._optimizer_graphs.add(watch)
+        else:
+            self._last, self._gap_start = watch, time.perf_counter()
+        if any(not each.meta.stop_gradient for each in watch.graph.outputs):
+            self._awaiting_backward.append(watch)
+            del self._awaiting_backward[:-_MOST_AWAITING]
+        return outputs
+
+    def time(self, part: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._part or threading.current_thread() is not self._thread:
+            return function(*args, **kwargs)
+        key = part, (function, self._last)
+        self._end_gap(key)
+        self._part, disturbances, started = part, self._disturbances, time.perf_counter()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._part, self._last, self._gap_start = None, function, time.perf_counter()
+            is_steady = disturbances == self._disturbances
+            self._samples[key].add(self._gap_start - started if is_steady else None)
+            while part == "backward" and self._awaiting_backward:
+                self._awaiting_backward.pop().backward_passes += 1
+
+    def _end_gap(self, following: Hashable) -> None:
+        started, key = self._gap_start, ("python", (self._last, following))
+        self._samples[key].add(None if started is None else time.perf_counter() - started)
+
+    def timing(self) -> Timing | None:
+        parts = dict.fromkeys(("compiled", "replayed", "backward", "optimizer", "python"), 0.0)
+        for (part, _), samples in self._samples.items():
+            parts[part] += samples.total()
+        saved = 0.0
+        for watch in self._watches.values():
+            compiled, replayed, gain = watch.split()
+            saved += gain
+            if watch not in self._optimizer_graphs:
+                parts["compiled"] += compiled
+                parts["replayed"] += replayed
+        total = sum(parts.values())
+        if not (total and self._watches):
+            return None
+        return Timing(eager=max(total + saved, parts["python"]), **parts)
+
+
+@contextlib.contextmanager
+def _parts_timed(stopwatch: Stopwatch) -> Iterator[None]:
+    places = [("backward", core.eager, name) for name in ("run_backward", "run_partial_grad")]
+    for cls in _family(paddle.optimizer.Optimizer):
+        places += [("optimizer", cls, name) for name in _OPTIMIZER_METHODS if name in vars(cls)]
+    with contextlib.ExitStack() as undo:
+        for part, owner, name in () if _running else places:
+            original = vars(owner)[name]
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, _timed(part, original))
+        _running.append(stopwatch)
+        undo.callback(_running.remove, stopwatch)
+        yield
+
+
+@functools.lru_cache(maxsize=256)
+def _timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same one each time, so that guards go on holding. Translated code looks through it."""
+
+    @functools.wraps(function)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if not _running:
+            return function(*args, **kwargs)
+        return _running[-1].time(part, function, args, kwargs)
+
+    translates(timed)(lambda translation, /, *a, **k: translation.call(function, *a, **k))
+    return timed
+
+
+def _family(cls: Any) -> dict[type, None]:
+    return dict.fromkeys(
+        [cls, *(each for child in cls.__subclasses__() for each in _family(child))]
+    )
