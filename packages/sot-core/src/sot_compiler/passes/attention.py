@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sot_compiler import ir
@@ -14,7 +14,7 @@ from sot_compiler.passes.simplify import constant_value
 _HEADS = 1
 
 
-def fuse_attention(roots: Sequence[Node], needs_gradient: Container[Node] = ()) -> list[Node]:
+def fuse_attention(roots: Sequence[Node], needs_gradient: Collection[Node] = ()) -> list[Node]:
     """Finds ``softmax(q @ k.T) @ v``, with scores that are scaled, added to and filled.
 
     It runs before gradients are taken.
@@ -23,7 +23,7 @@ def fuse_attention(roots: Sequence[Node], needs_gradient: Container[Node] = ()) 
     for node in topological(roots):
         if node.op == "matmul" and (output := _as_attention(node, needs_gradient)) is not None:
             fused[node] = ir.reshape(output, node.shape)
-    return _share_heads(rewrite(roots, fused))
+    return _share_heads(rewrite(roots, fused), trains=bool(needs_gradient))
 
 
 class _Scores(NamedTuple):
@@ -36,7 +36,7 @@ class _Scores(NamedTuple):
     is_added_to: bool = False
 
 
-def _as_attention(node: Node, needs_gradient: Container[Node]) -> Node | None:
+def _as_attention(node: Node, needs_gradient: Collection[Node]) -> Node | None:
     weights = _plain(node.inputs[0])
     is_softmax = weights.attrs.get("softmax") == node.ndim - 1
     if node.dtype != "float32" or node.ndim not in (3, 4) or not is_softmax:
@@ -51,7 +51,7 @@ def _as_attention(node: Node, needs_gradient: Container[Node]) -> Node | None:
     return ir.attention(q, k, v, scores.mask, scores.scale * factor, False, scores.keep, evens)[0]
 
 
-def _scores(node: Node, needs_gradient: Container[Node]) -> _Scores | None:
+def _scores(node: Node, needs_gradient: Collection[Node]) -> _Scores | None:
     inner, factor = _unscaled(node)
     if inner.op == "matmul":
         return _Scores(inner, factor)
@@ -81,7 +81,7 @@ def _scores(node: Node, needs_gradient: Container[Node]) -> _Scores | None:
     return scores._replace(scale=scores.scale * factor, mask=mask * factor)
 
 
-def _share_heads(roots: Sequence[Node]) -> list[Node]:
+def _share_heads(roots: Sequence[Node], *, trains: bool) -> list[Node]:
     """The kernel reads keys and values that several heads share where they are."""
     shared = {}
     for node in topological(roots):
@@ -89,25 +89,26 @@ def _share_heads(roots: Sequence[Node]) -> list[Node]:
             query, key, value, *masks = node.inputs
             k, v = _unrepeated(key, _HEADS), _unrepeated(value, _HEADS)
             if k is not None and v is not None and same(k.shape[_HEADS], v.shape[_HEADS]):
+                if trains:  # Eager's backward pass reads the repeated copies.
+                    k, v = ir.copy(k), ir.copy(v)
                 shared[node] = node.with_inputs((query, k, v, *masks))
     return rewrite(roots, shared)
 
 
 def _unrepeated(node: Node, axis: int) -> Node | None:
     """What the node repeats each element of, along the axis."""
-    node = _plain(node)
+    while _keeps_order(node) and same_shape(node.shape, node.inputs[0].shape):
+        node = node.inputs[0]
     source = node.inputs[0] if node.inputs else node
     if node.op == "permute":
         single = _unrepeated(source, node.attrs["axes"][axis])
         return None if single is None else ir.permute(single, node.attrs["axes"])
-    if node.op == "cast" and source.dtype == node.dtype:
-        return None if (single := _unrepeated(source, axis)) is None else ir.copy(single)
     before, after = node.shape[:axis], node.shape[axis + 1 :]
     if node.op == "broadcast":
         return source if same_shape(source.shape, (*before, 1, *after)) else None
     if node.op != "reshape":
         return None
-    while source.op == "reshape":
+    while _keeps_order(source):
         source = source.inputs[0]
     if source.op != "broadcast" or source.ndim != node.ndim + 1:
         return None
@@ -116,6 +117,10 @@ def _unrepeated(node: Node, axis: int) -> Node | None:
     if not is_split or not same_shape(source.inputs[0].shape, (*before, heads, 1, *after)):
         return None
     return ir.reshape(source.inputs[0], (*before, heads, *after))
+
+
+def _keeps_order(node: Node) -> bool:
+    return node.op == "reshape" or (node.op == "cast" and node.dtype == node.inputs[0].dtype)
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
