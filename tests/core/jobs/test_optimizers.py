@@ -78,7 +78,7 @@ def test_a_step_with_each_optimizer_is_one_compiled_graph(kind):
     assert any(kind.lower() in each.name for each in outcome.graphs[-1].statements)
 
 
-@once
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_float64_keeps_its_precision(kind):
     compare(training(of_kind(kind), dtype="float64"), tolerance=1e-10).assert_whole()

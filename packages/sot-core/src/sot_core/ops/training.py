@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sot_compiler import ir
@@ -12,10 +12,14 @@ from sot_compiler.passes.autodiff import MissingGradient, gradients
 from sot_core.ops import quirks
 from sot_core.ops.lowering import Lowered, lower
 from sot_core.ops.rules.optimizers import UPDATES
-from sot_core.sir.graph import Statement, Value, map_leaves
+from sot_core.sir.aliases import Aliases
+from sot_core.sir.custom import ATTACH, Backward
+from sot_core.sir.graph import Statement, Value, renamed
 from sot_core.sir.tapes import GRAD
 
 _UPDATED_DTYPES = ("float32", "float64", "int32", "int64")
+_HIGHEST_ORDER = 4
+"""Of the derivatives of a PyLayer whose backward pass reads its results. Higher ones are NaN."""
 
 
 def is_update(statement: Statement) -> bool:
@@ -52,13 +56,7 @@ def lower_unrecorded(statement: Statement, nodes: Mapping[Value, Node]) -> Lower
     values = dict.fromkeys((*statement.inputs, *statement.outputs))
     plain = {value: Value(value.meta._replace(stop_gradient=True)) for value in values}
     real = {stand_in: value for value, stand_in in plain.items()}
-
-    def swapped(part: Any) -> Any:
-        return map_leaves(lambda leaf: plain[leaf] if isinstance(leaf, Value) else leaf, part)
-
-    parts = ("args", "kwargs", "result", "mutates", "updates")
-    call = dataclasses.replace(statement, **{p: swapped(getattr(statement, p)) for p in parts})
-    lowered = lower(call, {plain[value]: node for value, node in nodes.items()})
+    lowered = lower(renamed(statement, plain), {plain[v]: node for v, node in nodes.items()})
     return lowered._replace(
         results={real[value]: ir.detach(node) for value, node in lowered.results.items()},
         writes={real[value]: ir.detach(node) for value, node in lowered.writes.items()},
@@ -94,3 +92,58 @@ def lower_gradients(
         has_history = statement.name == GRAD and not value.meta.stop_gradient
         results[value] = node if has_history else ir.detach(node)
     return Lowered(results, {}, ())
+
+
+def lower_attachment(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
+    """The results become one node, since the backward pass takes all of their seeds at once."""
+    values, sources, saved, rule = statement.args
+    require(all(value.meta.place == "cpu" for value in statement.inputs), "it is not on the CPU")
+    plain = [ir.detach(nodes[value]) for value in values]
+    live = [p for p, node in enumerate(plain) if node.dtype in ir.FLOATS and p not in rule.constant]
+    require(len({plain[place].dtype for place in live}) == 1, "its results differ in dtype")
+    flat = [ir.reshape(plain[place], [plain[place].size]) for place in live]
+    joined = ir.concat(flat, 0) if len(live) > 1 else plain[live[0]]
+
+    def split(whole: Node, others: Sequence[Node]) -> list[Node]:
+        parts = list(others)
+        start: Any = 0
+        for place in live:
+            shape, size = plain[place].shape, plain[place].size
+            part = ir.narrow(whole, 0, start, size) if len(live) > 1 else whole
+            parts[place], start = ir.reshape(part, shape), start + size
+        return parts
+
+    zeros = [ir.constant(0, node.dtype, node.shape) for node in plain]
+    targets = [nodes[value] for value, is_reached in zip(sources, rule.reached) if is_reached]
+    closure = [nodes[value] for value in saved if isinstance(value, Value)]
+
+    def attached(results: Sequence[Node]) -> list[Node]:
+        def backward(g: Node) -> list[Node]:
+            return _lower_backward(rule, [*split(g, zeros), *results, *closure])
+
+        return split(ir.with_gradient(joined, targets, backward), plain)
+
+    # A node cannot refer to itself, so each order of derivative gets results of its own.
+    read = {*rule.graph.outputs, *(v for each in rule.graph.statements for v in each.inputs)}
+    results = plain
+    if not read.isdisjoint(rule.graph.inputs[len(plain) : 2 * len(plain)]):
+        unknown = [ir.constant(math.nan, node.dtype, node.shape) for node in targets]
+        results = split(ir.with_gradient(joined, targets, lambda g: unknown), plain)
+        for _ in range(_HIGHEST_ORDER - 1):
+            results = attached(results)
+    return Lowered(dict(zip(statement.result, attached(results))), {}, ())
+
+
+def _lower_backward(rule: Backward, inputs: Sequence[Node]) -> list[Node]:
+    graph = rule.graph
+    tensor = Aliases(graph.statements).tensor
+    nodes: dict[Any, Node] = dict(zip(graph.inputs, inputs))
+    for statement in graph.statements:
+        require(statement.name != ATTACH, "its backward pass has a PyLayer")
+        lowered = lower(statement, {value: nodes[tensor(value)] for value in statement.inputs})
+        for value in lowered.writes:
+            sharers = [each for each in nodes if each.storage is value.storage]
+            require(len(sharers) == 1, "its backward pass changes a tensor that has a view")
+        found = {**lowered.writes, **lowered.results}
+        nodes.update((tensor(value), node) for value, node in found.items())
+    return [nodes[tensor(value)] for value in graph.outputs]

@@ -11,6 +11,7 @@ from paddle.base.framework import in_dygraph_mode
 
 from sot_core.runtime.continuations import Context
 from sot_core.runtime.driver import call
+from sot_core.tracer.polyfills.protocol import call_root
 
 _TRANSLATED_METHODS = ("step", "minimize", "clear_grad")
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -68,7 +69,8 @@ def _translated(cls: type, name: str) -> Any:
         optimizer = self._sot_optimizer
         function = getattr(type(optimizer), name)
         if in_dygraph_mode():
-            return call(self._sot_context, function, (optimizer, *args), kwargs)
+            # Not as the root itself: all that one decorator has wrapped shares its code.
+            return call(self._sot_context, call_root, (function, (optimizer, *args), kwargs), {})
         return function(optimizer, *args, **kwargs)
 
     return method

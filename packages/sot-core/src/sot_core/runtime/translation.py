@@ -119,7 +119,7 @@ def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None =
     while True:
         t = Tracer(continuation.history, continuation.location, None if stop else logs.tracing())
         with symbols.recording() as assumed:
-            t.assumed = assumed
+            t.assumed, t.context = assumed, continuation.context
             outcome = _attempt(t, continuation, state, stop)
         if isinstance(outcome, Stop):
             if outcome.is_rejected_call and not stop:

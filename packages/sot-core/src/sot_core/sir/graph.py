@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sot_compiler.ir.symbols import Expr, Size, Symbol, symbols_in
@@ -181,6 +181,20 @@ class Graph:
         lines.append("):")
         lines += [f"    {each}  # {each.filename}:{each.lineno}" for each in self.statements]
         return "\n".join([*lines, f"    return {', '.join(map(repr, self.outputs))}".rstrip()])
+
+
+def renamed(statement: Statement, values: Mapping[Value, Value]) -> Statement:
+    """The same call with other values."""
+
+    def swap(part: Any) -> Any:
+        return map_leaves(lambda leaf: values[leaf] if isinstance(leaf, Value) else leaf, part)
+
+    parts = ("args", "kwargs", "result", "mutates", "updates")
+    return replace(
+        statement,
+        **{name: swap(getattr(statement, name)) for name in parts},
+        returns_argument=dict(swap(list(statement.returns_argument.items()))),
+    )
 
 
 def leaves(structure: Any) -> list[Any]:

@@ -132,6 +132,7 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
             "sot_core.bytecode",
             "sot_core.runtime.wrappers",
             "sot_core.runtime.optimizers",
+            "sot_core.runtime.recompute",
         )
     ):
         return Author.TRANSLATOR

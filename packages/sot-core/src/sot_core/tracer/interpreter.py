@@ -72,6 +72,8 @@ class Tracer(Heap):
         """The conditions on symbols that are being recorded for this trace."""
         self.assumers: list[str] = []
         """For each of them, the operator or line that assumed it."""
+        self.context: Any = None
+        """The runtime's, for a function that Paddle is to call later and that is translated too."""
         self._log = log
 
     def run(self, stop: int | None = None) -> None:

@@ -211,6 +211,10 @@ class Recorder:
         assert isinstance(tensor, Tensor)
         return tensor
 
+    def is_leaf(self, value: graph.Value) -> bool:
+        """Whether the graph has made it, as a leaf that needs a gradient."""
+        return not value.meta.stop_gradient and self.aliases.tensor(value) in self._made
+
     def _keep_redoable(self, statement: Statement) -> None:
         """A failed graph is redone by CPython, which must not repeat what cannot be undone."""
         if statement.is_fallible:
@@ -250,7 +254,7 @@ class Recorder:
             if given and given.source:
                 answer = self._t.read(given.real.is_leaf, given.source.attribute("is_leaf"))
                 is_leaf = self._t.is_singleton(answer, True)
-            if is_leaf or self.aliases.tensor(value) in self._made:
+            if is_leaf or self.is_leaf(value):
                 raise BreakGraphError(InferMetaBreak("a leaf that needs a gradient is changed"))
 
     def to_arguments(

@@ -19,6 +19,7 @@ from sot_core.backends.native import traces
 from sot_core.backends.native.uses import Uses
 from sot_core.ops import Draw, Lowered, Unlowerable, lower, training
 from sot_core.sir import tapes
+from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement, Value, leaves
 
 _MOST_WEIGHTS = 1 << 21
@@ -161,6 +162,8 @@ class _Cutter:
             tensor = self.uses.tensor
             probes = {v: self.probes[tensor(v)] for v in nodes if tensor(v) in self.probes}
             return training.lower_gradients(statement, nodes, probes)
+        if statement.name == ATTACH:
+            return training.lower_attachment(statement, nodes)
         if training.is_update(statement):
             return training.lower_update(statement, nodes)
         if self._is_unrecorded_write(statement):
@@ -354,6 +357,6 @@ def _is_trained(value: Value) -> bool:
 
 
 def _flat(node: Node) -> Node:
-    while node.op in ("reshape", "detach"):
+    while node.op in ("reshape", "detach", "with_gradient"):
         node = node.inputs[0]
     return node

@@ -12,6 +12,7 @@ from sot_core.backends.static.programs import can_build
 from sot_core.ops.dtypes import is_floating
 from sot_core.sir import tapes
 from sot_core.sir.aliases import Aliases
+from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement, Value, leaves
 
 _LARGEST_EXACT_INTEGER = 1 << 24
@@ -110,7 +111,7 @@ def _is_exact(statement: Statement) -> bool:
         or statement.facts.is_uninitialised
     ):
         return False
-    if tapes.takes_gradients(statement):
+    if tapes.takes_gradients(statement) or statement.name == ATTACH:
         return False
     metas = [value.meta for value in (*statement.inputs, *statement.outputs)]
     places = {meta.place for meta in metas}

@@ -5,6 +5,7 @@ from sot_core.tracer.handlers import (  # noqa: F401
     arrays,
     class_statements,
     classes,
+    custom_gradients,
     functions,
     helpers,
     identity,

@@ -100,6 +100,14 @@ def _type(t: Tracer, tensor: Tensor) -> Value:
     return Constant(_SAMPLE.type)
 
 
+@_getter("data")
+def _data(t: Tracer, tensor: Tensor) -> Value:
+    """The tensor itself in older releases."""
+    if _SAMPLE.data is _SAMPLE:
+        return tensor
+    return t.recorder.record("paddle.Tensor.detach", _MEMBERS["detach"], [tensor], {})
+
+
 @_getter("name")
 def _name(t: Tracer, tensor: Tensor) -> Value:
     if tensor.source:

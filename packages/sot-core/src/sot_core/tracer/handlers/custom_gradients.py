@@ -1,0 +1,217 @@
+"""``PyLayer``, whose backward pass is traced right after its forward pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import paddle
+from paddle.base import core
+
+from sot_compiler.ir.symbols import symbols_in
+from sot_core.sir import custom, graph, tapes
+from sot_core.sir.aliases import looks_alike
+from sot_core.sir.graph import Graph, Statement, leaves, renamed
+from sot_core.tracer.containers import Table, items_of, new_dict
+from sot_core.tracer.frames import Frame
+from sot_core.tracer.gradients import refusal
+from sot_core.tracer.handlers.tensors import dense_tensor
+from sot_core.tracer.polyfills import training as polyfills
+from sot_core.tracer.registry import Outcome, handles
+from sot_core.tracer.values import NONE, Constant, Object, Tensor, Unread, Value, new_tuple
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+_refusal = functools.partial(refusal, "this PyLayer")
+_UNCHANGING = (math.pi, math.e, math.inf, -math.inf)
+
+
+@handles(vars(core.eager.PyLayer)["apply"])
+def _apply(t: Tracer, layer: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    parts = layer, new_tuple(*args), new_dict(t, kwargs.items())
+    frame = t.inline(polyfills.apply_layer, *parts)
+    assert isinstance(frame, Frame)
+    frame.is_indivisible = True
+    return frame
+
+
+class _Pending(NamedTuple):
+    """What is known before the backward pass is traced."""
+
+    results: list[graph.Value]
+    attached: list[graph.Value]
+    sources: list[graph.Value]
+    seeds: list[graph.Value]
+    constant: tuple[int, ...]
+    first_statement: int
+    effects: int
+    changes: dict[Object, int]
+    """Of all that the context leads to."""
+
+
+def _tensors_among(t: Tracer, values: Iterable[Value]) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        cls = t.type_of(value)
+        if issubclass(cls, paddle.Tensor):
+            tensors.append(dense_tensor(t, value))
+        elif issubclass(cls, (list, tuple)) and _tensors_among(t, items_of(t, value)):
+            raise _refusal("it has a list of tensors among its arguments or results")
+    return tensors
+
+
+@handles(polyfills.begin_backward)
+def _begin_backward(
+    t: Tracer, context: Value, given: Value, returned: Value, constant: Value, copied: Value, /
+) -> Outcome:
+    """Gives the results their history, and returns them with their seeds, if they need any."""
+    recorder, items = t.recorder, list(items_of(t, returned))
+    sources, results = _tensors_among(t, items_of(t, given)), _tensors_among(t, items)
+    if not results or len(set(results)) < len(results):
+        raise _refusal("it returns no tensor, or one tensor twice")
+    if not recorder.grad_enabled or all(each.node.meta.stop_gradient for each in sources):
+        if any(not each.node.meta.stop_gradient for each in results):
+            raise _refusal("it returns a tensor with a history")
+        return NONE
+    constants, copies = (_tensors_among(t, items_of(t, each)) for each in (constant, copied))
+    pending = _Pending(
+        [each.node for each in results],
+        [
+            graph.Value(
+                each.node.meta._replace(stop_gradient=each in constants), base=each.node.storage
+            )
+            for each in results
+        ],
+        [each.node for each in sources],
+        [
+            graph.Value(each.node.meta._replace(stop_gradient=not _is_float(each)))
+            for each in results
+        ],
+        tuple(place for place, each in enumerate(results) if each in constants),
+        len(recorder.statements),
+        len(t.effects),
+        {each: t.changes[each] for each in _reachable(context) if isinstance(each, Object)},
+    )
+    for result, node in zip(results, pending.attached):
+        if result in copies and result in sources:
+            items[[*map(t.look, items)].index(result)] = Tensor(node)
+        elif result.source or recorder.is_leaf(result.node):
+            raise _refusal("it returns a tensor that it did not make")
+        else:
+            result.node = node
+    del pending.changes[t.look(context)]  # type: ignore[arg-type]
+    _refuse_late_reads(t, set(_reachable(context)))
+    seeds = new_tuple(*map(Tensor, pending.seeds))
+    return new_tuple(Constant(pending), new_tuple(*items), seeds)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return "float" in tensor.node.meta.dtype
+
+
+def _reachable(start: Value) -> Iterator[Value]:
+    """Through the objects that this trace has made."""
+    seen, stack = set(), [start]
+    while stack:
+        if (value := stack.pop()) not in seen:
+            seen.add(value)
+            yield value
+            if isinstance(value, Object) and not value.source:
+                contents = value.contents
+                if isinstance(contents, Table):
+                    stack += [item for _, item in contents.items()]
+                stack += [*value.fields.values(), *(contents if isinstance(contents, list) else ())]
+
+
+def _refuse_late_reads(t: Tracer, saved: set[Value]) -> None:
+    """A setting that the context does not hold may change before the real backward pass runs."""
+
+    def watching(method: Any) -> Any:
+        def watched(value: Value, *more: Any) -> Any:
+            is_setting = type(value) is Unread and type(value.real) in (bool, int, float, str)
+            if is_setting and value not in saved and value.real not in _UNCHANGING:  # type: ignore[attr-defined]
+                is_default = "defaults__" in str(value.source)
+                if t.visible_frames[-1].is_users and not is_default:
+                    raise _refusal(f"its backward pass reads {value.source}, which may change")
+            return method(value, *more)
+
+        return watched
+
+    if "look" in vars(t):
+        raise _refusal("it is used in the backward pass of another")
+    vars(t).update(look=watching(t.look), is_singleton=watching(t.is_singleton))
+
+
+@handles(polyfills.end_backward)
+def _end_backward(t: Tracer, state: Value, name: Value, returned: Value, /) -> Outcome:
+    del vars(t)["look"], vars(t)["is_singleton"]
+    pending, recorder = t.real_of(state), t.recorder
+    statements = recorder.statements[pending.first_statement :]
+    del recorder.statements[pending.first_statement :]
+    has_changed = any(t.changes[each] != count for each, count in pending.changes.items())
+    if has_changed or len(t.effects) != pending.effects or not _are_pure(statements):
+        raise _refusal("its backward pass has side effects, draws numbers or may fail")
+    items = items_of(t, returned)
+    found = [None if t.is_singleton(each, None) else dense_tensor(t, each).node for each in items]
+    if len(found) > len(pending.sources) or not all(
+        map(_fits, pending.sources, [*found, *[...] * len(pending.sources)])
+    ):
+        raise _refusal("its backward pass does not return a gradient for each tensor")
+    found += [None] * (len(pending.sources) - len(found))
+    gradients = [gradient for gradient in found if gradient]
+    part, saved = _as_graph(
+        t.real_of(name), [*pending.seeds, *pending.attached], statements, gradients
+    )
+    rule = custom.Backward(part, tuple(each is not None for each in found), pending.constant)
+    args = pending.results, pending.sources, saved, rule
+    statement = Statement(custom.ATTACH, custom.attach, args, {}, tuple(pending.attached))
+    recorder.append(statement, {})
+    return NONE
+
+
+def _fits(source: graph.Value, gradient: Any) -> bool:
+    """The gradient is ``...`` if the backward pass has returned too few."""
+    if source.meta.stop_gradient or gradient is None:
+        return gradient is None or gradient is ...
+    return gradient is not ... and looks_alike(source, gradient)
+
+
+def _are_pure(statements: Sequence[Statement]) -> bool:
+    made = {value for each in statements for value in each.outputs}
+    return not any(
+        each.is_random
+        or each.is_opaque
+        or each.is_fallible
+        or tapes.takes_gradients(each)
+        or any(value.storage not in made for value in each.mutates)
+        for each in statements
+    )
+
+
+def _as_graph(
+    name: str, given: list[graph.Value], statements: Sequence[Statement], outputs: list[graph.Value]
+) -> tuple[Graph, list[Any]]:
+    """With values of its own, and the tensors and symbols that it takes after the given ones."""
+    made = [value for each in statements for value in each.outputs]
+    used = dict.fromkeys([*(value for each in statements for value in each.inputs), *outputs])
+    known = {*given, *made}
+    saved = [value for value in used if value not in known]
+    own: dict[graph.Value, graph.Value] = {}
+    for place, value in enumerate((*given, *saved, *made)):
+        base = own.get(value.storage) if place >= len(given) + len(saved) else None
+        own[value] = graph.Value(value.meta, f"b{place}", base)
+    part = Graph(
+        tuple(own[value] for value in (*given, *saved)),
+        tuple(renamed(each, own) for each in statements),
+        tuple(own[value] for value in outputs),
+        f"{name}.backward",
+    )
+    mentioned = leaves([(each.args, each.kwargs, each.shapes) for each in statements])
+    sizes = part.size_symbols()
+    symbols = {s.name: s for leaf in mentioned for s in symbols_in(leaf) if s.name not in sizes}
+    inputs = (*part.inputs, *symbols.values())
+    return dataclasses.replace(part, inputs=inputs), [*saved, *symbols.values()]
