@@ -113,7 +113,9 @@ def fitting(layer, *, is_whole=True, before_backward=lambda: None):
 
 
 @pytest.mark.parametrize("is_whole", [True, pytest.param(False, marks=once)])
-@pytest.mark.parametrize("name", [*(pytest.param(n, marks=once) for n in [*CAPTURED][:-1]), "several"])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(n, marks=once) for n in [*CAPTURED][:-1]), "several"]
+)
 def test_a_pylayer_is_compiled_with_its_own_backward_pass(name, is_whole):
     compare(fitting(CAPTURED[name], is_whole=is_whole)).assert_whole()
 
