@@ -20,6 +20,9 @@ CASES = [
     for file in runner.find_files([SUITES / "cases"])
     for name in re.findall(r"(?m)^def (case_\w+)", file.read_text())
 ]
+# The oldest Paddle on which a case runs eagerly. Any other that does not is a broken case.
+NEEDS_PADDLE = {"case_empty_and_zero_dimensional_tensors": (3, 3)}
+PADDLE = int(paddle.version.major), int(paddle.version.minor)
 BACKENDS = [
     "replay",
     pytest.param("native", marks=pytest.mark.once),
@@ -49,6 +52,7 @@ def test_case(file, name, backend, monkeypatch):
     # Each side gets a module of its own, as cases change their globals.
     want = observe(getattr(runner.load(file), name), "none")
     if want[0][0] == "raised":
+        assert PADDLE < NEEDS_PADDLE.get(name, ()), want[0][1]
         pytest.skip(f"does not run eagerly on this Paddle: {want[0][1]}")
     case = getattr(runner.load(file), name)
     assert runner.verdict(case, observe(case, f"sot:{backend}"), want) == ("ok", "")

@@ -50,6 +50,8 @@ class Context:
         """By the identity of the code: code objects from different files can compare equal."""
         self.recursions: collections.Counter[Place] = collections.Counter()
         """How many continuations inside a recursion have been translated from each place."""
+        self.break_depths: dict[Place, set[int]] = {}
+        """At which depths of a recursion each place has broken the graph."""
         self._continuations: dict[tuple[tuple[Place, ...], Arrival], Continuation] = {}
 
     @property
@@ -72,6 +74,7 @@ class Context:
         self.entries.clear()
         self._continuations.clear()
         self.recursions.clear()
+        self.break_depths.clear()
 
 
 _shared: dict[tuple[Any, ...], Context] = {}

@@ -6,7 +6,9 @@ to that step, or to an earlier one at which the frames can be made real.
 
 from __future__ import annotations
 
+import collections
 import enum
+import sys
 import traceback
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -23,11 +25,14 @@ from sot_core.reasons import (
     UnsupportedIteratorBreak,
     UnsupportedPaddleAPIBreak,
 )
-from sot_core.tracer.frames import Author, Frame
+from sot_core.tracer.frames import Author, Frame, Place
 from sot_core.tracer.handlers.class_statements import new_class_break
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.recorder import Cut
-from sot_guards import Guard
+from sot_guards import Guard, is_same, result_of
+
+# A Sequential inside another is no recursion.
+_INLINED_DEPTHS = 2
 
 
 class Action(enum.Enum):
@@ -119,8 +124,38 @@ def earlier_stop(t: Tracer, stop: Stop) -> Stop | None:
         # A library's decorator or loop may well go on to call a model.
         skips_library = any(f.author is Author.LIBRARY and f.called_at == hoisted for f in t.frames)
         spares = skips_library and stop.action is Action.CALL and not t.sealed
+        spares |= stop.translates_callees and stop.action is Action.CALL
         return replace(stop, step=hoisted, action=Action.CALL, translates_callees=spares)
     return at_birth(t, min(running), stop) if running else None
+
+
+def out_of_recursion(t: Tracer, stop: Stop, seen: dict[Place, set[int]]) -> Stop | None:
+    """If a recursion breaks at depth after depth, it calls itself for real, and shares one cache.
+
+    ``seen`` has the depths at which each place has broken so far.
+    """
+    frames = [each for each in t.frames if each.author is Author.USER and not each.generator]
+    if not (frames and stop.action is Action.CALL and stop.reason):
+        return None
+    program, depth = collections.Counter(each.program for each in frames).most_common(1)[0]
+    depths = seen.setdefault(frames[-1].place, set())
+    depths.add(depth)
+    if min(depth, len(depths)) <= _INLINED_DEPTHS:
+        return None
+    called_at = [each for each in frames if each.program is program][-1].called_at
+    if called_at is None or called_at >= stop.step or not _has_stack_to_spare():
+        return None
+    guard = is_same(result_of(_has_stack_to_spare), True)
+    return replace(stop, step=called_at, translates_callees=True, guards=[guard])
+
+
+def _has_stack_to_spare() -> bool:
+    """A real call takes several frames, which must not use up the program's recursion limit."""
+    try:
+        sys._getframe(sys.getrecursionlimit() // 4)
+    except ValueError:
+        return True
+    return False
 
 
 def _before(t: Tracer, frame: Frame, stop: Stop) -> Stop:

@@ -40,6 +40,7 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     started = time.perf_counter()
     options, history = continuation.context.options, continuation.history
     events.count(translations=1)
+    history.is_first = not continuation.cache.entries
     history.fixed, history.dynamic = set(), options.dynamic
     if options.dynamic is None and not settings.ALLOW_DYNAMIC_SHAPE.get():
         history.dynamic = False
@@ -122,7 +123,7 @@ def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None =
             t.assumed, t.context = assumed, continuation.context
             outcome = _attempt(t, continuation, state, stop)
         if isinstance(outcome, Stop):
-            if outcome.is_rejected_call and not stop:
+            if (outcome.is_rejected_call or t.breaks_for_now) and not stop:
                 # Other arguments may well be accepted, and should not inherit the break.
                 outcome = dataclasses.replace(outcome, guards=_guards(t, assumed))
             assert not stop or outcome.step < stop.step, "the trace does not get any shorter"
@@ -149,6 +150,8 @@ def _attempt(
         if not t.step:
             raise
         found = stops.stop_for(t, failure)
+        if outer := stops.out_of_recursion(t, found, continuation.context.break_depths):
+            return outer
         # The frames are still those of the failed step, which saves one attempt.
         return (found.step == t.step - 1 and stops.earlier_stop(t, found)) or found
     stop = stop if t.frames else None

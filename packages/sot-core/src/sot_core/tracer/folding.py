@@ -18,6 +18,7 @@ from paddle.base import core
 
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
+from sot_core.tracer import numpy_calls
 from sot_core.tracer.containers import (
     base_of,
     items_of,
@@ -113,18 +114,31 @@ def fold(
     function: Callable[..., Any],
     args: Sequence[Value],
     kwargs: dict[str, Value] | None = None,
+    *,
+    may_defer: bool = True,
 ) -> Value:
+    """If it ``may_defer``, a NumPy call on changing values is left for the guards to make."""
     for defer in (_deferred_text, _deferred_number):
         if result := defer(t, function, args, kwargs):
             return result
-    copies = _Copies(t)
-    real_args = [copies.to_real(arg) for arg in args]
-    real_kwargs = {name: copies.to_real(arg) for name, arg in (kwargs or {}).items()}
     name = getattr(function, "__name__", "a built-in function")
+    kwargs = kwargs or {}
     # From here on, an array among the positional arguments is one to write into.
     first_output = function.nin if type(function) is np.ufunc else 2 + (function is np.where)
-    if "out" in real_kwargs or np.ndarray in map(type, real_args[first_output:]):
+    if "out" in kwargs or np.ndarray in map(t.type_of, args[first_output:]):
         raise unsupported(f"{name} writing into an array")
+    may_defer &= _is_numpys(function) or any(_is_numpys(t.type_of(arg)) for arg in args)
+    has_symbols = may_defer and any(numpy_calls.is_changing(t, arg) for arg in args)
+    if has_symbols and (result := numpy_calls.deferred(t, function, args, kwargs)):
+        return result
+    copies = _Copies(t)
+    try:
+        real_args = [copies.to_real(arg) for arg in args]
+        real_kwargs = {name: copies.to_real(arg) for name, arg in kwargs.items()}
+    except BreakGraphError:
+        if may_defer and (result := numpy_calls.deferred(t, function, args, kwargs)):
+            return result
+        raise
     try:
         with np.errstate(all="raise"):
             result = function(*real_args, **real_kwargs)
@@ -138,6 +152,11 @@ def fold(
     if type(failure) in _PLAIN_ERRORS:
         raise error(type(failure), *failure.args)
     raise unsupported(f"{name} with these arguments")
+
+
+def _is_numpys(function: Any) -> bool:
+    owner = getattr(function, "__objclass__", function)
+    return type(function) is np.ufunc or str(getattr(owner, "__module__", "")).startswith("numpy")
 
 
 def rejection(t: Tracer, function: Callable[..., Any], *operands: Value) -> Exception:
@@ -273,6 +292,10 @@ class _Copies:
             return slice(*map(self.to_real, slice_parts(t, value)))
         if cls is np.ndarray:
             return self._array(value)
+        if t.computed.get(value):
+            assert value.source
+            t.guards.append(equals(value.source, value.real))
+            return value.real
         if base_of(cls) is int and cls.__module__.startswith("paddle."):
             return self.to_real(scalar_of(t, value))
         raise BreakGraphError(BuiltinFunctionBreak(f"compiled code is given a {cls.__name__}"))

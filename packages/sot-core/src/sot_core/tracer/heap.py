@@ -55,6 +55,8 @@ class Heap:
         self.guards: list[Guard] = []
         self.implied: set[Source] = set()
         """Conditions that only explain a miss, since a quicker one covers them."""
+        self.breaks_for_now = False
+        """Whether a step has to break only under its own guards, which may soon stop holding."""
         self.effects: list[tuple[Any, ...]] = []
         """``(function, *values)`` for each change to an existing object, in order."""
         self.symbols: dict[str, tuple[Symbol, Source]] = {}
@@ -69,6 +71,8 @@ class Heap:
         """The real objects in the frames whose end the program can see."""
         self.shared_arrays: set[Value] = set()
         """NumPy views, and the arrays that they were taken of."""
+        self.computed: dict[Value, set[Any]] = {}
+        """What NumPy makes with the guards, each with the values of the symbols that go into it."""
         self.must_end = False
         """Whether an effect has results that only the next segment can read."""
         self._identified: set[Object] = set()

@@ -21,6 +21,8 @@ class History:
         self._is_moved: dict[Source, bool] = {}
         self.marked: set[Source] = set()
         """The sizes that the program has declared to be changing."""
+        self.is_first = True
+        """Whether the translation under way is the first."""
         self.dynamic: bool | None = None
         """The ``dynamic`` option for the translation under way."""
         self.fixed: set[Source] = set()

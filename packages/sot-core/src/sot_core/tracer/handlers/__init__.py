@@ -3,6 +3,7 @@
 from sot_core.tracer.handlers import (  # noqa: F401
     access,
     arrays,
+    caches,
     class_statements,
     classes,
     custom_gradients,

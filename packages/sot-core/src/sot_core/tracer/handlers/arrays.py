@@ -45,7 +45,7 @@ def _register_writer(method: Any) -> None:
         assert isinstance(array, Object)
         if array.source or array.cls is not np.ndarray or array in t.shared_arrays:
             raise unsupported("writing into an array that others can see")
-        changed: Any = folding.fold(t, written, [array, *args])
+        changed: Any = folding.fold(t, written, [array, *args], may_defer=False)
         array.real, array.recipe = changed.real, changed.recipe
         return array if method.__name__.startswith("__i") else NONE
 

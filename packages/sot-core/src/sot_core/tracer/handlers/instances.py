@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import types
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sot_core.tracer import attributes, folding
@@ -18,6 +20,7 @@ from sot_core.tracer.values import (
     Constant,
     Object,
     Value,
+    is_constant,
     is_mutable_class,
     new_tuple,
     unsupported,
@@ -29,11 +32,7 @@ if TYPE_CHECKING:
 _EXCEPTIONS = tuple(
     cls
     for cls in vars(builtins).values()
-    if isinstance(cls, type)
-    and issubclass(cls, BaseException)
-    # These take their arguments apart, in ways that only the real constructor knows.
-    and not issubclass(cls, (SyntaxError, UnicodeError))
-    and "Group" not in cls.__name__
+    if isinstance(cls, type) and issubclass(cls, BaseException) and "Group" not in cls.__name__
 )
 
 
@@ -122,10 +121,14 @@ def _init_namespace(t: Tracer, namespace: Value, /, **entries: Value) -> Outcome
 def _new_exception(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     real = class_in(t, cls)
     bases = [base for base in real.__mro__[:-1] if not is_mutable_class(base)]
-    if not all(base in _EXCEPTIONS for base in bases) or (
-        issubclass(real, OSError) and len(args) > 1
-    ):
+    if not all(base in _EXCEPTIONS for base in bases):
         raise unsupported(f"making a {real.__name__}")
+    if issubclass(real, OSError) and len(args) > 1:
+        # The error number chooses the class.
+        sample = _sample(t, real, args)
+        instance = _blank(t, Constant(type(sample)), OSError)
+        _copy_fields(t, instance, sample)
+        return instance
     instance = _blank(t, cls, bases[0])
     instance.fields["args"] = new_tuple(*args)
     return instance
@@ -133,10 +136,33 @@ def _new_exception(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> O
 
 @handles(*methods(_EXCEPTIONS, "__init__"))
 def _init_exception(t: Tracer, exception: Value, /, *args: Value) -> Outcome:
-    if t.look(exception).source or (issubclass(t.type_of(exception), OSError) and len(args) > 1):
+    exception, cls = t.look(exception), t.type_of(exception)
+    if exception.source:
         raise unsupported("this exception's arguments")
-    set_field(t, t.look(exception), "args", new_tuple(*args))
+    takes_apart = (SyntaxError, UnicodeEncodeError, UnicodeDecodeError, UnicodeTranslateError)
+    if issubclass(cls, takes_apart) or (issubclass(cls, OSError) and len(args) > 1):
+        _copy_fields(t, exception, _sample(t, cls, args))
+    else:
+        set_field(t, exception, "args", new_tuple(*args))
     return NONE
+
+
+def _sample(t: Tracer, cls: type, args: Sequence[Value]) -> Any:
+    """A real exception, of a class that takes its arguments apart in ways that only it knows."""
+    reals = [folding.to_real(t, arg) for arg in args]
+    if cls in _EXCEPTIONS and is_constant(tuple(reals)):
+        with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
+            if not hasattr(sample := cls(*reals), "characters_written"):
+                return sample
+    raise unsupported(f"making this {cls.__name__}")
+
+
+def _copy_fields(t: Tracer, exception: Value, sample: Any) -> None:
+    set_field(t, exception, "args", Constant(sample.args))
+    for base in type(sample).__mro__[:-3]:
+        for name, member in vars(base).items():
+            if type(member) is types.MemberDescriptorType and getattr(sample, name) is not None:
+                set_field(t, exception, name, Constant(getattr(sample, name)))
 
 
 def _stop_value(t: Tracer, stop: Object) -> Outcome:
@@ -157,7 +183,8 @@ def _with_traceback(t: Tracer, exception: Value, traceback: Value, /) -> Outcome
 def _register_exception_text(method: Any) -> None:
     @handles(method)
     def text(t: Tracer, exception: Value, /) -> Outcome:
-        if t.look(exception).source and method.__objclass__ in (OSError, ImportError):
+        has_fields = t.look(exception).source or "filename" in t.look(exception).fields  # type: ignore[attr-defined]
+        if has_fields and method.__objclass__ not in (BaseException, KeyError):
             raise unsupported("the text of an exception with fields")
         args = folding.to_real(t, get_field(t, t.look(exception), "args") or NONE)
         twin = type(t.type_of(exception).__name__, (method.__objclass__,), {})

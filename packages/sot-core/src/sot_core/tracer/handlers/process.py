@@ -6,6 +6,7 @@ import builtins
 import contextvars
 import functools
 import importlib.util
+import logging
 import os
 import sys
 import threading
@@ -32,10 +33,10 @@ if TYPE_CHECKING:
 def observer(*functions: Any) -> None:
     """Registers functions that only read some state, so that a guard can call them again."""
     for function in functions:
-        handles(function)(functools.partial(_observe, function))
+        handles(function)(functools.partial(observe, function))
 
 
-def _observe(function: Any, t: Tracer, /, *args: Value) -> Outcome:
+def observe(function: Any, t: Tracer, /, *args: Value) -> Value:
     reals, operands = [], []
     for arg in map(t.look, args):
         existed = isinstance(arg, Object) and arg.source
@@ -53,21 +54,29 @@ observer(threading.get_ident, sys.getrecursionlimit, os.getpid, type.mro)
 
 @handles(os.getenv)
 def _getenv(t: Tracer, /, key: Value, default: Value = NONE) -> Outcome:
-    return _observe(os.getenv, t, key, default)
+    return observe(os.getenv, t, key, default)
 
 
 @handles(functools.singledispatch(len).dispatch.__code__)
 def _dispatch(t: Tracer, dispatch: Value, cls: Value, /) -> Outcome:
     """Asked again with the guards, which so notice a new registration."""
-    return _observe(protocol.call_for_answer, t, dispatch, cls)
+    return observe(protocol.call_for_answer, t, dispatch, cls)
 
 
-@handles(functools._lru_cache_wrapper.__call__)
-def _cached_call(t: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    """Only the caches of ``typing`` are known to hold pure functions."""
-    if kwargs or getattr(t.real_of(cached), "__module__", None) != "typing":
-        raise unsupported("a function with an lru_cache")
-    return _observe(protocol.call_for_answer, t, cached, *args)
+@handles(logging.getLogger)
+def _get_logger(t: Tracer, /, name: Value = NONE) -> Outcome:
+    logger = observe(_existing_logger, t, name)
+    if t.is_singleton(logger, None):
+        t.breaks_for_now = True
+        raise unsupported("making a logger")
+    return logger
+
+
+def _existing_logger(name: str | None) -> logging.Logger | None:
+    if not name or name == logging.root.name:
+        return logging.root
+    found = logging.root.manager.loggerDict.get(name)
+    return found if isinstance(found, logging.Logger) else None
 
 
 @handles(warnings.warn)
