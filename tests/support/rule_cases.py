@@ -213,6 +213,8 @@ GENERAL = _lines("""
     F.binary_cross_entropy_with_logits(ties, u.detach(), reduction="sum")
     F.scaled_dot_product_attention(q, kv, kv, dropout_p=0.25, training=False)
     F.normalize(a, 2, 1, 0.5), F.normalize(b, 1, 1, 0.5), (a * 9).floor_divide_(p)
+    F.batch_norm(img, shift.detach(), spread.detach(), gain, None) * spread[0]
+    F.instance_norm(img, weight=gain.detach(), bias=shift)
     F.instance_norm(img, weight=gain); paddle.einsum("aj,jB", a, w), paddle.uniform([3])
     paddle.arange(0, 1000, 0.1) - paddle.arange(10000, dtype="float32") / 10
     F.interpolate(img[..., :4, :4], [4, 4], data_format="NHWC")

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from sot_compiler.ir import Node, Unlowerable, require
 from sot_compiler.ir.symbols import Expr
 from sot_core.ops.rules.arguments import integer, number
 from sot_core.ops.rules.table import Rule, rule_for
 from sot_core.signals import is_from_signal
-from sot_core.sir.graph import Statement, Value, leaves
+from sot_core.sir.graph import Statement, Value, leaves, map_leaves
 
 _ALIASES = {
     "input": "x", "tensors": "x", "tensor": "x", "other": "y", "exponent": "y", "mat2": "y",
@@ -33,9 +35,20 @@ class RuleFault(Exception):
     """A rule failed on a call that fits its signature. If Paddle takes the call, that is a bug."""
 
 
-def call_rule(call: Statement, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The rule's result for the call, whose arguments are given with nodes for tensors."""
-    rule, bound = _bind(call, args, kwargs)
+def call_rule(call: Statement, nodes: Mapping[Value, Node]) -> Any:
+    """The rule's result for the call.
+
+    A rule with the parameter ``trained`` is told there which of its operands need a gradient.
+    """
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Value):
+            return nodes[leaf]
+        return leaf.item() if isinstance(leaf, (np.integer, np.floating, np.bool_)) else leaf
+
+    rule, bound = _bind(call, *map_leaves(convert, (call.args, call.kwargs)))
+    if "trained" in bound.signature.parameters:
+        bound.arguments["trained"] = {nodes[v] for v in call.inputs if not v.meta.stop_gradient}
     for name, given in bound.arguments.items():
         _check(call, bound.signature.parameters[name], given)
     try:
@@ -80,6 +93,8 @@ def _bind(
         for key, item in kwargs.items()
         if key != "name" and not (key == "out" and item is None)
     }
+    if "trained" in signature.parameters:
+        kwargs["trained"] = ()
     try:
         return rule, signature.bind(*args, **kwargs)
     except TypeError as error:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from sot_compiler import ir
 from sot_compiler.ir import DTYPES, FLOATS, Node, require
 from sot_compiler.ir.symbols import evaluate
@@ -119,12 +117,7 @@ def pair_up(result: Any, nodes: Any) -> list[tuple[Any, Any]]:
 
 
 def apply_rule(call: Statement, nodes: Mapping[Value, Node]) -> Applied:
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, Value):
-            return nodes[leaf]
-        return leaf.item() if isinstance(leaf, (np.integer, np.floating, np.bool_)) else leaf
-
-    result = call_rule(call, *map_leaves(convert, (call.args, call.kwargs)))
+    result = call_rule(call, nodes)
     result, writes = result if isinstance(result, Written) else (result, {})
     roots = [leaf for leaf in leaves((result, writes)) if isinstance(leaf, Node)]
     given = {nodes[value] for value in call.inputs}

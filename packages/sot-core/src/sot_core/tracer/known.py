@@ -1,13 +1,41 @@
-"""Which tensors with known contents Python can take for numbers."""
+"""Lets inference know the contents of a graph's inputs, and Python take known ones for numbers."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sot_core.ops.shapes import Contents
 from sot_core.sir.graph import Value
+from sot_core.tracer.values import Constant, Object, Symbolic
+from sot_guards import Source
+
+if TYPE_CHECKING:
+    from sot_core.tracer.interpreter import Tracer
+
+
+def contents_for(t: Tracer, inputs: Mapping[Value, Object]) -> Contents:
+    def real_input(value: Value) -> Any:
+        return inputs[value].real if value in inputs else None
+
+    def read_input(value: Value) -> Any:
+        """Each element is guarded like an int that was passed in, and is a symbol if it changes."""
+        given = inputs.get(value)
+        if given is None or given.source is None or value.meta.place != "cpu":
+            return None
+        array, numbers = given.real.numpy(), []
+        for index in range(array.size):
+            source = Source("{}.numpy().item({})", given.source, index)
+            number = t.look(t.read(array.item(index), source))
+            assert isinstance(number, (Constant, Symbolic))
+            numbers.append(number.expr if isinstance(number, Symbolic) else number.value)
+        return np.array(numbers, object).reshape(array.shape)
+
+    return Contents(real_input, read_input)
 
 
 def converts_to_number(value: Value) -> bool:

@@ -13,7 +13,7 @@ from sot_compiler.ir.symbols import MIN_SIZE, Expr, Size, Symbol, estimate, spec
 from sot_core.errors import BreakGraphError
 from sot_core.ops import Unlowerable
 from sot_core.ops.dtypes import dtype_name
-from sot_core.ops.shapes import Contents, infer
+from sot_core.ops.shapes import infer
 from sot_core.ops.shapes.contents import as_tensor
 from sot_core.ops.training import infer_update
 from sot_core.reasons import (
@@ -37,6 +37,7 @@ from sot_core.tracer.containers import (
     table_of,
 )
 from sot_core.tracer.folding import to_real, to_value
+from sot_core.tracer.known import contents_for
 from sot_core.tracer.values import Object, Symbolic, Tensor, Value, number
 from sot_guards import Source, holds, is_equal
 
@@ -69,7 +70,7 @@ class Recorder:
         self.reads_modes = False
         """Whether the trace depends on the gradient mode, the default dtype and so on."""
         self.grad_on_entry = self.grad_enabled
-        self.known = Contents(self._real_input)
+        self.known = contents_for(t, self.inputs)
         self._arrays: dict[Object, graph.Value] = {}
         self._sizes: dict[int, Symbol] = {}
         self.last_step = 0
@@ -159,9 +160,6 @@ class Recorder:
         if is_opaque:
             statement.is_opaque = statement.is_fallible = True
         return self.append(statement, tensors)
-
-    def _real_input(self, value: graph.Value) -> Any:
-        return self.inputs[value].real if value in self.inputs else None
 
     def update(self, function: Callable[..., Any], *args: Value, name: str = "") -> None:
         """Appends a call that changes tensors behind autograd's back, such as an optimizer's."""

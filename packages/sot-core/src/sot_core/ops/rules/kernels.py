@@ -6,7 +6,7 @@ A kernel takes all its arguments by position, and may take a tensor for any numb
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import paddle
@@ -102,8 +102,8 @@ _REORDERED: dict[str, Rule] = {
     "group_norm": lambda x, weight, bias, epsilon, groups, data_format: norms.group_norm(
         x, groups, epsilon, weight, bias, data_format
     ),
-    "instance_norm": lambda x, weight, bias, epsilon: norms.instance_norm(
-        x, weight=weight, bias=bias, eps=epsilon
+    "instance_norm": lambda x, weight, bias, epsilon, *, trained: norms.instance_norm(
+        x, weight=weight, bias=bias, eps=epsilon, trained=trained
     ),
     "bce_loss": lambda x, label: losses.binary_cross_entropy(x, label, None, "none"),
     "huber_loss": lambda x, label, delta: losses.smooth_l1_loss(x, label, "none", delta),
@@ -234,11 +234,12 @@ def batch_norm(
     data_format: str,
     use_global_stats: bool,
     trainable_statistics: bool,
+    *,
+    trained: Container[Node],
 ) -> Written:
     is_global = bool(use_global_stats or (is_test and not trainable_statistics))
-    done = norms.batch_norm(
-        x, mean, variance, weight, bias, not is_test, momentum, epsilon, data_format, is_global
-    )
+    options = not is_test, momentum, epsilon, data_format, is_global
+    done = norms.batch_norm(x, mean, variance, weight, bias, *options, trained=trained)
     y, writes = done if isinstance(done, Written) else (done, {})
     return Written([y, *(ir.scratch() for _ in range(5))], writes)
 

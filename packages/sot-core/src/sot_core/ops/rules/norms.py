@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from sot_compiler import ir
@@ -45,6 +45,15 @@ def _per_channel(x: Node, weight: Node | None, bias: Node | None, axis: int = 1)
     return _affine(x, weight, bias, resized([1] * x.ndim, axis, x.shape[axis]))
 
 
+def _trained_together(
+    weight: Node | None, bias: Node | None, trained: Container[Node]
+) -> list[Node | None]:
+    """Some of Paddle's kernels give a gradient to both, or to neither."""
+    if weight in trained and bias in trained:
+        return [weight, bias]
+    return [None if each is None else ir.detach(each) for each in (weight, bias)]
+
+
 @lowers("F.layer_norm")
 def layer_norm(
     x: Node,
@@ -70,7 +79,10 @@ def batch_norm(
     epsilon: float = 1e-5,
     data_format: str = "NCHW",
     use_global_stats: bool | None = None,
+    *,
+    trained: Container[Node],
 ) -> Any:
+    weight, bias = _trained_together(weight, bias, trained)
     axis = 1 if data_format[1] == "C" else x.ndim - 1
     old_mean, old_variance = ir.detach(running_mean), ir.detach(running_var)
     if not training if use_global_stats is None else use_global_stats:
@@ -130,10 +142,11 @@ def instance_norm(
     momentum: float = 0.9,
     eps: float = 1e-5,
     data_format: str = "NCHW",
+    *,
+    trained: Container[Node],
 ) -> Node:
     """Paddle ignores the running statistics and the format."""
-    if weight is None or bias is None:  # Both get a gradient, or neither does.
-        weight, bias = (None if each is None else ir.detach(each) for each in (weight, bias))
+    weight, bias = _trained_together(weight, bias, trained)
     return _per_channel(_standardised(x, _over(range(2, x.ndim)), eps)[0], weight, bias)
 
 

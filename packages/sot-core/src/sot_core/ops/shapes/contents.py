@@ -14,6 +14,7 @@ from sot_compiler.ir import Unlowerable
 from sot_compiler.ir.symbols import hint, specialize, symbols_in
 from sot_core.ops.operators import operator_name
 from sot_core.ops.shapes.folding import fold
+from sot_core.ops.shapes.observing import may_be_sizes
 from sot_core.ops.shapes.probe import grad_mode, restored_random_state, silenced_warnings
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
@@ -24,45 +25,73 @@ _DTYPES = ("int32", "int64", "bool", "float32", "float64")
 
 
 class Contents:
-    """``real_input`` gives the tensor or array that a graph's input is in the traced call."""
+    """``real_input`` gives the tensor or array that a graph's input is in the traced call.
 
-    def __init__(self, real_input: Callable[[Value], Any] = lambda value: None) -> None:
-        self._real_input = real_input
+    ``read_input`` gives an input's elements as guarded numbers, which may be symbols.
+    """
+
+    def __init__(
+        self,
+        real_input: Callable[[Value], Any] = lambda value: None,
+        read_input: Callable[[Value], Any] = lambda value: None,
+    ) -> None:
+        self._real_input, self._read_input = real_input, read_input
         self._statements: list[Statement] = []
         self._producers: dict[Value, Statement] = {}
         self._mutated: set[Value] = set()
-        self._known: dict[Value, Any] = {}
+        self._known: dict[tuple[Value, bool], Any] = {}
+        self._inputs_are_intact = True
 
     def note(self, statement: Statement) -> None:
         self._statements.append(statement)
         self._producers.update(dict.fromkeys(statement.outputs, statement))
-        self._mutated.update(value.storage for value in statement.mutates)
+        written = [value.storage for value in statement.mutates]
+        self._mutated.update(written)
+        # Inputs may overlap, so a write to any integers among them could reach the others.
+        given = [value for value in written if value not in self._producers]
+        if statement.is_opaque or any("int" in value.meta.dtype for value in given):
+            self._inputs_are_intact = False
 
-    def of(self, value: Value, depth: int = 0) -> Any:
+    def of(self, value: Value) -> Any:
         """The contents in every call, if they follow from sizes and constants; else ``None``.
 
         They come as an array that may hold symbolic numbers.
         """
-        if value.storage in self._mutated or depth > _DEEPEST:
-            return None
-        if value not in self._known:
-            statement = self._producers.get(value)
-            is_hopeful = statement is not None and _may_be_known(value, statement)
-            self._known[value] = self._derive(value, depth + 1) if is_hopeful else None
-        return self._known[value]
+        return self._of(value, False, 0)
 
-    def _derive(self, value: Value, depth: int) -> Any:
-        statement = self._producers[value]
+    def sizes_in(self, value: Value) -> Any:
+        """As ``of``, but the contents may also follow from a few integers that are passed in."""
+        found = self.of(value)
+        return self._of(value, True, 0) if found is None and self._inputs_are_intact else found
+
+    def _of(self, value: Value, reads_inputs: bool, depth: int) -> Any:
+        if value.storage in self._mutated or depth > _DEEPEST or not _is_small(value):
+            return None
+        if (value, reads_inputs) not in self._known:
+            self._known[value, reads_inputs] = self._derive(value, reads_inputs, depth + 1)
+        return self._known[value, reads_inputs]
+
+    def _derive(self, value: Value, reads_inputs: bool, depth: int) -> Any:
+        statement = self._producers.get(value)
+        if statement is None:
+            return self._read_input(value) if reads_inputs and may_be_sizes(value) else None
+        if not _is_repeatable(statement):
+            return None
         with contextlib.suppress(Unlowerable):
-            return fold(statement, value, lambda given: self.of(given, depth))
+            return fold(statement, value, lambda given: self._of(given, reads_inputs, depth))
+        # What follows pins every symbol. That suits sizes, but not what may change in each call.
         numbers = leaves((statement.args, statement.kwargs))
         if "float" in value.meta.dtype and any(map(_is_symbolic, numbers)):
-            return None  # Pinning a float that changes would cost a translation for each value.
+            return None
         inputs = {}
         for given in statement.inputs:
-            inputs[given] = self.of(given, depth)
-            if inputs[given] is None:
+            found = self._of(given, False, depth)
+            if found is None and reads_inputs:
+                found = self._of(given, True, depth)
+                found = None if found is None or any(map(_is_symbolic, found.flat)) else found
+            if found is None:
                 return None
+            inputs[given] = found
         return _computed(statement, inputs, value)
 
     def real(self, wanted: Sequence[Value]) -> list[Any] | None:
@@ -115,11 +144,13 @@ def as_tensor(contents: Any, value: Value) -> Any:
     return paddle.Tensor(np.array(numbers, value.meta.dtype).reshape(contents.shape))
 
 
-def _may_be_known(value: Value, statement: Statement) -> bool:
+def _is_repeatable(statement: Statement) -> bool:
     if statement.is_random or statement.is_opaque or statement.mutates:
         return False
-    if statement.facts.is_uninitialised or not statement.facts.is_operator:
-        return False
+    return statement.facts.is_operator and not statement.facts.is_uninitialised
+
+
+def _is_small(value: Value) -> bool:
     shape = value.meta.shape
     is_small = not any(map(_is_symbolic, shape)) and math.prod(shape) <= _LARGEST
     return is_small and value.meta.dtype in _DTYPES and value.meta.stop_gradient

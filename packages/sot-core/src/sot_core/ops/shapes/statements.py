@@ -153,8 +153,12 @@ def _made_constant(
 def _with_contents(call: Statement, need: NeedsContents, contents: Contents) -> Statement:
     """For a call that has a tensor where a number could be."""
     value = distinct_inputs(call)[int(need.node.attrs["name"])]
-    # Only kernels are sure to take a tensor for an option. Elsewhere it may be the user's error.
-    known = contents.of(value) if need.role != "an option" or call.facts.is_kernel else None
+    known = None
+    if need.role == "a size" or (need.is_integer and call.facts.is_kernel):
+        known = contents.sizes_in(value)
+    elif need.role != "an option" or call.facts.is_kernel:
+        # Only kernels are sure to take a tensor for an option. Elsewhere it may be an error.
+        known = contents.of(value)
     if known is None:
         if need.role == "an axis":
             raise BreakGraphError(InferMetaBreak(f"{call.name} needs its axis as an int"))
