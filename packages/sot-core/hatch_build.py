@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,16 @@ from setuptools import Distribution, Extension
 EXTENSIONS = {
     "sot_core.runtime._hook": ("runtime/_hook.c", ["-O2"]),
     "sot_core.runtime._checks": ("runtime/_checks.c", ["-O2"]),
-    "sot_core.backends.native._call": ("backends/native/extension/*.c", ["-O2", "-fexceptions"]),
+    "sot_core.backends.bridge._call": ("backends/bridge/extension/*.c", ["-O2", "-fexceptions"]),
 }
 
 
 class ExtensionHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if sys.platform == "win32":
+            raise SystemExit(
+                "sot-core does not support Windows: install it under WSL, or on Linux."
+            )
         self.scratch = tempfile.TemporaryDirectory()
         source_root = Path(self.root, "src")
         for relative, built in build_extensions(source_root, Path(self.scratch.name)).items():
@@ -39,7 +44,13 @@ def build_extensions(source_root: Path, scratch: Path) -> dict[str, Path]:
     """The built files, by their paths in the wheel."""
     package = source_root / "sot_core"
     extensions = [
-        Extension(name, sorted(map(str, package.glob(pattern))), extra_compile_args=flags)
+        Extension(
+            name,
+            sorted(map(str, package.glob(pattern))),
+            include_dirs=[str(source_root / "sot_compiler" / "runtime")],
+            libraries=["m"],
+            extra_compile_args=flags,
+        )
         for name, (pattern, flags) in EXTENSIONS.items()
     ]
     command = Distribution({"ext_modules": extensions}).get_command_obj("build_ext")

@@ -4,14 +4,11 @@ import math
 import random
 
 import numpy as np
-import paddle
 
 from sot_compiler import ir
+from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir.symbols import MIN_SIZE, Symbol, hint, same
-from sot_compiler.toolchain.units import Build
-from sot_core.backends.native import passes, runs
-from sot_core.backends.native.partition import Run
-from sot_core.sir.graph import Graph, Meta, Value
+from sot_compiler.runtime.arrays import Runner
 
 SIZES = 1, 2, 3, 4, 5, 8, 16, 17, 32, 70
 
@@ -41,7 +38,7 @@ class RandomNodes:
                 return shape
 
     def fresh(self, shape):
-        self.inputs.append(ir.placeholder(shape, self.dtype))
+        self.inputs.append(ir.placeholder(shape, self.dtype, trained=True))
         return self.inputs[-1]
 
     def like(self, x):
@@ -142,27 +139,10 @@ _WEIGHTS = {
 _STEPS = [getattr(RandomNodes, name) for name, weight in _WEIGHTS.items() for _ in range(weight)]
 
 
-class CompiledNodes:
-    """``compiled(*tensors, *symbol values)``. The build starts at once."""
-
-    def __init__(self, inputs, outputs, symbols=(), *, trains=False):
-        def values(nodes, prefix):
-            return {
-                Value(Meta(node.shape, node.dtype, not trains), f"{prefix}{place}"): node
-                for place, node in enumerate(nodes)
-            }
-
-        self.run = Run(inputs=values(inputs, "x"), outputs=values(outputs, "t"))
-        self.run.differentiable = list(self.run.outputs) if trains else []
-        self.graph = Graph((*self.run.inputs, *symbols), (), ())
-        self.plan = passes.plan(self.run)
-        self.build = Build(runs.calls_of(self.plan))
-
-    def __call__(self, *arguments):
-        self.build.wait()
-        return runs.CompiledRun(self.run, self.graph, self.plan, [], self.build)(*arguments)
+def compiled(function, symbols=(), **request):
+    """A function of NumPy arrays, and of the symbols' values by name."""
+    return Runner(compile_function(Request(function, symbols, **request)))
 
 
-def random_tensor(shape, dtype, seed, *, trains=False):
-    array = np.random.default_rng(seed).standard_normal(shape).astype(dtype)
-    return paddle.to_tensor(array, stop_gradient=not trains)
+def random_array(shape, dtype, seed):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)

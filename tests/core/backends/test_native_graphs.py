@@ -4,6 +4,8 @@ import copy
 import os
 import signal
 import threading
+import types
+import uuid
 import warnings
 
 import numpy as np
@@ -13,9 +15,11 @@ import pytest
 from paddle import nn
 
 import sot_core
+from sot_compiler import compiler
 from sot_compiler.codegen import expressions
 from sot_core import events
-from sot_core.backends.native import forget_pending, passes, tensors
+from sot_core.backends.bridge import probe
+from sot_core.backends.native import forget_pending
 from sot_core.sir.graph import leaves
 
 
@@ -71,7 +75,7 @@ def raised(function, *args):
 
 
 def test_a_matcher_tells_tensors_apart():
-    matches = tensors.matcher([2, None], "float32", True)
+    matches = probe.matcher([2, None], "float32", True)
     assert matches(noise(2, 3)) and matches(noise(5, 2).T)
     others = noise(3, 3), noise(2), noise(2, 3, trains=True), noise(2, 3).astype("float64")
     assert not any(map(matches, (*others, paddle.Tensor(), None, [[1.0], [2.0]])))
@@ -288,7 +292,8 @@ class TestCalls:
         assert len(compiled_events) == 1
         assert "STEP(" in compiled_events[0].source
 
-    def test_replay_serves_calls_until_the_code_is_ready(self):
+    def test_replay_serves_calls_until_the_code_is_ready(self, monkeypatch, tmp_path):
+        monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
         reference = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
         model, x = sot_core.symbolic_translate(copy.deepcopy(reference)), noise(2, 4)
         before = model(x)
@@ -298,7 +303,8 @@ class TestCalls:
         for found in (before, model(x)):
             np.testing.assert_allclose(found, reference(x), atol=1e-6)
 
-    def test_wrong_code_is_never_used(self, monkeypatch):
+    def test_wrong_code_is_never_used(self, monkeypatch, tmp_path):
+        monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
         monkeypatch.setitem(expressions._ON_FLOAT_VECTORS, "sin", "vf_cos({0})")
         f, x = native(lambda x: x.sin()), noise(32)
         with pytest.warns(UserWarning, match="differs from replay"):
@@ -312,7 +318,8 @@ class TestCalls:
         assert found.item() == pytest.approx(x.numpy().mean(dtype="float64") - 100, abs=1e-3)
         assert sot_core.stats().demotions == 0
 
-    def test_a_missing_compiler_is_reported_once(self, monkeypatch):
+    def test_a_missing_compiler_is_reported_once(self, monkeypatch, tmp_path):
+        monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
         monkeypatch.setenv("CC", "no-compiler-by-this-name")
         x = noise(4)
         with warnings.catch_warnings(record=True) as caught:
@@ -326,8 +333,17 @@ class TestCalls:
 class TestSavings:
     @pytest.fixture
     def plans(self, monkeypatch):
-        made, plan = [], passes.plan
-        monkeypatch.setattr(passes, "plan", lambda run: made.append(plan(run)) or made[-1])
+        """The procedures of each function that is compiled, none of which comes from the cache."""
+        made, encode = [], compiler.encode
+
+        def keep(procedure, *rest):
+            if not procedure.takes_block:
+                made.append(types.SimpleNamespace(forward=procedure))
+            made[-1].backward = procedure
+            return encode(procedure, *rest)
+
+        monkeypatch.setattr(compiler, "encode", keep)
+        monkeypatch.setattr(compiler, "own_digest", lambda: uuid.uuid4().hex)
         return made
 
     @staticmethod
@@ -400,20 +416,21 @@ class TestSavings:
 
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_child_compiles_a_graph_that_another_thread_was_building_at_the_fork(monkeypatch):
-    is_building, has_forked, plan = threading.Event(), threading.Event(), passes.plan
+def test_a_child_compiles_a_graph_that_another_thread_was_building_at_the_fork(monkeypatch, tmp_path):
+    monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
+    is_building, has_forked, optimize = threading.Event(), threading.Event(), compiler.optimize
 
-    def slowly(run):
+    def slowly(*arguments):
         is_building.set()
         has_forked.wait()
-        return plan(run)
+        return optimize(*arguments)
 
-    monkeypatch.setattr(passes, "plan", slowly)
+    monkeypatch.setattr(compiler, "optimize", slowly)
     function = sot_core.symbolic_translate(lambda x: x * x + 1, backend="native")
     function(noise(3))
     builder = threading.Thread(target=sot_core.wait_until_compiled)
     builder.start()
-    is_building.wait()
+    assert is_building.wait(120)
     child = os.fork()
     has_forked.set()
     if not child:

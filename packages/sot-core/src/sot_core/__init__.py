@@ -6,8 +6,9 @@ from sot_core.launching import is_launching as _is_launching
 if not _is_launching():
     from sot_compiler.ir.symbols import Expr, Symbol
     from sot_core import events, reasons
-    from sot_core.api import reset, symbolic_translate, wait_until_compiled
+    from sot_core.api import refresh, reset, symbolic_translate, wait_until_compiled
     from sot_core.backends import get_backend, register_backend
+    from sot_core.backends.comparison import agrees
     from sot_core.errors import BreakGraphError, FallbackError, InnerError
     from sot_core.events import Stats, listen, stats
     from sot_core.extension import (
@@ -33,6 +34,7 @@ __all__ = [
     "Symbol",
     "Translation",
     "Value",
+    "agrees",
     "allow_dynamic_shape_guard",
     "allow_in_graph",
     "disable",
@@ -44,6 +46,7 @@ __all__ = [
     "map_leaves",
     "min_graph_size_guard",
     "reasons",
+    "refresh",
     "register_backend",
     "reset",
     "stats",

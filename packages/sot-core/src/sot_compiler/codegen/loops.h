@@ -5,32 +5,6 @@
 
 #pragma GCC diagnostic ignored "-Wpsabi"
 
-typedef union {
-    int64_t integer;
-    double real;
-} number;
-
-/* The same as in extension/programs.c. */
-typedef struct {
-    void *const *pointers;
-    const number *numbers;
-    int failed;
-} arguments;
-
-/* Defines a step, whose body returns non-zero if it failed. */
-#define STEP(name)                                                                              \
-    SOT_INLINE int name##_body(void *const *p, const number *n, int64_t begin, int64_t end);    \
-    SOT_EXPORT void name(void *context, int64_t begin, int64_t end) {                           \
-        arguments *given = context;                                                             \
-        if (name##_body(given->pointers, given->numbers, begin, end))                           \
-            __atomic_store_n(&given->failed, 1, __ATOMIC_RELAXED);                              \
-    }                                                                                           \
-    SOT_INLINE int name##_body(void *const *p, const number *n, int64_t begin, int64_t end)
-
-SOT_EXPORT void run_in_parallel(int64_t count, int64_t cycles, sot_body *step, void *context) {
-    sot_parallel(count, cycles, step, context);
-}
-
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LANES(count) _Pragma("GCC unroll 1") for (int l = 0; l < (count); l++)
 #define CONVERT(v, T) __builtin_convertvector(v, v_##T)

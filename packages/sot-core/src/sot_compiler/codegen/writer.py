@@ -184,6 +184,11 @@ class _Writer:
         inner = self.loop.variables(reduced=True)
         inner_bits = sum(1 << variable for variable in inner)
         effects = self.loop.effects()
+        # An update in place must not be stored before the old contents have been loaded.
+        written = {buffer for buffer in self.loop.writes if buffer.home == "tensor"}
+        for number, each in enumerate(self.code if not inner else ()):
+            if each.op == "load" and each.buffer in written:
+                self._value(number)
         for sweep in range(max(self.sweeps) + 1):
             due = [number for number in effects if self.sweeps[number] == sweep]
             inside = [number for number in due if self.dependence[number] & inner_bits]

@@ -38,6 +38,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NEVER_FAIL = (*_COMPARISONS, *_PREFIX, "abs", "bool", "and_", "or_", "xor")
 
 _assumptions: contextvars.ContextVar[dict[str, Expr]] = contextvars.ContextVar("assumptions")
+_simplified: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+_MOST_REMEMBERED = 4096
 
 
 class Expr:
@@ -117,7 +119,10 @@ def hint(number: Any) -> Any:
 
 def same(left: Any, right: Any) -> bool:
     """Whether two sizes are equal whatever the symbols are. It assumes nothing."""
-    return (left == right) is True
+    if not (isinstance(left, Expr) or isinstance(right, Expr)):
+        return bool(left == right)
+    # Sizes that differ in the traced call cannot be equal always.
+    return bool(hint(left) == hint(right)) and (left == right) is True
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -185,7 +190,7 @@ def apply(op: str, *args: Any) -> Any:
     if not any(isinstance(arg, Expr) for arg in args):
         return value
     if all(type(hint(arg)) is int for arg in args):
-        simple = _simplify(op, args)
+        simple = _simplify_once(op, args)
         if simple is not None:
             return simple
         if op in ("min", "max") or (op in ("floordiv", "mod") and bounds(args[1])[0] > 0):
@@ -224,6 +229,17 @@ def _term_bounds(factors: _Monomial, coefficient: int) -> tuple[float, float]:
         return -math.inf, math.inf
     ends = coefficient * math.prod(lows), coefficient * (0 if 0 in highs else math.prod(highs))
     return min(ends), max(ends)
+
+
+def _simplify_once(op: str, args: tuple[Any, ...]) -> Any:
+    """A model asks the same few questions in each of its layers."""
+    # By identity, since `==` is symbolic. The entry keeps its arguments, and so their identities.
+    key = op, *((id(arg),) if isinstance(arg, Expr) else arg for arg in args)
+    if (found := _simplified.get(key)) is None:
+        if len(_simplified) >= _MOST_REMEMBERED:
+            _simplified.clear()
+        found = _simplified[key] = _simplify(op, args), args
+    return found[0]
 
 
 def _simplify(op: str, args: tuple[Any, ...]) -> Any:

@@ -46,6 +46,15 @@ def dependents(roots: Sequence[Node], sources: Iterable[Node]) -> set[Node]:
     return found
 
 
+def sources_of(roots: Sequence[Node]) -> set[Node]:
+    """The nodes to which a gradient can flow from the roots."""
+    found = set(roots)
+    for node in reversed(topological(roots)):
+        if node in found:
+            found.update(ir.gradient_sources(node))
+    return found
+
+
 def derivative(
     function: Function, outputs: Sequence[int], inputs: Sequence[int], conventions: Conventions
 ) -> tuple[Function, list[int]]:

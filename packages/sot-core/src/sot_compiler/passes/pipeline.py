@@ -5,28 +5,18 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sot_compiler.ir import Function, Node, topological, verify
 from sot_compiler.options import Options
 from sot_compiler.passes import autodiff, rematerialize
 from sot_compiler.passes.attention import fuse_attention
 from sot_compiler.passes.epilogues import fold_epilogues
-from sot_compiler.passes.packing import narrow_weights, pack_weights
+from sot_compiler.passes.packing import narrow_weights, pack_weights, rounded_inputs
 from sot_compiler.passes.simplify import simplify
 from sot_compiler.passes.sums import merge_sums, transpose_products
 from sot_compiler.passes.winograd import allow_winograd
-
-
-class Gradient(NamedTuple):
-    """What a backward pass takes and gives, as places among the function's inputs and outputs."""
-
-    seeded: Sequence[int]
-    """The outputs whose gradients it takes."""
-    read: Sequence[int]
-    """The inputs that it reads where they are."""
-    reached: Sequence[int]
-    """The inputs whose gradients it gives."""
+from sot_compiler.runtime.executable import Gradient
 
 
 class Optimized(NamedTuple):
@@ -36,6 +26,7 @@ class Optimized(NamedTuple):
     backward: Function | None = None
     gradient: Gradient | None = None
     saved: int = 0
+    rounding: Sequence[tuple[int, Any]] = ()
 
 
 def optimize(function: Function, differentiable: Sequence[int], options: Options) -> Optimized:
@@ -47,7 +38,8 @@ def optimize(function: Function, differentiable: Sequence[int], options: Options
     derivative, reached = autodiff.derivative(function, seeded, trained, options.conventions)
     if not reached:
         function = _simplified(function, options, trains=bool(function.updates))
-        return Optimized(_for_kernels(function, options))
+        rounding = [*rounded_inputs(function, options).items()]
+        return Optimized(_for_kernels(function, options), rounding=rounding)
 
     read = rematerialize.read_by(derivative.outputs, function.roots)
     outputs = *function.outputs, *derivative.outputs

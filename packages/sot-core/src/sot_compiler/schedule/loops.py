@@ -74,6 +74,10 @@ class Loop:
     def writes(self) -> list[Buffer]:
         return [each.buffer for each in self.code if each.buffer and each.op != "load"]
 
+    @property
+    def may_fail(self) -> bool:
+        return any(each.op == "checked" for each in self.code)
+
     def variables(self, *, reduced: bool) -> list[int]:
         return [variable for variable, flag in enumerate(self.reduced) if flag == reduced]
 

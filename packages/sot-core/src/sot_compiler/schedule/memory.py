@@ -10,6 +10,7 @@ from sot_compiler.schedule.indexing import Buffer
 from sot_compiler.schedule.steps import Call
 
 _ALIGNMENT = 64
+_IN_THE_ARENA = ("scratch", "pending")
 
 
 @dataclass(eq=False)
@@ -17,6 +18,10 @@ class Slot:
     sizes: dict[str, Size] = field(default_factory=dict)
     """The bytes of its buffers, of which any may be the largest once symbols have values."""
     estimate: int = 0
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(isinstance(size, int) for size in self.sizes.values())
 
     def hold(self, buffer: Buffer) -> Slot:
         self.sizes[repr(buffer.bytes)] = buffer.bytes
@@ -28,8 +33,8 @@ def side_by_side(buffers: Iterable[Buffer]) -> dict[Buffer, Slot]:
     return {buffer: Slot().hold(buffer) for buffer in buffers}
 
 
-def shared(calls: Sequence[Call], homes: Sequence[str]) -> dict[Buffer, Slot]:
-    touched = [[b for b, _ in call.pointers if b.home in homes] for call in calls]
+def shared(calls: Sequence[Call]) -> dict[Buffer, Slot]:
+    touched = [[b for b, _ in call.pointers if b.home in _IN_THE_ARENA] for call in calls]
     last_use = {buffer: place for place, buffers in enumerate(touched) for buffer in buffers}
     slots: dict[Buffer, Slot] = {}
     free: list[Slot] = []
@@ -60,5 +65,5 @@ def _take(free: list[Slot], size: int) -> Slot:
 
 
 def aligned(size: int) -> int:
-    # The extra line keeps equal buffers from falling on the same sets of the cache.
+    """As ``SOT_ALIGN`` in the executor."""
     return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT * (size >= 4096)

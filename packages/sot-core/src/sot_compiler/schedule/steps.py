@@ -19,7 +19,7 @@ class Argument(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """``code`` is the body of a ``STEP`` (see loops.h), which runs over ``range(count)``."""
+    """``code`` is the body of a ``STEP`` (codegen/steps.h), which runs over ``range(count)``."""
 
     name: str
     code: str = ""

@@ -2,89 +2,142 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+import shutil
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
+from typing import Any
 
-from sot_compiler.kernels.routines import THREADS, Routine
-from sot_compiler.toolchain import loader
+from sot_compiler.kernels.routines import THREADS, Routine, headers_digest
+from sot_compiler.toolchain import loader, targets
 from sot_compiler.toolchain.cache import DiskCache
-from sot_compiler.toolchain.compiler import find_compiler
+from sot_compiler.toolchain.compiler import Compiler, find_compiler
 from sot_compiler.toolchain.jobs import Job
+from sot_compiler.toolchain.processes import BuildError
+from sot_compiler.toolchain.targets import Target
+
+_Imports = dict[str, Job[ctypes.CDLL]]
 
 
-class _Builder:
-    """Builds with one compiler and one cache, and builds each routine and each source once."""
+class Builder:
+    """Builds with one compiler, cache and target, and builds each routine and each source once.
 
-    def __init__(self, compiler: str, folder: str) -> None:
-        self.compiler = Job(lambda: find_compiler(compiler))
-        self._cache = DiskCache(folder)
-        self._jobs: dict[object, Job[ctypes.CDLL]] = {}
+    Its keys do not depend on the compiler's version, so that a warm cache needs no compiler.
+    """
+
+    def __init__(self, setting: str, cache: DiskCache, target: Target) -> None:
+        self.cache, self._setting, self._target = cache, setting, target
+        # What "native" means depends on the processor.
+        features = sorted(targets.processor_features()) if "native" in setting else ()
+        self._identity = setting, target, features, headers_digest()
+        self._jobs: dict[object, Job[Any]] = {}
+
+    def key(self, *facts: object) -> str:
+        return hashlib.sha256(repr((self._identity, facts)).encode()).hexdigest()
+
+    def compiler(self) -> Compiler:
+        return self._once("compiler", lambda: find_compiler(self._setting, self._target)).result()
 
     def routine(self, routine: Routine) -> Job[ctypes.CDLL]:
         imports = {} if routine == THREADS else self._imports(routine.needs)
-        return self._once(routine, lambda: self._build_routine(routine, imports))
+        return self._once(routine, lambda: self._load_routine(routine, imports))
 
-    def library(self, source: str, routines: Iterable[Routine]) -> Job[ctypes.CDLL]:
+    def library(self, source: str, routines: Collection[Routine]) -> tuple[str, Job[ctypes.CDLL]]:
+        """Its key, and the library."""
+        source = with_imports(source, routines)
+        key, imports = self.key(source), self._imports(routines)
+        return key, self._once(key, lambda: self._load(key, imports, source))
+
+    def stored(self, key: str, routines: Collection[Routine]) -> Job[ctypes.CDLL] | None:
+        """The library of that key, unless it or a routine would have to be compiled."""
+        if not (self.cache.has(key) and all(map(self._has, (*routines, THREADS)))):
+            return None
         imports = self._imports(routines)
-        key = hashlib.sha256(source.encode()).digest(), frozenset(imports)
-        return self._once(key, lambda: self._build(source, (), imports))
+        return self._once(key, lambda: self._load(key, imports))
 
-    def _once(self, key: object, work: Callable[[], ctypes.CDLL]) -> Job[ctypes.CDLL]:
+    def _has(self, routine: Routine) -> bool:
+        is_here = routine in self._jobs or self.cache.has(self._key_of(routine))
+        return is_here and all(map(self._has, routine.needs))
+
+    def _once(self, key: object, work: Callable[[], Any]) -> Job[Any]:
         job = self._jobs.get(key)
         # What failed once, say on a full disk, gets another chance with the next graph.
         if job is None or (job.done() and job.exception()):
             job = self._jobs[key] = Job(work)
         return job
 
-    def _imports(self, routines: Iterable[Routine]) -> dict[str, Job[ctypes.CDLL]]:
+    def _imports(self, routines: Iterable[Routine]) -> _Imports:
         imports = {routine.name: self.routine(routine) for routine in routines}
         return {**imports, "sot_runtime": self.routine(THREADS)}
 
-    def _build_routine(self, routine: Routine, imports: dict[str, Job[ctypes.CDLL]]) -> ctypes.CDLL:
-        library = self._build(routine.source, routine.flags, imports)
+    def _key_of(self, routine: Routine) -> str:
+        return self.key(routine, routine.source, routine.flags)
+
+    def _load_routine(self, routine: Routine, imports: _Imports) -> ctypes.CDLL:
+        source = with_imports(routine.source, routine.needs)
+        library = self._load(self._key_of(routine), imports, source, routine.flags)
         if routine == THREADS:
             loader.follow_paddles_thread_count(library)
         return library
 
-    def _build(
-        self, source: str, flags: tuple[str, ...], imports: dict[str, Job[ctypes.CDLL]]
+    def _load(
+        self, key: str, imports: _Imports, source: str = "", flags: tuple[str, ...] = ()
     ) -> ctypes.CDLL:
-        compiler = self.compiler.result()
-        pointers = (f"SOT_IMPORT({name});" for name in sorted(imports.keys() - {"sot_runtime"}))
-        source = "\n".join(('#include "kernels.h"', *pointers, "#line 1", source))
-        key = hashlib.sha256(repr((compiler.fingerprint, flags, source)).encode()).hexdigest()
-        if contents := self._cache.read(key):
+        library = None
+        if contents := self.cache.read(key):
+            # It may have been built against a newer C library.
+            with contextlib.suppress(BuildError):
+                library = loader.load(contents)
+        if library is None:
+            if not source:
+                raise BuildError("an entry of the compile cache is damaged")
+            contents = self.compiler().compile(source, flags)
             library = loader.load(contents)
-        else:
-            contents = compiler.compile(source, flags)
-            library = loader.load(contents)
-            self._cache.write(key, contents)
+            self.cache.write(key, contents)
         for pointer, provider in imports.items():
             loader.link(library, pointer, provider.result(), "sot_entry")
         return library
 
 
-_builder_for = functools.cache(_Builder)
+def with_imports(source: str, routines: Iterable[Routine]) -> str:
+    pointers = sorted(f"SOT_IMPORT({routine.name});" for routine in routines)
+    return "\n".join(('#include "kernels.h"', *pointers, "#line 1", source))
 
 
-def configuration() -> tuple[str, str]:
-    """The compiler and the cache folder that the environment names. Either may be empty."""
-    return os.environ.get("CC", "").strip(), os.environ.get("SOT_CACHE_DIR", "").strip()
+_cache_in = functools.cache(DiskCache)
 
 
-def _builder() -> _Builder:
-    return _builder_for(*configuration())
+@functools.cache
+def _builder_for(setting: str, cache: DiskCache, target: Target) -> Builder:
+    return Builder(setting, cache, target)
+
+
+def disk_cache() -> DiskCache:
+    return _cache_in(os.environ.get("SOT_CACHE_DIR", "").strip())
+
+
+def builders() -> list[Builder]:
+    """The one that the environment asks for; then others, whose cached code would run here too."""
+    setting, cache = os.environ.get("CC", "").strip(), disk_cache()
+    try:
+        chosen = targets.selected()
+    except ValueError as error:
+        raise BuildError(str(error)) from None
+    usable = targets.supported()[targets.supported().index(chosen) :]
+    is_missing = setting and not (os.path.isfile(setting) or shutil.which(setting.split()[0]))
+    settings = [setting, ""] if is_missing else [setting]
+    return [_builder_for(each, cache, target) for each in settings for target in usable]
 
 
 def submit(source: str, routines: Iterable[Routine] = ()) -> Future[ctypes.CDLL]:
     """Starts to build source that calls ``routines``. If it fails, the result is a BuildError."""
-    return _builder().library(source, routines)
+    return builders()[0].library(source, set(routines))[1]
 
 
 def vector_bytes() -> int:
     """The width of the vectors in ``vector.h``. Raises ``BuildError`` without a compiler."""
-    return _builder().compiler.result().vector_bytes
+    return builders()[0].compiler().vector_bytes

@@ -1,4 +1,4 @@
-"""The disk cache of compiled libraries. No fault in it ever stops a build."""
+"""The disk cache of libraries, executables and notes on them. No fault in it stops a build."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ SIZE_LIMIT_BYTES = 256 << 20
 # Other files in the folder are not ours to count or delete.
 _OUR_NAME = re.compile(r"[0-9a-f]{64}\.(sot|\w+\.partial)")
 _ABANDONED_AFTER_SECONDS = 3600
+_SMALLEST_FILE = 4096
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -28,6 +29,10 @@ class DiskCache:
         self._has_warned = False
         # Measuring the folder means listing it, so it is done once per so many bytes written.
         self._bytes_until_trim = 0
+
+    def has(self, key: str) -> bool:
+        """Quickly: the entry may still prove to be damaged."""
+        return os.path.exists(self._folder / f"{key}.sot")
 
     def read(self, key: str) -> bytes | None:
         if not self._is_usable():
@@ -54,7 +59,7 @@ class DiskCache:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, contents) + contents)
             os.replace(partial, self._folder / f"{key}.sot")
-            self._bytes_until_trim -= len(contents)
+            self._bytes_until_trim -= max(len(contents), _SMALLEST_FILE)
             if self._bytes_until_trim < 0:
                 self._trim()
         except OSError as error:
@@ -74,7 +79,7 @@ class DiskCache:
             if path.suffix == ".partial":
                 unwanted = time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
             else:
-                room -= status.st_size
+                room -= max(status.st_size, _SMALLEST_FILE)
                 unwanted = room < 0
             if unwanted:
                 path.unlink(missing_ok=True)

@@ -31,7 +31,7 @@ exit $status
 
 
 class BuildError(Exception):
-    """C source could not be compiled or loaded."""
+    """Code could not be compiled or loaded."""
 
 
 class _Running:
@@ -48,9 +48,16 @@ class _Running:
 _running = _Running()
 
 
-def run(command: Sequence[str], files: Mapping[str, str], output: str, seconds: float) -> bytes:
+def run(
+    command: Sequence[str],
+    files: Mapping[str, str | bytes],
+    output: str,
+    seconds: float,
+    *,
+    role: str = "the C compiler",
+) -> bytes:
     """Runs the command in a new folder that holds ``files``, and returns its ``output`` file."""
-    running = _running
+    running, who = _running, f"{role} {shlex.quote(command[0])}"
     with running.cores:
         folder = ""
         try:
@@ -58,18 +65,21 @@ def run(command: Sequence[str], files: Mapping[str, str], output: str, seconds: 
                 _refuse_at_exit(running)
                 folder = tempfile.mkdtemp(prefix="sot-build-")
                 running.folders.add(folder)
-            for name, text in files.items():
-                Path(folder, name).write_text(text, encoding="utf-8")
-            _run_in(folder, command, seconds, running)
+            for name, contents in files.items():
+                data = contents.encode() if isinstance(contents, str) else contents
+                Path(folder, name).write_bytes(data)
+            _run_in(folder, command, seconds, running, who)
             return Path(folder, output).read_bytes()
         except OSError as error:
-            raise BuildError(f"{_describe(command)} could not build: {error}") from None
+            raise BuildError(f"{who} could not build: {error}") from None
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             running.folders.discard(folder)
 
 
-def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Running) -> None:
+def _run_in(
+    folder: str, command: Sequence[str], seconds: float, running: _Running, who: str
+) -> None:
     # A sanitizer that is preloaded into Python has no business in the compiler.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     with on_all_cpus(), running.lock:
@@ -105,14 +115,10 @@ def _run_in(folder: str, command: Sequence[str], seconds: float, running: _Runni
         running.processes.discard(process)
         _release_watcher(process)
     if timed_out.is_set():
-        raise BuildError(f"{_describe(command)} did not finish in {seconds:g} seconds")
+        raise BuildError(f"{who} did not finish in {seconds:g} seconds")
     if status:
         text = messages.decode(errors="replace").strip()[:_MESSAGE_LIMIT]
-        raise BuildError(f"{_describe(command)} ended with status {status}: {text}")
-
-
-def _describe(command: Sequence[str]) -> str:
-    return f"the C compiler {shlex.quote(command[0])}"
+        raise BuildError(f"{who} ended with status {status}: {text}")
 
 
 def _refuse_at_exit(running: _Running) -> None:

@@ -54,7 +54,7 @@ def machine() -> str:
 @functools.cache
 def supported() -> tuple[Target, ...]:
     """The targets whose code this processor runs, the best first. There is always one."""
-    features = _processor_features()
+    features = processor_features()
     runnable = tuple(
         target
         for target in TARGETS.values()
@@ -80,7 +80,7 @@ def selected() -> Target:
     return runnable[name]
 
 
-def _processor_features() -> set[str]:
+def processor_features() -> set[str]:
     try:
         with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
             flags = next((line for line in lines if line.startswith("flags")), "")

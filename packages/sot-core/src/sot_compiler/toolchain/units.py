@@ -1,87 +1,113 @@
-"""Gathers calls into C files. A step that the process has built before is not built again."""
+"""Gathers steps into C files. A step that the process has loaded before is not built again."""
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import functools
-import hashlib
-import os
+import json
 import textwrap
-from collections.abc import Iterable
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
-from sot_compiler import toolchain
 from sot_compiler.ir.dtypes import TABLE
-from sot_compiler.schedule.steps import Call
-from sot_compiler.toolchain.builder import configuration
+from sot_compiler.kernels.routines import Routine
+from sot_compiler.runtime.executable import Step, routine_from_json, routine_to_json
+from sot_compiler.toolchain.builder import Builder
+from sot_compiler.toolchain.cores import core_count
 
 _SMALLEST_UNIT = 6000
 """In characters. A smaller file takes longer to start and link than to compile."""
 
-_libraries: dict[tuple[str, str], dict[str, Future[ctypes.CDLL]]] = collections.defaultdict(dict)
-"""For each compiler and cache folder, the library that has a step's code."""
 
-
-class Build:
-    """The compilation of some calls, which starts at once."""
-
-    def __init__(self, calls: Iterable[Call]) -> None:
-        self._calls = {call.code: call for call in calls}
-        known = _libraries[configuration()]
-        new = [call for code, call in self._calls.items() if not _is_usable(known.get(code))]
-        for unit in _spread(new):
-            source = "\n".join([_prelude(), *map(_step, unit)])
-            job = toolchain.submit(source, {each for call in unit for each in call.routines})
-            known.update((call.code, job) for call in unit)
-        self._jobs = {code: known[code] for code in self._calls}
-        self._distinct_jobs = list(dict.fromkeys(self._jobs.values()))
-
-    def is_done(self) -> bool:
-        return all(job.done() for job in self._distinct_jobs)
-
-    def wait(self) -> None:
-        """Raises ``BuildError`` if the compiler failed."""
-        for job in self._distinct_jobs:
-            job.result()
-
-    def address(self, call: Call, symbol: str = "") -> int:
-        """Of the call's function, or of another symbol in its library."""
-        library = self._jobs[call.code].result()
-        return ctypes.addressof(ctypes.c_char.in_dll(library, symbol or _name(call.code)))
+class _Unit(NamedTuple):
+    key: str
+    routines: frozenset[Routine]
+    library: Future[ctypes.CDLL]
 
     @property
-    def source(self) -> str:
-        return "\n".join(map(_step, self._calls.values()))
+    def has_failed(self) -> bool:
+        return self.library.done() and self.library.exception() is not None
 
 
-def _is_usable(job: Future[ctypes.CDLL] | None) -> bool:
-    return job is not None and not (job.done() and job.exception())
+_homes: weakref.WeakKeyDictionary[Builder, dict[str, _Unit]] = weakref.WeakKeyDictionary()
+"""The unit that has each step, by the step's name."""
 
 
-def _spread(calls: list[Call]) -> list[list[Call]]:
+class Units:
+    """The libraries that hold some steps."""
+
+    def __init__(self, builder: Builder, homes: dict[str, _Unit]) -> None:
+        self.builder, self._homes = builder, homes
+
+    @classmethod
+    def build(cls, builder: Builder, steps: Sequence[Step]) -> Units:
+        """The compilation starts at once."""
+        known, named = _homes.setdefault(builder, {}), {step.name: step for step in steps}
+        new = [step for name, step in named.items() if name not in known or known[name].has_failed]
+        for part in _spread(new):
+            routines = frozenset(each for step in part for each in step.routines)
+            key, library = builder.library(f"{prelude()}\n{source_of(part)}", routines)
+            known.update((step.name, _Unit(key, routines, library)) for step in part)
+        return cls(builder, {name: known[name] for name in named})
+
+    @classmethod
+    def recall(cls, builder: Builder, steps: Sequence[Step], key: str) -> Units | None:
+        """Those that ``store`` has listed under the key, if the cache still has them all."""
+        if (contents := builder.cache.read(key)) is None:
+            return None
+        homes = {}
+        for unit_key, calls, names in json.loads(contents):
+            routines = frozenset(map(routine_from_json, calls))
+            if not (library := builder.stored(unit_key, routines)):
+                return None
+            homes.update(dict.fromkeys(names, _Unit(unit_key, routines, library)))
+        names = [step.name for step in steps]
+        if homes.keys() != set(names):
+            return None
+        _homes.setdefault(builder, {}).update(homes)
+        return cls(builder, {name: homes[name] for name in names})
+
+    def store(self, key: str) -> None:
+        names: dict[_Unit, list[str]] = {}
+        for name, unit in self._homes.items():
+            names.setdefault(unit, []).append(name)
+        rows = [(unit.key, [*map(routine_to_json, unit.routines)], names[unit]) for unit in names]
+        self.builder.cache.write(key, json.dumps(rows).encode())
+
+    def code(self) -> bytes:
+        """A ``sot_code``, once all is built. Raises ``BuildError`` if the compiler failed."""
+        symbols = [(unit.library.result(), name) for name, unit in self._homes.items()]
+        shared = [(library, name) for library, _ in symbols[:1] for name in _SERVICES]
+        addresses = [ctypes.addressof(ctypes.c_char.in_dll(*each)) for each in shared + symbols]
+        return array("Q", addresses or [0] * len(_SERVICES)).tobytes()
+
+
+_SERVICES = "sot_run_in_parallel", "sot_finish"
+
+
+def _spread(steps: list[Step]) -> list[list[Step]]:
     """As many files as there are cores to compile them, of about equal length."""
-    total = sum(len(call.code) for call in calls)
-    count = min(os.cpu_count() or 1, total // _SMALLEST_UNIT + 1, len(calls))
-    by_length = sorted(calls, key=lambda call: len(call.code))
+    total = sum(len(step.code) for step in steps)
+    count = min(core_count(), total // _SMALLEST_UNIT + 1, len(steps))
+    by_length = sorted(steps, key=lambda step: len(step.code))
     return [by_length[start::count] for start in range(count)]
 
 
 @functools.cache
-def _prelude() -> str:
-    header = (Path(__file__).parents[1] / "codegen" / "loops.h").read_text(encoding="utf-8")
+def prelude() -> str:
+    """What the source of steps needs before it."""
+    package = Path(__file__).parents[1]
+    headers = "runtime/executable.h", "codegen/loops.h", "codegen/steps.h"
     stored = (each for each in TABLE.values() if each.computed_as)
-    types = (
-        f"typedef {each.storage} s_{each.name};\nDEFINE_VECTOR({each.name});" for each in stored
+    types = (f"typedef {t.storage} s_{t.name};\nDEFINE_VECTOR({t.name});" for t in stored)
+    return "\n".join([*((package / name).read_text(encoding="utf-8") for name in headers), *types])
+
+
+def source_of(steps: Iterable[Step]) -> str:
+    return "\n".join(
+        f"STEP({step.name}) {{\n{textwrap.indent(step.code, '    ')}\n}}\n" for step in steps
     )
-    return "\n".join([header, *types])
-
-
-def _name(code: str) -> str:
-    return f"step_{hashlib.sha256(code.encode()).hexdigest()[:20]}"
-
-
-def _step(call: Call) -> str:
-    body = textwrap.indent(call.code, "    ")
-    return f"/* {call.name} */\nSTEP({_name(call.code)}) {{\n{body}\n}}\n"

@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Union
 
 from sot_core import events, settings
+from sot_core.backends.custom import CustomGraph
 from sot_core.backends.native import NativeGraph
-from sot_core.backends.probation import OnProbation
+from sot_core.backends.native.frozen import thaw
 from sot_core.options import Options
 from sot_core.plugins import entry_point, entry_points
 from sot_core.sir.graph import Graph, Value
+
+__all__ = ["Choice", "compile_graph", "get_backend", "register_backend", "resolve", "thaw"]
 
 Runner = Callable[..., Sequence[Any]]
 Backend = Callable[[Graph, Sequence[Any]], Runner]
@@ -71,7 +74,7 @@ def resolve(backend: Choice) -> Choice:
 def compile_graph(graph: Graph, example_inputs: Sequence[Any], options: Options) -> Compiled:
     backend = options.backend
     if callable(backend):
-        return OnProbation(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
+        return CustomGraph(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
     if why := why_replayed(graph, backend):
         events.emit(events.Compiled(graph, "replay", replayed=dict.fromkeys(graph.statements, why)))
         return types.SimpleNamespace(run=graph.replay)
@@ -79,14 +82,7 @@ def compile_graph(graph: Graph, example_inputs: Sequence[Any], options: Options)
         from sot_core.backends.static import compile_static
 
         return types.SimpleNamespace(run=compile_static(graph, example_inputs))
-    compiled = NativeGraph(graph)
-    if options.wait:
-        compiled.advance(wait=True)
-    return compiled
-
-
-def thaw(tensors: Sequence[Any] | None) -> None:
-    """Drops the frozen copies of these tensors, or of all. No backend keeps any yet."""
+    return NativeGraph(graph, options)
 
 
 def why_replayed(graph: Graph, backend: str) -> str | None:

@@ -10,7 +10,7 @@ import paddle
 from paddle.base import core, framework, libpaddle
 from paddle.base.layer_helper_base import LayerHelperBase
 
-from sot_core.backends.native.tensors import matcher
+from sot_core.backends.bridge.probe import matcher
 from sot_core.sir.graph import Meta
 from sot_core.tracer.saved_tensors import hooks
 from sot_guards import Guard, Source, equals, holds, is_equal, is_same, pinned, result_of

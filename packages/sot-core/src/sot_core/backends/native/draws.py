@@ -6,6 +6,8 @@ import ctypes
 import functools
 import itertools
 import math
+import os
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,13 +16,15 @@ from paddle.base import core
 
 from sot_compiler import toolchain
 from sot_compiler.kernels.routines import Routine
-from sot_core.backends.native.tensors import from_array
+from sot_core.backends.bridge.tensors import from_array
 from sot_core.ops import Draw, keep_mask
 from sot_core.ops.shapes.probe import restored_random_state
 
 _FEWEST_ELEMENTS = 1 << 15
 """Taking the generator's state and handing it back costs as much as Paddle needs for this many."""
 _STATE_BYTES = 313 * 21
+_committing = threading.RLock()
+os.register_at_fork(after_in_child=_committing._at_fork_reinit)  # type: ignore[attr-defined]
 
 _Mask = Sequence[Any]
 """The arguments of ``keep_mask``: a shape and a probability."""
@@ -38,10 +42,9 @@ class Draws:
         tensors: list[Any] = []
         for are_masks, draws in self._groups:
             arguments = [draw.arguments(symbols) for draw in draws]
-            if are_masks and self._pays_for(arguments):
-                tensors += _masks(self._library.result(), arguments)
-            else:
-                tensors += [draw.function(*each) for draw, each in zip(draws, arguments)]
+            is_quick = are_masks and self._pays_for(arguments)
+            masks = _masks(self._library.result(), arguments) if is_quick else None
+            tensors += masks or [draw.function(*each) for draw, each in zip(draws, arguments)]
         return tuple(tensors)
 
     def _pays_for(self, masks: Sequence[_Mask]) -> bool:
@@ -51,6 +54,7 @@ class Draws:
 
 
 def _masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
+    """None of them if another thread has drawn meanwhile, and so has had the same numbers."""
     arrays = [np.empty(shape, bool) for shape, _ in masks]
     rows = [(a.ctypes.data, a.size, _threshold(p)) for a, (_, p) in zip(arrays, masks)]
     table = np.array(rows, np.uint64)
@@ -61,7 +65,10 @@ def _masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
     library.sot_draw_masks(text, ctypes.c_void_p(table.ctypes.data), ctypes.c_int64(len(rows)))
     new = old.__new__(old.__class__)
     new.__setstate__((*settings, list(text.value)))
-    generator.set_state(new)
+    with _committing:
+        if generator.get_state().__getstate__()[-1] != engine:
+            return []
+        generator.set_state(new)
     return [from_array(array) for array in arrays]
 
 

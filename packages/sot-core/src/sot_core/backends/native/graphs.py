@@ -1,26 +1,39 @@
-"""The life of one graph: replayed, then built in the background, then checked, then trusted."""
+"""The life of one graph: replayed, lowered a little in each call, built elsewhere, then checked."""
 
 from __future__ import annotations
 
 import contextvars
 import dataclasses
 import functools
+import math
 import os
 import threading
-import traceback
+import time
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from typing import Any, Optional
 
+from sot_compiler import builds
 from sot_compiler.ir import symbols
 from sot_compiler.toolchain import BuildError, wait_all
-from sot_compiler.toolchain.units import Build
 from sot_core import events
-from sot_core.backends.demotion import demote
-from sot_core.backends.native import autograd, checking, passes, runs, tensors
+from sot_core.backends.bridge import probe
+from sot_core.backends.native.frozen import thaw
 from sot_core.backends.native.partition import Run, partition
-from sot_core.sir.graph import Graph, Statement
+from sot_core.backends.native.requests import request_for, subgraph
+from sot_core.backends.native.runs import CompiledRun
+from sot_core.backends.verification import demote, describe
+from sot_core.options import Options
+from sot_core.signals import is_from_signal
+from sot_core.sir.graph import Graph, Statement, Value
+
+_Stages = Generator[Optional[Future[Any]], None, Callable[[], None]]
+"""It yields wherever it can pause, with what it waits for, and returns what is to be reported."""
+
+_LEAST_SECONDS, _SHARE_OF_A_CALL = 0.04, 0.5
+"""How long a call may spend on lowering."""
+_SECONDS_TO_RETRY = 60.0
 
 _living: weakref.WeakSet[NativeGraph] = weakref.WeakSet()
 _unfinished: weakref.WeakSet[NativeGraph] = weakref.WeakSet()
@@ -29,11 +42,11 @@ _reported_failures: set[str] = set()
 
 def wait_until_compiled() -> None:
     """Returns when every graph is compiled, or has failed to be."""
-    while graphs := list(_unfinished):
-        for graph in graphs:
-            graph.advance(wait=False)
-        for graph in graphs:
-            graph.advance(wait=True)
+    graphs = list(_unfinished)
+    for graph in graphs:
+        graph.advance(in_worker=False)
+    for graph in graphs:
+        graph.advance(in_worker=False, wait=True)
     wait_all()
 
 
@@ -43,71 +56,81 @@ def forget_pending() -> None:
         graph.abandon()
 
 
-def _unlock_all() -> None:
-    """After a fork, since the threads that were building or checking have stayed behind."""
+def _start_afresh() -> None:
+    """After a fork, since the threads that were lowering have stayed behind."""
     for graph in _living:
-        graph._lock, graph._settings = threading.Lock(), graph._settings.copy()
+        graph._lock, graph._settings, graph._stages = (
+            threading.RLock(),
+            graph._settings.copy(),
+            None,
+        )
 
 
-os.register_at_fork(after_in_child=_unlock_all)
-
-
-def _describe(error: Exception) -> str:
-    """A fault of ours, with the place that a bug report needs."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
-
-
-def _report_failure(graph: Graph, error: Exception) -> None:
-    if not isinstance(error, BuildError):
-        demote(graph, "native", _describe(error))
-        return
-    # A missing compiler fails every graph alike, and deserves one message.
-    is_new = str(error) not in _reported_failures
-    _reported_failures.add(str(error))
-    demote(graph, "native", str(error), warn=is_new)
-
-
-@dataclass(eq=False)
-class _Piece:
-    run: Run
-    graph: Graph
-    plan: passes.Plan
-    function: Callable[..., Any] | None = None
-    """Set once the run is checked: compiled code if it passed, else replay."""
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 class NativeGraph:
     """``run`` is always the best function there is for the graph, so look it up for each call."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.run: Callable[..., Any] = self._run_meanwhile
-        self._has_run = False
-        self._graph = graph
-        self._settings = contextvars.copy_context()
-        self._lock = threading.Lock()
-        self._pieces: list[_Piece | Statement] = []
-        self._build: Build | None = None
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._graph, self._options = graph, options
+        self._settings, self._lock = contextvars.copy_context(), threading.RLock()
+        self._stages: _Stages | None = None
+        self._assumed: dict[str, symbols.Expr] = {}
+        self._in_worker = not options.wait
+        self._budget = 0.0
+        self._retry_at, self._patience = math.inf, _SECONDS_TO_RETRY
+        self._pieces: list[CompiledRun | Statement] = []
+        weights = {
+            v: place for place, v in enumerate(graph.inputs) if isinstance(v, Value) and v.is_weight
+        }
+        is_training = options.freeze and _changes_weights(graph)
+        self._frozen = weights.keys() if options.freeze and not is_training else set()
+        self._thawed = list(weights.values()) if is_training else []
+        self._use(self._run_meanwhile)
         _living.add(self)
         _unfinished.add(self)
+        if options.wait or self._was_built_before():
+            self.advance(in_worker=not options.wait, wait=options.wait)
+
+    def _use(self, function: Callable[..., Any]) -> None:
+        places = self._thawed
+
+        def thawing(*inputs: Any) -> Any:
+            thaw(inputs[place] for place in places)
+            return function(*inputs)
+
+        self.run = thawing if places else function
 
     def _run_meanwhile(self, *inputs: Any) -> Any:
-        # Many graphs never run again, so the first result does not wait for any of the compiler.
-        if self._has_run:
-            self.advance(wait=False)
-        self._has_run = True
-        return self._graph.replay(*inputs) if self in _unfinished else self.run(*inputs)
+        if time.monotonic() > self._retry_at:
+            self._retry_at = math.inf
+            _unfinished.add(self)
+        # Many graphs never run again, so the first call spends nothing on compiling.
+        if self._budget and self in _unfinished:
+            self.advance(in_worker=True, seconds=self._budget)
+            if self not in _unfinished:
+                return self.run(*inputs)
+        started = time.perf_counter()
+        outputs = self._graph.replay(*inputs)
+        self._budget = _LEAST_SECONDS + _SHARE_OF_A_CALL * (time.perf_counter() - started)
+        return outputs
 
-    def advance(self, *, wait: bool) -> None:
-        """Starts the build, and takes it into use if it is over."""
+    def advance(self, *, in_worker: bool, wait: bool = False, seconds: float = math.inf) -> None:
+        """Works on the build for so long, and takes it into use if it is over."""
         lock = self._lock
         if not lock.acquire(blocking=wait):
             return
         try:
-            report = self._settings.run(self._advance, wait) if self in _unfinished else None
+            # A signal's handler may have called the graph in the midst of this.
+            if self not in _unfinished or (self._stages and self._stages.gi_running):  # type: ignore[attr-defined]
+                return
+            self._in_worker = in_worker
+            report = self._advance(wait, time.perf_counter() + seconds)
         except Exception as error:
-            self._settle(self._graph.replay)
-            report = functools.partial(_report_failure, self._graph, error)
+            if is_from_signal(error):
+                raise
+            report = self._after_failure(error)
         finally:
             lock.release()
         if report:
@@ -116,86 +139,139 @@ class NativeGraph:
     def abandon(self) -> None:
         with self._lock:
             if self in _unfinished:
-                self._settle(self._graph.replay)
+                _unfinished.discard(self)
+                self._stages = None
+                self._use(self._graph.replay)
 
-    def _advance(self, wait: bool) -> Callable[[], None] | None:
-        build = self._build = self._build or self._start()
-        if not (wait or build.is_done()):
-            return None
-        build.wait()
-        self._settle(self._assemble(lambda piece: self._on_probation(piece, build)))
-        events.count(native_ops=len(self._graph.statements) - len(self._reasons))
-        event = events.Compiled(self._graph, "native", build.source, self._reasons)
-        return functools.partial(events.emit, event)
+    def _advance(self, wait: bool, deadline: float) -> Callable[[], None] | None:
+        while time.perf_counter() < deadline and self in _unfinished:
+            # An exception ends a generator, and then the next call begins again.
+            if not (self._stages and self._stages.gi_frame):  # type: ignore[attr-defined]
+                self._stages = self._build()
+            try:
+                awaited = self._settings.run(self._next_stage, self._stages)
+            except StopIteration as end:
+                return end.value
+            if awaited and not wait:
+                break
+            if awaited:
+                awaited.exception()
+        return None
 
-    def _start(self) -> Build:
-        if not tensors.is_connected():
-            raise BuildError("this build of Paddle does not export the functions of its tensors")
+    def _next_stage(self, stages: _Stages) -> Future[Any] | None:
         with symbols.recording() as assumed:
-            pieces, self._reasons = partition(self._graph, with_gradients=autograd.is_connected())
-            self._pieces = [
-                _Piece(each, runs.subgraph(each, self._graph), passes.plan(each))
-                if isinstance(each, Run)
-                else each
-                for each in pieces
-            ]
-        self._assumptions = list(assumed.values())
-        return Build(call for piece in self._runs() for call in runs.calls_of(piece.plan))
+            awaited = next(stages)
+        self._assumed |= assumed
+        return awaited
 
-    def _settle(self, function: Callable[..., Any]) -> None:
-        self.run, self._build = function, None
+    def _build(self) -> _Stages:
+        graph, options = self._graph, self._options
+        pieces, reasons = partition(graph)
+        yield None
+        parts, requests = {}, {}
+        for run in (piece for piece in pieces if isinstance(piece, Run)):
+            own = subgraph(run, graph)
+            request = request_for(run, own, self._assumed.values(), self._frozen, options)
+            yield None
+            parts[run] = own, request, (key := request.key())
+            requests[key] = request
+            yield None
+        loaded = {key: each for key in requests if (each := builds.recall(key, requests[key]))}
+        if missing := {key: requests[key] for key in requests if key not in loaded}:
+            build = builds.build(missing, in_worker=self._in_worker)
+            while not build.done():
+                yield build
+            loaded |= build.result()
+            builds.remember(b"", *self._identity())
+
+        def compiled(run: Run) -> CompiledRun:
+            own, request, key = parts[run]
+            on_verdict = functools.partial(
+                self._on_verdict, sum(s not in reasons for s in run.statements)
+            )
+            return CompiledRun(
+                run, own, request, loaded[key], on_verdict, whole=graph, wait=options.wait
+            )
+
+        probe.connect()
+        self._pieces = [compiled(each) if isinstance(each, Run) else each for each in pieces]
+        self._assemble()
         _unfinished.discard(self)
+        events.count(native_ops=len(graph.statements) - len(reasons))
 
-    def _on_probation(self, piece: _Piece, build: Build) -> Callable[..., Any]:
-        names = {each.name for each in piece.graph.inputs}
-        assumptions = [
-            condition
-            for condition in self._assumptions
-            if all(symbol.name in names for symbol in symbols.symbols_in(condition))
-        ]
-        compiled = runs.CompiledRun(piece.run, piece.graph, piece.plan, assumptions, build)
+        def report() -> None:
+            if parts:
+                probe.warn_of_losses(trains=any(run.differentiable for run in parts))
+            if events.has_listeners():
+                source = "\n".join(each.source for each in loaded.values())
+                events.emit(events.Compiled(graph, "native", source, reasons))
 
-        def check_and_run(*arguments: Any) -> Any:
-            with self._lock:
-                cause = None if piece.function else self._check(piece, compiled, arguments)
-            if cause:
-                events.count(native_ops=-sum(s not in self._reasons for s in piece.run.statements))
-                demote(self._graph, "native", cause)
-            return (piece.function or piece.graph.replay)(*arguments)
+        return report
 
-        return check_and_run
-
-    def _check(
-        self, piece: _Piece, compiled: runs.CompiledRun, arguments: Sequence[Any]
-    ) -> str | None:
-        """Chooses the run's function for good, if the inputs allow, and returns any fault."""
-        try:
-            cause = checking.disagreement(piece.run, piece.graph, compiled, arguments)
-        except checking.CannotReplay:
-            return None
-        except Exception as error:
-            cause = _describe(error)
-        piece.function = piece.graph.replay if cause else compiled.function
-        if all(each.function for each in self._runs()):
-            self.run = self._assemble(lambda each: each.function)
-            self._pieces = []
-        return cause
-
-    def _runs(self) -> Sequence[_Piece]:
-        return [piece for piece in self._pieces if isinstance(piece, _Piece)]
-
-    def _assemble(self, function_of: Callable[[_Piece], Any]) -> Callable[..., Any]:
-        """The graph as a function, with one call for each run."""
+    def _identity(self) -> tuple[Any, ...]:
+        """Cheap, and nearly unique. A false match only has the graph lowered in its first call."""
         graph = self._graph
-        statements = tuple(
-            runs.statement_for(each.run, each.graph, function_of(each))
-            if isinstance(each, _Piece)
-            else each
-            for each in self._pieces
+        inputs = [str(each.meta) for each in graph.inputs if isinstance(each, Value)]
+        choices = self._options.freeze, self._options.exact
+        return (
+            "graph",
+            [each.name for each in graph.statements],
+            inputs,
+            graph.grad_enabled,
+            choices,
         )
+
+    def _was_built_before(self) -> bool:
+        return builds.remembers(*self._identity()) is not None
+
+    def _after_failure(self, error: Exception) -> Callable[[], None] | None:
+        self.abandon()
+        if not isinstance(error, BuildError):
+            return functools.partial(demote, self._graph, "native", describe(error))
+        # The disk may have room again later.
+        is_retry = self._patience > _SECONDS_TO_RETRY
+        self._retry_at, self._patience = time.monotonic() + self._patience, 4 * self._patience
+        self._use(self._run_meanwhile)
+        # A missing compiler fails every graph alike, and deserves one message.
+        is_new = str(error) not in _reported_failures
+        _reported_failures.add(str(error))
+        report = functools.partial(demote, self._graph, "native", str(error), warn=is_new)
+        return None if is_retry else report
+
+    def _on_verdict(self, statements: int, run: CompiledRun, passed: bool) -> None:
+        if not passed:
+            events.count(native_ops=-statements)
+        # Until all are checked, each run is asked for its function at every call.
+        if not passed or all(each.forward_check.passed is not None for each in self._runs()):
+            self._assemble()
+
+    def _runs(self) -> list[CompiledRun]:
+        return [piece for piece in self._pieces if isinstance(piece, CompiledRun)]
+
+    def _assemble(self) -> None:
+        """Makes the graph a function, with one call for each run."""
+        graph = self._graph
+        statements = tuple(_call_of(p) if isinstance(p, CompiledRun) else p for p in self._pieces)
         if len(statements) == 1 and self._runs():
             (only,) = statements
             signature = repr((only.args, only.result, only.grad_enabled))
             if signature == repr((graph.inputs, graph.outputs, graph.grad_enabled)):
-                return only.function
-        return dataclasses.replace(graph, statements=statements).replay
+                return self._use(only.function)
+        return self._use(dataclasses.replace(graph, statements=statements).replay)
+
+
+def _call_of(run: CompiledRun) -> Statement:
+    """What stands for the run among the replayed statements."""
+    own, aliases = run.graph, tuple(run.run.aliases)
+    return Statement(
+        "native", run.function, own.inputs, {}, own.outputs, own.grad_enabled, updates=aliases
+    )
+
+
+def _changes_weights(graph: Graph) -> bool:
+    """Or has a gradient, with which an optimizer will."""
+    return any(
+        any(value.storage.is_weight for value in each.mutates)
+        or (each.grad_enabled and not all(value.meta.stop_gradient for value in each.outputs))
+        for each in graph.statements
+    )

@@ -2,181 +2,207 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import paddle
 from paddle.base import core
 
-from sot_compiler.ir import topological
-from sot_compiler.ir.symbols import Expr, Symbol, evaluate, symbols_in
-from sot_compiler.schedule import memory as arena
-from sot_compiler.schedule.steps import Call
-from sot_compiler.toolchain.units import Build
-from sot_core.backends.native import _call, autograd, interpreter
+from sot_compiler.builds import Loaded
+from sot_compiler.compiler import Request
+from sot_compiler.passes import packing
+from sot_core.backends.bridge import autograd
+from sot_core.backends.bridge.tensors import from_array
+from sot_core.backends.derivatives import Derivatives, InputTape, Runner, version_of
+from sot_core.backends.native.checking import RESULT_TOLERANCE, Check
 from sot_core.backends.native.draws import Draws
+from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
-from sot_core.backends.native.passes import Plan
-from sot_core.backends.native.programs import Template
-from sot_core.backends.native.tensors import from_array
-from sot_core.sir.graph import Graph, Statement, leaves
+from sot_core.backends.native.programs import CompiledGradient, program
+from sot_core.backends.verification import Verification
+from sot_core.sir.graph import Graph
 
-_MOST_BINDINGS = 128
-_version, _detach = core.eager.Tensor._inplace_version, core.eager.Tensor.detach
-_is_contiguous = core.eager.Tensor.is_contiguous
+_detach, _is_contiguous = core.eager.Tensor.detach, core.eager.Tensor.is_contiguous
 _generator = core.default_cpu_generator()
-
-
-def subgraph(run: Run, whole: Graph) -> Graph:
-    """The run's statements as a graph, whose replay does what the compiled run does."""
-    mentioned = [(each.args, each.kwargs, each.shapes) for each in run.statements]
-    mentioned_sizes = [value.meta.shape for value in run.inputs]
-    symbols = {s.name: s for leaf in leaves((mentioned, mentioned_sizes)) for s in symbols_in(leaf)}
-    needs_gradient = not all(value.meta.stop_gradient for value in run.outputs)
-    return dataclasses.replace(
-        whole,
-        inputs=(*run.inputs, *symbols.values()),
-        statements=tuple(run.statements),
-        outputs=tuple(run.outputs),
-        grad_enabled=whole.grad_enabled or needs_gradient,
-    )
-
-
-def statement_for(run: Run, graph: Graph, function: Callable[..., Any]) -> Statement:
-    """What stands for the run among the replayed statements."""
-    return Statement(
-        "native",
-        function,
-        graph.inputs,
-        {},
-        graph.outputs,
-        graph.grad_enabled,
-        updates=tuple(run.aliases),
-    )
-
-
-def calls_of(plan: Plan) -> list[Call]:
-    return [*plan.forward.calls, *(plan.backward.calls if plan.backward else ())]
-
-
-class _Binding(NamedTuple):
-    """The programs for some values of the symbols."""
-
-    symbols: dict[str, Any]
-    forward: _call.Program | None
-    backward: _call.Program | None
+_NARROW_TOLERANCE = 0.1
+"""Beside narrow weights, the activations that they multiply may be rounded too."""
 
 
 class CompiledRun:
+    """``function`` is the best way to call it. ``on_verdict`` hears when that changes."""
+
     def __init__(
-        self, run: Run, graph: Graph, plan: Plan, assumptions: Sequence[Expr], build: Build
+        self,
+        run: Run,
+        graph: Graph,
+        request: Request,
+        loaded: Loaded,
+        on_verdict: Callable[[CompiledRun, bool], None],
+        *,
+        whole: Graph,
+        wait: bool,
     ) -> None:
-        self.sources, self.derivative = plan.sources, plan.derivative
-        self.is_differentiated_twice = False
-        """Then replay is the quicker way, since eager autograd needs every intermediate tensor."""
-        self._replay, self._assumptions = graph.replay, assumptions
+        self.run, self.graph, self._loaded, self._on_verdict = run, graph, loaded, on_verdict
+        executable = loaded.executable
+        self.gradient, self._count = executable.gradient, len(run.inputs)
+        self._names = [symbol.name for symbol in request.symbols]
         self._draws = Draws(run.draws) if run.draws else None
-        self._count = len(run.inputs)
-        symbols = [each for each in graph.inputs if isinstance(each, Symbol)]
-        self._names = [symbol.name for symbol in symbols]
-        self._has_floats = any(type(symbol.hint) is float for symbol in symbols)
+        self._constants = FrozenCopies(loaded) if executable.constants else None
         # No rule reads a tensor that has no storage yet, but a program wants one in its place.
         self._blanks = {
             place: from_array(np.zeros((), value.meta.dtype))
             for place, value in enumerate(run.inputs)
             if value.meta.place == "unset"
         }
-        self._is_plain = not (plan.derivative or run.draws or self._blanks)
-        buffers = (b for call in calls_of(plan) for b, _ in call.pointers if b.home == "saved")
-        saved = arena.side_by_side(buffers) if plan.backward else None
-        self._forward = Template(plan.forward, build, saved, is_backward=False)
-        self._backward = plan.backward and Template(plan.backward, build, saved, is_backward=True)
-        self._bindings: dict[object, _Binding] = {}
+        seeded = self.gradient.seeded if self.gradient else ()
+        leaves = [not v.meta.stop_gradient and p not in seeded for p, v in enumerate(run.outputs)]
+        self._is_plain = not (self.gradient or self._draws or self._blanks or self._constants)
+        # Replay is written out only if it is needed, which a warm start hopes to avoid.
+        replay = (lambda *arguments: graph.replay(*arguments)) if self._is_plain else None
+        leaves += [False] if self.gradient else []
+        self._forward = program(loaded, "forward", request.symbols, leaves, replay)
+        self.forward_check = Verification(
+            whole, "native", functools.partial(self._settle, "forward")
+        )
+        self.backward_check = Verification(
+            whole, "native", functools.partial(self._settle, "backward")
+        )
+        if self.gradient:
+            self.backward = program(
+                loaded, "backward", request.symbols, [True] * len(self.gradient.reached)
+            )
 
-    @functools.cached_property
+            def accelerate(function: Any, assumed: Sequence[Any], interpret: Runner) -> Runner:
+                higher = Request(function, request.symbols, (), assumed, request.options)
+                return CompiledGradient(higher, interpret, Verification(whole, "native"), wait=wait)
+
+            self.derivatives = Derivatives(request.function, request.symbols, accelerate)
+            self.backward_check.passed = loaded.has_passed(self._name_of("backward")) or None
+        self.forward_check.passed = loaded.has_passed(self._name_of("forward")) or None
+
+    @property
     def function(self) -> Callable[..., Any]:
-        """The quickest way to call the run."""
-        if self._is_plain and not self._names:
-            return self._bind(()).forward or self._replay
-        return self.__call__
+        if False in (self.forward_check.passed, self.backward_check.passed):
+            return self.graph.replay
+        if not self.forward_check.passed:
+            return self._check_and_run
+        return self._forward if self._is_plain else self._call
 
-    def __call__(self, *arguments: Any) -> Any:
-        numbers = arguments[self._count :]
-        # As text, because 0.0 == -0.0.
-        key = repr(numbers) if self._has_floats else numbers
-        binding = self._bindings.get(key)
-        if binding is None:
-            if len(self._bindings) >= _MOST_BINDINGS:
-                self._bindings.clear()
-            binding = self._bindings[key] = self._bind(numbers)
-        if binding.forward is None or self.is_differentiated_twice:
-            return self._replay(*arguments)
-        if self._is_plain:
-            return binding.forward(*arguments)
-        inputs = arguments[: self._count]
+    def _name_of(self, check: str) -> str:
+        """The same IR may stand for other statements, and another Paddle may compute otherwise."""
+        statements = [each.name for each in self.run.statements]
+        return repr((check, paddle.__version__, paddle.version.commit, statements))
+
+    def _settle(self, check: str, passed: bool) -> None:
+        if passed:
+            self._loaded.note_passed(self._name_of(check))
+        self._on_verdict(self, passed)
+
+    def _check_and_run(self, *arguments: Any) -> Any:
+        outputs = self.forward_check.attempt(self._check_forward, arguments)
+        has_effects = self.run.writes or self._draws
+        if outputs is not None and not has_effects and all(each.stop_gradient for each in outputs):
+            return outputs
+        if self.forward_check.passed is not None:
+            return self.function(*arguments)
+        # While another thread checks, results must not switch from one precision to another.
+        return (self._call if self._loaded.executable.rounding else self.graph.replay)(*arguments)
+
+    def _check_forward(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        rounded, rounding = list(arguments), self._loaded.executable.rounding
+        for place, how in rounding:
+            rounded[place] = from_array(packing.rounded(arguments[place].numpy(), how))
+        check = Check(
+            self.run, self.graph, False, _NARROW_TOLERANCE if rounding else RESULT_TOLERANCE
+        )
+        return check(functools.partial(self._call, weights=arguments), arguments, rounded)
+
+    def check_backward(self, arguments: Sequence[Any]) -> None:
+        trusting = functools.partial(self._call, is_trusted=True)
+        self.backward_check.attempt(Check(self.run, self.graph, backward=True), trusting, arguments)
+
+    def _call(self, *arguments: Any, weights: Sequence[Any] = (), is_trusted: bool = False) -> Any:
+        inputs, numbers = arguments[: self._count], arguments[self._count :]
         if self._blanks:
             inputs = tuple(self._blanks.get(place, given) for place, given in enumerate(inputs))
+        constants = self._constants(weights or inputs) if self._constants else ()
+        if constants is None:
+            return self.graph.replay(*arguments)
+        undrawn = None
         if self._draws:
             undrawn = _generator.get_state()
-            inputs += self._draws.make(binding.symbols)
-        outputs = binding.forward(*inputs)
+            inputs += self._draws.make(dict(zip(self._names, numbers)))
+        outputs = self._forward(*inputs, *constants, *numbers)
         if outputs is None:
-            if self._draws:
+            if undrawn is not None:
                 _generator.set_state(undrawn)
-            return self._replay(*arguments)
-        if (derivative := self.derivative) is None:
+            return self.graph.replay(*arguments)
+        if (gradient := self.gradient) is None:
             return outputs
+        tape = _Tape(self, inputs, numbers, outputs[-1])
+        if not (self.backward_check.passed or is_trusted):
+            tape.call = arguments, undrawn
+        trained = [inputs[place] for place in gradient.reached]
+        seeded = tuple([outputs[place] for place in gradient.seeded])
+        if (joined := autograd.join(tape, trained, seeded)) is seeded:
+            return outputs[:-1]
+        replaced = dict(zip(gradient.seeded, joined))
+        return tuple(replaced.get(place, output) for place, output in enumerate(outputs[:-1]))
+
+
+class _Tape(InputTape):
+    __slots__ = ("call", "owner", "read", "saved", "versions")
+
+    def __init__(
+        self, owner: CompiledRun, inputs: Sequence[Any], numbers: Sequence[Any], saved: Any
+    ) -> None:
+        super().__init__(inputs, numbers)
+        assert owner.gradient
         # Detached, since `tensor.data = other` must not reach what the backward pass reads.
-        read = [_detach(inputs[place]) for place in derivative.read]
+        read = [_detach(inputs[place]) for place in owner.gradient.read]
         if not all(map(_is_contiguous, read)):
             # Eager keeps a copy of a strided view, so what it is a view of may change.
             read = [each if _is_contiguous(each) else each.clone() for each in read]
-        tape = _Tape(self, binding, inputs, read, outputs[-1])
-        trained = [inputs[place] for place in derivative.inputs]
-        autograd.join(tape, trained, tuple([outputs[place] for place in derivative.outputs]))
-        return outputs[:-1]
-
-    def _bind(self, numbers: Sequence[Any]) -> _Binding:
-        symbols = dict(zip(self._names, numbers))
-        if all(evaluate(condition, symbols) for condition in self._assumptions):
-            forward = self._forward.program(symbols, self._replay if self._is_plain else None)
-            backward = self._backward.program(symbols, None) if self._backward else None
-            if backward or not self._backward:
-                return _Binding(symbols, forward, backward)
-        return _Binding(symbols, None, None)
-
-
-class _Tape(autograd.Tape):
-    __slots__ = ("binding", "input_versions", "inputs", "owner", "read", "saved", "versions")
-
-    def __init__(
-        self, owner: CompiledRun, binding: _Binding, inputs: Any, read: list[Any], saved: Any
-    ) -> None:
-        self.owner, self.binding, self.inputs = owner, binding, inputs
-        self.read, self.versions, self.saved = read, list(map(_version, read)), saved
-        self.input_versions = list(map(_version, inputs))
+        self.owner, self.saved, self.read = owner, saved, read
+        self.versions = list(map(version_of, read))
+        self.call: tuple[Sequence[Any], Any] | None = None
+        """While the backward pass is unchecked: the arguments, and the generator's state."""
 
     def gradients(self, seeds: Sequence[Any], *, create_graph: bool) -> Sequence[Any]:
-        if list(map(_version, self.read)) != self.versions:
+        owner, gradient = self.owner, self.owner.gradient
+        assert gradient
+        if list(map(version_of, self.read)) != self.versions:
             raise autograd.StaleTensor
-        program, owner = self.binding.backward, self.owner
-        if program and not create_graph and (found := program(self.saved, *self.read, *seeds)):
+        if self.call:
+            owner.check_backward(self.call[0])
+            if owner.backward_check.passed is False and not create_graph:
+                return self._eagers_gradients(seeds, *self.call)
+        if not create_graph and (
+            found := owner.backward(self.saved, *self.read, *seeds, *self.numbers)
+        ):
             return found
-        owner.is_differentiated_twice |= create_graph
-        return self._from_the_inputs(seeds)
+        given = dict(zip(gradient.seeded, seeds))
+        return owner.derivatives(self, given, gradient.reached, create_graph=create_graph)
 
-    def _from_the_inputs(self, seeds: Sequence[Any]) -> Sequence[Any]:
-        """Both passes with Paddle's operators, so the inputs have to be as they were."""
-        derivative, symbols = self.owner.derivative, self.binding.symbols
-        assert derivative
-        given = dict(zip(self.owner.sources, self.inputs))
-        needed = set(topological(derivative.gradients))
-        for source, version in zip(self.owner.sources, self.input_versions):
-            if source in needed and _version(given[source]) != version:
-                raise autograd.StaleTensor
-        for node, seed in zip(derivative.seeds, seeds):
-            # An output may have been reshaped through `detach()`, of which autograd knows nothing.
-            given[node] = seed.reshape([evaluate(size, symbols) for size in node.shape])
-        return interpreter.evaluate(derivative.gradients, given, symbols)
+    def _eagers_gradients(
+        self, seeds: Sequence[Any], arguments: Sequence[Any], undrawn: Any
+    ) -> Sequence[Any]:
+        graph, gradient = self.owner.graph, self.owner.gradient
+        assert gradient
+        with _drawing_from(undrawn), graph.rehearsal(arguments) as stand_ins:
+            outputs = graph.replay(*stand_ins)
+        paddle.autograd.backward([outputs[place] for place in gradient.seeded], list(seeds))
+        return [stand_ins[place]._grad_ivar() for place in gradient.reached]
+
+
+@contextlib.contextmanager
+def _drawing_from(state: Any) -> Iterator[None]:
+    now = _generator.get_state()
+    _generator.set_state(now if state is None else state)
+    try:
+        yield
+    finally:
+        _generator.set_state(now)

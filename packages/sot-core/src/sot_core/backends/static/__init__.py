@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot_core import events
-from sot_core.backends.demotion import demote
 from sot_core.backends.static.partition import partition
 from sot_core.backends.static.rewriting import specialised
 from sot_core.backends.static.runs import StaticRun
+from sot_core.backends.verification import demote
 from sot_core.ops.shapes.probe import summary
+from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph, Statement, Value
 
 __all__ = ["compile_static"]
@@ -36,6 +37,8 @@ def _compile(graph: Graph) -> Runner:
     try:
         pieces = partition(graph)
     except Exception as error:
+        if is_from_signal(error):
+            raise
         demote(graph, "paddle", summary(error))
         return graph.replay
     statements = [

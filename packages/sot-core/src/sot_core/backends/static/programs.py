@@ -78,7 +78,7 @@ def _append(statement: Statement, known: dict[Value, Any]) -> None:
         (statement.args, statement.kwargs),
     )
     owner, _, name = statement.name.rpartition(".")
-    if statement.name == "paddle.Tensor.detach":
+    if statement.facts.detaches:
         result = args[0]
     elif name == "__truediv__" and type(args[1]) in (int, float):
         result = args[0] * (1 / args[1])  # Eager rounds so, which a later floor() can show.

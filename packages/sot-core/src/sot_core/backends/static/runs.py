@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +10,12 @@ from typing import Any
 
 import paddle
 
-from sot_core.backends.demotion import demote
-from sot_core.backends.native import autograd
-from sot_core.backends.probation import agrees
-from sot_core.backends.static.derivatives import differentiable_gradients
+from sot_core.backends.bridge import autograd
+from sot_core.backends.custom import is_close
+from sot_core.backends.static.derivatives import StaticDerivatives
 from sot_core.backends.static.programs import Program, exact_passes
-from sot_core.ops.shapes.probe import silenced_warnings, summary
+from sot_core.backends.verification import Disagreement, Verification, eager_side
+from sot_core.ops.shapes.probe import silenced_warnings
 from sot_core.sir.graph import Graph
 
 
@@ -27,25 +28,22 @@ class StaticRun:
         self.trained: list[int] = []
         """The places of the inputs that get one."""
         self.program: Program | None = None
-        self._has_failed = False
+        self._verification = Verification(graph, "paddle")
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if self._has_failed:
+        self._verification.attempt(self._check, inputs)
+        if not self._verification.passed:
             return self.graph.replay(*inputs)
-        try:
-            self.program = self.program or self._checked_program(inputs)
-            attempt = _Attempt(self, self.program, inputs)
-        except Exception as error:
-            cause = summary(error)
-        else:
-            return self._deliver(attempt, inputs)
-        # A run is pure, so it can be tried again. If replay fails too, the error is the user's.
-        outputs = self.graph.replay(*inputs)
-        self._has_failed = True
-        demote(self.graph, "paddle", cause)
-        return outputs
+        return self._verification.watch(self._run, inputs)
 
-    def _deliver(self, attempt: _Attempt, inputs: Sequence[Any]) -> Sequence[Any]:
+    @functools.cached_property
+    def derivatives(self) -> StaticDerivatives:
+        assert self.output is not None
+        return StaticDerivatives(self.graph, self.output)
+
+    def _run(self, *inputs: Any) -> Sequence[Any]:
+        assert self.program
+        attempt = _Attempt(self, self.program, inputs)
         outputs = [output.detach() for output in attempt.outputs]
         if self.output is not None:
             output = outputs[self.output]
@@ -55,22 +53,23 @@ class StaticRun:
             output.stop_gradient = False
         return outputs
 
-    def _checked_program(self, inputs: Sequence[Any]) -> Program:
-        expected = _Attempt(self, self.graph.replay, inputs)
+    def _check(self, inputs: Sequence[Any]) -> None:
+        with eager_side():
+            expected = _Attempt(self, self.graph.replay, inputs)
         program = Program(self.graph, expected.leaves)
         with silenced_warnings():
             found = _Attempt(self, program, inputs)
         if len(found.outputs) != len(expected.outputs) or not all(
-            map(agrees, found.outputs, expected.outputs)
+            map(is_close, found.outputs, expected.outputs)
         ):
-            raise ArithmeticError("its first result disagreed with replay")
+            raise Disagreement("its first result disagreed with replay")
         if self.output is not None:
             seed = _varied_like(expected.outputs[self.output])
             wanted, got = expected.gradients(seed), found.gradients(seed)
             self.trained = [place for place, grad in enumerate(wanted) if grad is not None]
-            if not all(agrees(got[place], wanted[place]) for place in self.trained):
-                raise ArithmeticError("its first gradient disagreed with replay")
-        return program
+            if not all(is_close(got[place], wanted[place]) for place in self.trained):
+                raise Disagreement("its first gradient disagreed with replay")
+        self.program = program
 
 
 def _varied_like(tensor: Any) -> Any:
@@ -117,9 +116,7 @@ class _Tape(autograd.Tape):
                 "paddle backend needs it for create_graph or a second backward pass."
             )
         if create_graph:
-            return tuple(
-                differentiable_gradients(run.graph, self.inputs, run.trained, run.output, seed)
-            )
+            return run.derivatives(self.inputs, run.trained, seed)
         # A program's backward pass frees what it read, so a retained graph runs forward again.
         attempt, self.attempt = self.attempt or _Attempt(run, run.program, self.inputs), None
         found = attempt.gradients(seed)

@@ -12,6 +12,10 @@ enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20, SMALLEST_SPARE = 64 << 10, MOST_SPAR
 static Memory spare_scratch, spare_blocks[MOST_SPARES];
 static int spare_count;
 
+/* Spare memory is given up after so many calls in a row that have needed a small part of it. */
+enum { PATIENCE = 256, WORTH_FREEING = 8 << 20 };
+static int scratch_idle, blocks_idle;
+
 static Memory allocate(int64_t bytes) {
     Memory memory = {NULL, bytes ? bytes : 1};
     if (posix_memalign((void **)&memory.data, bytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE, memory.bytes))
@@ -22,10 +26,25 @@ static Memory allocate(int64_t bytes) {
     return memory;
 }
 
+static void free_spare_blocks(void) {
+    while (spare_count) free(spare_blocks[--spare_count].data);
+}
+
+static void free_idle_blocks(void) {
+    int kept = 0;
+    for (int i = 0; i < spare_count; i++) {
+        if (spare_blocks[i].bytes < WORTH_FREEING) spare_blocks[kept++] = spare_blocks[i];
+        else free(spare_blocks[i].data);
+    }
+    spare_count = kept, blocks_idle = 0;
+}
+
 Memory take_scratch(int64_t bytes) {
+    if (++blocks_idle > PATIENCE) free_idle_blocks();
     Memory memory = spare_scratch;
     spare_scratch = (Memory){NULL, 0};
-    if (memory.data && memory.bytes >= bytes) return memory;
+    scratch_idle = memory.bytes >= WORTH_FREEING && memory.bytes / 4 > bytes ? scratch_idle + 1 : 0;
+    if (memory.data && memory.bytes >= bytes && scratch_idle <= PATIENCE) return memory;
     free(memory.data);
     return allocate(bytes);
 }
@@ -33,10 +52,6 @@ Memory take_scratch(int64_t bytes) {
 void return_scratch(Memory memory) {
     free(spare_scratch.data); /* Another thread's, if two calls overlapped. */
     spare_scratch = memory;
-}
-
-static void free_spare_blocks(void) {
-    while (spare_count) free(spare_blocks[--spare_count].data);
 }
 
 void free_spare_memory(void) {
@@ -53,6 +68,7 @@ void keep_freed_pages(void) {
 
 static Memory take_block(int64_t bytes) {
     if (bytes < SMALLEST_SPARE) return allocate(bytes);
+    if (bytes >= WORTH_FREEING / 2) blocks_idle = 0;
     Memory *best = NULL;
     for (Memory *each = spare_blocks; each < spare_blocks + spare_count; each++)
         if (each->bytes >= bytes && each->bytes / 2 < bytes && (!best || each->bytes < best->bytes))
@@ -66,16 +82,18 @@ static Memory take_block(int64_t bytes) {
     return memory;
 }
 
-PyObject *block_new(int64_t bytes) {
+PyObject *block_new(int64_t bytes, bool is_recycled) {
     Block *block = PyObject_New(Block, &BlockType);
-    if (!block || (block->memory = take_block(bytes)).data) return (PyObject *)block;
+    if (!block) return NULL;
+    block->is_recycled = is_recycled;
+    if ((block->memory = is_recycled ? take_block(bytes) : allocate(bytes)).data) return (PyObject *)block;
     Py_DECREF(block);
     return PyErr_NoMemory();
 }
 
 static void block_dealloc(PyObject *self) {
     Memory memory = ((Block *)self)->memory;
-    if (memory.bytes >= SMALLEST_SPARE && spare_count < MOST_SPARES)
+    if (((Block *)self)->is_recycled && memory.bytes >= SMALLEST_SPARE && spare_count < MOST_SPARES)
         spare_blocks[spare_count++] = memory;
     else
         free(memory.data);
@@ -84,8 +102,8 @@ static void block_dealloc(PyObject *self) {
 
 PyTypeObject BlockType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "sot_core.backends.native._call.Block",
-    .tp_doc = "What a forward pass saved for its backward pass.",
+    .tp_name = "sot_core.backends.bridge._call.Block",
+    .tp_doc = "What a forward pass saved for its backward pass, or a frozen constant.",
     .tp_basicsize = sizeof(Block),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = block_dealloc,

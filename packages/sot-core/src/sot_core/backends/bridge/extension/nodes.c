@@ -3,7 +3,7 @@
  * Paddle's node crashes in a second backward pass, never says whether the graph is retained, drops
  * what hooks return, and refuses a gradient that `paddle.grad` has no use for without saying which.
  * Our nodes get a copy of its virtual table in which all that is mended: in effect, a subclass.
- * autograd.py finds the addresses and offsets, and checks them.
+ * probe.py finds the addresses and offsets, and checks them.
  *
  * A C++ function that returns an object takes the object's address as a first argument.
  */
@@ -49,6 +49,21 @@ static struct {
 /* Paddle would turn any Python exception into OSError, and eager raises RuntimeError for this. */
 static _Thread_local bool found_stale_tensor;
 
+/* The slots of the running node's inputs, and the first one's flag, which `call` overwrites. */
+static _Thread_local struct Running {
+    bool **slots, is_first_stopped;
+} running;
+
+PyObject *wanted_gradients(PyObject *module, PyObject *number) {
+    Py_ssize_t count = PyLong_AsSsize_t(number);
+    if (count < 1 || !running.slots) return PyErr_Format(PyExc_ValueError, "no node is running");
+    PyObject *flags = PyBytes_FromStringAndSize(NULL, count);
+    size_t stride = (running.slots[1] - running.slots[0]) / count;
+    for (Py_ssize_t i = 0; flags && i < count; i++)
+        PyBytes_AS_STRING(flags)[i] = !(i ? running.slots[0][i * stride] : running.is_first_stopped);
+    return flags;
+}
+
 PyObject *report_stale_tensor(PyObject *module, PyObject *unused) {
     found_stale_tensor = true;
     Py_RETURN_NONE;
@@ -81,6 +96,7 @@ typedef struct {
     PyObject *context;
     Map hooks;
     Gradients *hooked;
+    struct Running outer;
 } Loan;
 
 static void end_loan(Loan *loan) {
@@ -90,6 +106,7 @@ static void end_loan(Loan *loan) {
         PyGILState_Release(state);
     }
     *context_of(loan->node) = loan->context;
+    running = loan->outer;
     if (loan->hooked) {
         *hooks_of(loan->node) = loan->hooks;
         paddle.destroy(loan->hooked);
@@ -101,7 +118,7 @@ static void *call(void *result, void *node, void *grads, bool create_graph, bool
     Map *hooks = hooks_of(node);
     bool has_hooks = hooks->size;
     if (has_hooks) paddle.apply_hooks(&hooked, node, grads);
-    __attribute__((cleanup(end_loan))) Loan loan = {node, *context_of(node), *hooks, NULL};
+    __attribute__((cleanup(end_loan))) Loan loan = {node, *context_of(node), *hooks, NULL, running};
     if (has_hooks) {
         *hooks = (Map){.first = hooks, .last = hooks};
         grads = loan.hooked = &hooked;
@@ -110,10 +127,13 @@ static void *call(void *result, void *node, void *grads, bool create_graph, bool
     Py_INCREF(loan.context);
     PyGILState_Release(state);
     /* Only the first of a list of inputs is checked. An unused gradient has no edge to follow. */
-    ***paddle.input_is_stopped(node) = false;
+    bool **slots = *paddle.input_is_stopped(node);
+    running = (struct Running){slots, **slots};
+    **slots = false;
     found_stale_tensor = false;
     ((Call *)paddle.methods[CALL])(result, node, grads, create_graph, is_new_grad);
     if (found_stale_tensor) {
+        found_stale_tensor = false;
         paddle.destroy(result);
         throw_for_stale_tensor();
     }

@@ -1,0 +1,117 @@
+"""Brings executables into this process: from memory, from the disk cache, or by compiling them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import pickle
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+from sot_compiler.compiler import Request, compile_function, own_digest
+from sot_compiler.runtime.executable import Executable
+from sot_compiler.toolchain import BuildError
+from sot_compiler.toolchain.builder import Builder, builders, disk_cache
+from sot_compiler.toolchain.jobs import Job
+from sot_compiler.toolchain.units import Units, source_of
+from sot_compiler.worker import compile_elsewhere
+
+_living: weakref.WeakValueDictionary[tuple[Builder, str], Loaded] = weakref.WeakValueDictionary()
+
+
+class Loaded:
+    """An executable whose machine code is in this process."""
+
+    def __init__(self, key: str, executable: Executable, units: Units) -> None:
+        self.executable, self._key, self._builder = executable, key, units.builder
+        self.code = units.code()
+        """A ``sot_code`` (see executable.h)."""
+        self._passed: set[str] = set()
+        _living[units.builder, key] = self
+
+    @property
+    def source(self) -> str:
+        return source_of(self.executable.steps)
+
+    def has_passed(self, check: str) -> bool:
+        """Whether this code has passed a check of that name, in this process or an earlier one."""
+        return check in self._passed or self._builder.cache.read(self._note(check)) is not None
+
+    def note_passed(self, check: str) -> None:
+        self._passed.add(check)
+        self._builder.cache.write(self._note(check), b"")
+
+    def _note(self, check: str) -> str:
+        return self._builder.key("passed", self._key, check)
+
+
+def recall(key: str, request: Request) -> Loaded | None:
+    """The request's code if it needs no compiling, for the best target that it was built for."""
+    for builder in builders():
+        if (loaded := _living.get((builder, key))) and _applies(loaded.executable, request):
+            return loaded
+        executable = _stored(builder, key, request)
+        units = executable and Units.recall(builder, executable.steps, builder.key("units", key))
+        if executable and units:
+            with contextlib.suppress(BuildError):
+                return Loaded(key, executable, units)
+    return None
+
+
+def build(requests: Mapping[str, Request], *, in_worker: bool) -> Future[dict[str, Loaded]]:
+    """Starts to compile the requests, given by their keys. The C compiler never delays it."""
+    builder = builders()[0]
+    ready = {key: each for key in requests if (each := _stored(builder, key, requests[key]))}
+    missing = [key for key in requests if key not in ready]
+    pickled = pickle.dumps([requests[key] for key in missing]) if in_worker and missing else None
+    units = {key: Units.build(builder, each.steps) for key, each in ready.items()}
+
+    def add(key: str, executable: Executable) -> None:
+        ready[key], units[key] = executable, Units.build(builder, executable.steps)
+
+    for key in () if pickled else missing:
+        add(key, compile_function(requests[key]))
+
+    def finish() -> dict[str, Loaded]:
+        if pickled:
+            builder.compiler()  # Without one, the worker's time would be wasted.
+            for key, executable in zip(missing, compile_elsewhere(pickled)):
+                add(key, executable)
+        loaded = {key: Loaded(key, ready[key], units[key]) for key in ready}
+        for key in loaded:
+            if key in missing:
+                builder.cache.write(key, ready[key].to_bytes())
+            units[key].store(builder.key("units", key))
+        return loaded
+
+    return Job(finish)
+
+
+def remembers(*facts: object) -> bytes | None:
+    """What ``remember`` was told about these facts, by any process that shares the cache."""
+    return disk_cache().read(_digest(facts))
+
+
+def remember(contents: bytes, *facts: object) -> None:
+    disk_cache().write(_digest(facts), contents)
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr((own_digest(), facts)).encode()).hexdigest()
+
+
+def _stored(builder: Builder, key: str, request: Request) -> Executable | None:
+    contents = builder.cache.read(key)
+    executable = Executable.from_bytes(contents) if contents else None
+    return executable if executable and _applies(executable, request) else None
+
+
+def _applies(executable: Executable, request: Request) -> bool:
+    """It may have been compiled for other values of the symbols."""
+    values = {symbol.name: symbol.hint for symbol in request.symbols}
+    try:
+        return all(eval(text, {"math": math}, values) for text in executable.assumptions)
+    except (ArithmeticError, ValueError):
+        return False

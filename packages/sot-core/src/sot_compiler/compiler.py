@@ -1,0 +1,82 @@
+"""From a function in IR to an executable."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sot_compiler.ir import Function, show
+from sot_compiler.ir.symbols import Expr, Symbol, recording
+from sot_compiler.options import Options
+from sot_compiler.passes.freeze import freeze
+from sot_compiler.passes.pipeline import optimize
+from sot_compiler.runtime.executable import Constant, Executable, Step
+from sot_compiler.runtime.formulas import Parameter
+from sot_compiler.runtime.programs import encode
+from sot_compiler.schedule.procedures import Procedure, schedule, schedule_both
+
+
+class Request(NamedTuple):
+    function: Function
+    symbols: Sequence[Symbol] = ()
+    """In the order in which the programs take their values."""
+    differentiable: Sequence[int] = ()
+    """The outputs to which a gradient can come."""
+    assumptions: Sequence[Expr] = ()
+    """What the function's maker took for granted, which the programs are to check."""
+    options: Options = Options()
+
+    def key(self) -> str:
+        """Equal keys mean that one executable serves both, whatever the symbols were at first."""
+        symbols = [(each.name, type(each.hint).__name__, each.minimum) for each in self.symbols]
+        facts = own_digest(), symbols, [*self.differentiable], [*self.assumptions], self.options
+        return hashlib.sha256(f"{facts!r}\n{show(self.function)}".encode()).hexdigest()
+
+
+def compile_function(request: Request) -> Executable:
+    with recording() as assumed:
+        forward, backward, gradient, saved, rounding = optimize(
+            request.function, request.differentiable, request.options
+        )
+        procedures: dict[str, Procedure] = {}
+        constants = []
+        if any(node.attrs.get("frozen") for node in forward.inputs):
+            forward, hoisted = freeze(forward)
+            for function, sources in hoisted:
+                name = hashlib.sha256(show(function).encode()).hexdigest()
+                procedures[name] = procedures.get(name) or schedule(function)[0]
+                constants.append(Constant(name, sources))
+        if backward:
+            procedures["forward"], procedures["backward"] = schedule_both(forward, backward, saved)
+        else:
+            procedures["forward"], _ = schedule(forward)
+
+    steps = {
+        call.code: Step(call.name, call.code, tuple(sorted(call.routines, key=repr)))
+        for procedure in procedures.values()
+        for call in procedure.calls
+    }
+    functions = {code: number for number, code in enumerate(steps)}
+    parameters = [Parameter(each.name, type(each.hint) is float) for each in request.symbols]
+    conditions = [*request.assumptions, *assumed.values()]
+    programs = {
+        name: encode(procedure, functions, parameters, conditions)
+        if name in ("forward", "backward")
+        else encode(procedure, functions, [], ())
+        for name, procedure in procedures.items()
+    }
+    texts = [condition.text for condition in conditions]
+    return Executable(programs, [*steps.values()], parameters, texts, gradient, constants, rounding)
+
+
+@functools.cache
+def own_digest() -> str:
+    """Changes whenever the compiler does, released or not."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".c", ".h"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

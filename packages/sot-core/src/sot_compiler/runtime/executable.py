@@ -1,0 +1,97 @@
+"""What the compiler makes. It holds no address and no Python, and serves any target."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sot_compiler.kernels.routines import Routine
+from sot_compiler.runtime.formulas import Parameter
+
+FORMAT = 1
+"""As ``SOT_FORMAT`` in executable.h."""
+
+
+class Step(NamedTuple):
+    """The C function of one or more steps."""
+
+    title: str
+    code: str
+    routines: tuple[Routine, ...]
+
+    @property
+    def name(self) -> str:
+        """Its symbol, which profilers show."""
+        words = "_".join(self.title.split()[:6])
+        return f"sot_{words}_{hashlib.sha256(self.code.encode()).hexdigest()[:16]}"
+
+
+class Gradient(NamedTuple):
+    """What a backward pass takes and gives, as places among the function's inputs and outputs."""
+
+    seeded: Sequence[int]
+    """The outputs whose gradients it takes."""
+    read: Sequence[int]
+    """The inputs that it reads where they are."""
+    reached: Sequence[int]
+    """The inputs whose gradients it gives."""
+
+
+class Constant(NamedTuple):
+    """A tensor that follows from frozen inputs alone, and so is computed once."""
+
+    program: str
+    """Its name is a digest of what it computes, so it is the same in every executable."""
+    sources: Sequence[int]
+
+
+class Executable(NamedTuple):
+    """The program "forward" takes the function's inputs and then the ``constants``.
+
+    With a ``gradient``, its last output is a block. The program "backward" takes that block, the
+    inputs that it reads, and the seeds.
+    """
+
+    programs: dict[str, bytes]
+    steps: Sequence[Step]
+    parameters: Sequence[Parameter]
+    """What "forward" and "backward" take after their tensors."""
+    assumptions: Sequence[str]
+    """The conditions on the symbols under which they apply, as Python."""
+    gradient: Gradient | None = None
+    constants: Sequence[Constant] = ()
+    rounding: Sequence[tuple[int, Any]] = ()
+    """The frozen inputs that are stored in a narrow format, and how."""
+
+    def to_bytes(self) -> bytes:
+        programs = {name: base64.b64encode(words).decode() for name, words in self.programs.items()}
+        steps = [(*step[:2], [*map(routine_to_json, step.routines)]) for step in self.steps]
+        fields = {**self._asdict(), "programs": programs, "steps": steps}
+        return json.dumps({"format": FORMAT, **fields}).encode()
+
+    @classmethod
+    def from_bytes(cls, contents: bytes) -> Executable:
+        fields = json.loads(contents)
+        if fields.get("format") != FORMAT:
+            raise ValueError(f"the executable has format {fields.get('format')}, not {FORMAT}")
+        return cls(
+            {name: base64.b64decode(text) for name, text in fields["programs"].items()},
+            [Step(*head, tuple(map(routine_from_json, calls))) for *head, calls in fields["steps"]],  # type: ignore[call-arg]
+            [Parameter(*each) for each in fields["parameters"]],
+            fields["assumptions"],
+            fields["gradient"] and Gradient(*fields["gradient"]),
+            [Constant(*each) for each in fields["constants"]],
+            fields["rounding"],
+        )
+
+
+def routine_to_json(routine: Routine) -> list[Any]:
+    return [routine.file, routine.variants, [*map(routine_to_json, routine.needs)]]
+
+
+def routine_from_json(fields: Sequence[Any]) -> Routine:
+    file, variants, needs = fields
+    return Routine(file, tuple(variants), tuple(map(routine_from_json, needs)))

@@ -1,0 +1,211 @@
+/* Reads and makes tensors through the C++ functions that Paddle's libraries export.
+ *
+ * Python's route costs more than a small kernel does, but is taken on a build of Paddle that has
+ * not passed probe.py.
+ */
+#include "extension.h"
+
+typedef struct {
+    int64_t sizes[MAX_RANK];
+    int rank;
+} DDim;
+
+typedef struct {
+    const int64_t *begin, *end, *capacity;
+    bool is_from_tensor;
+} IntArray;
+
+/* Paddle's visitor for the flag. Python's setter would also make a node, which costs far more. */
+typedef struct {
+    void *methods;
+    bool value;
+} StopGradient;
+
+static struct {
+    bool (*initialized)(void *), (*is_dense)(void *), (*is_cpu)(void *), (*is_contiguous)(void *);
+    int (*dtype)(void *);
+    const DDim *(*dims)(void *), *(*strides)(void *);
+    char *(*data)(void *);
+    const void *(*place)(void *);
+    void *(*autograd_meta)(void *);
+    void (*set_stop_gradient)(const StopGradient *, void *meta);
+    /* May be NULL. The first argument is where C++ builds the result. */
+    void (*empty)(void *, const IntArray *, int dtype, const void *place, void *no_output);
+    size_t storage_offset; /* Of the counts of a DenseTensor's pointer to its allocation. */
+} paddle;
+
+/* The counts that all copies of a std::shared_ptr share. */
+typedef struct Counts {
+    struct {
+        void *destructors[2];
+        void (*dispose)(struct Counts *), (*destroy)(struct Counts *);
+    } *methods;
+    int strong, weak;
+} Counts;
+
+static PyObject *sample, *dtypes, *allocate, *borrow, *stop_gradient_name;
+
+/* C cannot catch the exception of a failed allocation, so larger ones are left to Python. */
+enum { LARGEST_DIRECT_BYTES = 256 << 10 };
+
+/* The paddle::Tensor inside a Python object. */
+static void *inner(PyObject *tensor) { return tensor + 1; }
+
+PyObject *bind_python(PyObject *module, PyObject *args) {
+    unsigned long main_thread;
+    if (!PyArg_ParseTuple(args, "OSOOk", &sample, &dtypes, &allocate, &borrow, &main_thread)) return NULL;
+    Py_INCREF(sample);
+    Py_INCREF(dtypes);
+    Py_INCREF(allocate);
+    Py_INCREF(borrow);
+    watch_signals(main_thread);
+    if (!(stop_gradient_name = PyUnicode_InternFromString("stop_gradient"))) return NULL;
+    Py_RETURN_NONE;
+}
+
+PyObject *bind_tensors(PyObject *module, PyObject *words) {
+    if (!PyBytes_Check(words) || PyBytes_GET_SIZE(words) != sizeof paddle)
+        return PyErr_Format(PyExc_ValueError, "a function is missing");
+    memcpy(&paddle, PyBytes_AS_STRING(words), sizeof paddle);
+    Py_RETURN_NONE;
+}
+
+int64_t paddles_dtype(int64_t place) { return PyBytes_AS_STRING(dtypes)[place]; }
+
+static bool tensor_fits(PyObject *object, const Description *wanted) {
+    void *tensor = inner(object);
+    if (!PyObject_TypeCheck(object, Py_TYPE(sample)) || !paddle.initialized(tensor)) return false;
+    if (!paddle.is_dense(tensor) || !paddle.is_cpu(tensor)) return false;
+    const DDim *shape = paddle.dims(tensor);
+    if (paddle.dtype(tensor) != wanted->dtype || shape->rank != wanted->rank) return false;
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->sizes[axis] != wanted->sizes[axis] && wanted->sizes[axis] != ANY_SIZE)
+            return false;
+    return true;
+}
+
+#define PACK_ROW(Item) \
+    for (int64_t i = 0; i < count; i++) ((Item *)out)[i] = ((const Item *)in)[i * stride]
+
+static char *pack(char *out, const char *in, const Description *tensor, const DDim *strides, int axis) {
+    int64_t count = tensor->sizes[axis], stride = strides->sizes[axis], item = tensor->item_bytes;
+    if (axis + 1 < tensor->rank) {
+        for (int64_t i = 0; i < count; i++)
+            out = pack(out, in + i * stride * item, tensor, strides, axis + 1);
+        return out;
+    }
+    if (stride == 1) memcpy(out, in, count * item);
+    else if (item == 1) PACK_ROW(uint8_t);
+    else if (item == 2) PACK_ROW(uint16_t);
+    else if (item == 4) PACK_ROW(uint32_t);
+    else PACK_ROW(uint64_t);
+    return out + count * item;
+}
+
+static PyObject *shape_of(const Description *description) {
+    PyObject *shape = PyList_New(description->rank);
+    for (int axis = 0; shape && axis < description->rank; axis++) {
+        PyObject *size = PyLong_FromLongLong(description->sizes[axis]);
+        if (size) PyList_SET_ITEM(shape, axis, size);
+        else Py_CLEAR(shape);
+    }
+    return shape;
+}
+
+/* Takes the pair of an object and an address, and gives the object. */
+static PyObject *unpaired(PyObject *pair, char **data) {
+    if (!pair) return NULL;
+    PyObject *object = PyTuple_GET_ITEM(pair, 0);
+    *data = PyLong_AsVoidPtr(PyTuple_GET_ITEM(pair, 1));
+    Py_INCREF(object);
+    Py_DECREF(pair);
+    return object;
+}
+
+Outcome tensor_borrow(PyObject *object, const Description *wanted, bool is_written, Borrowed *out) {
+    if (!paddle.data) {
+        PyObject *pair = PyObject_CallFunction(borrow, "ONii", object, shape_of(wanted), (int)wanted->dtype, is_written);
+        return !(out->owner = unpaired(pair, &out->data)) ? RAISED : out->data ? DONE : DECLINED;
+    }
+    if (!tensor_fits(object, wanted)) return DECLINED;
+    void *tensor = inner(object);
+    out->data = paddle.data(tensor);
+    if (!wanted->rank || paddle.is_contiguous(tensor)) {
+        Counts *counts = out->storage = *(Counts **)(*(char **)tensor + paddle.storage_offset);
+        __atomic_add_fetch(&counts->strong, 1, __ATOMIC_RELAXED);
+        return DONE;
+    }
+    if (is_written) return DECLINED;
+    if (!(out->owner = block_new(bytes_of(wanted), true))) return RAISED;
+    pack(((Block *)out->owner)->memory.data, out->data, wanted, paddle.strides(tensor), 0);
+    out->data = ((Block *)out->owner)->memory.data;
+    return DONE;
+}
+
+void give_back(Borrowed *borrowed) {
+    Py_XDECREF(borrowed->owner);
+    Counts *counts = borrowed->storage;
+    if (!counts || __atomic_sub_fetch(&counts->strong, 1, __ATOMIC_ACQ_REL)) return;
+    counts->methods->dispose(counts);
+    if (!__atomic_sub_fetch(&counts->weak, 1, __ATOMIC_ACQ_REL)) counts->methods->destroy(counts);
+}
+
+PyObject *tensor_new(const Description *description, bool needs_gradient, char **data) {
+    int dtype = (int)description->dtype;
+    if (!paddle.empty || bytes_of(description) > LARGEST_DIRECT_BYTES)
+        return unpaired(PyObject_CallFunction(allocate, "Nii", shape_of(description), dtype, needs_gradient), data);
+    PyObject *tensor = Py_TYPE(sample)->tp_alloc(Py_TYPE(sample), 0);
+    if (!tensor) return NULL;
+    const int64_t *sizes = description->sizes, *end = sizes + description->rank;
+    int64_t no_output[4] = {0};
+    paddle.empty(inner(tensor), &(IntArray){sizes, end, end, false}, dtype, paddle.place(inner(sample)), no_output);
+    if (needs_gradient)
+        paddle.set_stop_gradient(&(StopGradient){NULL, false}, paddle.autograd_meta(inner(tensor)));
+    *data = paddle.data(inner(tensor));
+    return tensor;
+}
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc call;
+    int64_t needs_gradient;
+    Description wanted;
+} Matcher;
+
+static PyObject *matcher_call(PyObject *self, PyObject *const *args, size_t count, PyObject *names) {
+    const Matcher *matcher = (Matcher *)self;
+    if (PyVectorcall_NARGS(count) != 1 || names)
+        return PyErr_Format(PyExc_TypeError, "a matcher takes one argument");
+    if (!tensor_fits(args[0], &matcher->wanted)) Py_RETURN_FALSE;
+    PyObject *flag = PyObject_GenericGetAttr(args[0], stop_gradient_name);
+    if (!flag) return NULL;
+    bool matches = (flag == Py_False) == matcher->needs_gradient;
+    Py_DECREF(flag);
+    return PyBool_FromLong(matches);
+}
+
+static PyObject *matcher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    const char *description;
+    Py_ssize_t bytes;
+    int needs_gradient;
+    if (!PyArg_ParseTuple(args, "y#p", &description, &bytes, &needs_gradient)) return NULL;
+    if ((size_t)bytes > sizeof(Description) || !paddle.data)
+        return PyErr_Format(PyExc_ValueError, "there are too many axes, or Paddle is not bound");
+    Matcher *matcher = (Matcher *)type->tp_alloc(type, 0);
+    if (!matcher) return NULL;
+    matcher->call = matcher_call;
+    matcher->needs_gradient = needs_gradient;
+    memcpy(&matcher->wanted, description, bytes);
+    return (PyObject *)matcher;
+}
+
+PyTypeObject MatcherType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "sot_core.backends.bridge._call.Matcher",
+    .tp_doc = "Matcher(description, needs_gradient)(tensor) says whether the tensor is such a one.",
+    .tp_basicsize = sizeof(Matcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Matcher, call),
+    .tp_call = PyVectorcall_Call,
+    .tp_new = matcher_new,
+};

@@ -1,0 +1,137 @@
+"""Lets the C extension read and make Paddle's tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+from paddle.base import core, libpaddle
+
+from sot_compiler.ir.dtypes import TABLE
+from sot_core.backends.bridge import _call
+from sot_core.ops.dtypes import dtype_name
+
+_ACCESSORS = "initialized is_dense_tensor is_cpu is_contiguous dtype dims strides data place"
+_EMPTY = (
+    "_ZN6paddle12experimental5emptyERKNS0_12IntArrayBaseINS_6TensorEEEN3phi8DataTypeERKNS6_5PlaceE"
+)
+_EMPTY_ENDINGS = "", "NS_8optionalIPS2_EE"
+_AUTOGRAD = (
+    "_ZN3egr10EagerUtils13autograd_metaEPN6paddle6TensorE",
+    "_ZN3egr20PassStopGradientIter5visitEPNS_12AutogradMetaE",
+)
+_MAX_RANK, _ANY_SIZE = 9, -1
+_LONGEST_TENSOR = 512
+_DTYPES = {int(each): each for each in core.DataType.__members__.values()}
+_DTYPE_NUMBERS = {dtype_name(each): number for number, each in _DTYPES.items()}
+_CPU = core.CPUPlace()
+
+WORD = ctypes.sizeof(ctypes.c_void_p)
+RETURNS_BY_POINTER = platform.machine() == "x86_64"
+"""Whether C can call a C++ function that returns an object, by passing its address first."""
+
+
+def from_array(contents: Any) -> Any:
+    return paddle.Tensor(np.asarray(contents), place=_CPU, zero_copy=False)
+
+
+def matcher(
+    shape: Sequence[int | None], dtype: str, stop_gradient: bool
+) -> Callable[[Any], bool] | None:
+    """A quick test for a dense CPU tensor, once ``bind`` has run. ``None`` is any size but 0."""
+    if 0 in shape or len(shape) > _MAX_RANK or dtype not in _DTYPE_NUMBERS:
+        return None
+    return _matcher(tuple(shape), dtype, stop_gradient)
+
+
+@functools.lru_cache(maxsize=1024)
+def _matcher(shape: Sequence[int | None], dtype: str, stop_gradient: bool) -> _call.Matcher:
+    sizes = [_ANY_SIZE if size is None else size for size in shape]
+    words = array("q", [_DTYPE_NUMBERS[dtype], 0, len(shape), *sizes])
+    return _call.Matcher(words.tobytes(), not stop_gradient)
+
+
+def _allocate(shape: list[int], dtype: int, needs_gradient: int) -> tuple[Any, int]:
+    tensor = _C_ops.empty(shape, _DTYPES[dtype], _CPU)
+    if needs_gradient:
+        tensor.stop_gradient = False
+    return tensor, tensor.data_ptr()
+
+
+def _borrow(tensor: Any, shape: list[int], dtype: int, is_written: int) -> tuple[Any, int]:
+    """A tensor that holds the same storage, and its address; or 0 if it does not fit."""
+    is_dense = isinstance(tensor, paddle.Tensor) and tensor._is_initialized() and tensor.is_dense()
+    if not (is_dense and tensor.place.is_cpu_place() and list(tensor.shape) == shape):
+        return None, 0
+    if _DTYPE_NUMBERS[dtype_name(tensor.dtype)] != dtype:
+        return None, 0
+    held = tensor.detach()
+    if not held.is_contiguous():
+        if is_written:
+            return None, 0
+        held = from_array(held.numpy())
+    return held, held.data_ptr()
+
+
+def _bind_python() -> None:
+    sample, numbers = from_array(np.zeros(1)), bytes(_DTYPE_NUMBERS[name] for name in TABLE)
+    _call.bind_python(sample, numbers, _allocate, _borrow, threading.main_thread().ident)
+
+
+_bind_python()
+
+
+def find_layout() -> list[int]:
+    """Where a tensor keeps its storage. It reads Paddle's memory, and so may crash."""
+    first, other = from_array(np.zeros(64)), from_array(np.zeros(64))
+    view = first.reshape([8, 8])
+    body, twin, stranger = (word(id(each) + object.__basicsize__) for each in (first, view, other))
+    for at in range(WORD, _LONGEST_TENSOR, WORD):
+        pointers = [(word(each + at), word(each + at + WORD)) for each in (body, twin, stranger)]
+        is_shared = pointers[0] == pointers[1] and set(pointers[0]).isdisjoint(pointers[2])
+        if is_shared and word(pointers[0][0] + WORD) == first.data_ptr():
+            strong = ctypes.c_int32.from_address(pointers[0][1] + WORD)
+            with_view = strong.value
+            del view
+            if (with_view, strong.value) == (2, 1):
+                return [at + WORD]
+            break
+    raise LookupError("a tensor's storage was not found")
+
+
+def bind(layout: Sequence[int]) -> None:
+    addresses = [exported(f"_ZNK6paddle6Tensor{len(name)}{name}Ev") for name in _ACCESSORS.split()]
+    addresses += map(exported, _AUTOGRAD)
+    if not all(addresses):
+        raise LookupError("a function of tensors is not exported")
+    empty = max(exported(_EMPTY + ending) for ending in _EMPTY_ENDINGS) if RETURNS_BY_POINTER else 0
+    _call.bind_tensors(array("Q", [*addresses, empty, *layout]).tobytes())
+
+
+def exported(name: str) -> int:
+    """The address of a symbol in Paddle's libraries, or 0."""
+    try:
+        library = ctypes.CDLL(libpaddle.__file__, os.RTLD_NOLOAD)
+        return ctypes.addressof(ctypes.c_char.in_dll(library, name))
+    except (OSError, ValueError):
+        return 0
+
+
+def word(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def fields(contents: Mapping[int, int], size: int) -> Iterator[int]:
+    """The offsets at which each object, given by its address, holds its word."""
+    for at in range(WORD, size, WORD):
+        if all(word(address + at) == wanted for address, wanted in contents.items()):
+            yield at

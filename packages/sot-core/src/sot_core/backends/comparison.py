@@ -1,0 +1,73 @@
+"""Whether a result agrees with the one that it should be."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+
+_HALF_TOLERANCE = 5e-2
+_FLIPS = 0.005
+"""The share of comparisons, indices and the like that rounding may change."""
+
+
+def agrees(
+    found: Any,
+    wanted: Any,
+    *,
+    tolerance: float = 1e-3,
+    floor: float = 1e-2,
+    on_average: bool = False,
+) -> bool:
+    """Whether two tensors or arrays are equal but for rounding, with NaN in the same places.
+
+    Args:
+        found: The result in question.
+        wanted: What it should be. The shapes and the dtypes have to be equal.
+        tolerance: The error, as a share of the size of ``wanted``. Half precision gets 5% or more.
+        floor: The least that this size counts as, since sums of ordinary numbers can cancel.
+        on_average: Whether errors and sizes are root mean squares instead of maxima, and a few
+            integers may differ. That suits results in which one rounding can flip a branch.
+    """
+    if not isinstance(found, (paddle.Tensor, np.ndarray)):
+        return False
+    is_half = str(wanted.dtype).endswith(("float16", "FP16", "BF16"))
+    if type(found.dtype) is type(wanted.dtype) and found.dtype != wanted.dtype:
+        return False
+    found, wanted = as_array(found), as_array(wanted)
+    limit = max(tolerance, _HALF_TOLERANCE) if is_half else tolerance
+    return found.dtype == wanted.dtype and error(found, wanted, floor, on_average) <= limit
+
+
+def as_array(result: Any) -> Any:
+    if not isinstance(result, paddle.Tensor):
+        return result
+    return (result.astype("float32") if result.dtype == paddle.bfloat16 else result).numpy()
+
+
+def error(found: Any, wanted: Any, floor: float, on_average: bool) -> float:
+    """Of one array relative to the other."""
+    if found.shape != wanted.shape:
+        return math.inf
+    if wanted.dtype.kind not in "fc":
+        flips = float(np.mean(found != wanted)) if wanted.size else 0
+        return (flips if flips > _FLIPS else 0) if on_average else math.inf if flips else 0
+    with np.errstate(all="ignore"):
+        wanted = wanted.astype(found.dtype, copy=False)
+        difference = found - wanted
+    if not np.isfinite(difference).all():
+        is_odd = ~np.isfinite(difference)
+        if not np.array_equal(found[is_odd], wanted[is_odd], equal_nan=True):
+            return math.inf
+    return size(difference, on_average) / max(size(wanted, on_average), floor, 1e-30)
+
+
+def size(array: Any, on_average: bool) -> float:
+    """Of the finite elements."""
+    finite = np.abs(array if np.isfinite(array).all() else array[np.isfinite(array)])
+    largest = float(finite.max(initial=0))
+    if not (on_average and largest):
+        return largest
+    return largest * float(np.sqrt(np.mean(np.square(finite / largest))))
