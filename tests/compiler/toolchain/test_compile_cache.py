@@ -10,7 +10,7 @@ import pytest
 from build_harness import SOURCE, Workshop, finish
 
 from sot_compiler.kernels import routines
-from sot_compiler.toolchain import cache
+from sot_compiler.toolchain import cache, targets
 
 pytestmark = pytest.mark.once
 
@@ -136,11 +136,18 @@ def test_a_full_temporary_folder_is_a_build_error(shop):
     assert "BuildError: " in errors and "No space" in errors
 
 
-def test_an_entry_for_another_processor_or_compiler_is_not_used(shop):
+def test_an_entry_for_another_target_or_command_is_not_used(shop, monkeypatch):
     shop.answer()
-    for count, macro in enumerate(["__ANOTHER_FEATURE__", "__ANOTHER_VERSION__"], 2):
-        shop.compile_with(always=f'set -- -D{macro} "$@"')  # The same command on another machine.
-        assert (shop.answer(), shop.compilations) == (42, count)
+    shop.command = f"'{shop.command}' -DANOTHER_FLAG"
+    assert (shop.answer(), shop.compilations) == (42, 2)
+    monkeypatch.setenv("SOT_TARGET", targets.supported()[-1].name)
+    assert (shop.answer(), shop.compilations) == (42, 2 + (len(targets.supported()) > 1))
+
+
+def test_an_entry_needs_no_compiler(shop):
+    shop.answer()
+    shop.compile_with(always="exit 1")
+    assert shop.answer() == 42
 
 
 def test_an_entry_of_another_version_is_not_used(shop, monkeypatch):

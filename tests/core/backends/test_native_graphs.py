@@ -416,7 +416,9 @@ class TestSavings:
 
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_child_compiles_a_graph_that_another_thread_was_building_at_the_fork(monkeypatch, tmp_path):
+def test_a_child_compiles_a_graph_that_another_thread_was_building_at_the_fork(
+    monkeypatch, tmp_path
+):
     monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
     is_building, has_forked, optimize = threading.Event(), threading.Event(), compiler.optimize
 

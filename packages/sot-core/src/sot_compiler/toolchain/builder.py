@@ -7,7 +7,6 @@ import ctypes
 import functools
 import hashlib
 import os
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from sot_compiler.kernels.routines import THREADS, Routine, headers_digest
 from sot_compiler.toolchain import loader, targets
 from sot_compiler.toolchain.cache import DiskCache
-from sot_compiler.toolchain.compiler import Compiler, find_compiler
+from sot_compiler.toolchain.compiler import Compiler, find_compiler, is_installed
 from sot_compiler.toolchain.jobs import Job
 from sot_compiler.toolchain.processes import BuildError
 from sot_compiler.toolchain.targets import Target
@@ -128,8 +127,8 @@ def builders() -> list[Builder]:
     except ValueError as error:
         raise BuildError(str(error)) from None
     usable = targets.supported()[targets.supported().index(chosen) :]
-    is_missing = setting and not (os.path.isfile(setting) or shutil.which(setting.split()[0]))
-    settings = [setting, ""] if is_missing else [setting]
+    # Where CC names nothing that exists, what the default compiler has built is better than replay.
+    settings = [setting, ""] if setting and not is_installed(setting) else [setting]
     return [_builder_for(each, cache, target) for each in settings for target in usable]
 
 

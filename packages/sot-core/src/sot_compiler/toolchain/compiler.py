@@ -65,6 +65,12 @@ def find_compiler(setting: str, target: Target | None = None) -> Compiler:
     return _probe([os.path.abspath(path)], target)
 
 
+def is_installed(setting: str) -> bool:
+    with contextlib.suppress(BuildError):
+        return bool(_command_words(setting))
+    return False
+
+
 def _command_words(setting: str) -> list[str]:
     try:
         words = [setting] if os.path.isfile(setting) else shlex.split(setting)

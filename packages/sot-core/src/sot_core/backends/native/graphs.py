@@ -20,7 +20,7 @@ from sot_compiler.toolchain import BuildError, wait_all
 from sot_core import events
 from sot_core.backends.bridge import probe
 from sot_core.backends.native.frozen import thaw
-from sot_core.backends.native.partition import Run, partition
+from sot_core.backends.native.partition import Run, partition_slowly
 from sot_core.backends.native.requests import request_for, subgraph
 from sot_core.backends.native.runs import CompiledRun
 from sot_core.backends.verification import demote, describe
@@ -166,7 +166,7 @@ class NativeGraph:
 
     def _build(self) -> _Stages:
         graph, options = self._graph, self._options
-        pieces, reasons = partition(graph)
+        pieces, reasons = yield from partition_slowly(graph)
         yield None
         parts, requests = {}, {}
         for run in (piece for piece in pieces if isinstance(piece, Run)):
