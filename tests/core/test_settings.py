@@ -167,7 +167,7 @@ def peeks():
     [
         (lambda x: x.item(), reasons.DataDependencyOperationBreak),
         (lambda x: paddle.nonzero(x), reasons.DataDependencyDynamicShapeBreak),
-        (lambda x: x.grad, reasons.DygraphInconsistentWithStaticBreak),
+        (lambda x: x.grad_fn, reasons.DygraphInconsistentWithStaticBreak),
         (lambda x: paddle.seed(1), reasons.UnsupportedPaddleAPIBreak),
         (lambda x: print(), reasons.SideEffectBreak),
         (lambda x: __import__("time").time(), reasons.BuiltinFunctionBreak),

@@ -14,6 +14,7 @@ from sot_core.tracer.containers import MAPPINGS, base_of, table_of, value_of_key
 from sot_core.tracer.fields import real_dict, store_field
 from sot_core.tracer.folding import SIZE
 from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.recorder import Unfetched
 from sot_core.tracer.values import (
     Constant,
     Generator,
@@ -117,11 +118,11 @@ class Writer:
 
     def _make(self, value: Object) -> str:
         """The object with its immutable parts."""
+        if isinstance(value, (Generator, Unfetched)):
+            raise Unbuildable(value.born)
         cls, base = value.cls, base_of(value.cls)
         if isinstance(value, Tensor):
             return self.tensors.setdefault(value.node, f"t{len(self.tensors)}")
-        if isinstance(value, Generator):
-            raise Unbuildable(value.born)
         if isinstance(value, Iterator) and not (self.containers_are_final and value.is_intact()):
             raise Unbuildable(value.born)
         if value.recipe:

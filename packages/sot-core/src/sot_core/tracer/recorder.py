@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from sot_core.ops.shapes import infer
 from sot_core.ops.shapes.contents import as_tensor
 from sot_core.ops.training import infer_update
 from sot_core.reasons import (
+    BreakGraphReasonBase,
     DataDependencyOperationBreak,
     DygraphInconsistentWithStaticBreak,
     InferMetaBreak,
@@ -60,6 +62,27 @@ class Cut(Exception):
         self.born, self.step = born, step
 
 
+class Unfetched(Object):
+    """What ``item()`` would return, as a tensor of float64.
+
+    All but arithmetic starts by asking for its class, and so has the call made for real after all.
+    """
+
+    __slots__ = ("born", "tensor")
+
+    def __init__(self, tensor: Tensor, born: int) -> None:
+        super().__init__(float)
+        self.tensor, self.born = tensor, born
+
+    @property
+    def cls(self) -> type:
+        raise Cut(self.born)
+
+    @cls.setter
+    def cls(self, _: type) -> None:
+        pass
+
+
 class Recorder:
     def __init__(self, t: Tracer) -> None:
         self._t = t
@@ -83,6 +106,9 @@ class Recorder:
         """The step of the last statement that cannot be undone."""
         self._fresh_start: int | None = None
         """The step of the outermost call that has begun a forward pass since then."""
+        self.item_breaks: dict[int, tuple[BreakGraphReasonBase, tuple[CodeType, ...]]] = {}
+        """By step, what to report if an ``item()`` has to be called for real."""
+        self.unused_items: set[int] = set()
         self.aliases = Aliases()
         self.slots: dict[Tensor, Slot] = {}
         self.freed: set[Statement] = set()

@@ -12,6 +12,7 @@ from sot_core.tracer.handlers import (  # noqa: F401
     identity,
     instances,
     introspection,
+    items,
     iterators,
     mappings,
     numbers,
