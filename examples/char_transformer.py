@@ -3,7 +3,8 @@
     pip install tqdm
     python examples/char_transformer.py
 
-Both runs start from the same weights and see the same batches. One line tells them apart.
+Both runs start from the same weights and see the same batches. One line tells them apart: it
+translates the whole step, with its backward pass and its optimizer.
 """
 
 import argparse
@@ -72,14 +73,17 @@ class Run:
         self.schedule = paddle.optimizer.lr.CosineAnnealingDecay(4e-3, steps, eta_min=4e-4)
         self.optimizer = paddle.optimizer.AdamW(self.schedule, parameters=model.parameters())
 
-    def step(self, tokens, targets):
-        started = time.perf_counter()
+    def train(self, tokens, targets):
         loss = self.model(tokens, targets)
         loss.backward()
         self.optimizer.step()
         self.optimizer.clear_grad()
         self.schedule.step()
-        self.losses.append(loss.item())
+        return loss
+
+    def step(self, tokens, targets):
+        started = time.perf_counter()
+        self.losses.append(self.train(tokens, targets).item())
         self.seconds.append(time.perf_counter() - started)
 
 
@@ -138,11 +142,10 @@ def main(arguments=None):
         parser.error("--steps must be at least 1")
     paddle.seed(0)
     text, random, model = read_text(), np.random.default_rng(0), CharTransformer()
-    eager = Run(copy.deepcopy(model), steps)
+    eager, translated = Run(copy.deepcopy(model), steps), Run(model, steps)
 
-    model = sot_core.symbolic_translate(model)
+    translated.train = sot_core.symbolic_translate(translated.train)
 
-    translated = Run(model, steps)
     # In turns, so that whatever else the machine does slows both alike.
     for _ in (progress := trange(steps, desc="training", unit="step")):
         batch = draw_batch(text, random)
@@ -153,6 +156,7 @@ def main(arguments=None):
             loss=translated.losses[-1], eager=times[0], sot=times[1], refresh=False
         )
     agree = report(eager, translated)
+    model = sot_core.symbolic_translate(model)
     print(f"\nThe translated model writes:\n\n{write(model, 'def __init__(self', 300, random)}")
     if not agree:
         sys.exit("The two runs disagree.")

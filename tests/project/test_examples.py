@@ -173,3 +173,15 @@ def test_the_demo_learns_what_eager_learns(capsys):
     assert "speed-up" in output
     assert "def __init__(self" in output
     assert_captured()
+
+
+@pytest.mark.parametrize(
+    ("steps", "limit"), [(40, 60), pytest.param(2000, 1, marks=pytest.mark.slow)]
+)
+def test_the_physics_informed_network_comes_as_near_to_the_solution_as_eagers(capsys, steps, limit):
+    example("burgers_pinn").main(["--steps", str(steps)])
+    output = capsys.readouterr().out
+    errors = re.search(r"eager ([\d.]+)%, translated ([\d.]+)%", output).groups()
+    assert max(map(float, errors)) < limit
+    assert "speed-up" in output
+    assert_captured()
