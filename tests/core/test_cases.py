@@ -52,7 +52,7 @@ def test_case(file, name, backend, monkeypatch):
     # Each side gets a module of its own, as cases change their globals.
     want = observe(getattr(runner.load(file), name), "none")
     if want[0][0] == "raised":
-        assert PADDLE < NEEDS_PADDLE.get(name, ()), want[0][1]
+        assert NEEDS_PADDLE.get(name, ()) > PADDLE, want[0][1]
         pytest.skip(f"does not run eagerly on this Paddle: {want[0][1]}")
     case = getattr(runner.load(file), name)
     assert runner.verdict(case, observe(case, f"sot:{backend}"), want) == ("ok", "")

@@ -185,3 +185,9 @@ def test_the_physics_informed_network_comes_as_near_to_the_solution_as_eagers(ca
     assert max(map(float, errors)) < limit
     assert "speed-up" in output
     assert_captured()
+
+
+def test_the_programs_in_the_page_on_training_run(run_script):
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    done = run_script("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    assert done.returncode == 0, done.stderr

@@ -33,9 +33,12 @@ def rehearse(graph: Graph, inputs: Sequence[Any]) -> Iterator[list[Any]]:
 
     with paddle.set_grad_enabled(True):
         copies = [copy(value, real) for value, real in zip(graph.inputs, inputs)]
-    state = paddle.get_rng_state()
+    # Putting the generator back also undoes what other threads have drawn meanwhile.
+    may_draw = any(each.is_random or each.is_opaque for each in graph.statements)
+    state = paddle.get_rng_state() if may_draw else None
     try:
         with paddle.set_grad_enabled(graph.grad_enabled):
             yield copies
     finally:
-        paddle.set_rng_state(state)
+        if may_draw:
+            paddle.set_rng_state(state)

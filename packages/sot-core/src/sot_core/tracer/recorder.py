@@ -29,7 +29,7 @@ from sot_core.sir import graph
 from sot_core.sir.aliases import Aliases, looks_alike
 from sot_core.sir.graph import Graph, Meta, Statement, leaves
 from sot_core.sir.tapes import BACKWARD, is_recorded
-from sot_core.tracer import devices
+from sot_core.tracer import devices, numpy_calls
 from sot_core.tracer.containers import (
     base_of,
     items_of,
@@ -300,7 +300,8 @@ class Recorder:
             base = base_of(value.cls)
             if base in (list, tuple):
                 self._refuse_data(value)
-                return base(self._to_argument(item, tensors) for item in items_of(t, value))
+                items = (numpy_calls.as_size(t, item) for item in items_of(t, value))
+                return base(self._to_argument(item, tensors) for item in items)
             if value.cls is dict:
                 entries = table_of(t, value).items()
                 return {to_real(t, key): self._to_argument(item, tensors) for key, item in entries}

@@ -47,21 +47,11 @@ Pieces = tuple[list[Union[Run, Statement]], Mapping[Statement, str]]
 """The pieces in their order, and the reason for each statement that is replayed."""
 
 
-def partition(graph: Graph, *, with_gradients: bool = True) -> Pieces:
-    steps = partition_slowly(graph, with_gradients=with_gradients)
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        pieces: Pieces = end.value
-        return pieces
-
-
-def partition_slowly(graph: Graph, *, with_gradients: bool = True) -> Generator[None, None, Pieces]:
+def partition_slowly(graph: Graph) -> Generator[None, None, Pieces]:
     """Pauses after each statement."""
     replayed: dict[Statement, str] = {}
     while True:
-        cutter = _Cutter(graph, replayed, with_gradients)
+        cutter = _Cutter(graph, replayed)
         for place, statement in enumerate(graph.statements):
             cutter.take(statement, place)
             yield
@@ -74,10 +64,8 @@ def partition_slowly(graph: Graph, *, with_gradients: bool = True) -> Generator[
 
 
 class _Cutter:
-    def __init__(
-        self, graph: Graph, replayed: Mapping[Statement, str], with_gradients: bool
-    ) -> None:
-        self.uses, self.with_gradients = Uses(graph, replayed), with_gradients
+    def __init__(self, graph: Graph, replayed: Mapping[Statement, str]) -> None:
+        self.uses = Uses(graph, replayed)
         self.replayed, self.made_dense = replayed, self.uses.aliases.made_dense
         self.pieces: list[Run | Statement] = []
         self.reasons: dict[Statement, str] = {}
@@ -212,8 +200,6 @@ class _Cutter:
             reached = [value for value in outputs if self.uses.sinks_of([value])]
             if any(value.meta.dtype not in ir.FLOATS for value in reached):
                 raise Unlowerable("its gradient is not a float")
-            if not self.with_gradients:
-                raise Unlowerable("compiled code cannot join this Paddle's autograd")
 
     def _require_steady_sources(self, statement: Statement) -> None:
         """For the backward pass, eager may save a copy of what a run reads where it is."""
