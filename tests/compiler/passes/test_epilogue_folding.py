@@ -37,6 +37,12 @@ def test_steps_are_taken_only_in_the_kernels_order(work, steps, activation, is_a
     assert (ir.beneath_views(result) is product) == is_all
 
 
+def test_a_projected_residual_has_its_own_epilogue_and_is_then_added():
+    x, w, v, a, b = (ir.placeholder(s, "float32") for s in [(3, 4), (4, 5), (4, 5), (5,), (5,)])
+    (result,) = fold_epilogues([relu((x @ w * a + b) + (x @ v * b + a))])
+    assert {node.op for node in ir.topological([result])} <= {"input", "matmul", "reshape"}
+
+
 @pytest.mark.usefixtures("fresh_translator")
 @pytest.mark.parametrize(
     ("activate", "name"), [(F.relu, "RELU"), (F.relu6, "CLAMP"), (F.hardswish, "HARDSWISH")]

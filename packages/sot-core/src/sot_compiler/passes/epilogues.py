@@ -16,6 +16,7 @@ from sot_compiler.ir.symbols import same
 from sot_compiler.passes.simplify import constant_value
 from sot_compiler.schedule.materialize import is_always_stored
 
+_PRODUCTS = ("matmul", "conv", "conv_input_grad")
 _STEPS = ("bias", "scale", "shift", "addend")
 
 
@@ -36,7 +37,7 @@ def fold_epilogues(roots: Sequence[Node]) -> list[Node]:
     claimed: set[Node] = set()
     folded = {}
     for node in reversed(users.nodes):
-        if node.op not in ("matmul", "conv", "conv_input_grad") or "epilogue" in node.attrs:
+        if node.op not in _PRODUCTS or "epilogue" in node.attrs:
             continue
         axis = -1 if node.op == "matmul" else 1
         steps: dict[str, Node] = {}
@@ -63,9 +64,7 @@ def _absorb(steps: dict[str, Node], user: Node, value: Node, axis: int, users: U
     other = _other(user, value)
     column = _per_column(other, axis)
     if column is None:
-        source = beneath_views(other)
-        is_stored = is_always_stored(source) or source.op == "input" or len(users[source]) > 1
-        if user.op != "add" or other.op == "broadcast" or not is_stored:
+        if user.op != "add" or other.op == "broadcast" or not _is_stored(other, axis, users):
             return False
         name, operand = "addend", other
     elif user.op == "mul":
@@ -76,6 +75,22 @@ def _absorb(steps: dict[str, Node], user: Node, value: Node, axis: int, users: U
         return False
     steps[name] = operand
     return True
+
+
+def _is_stored(node: Node, axis: int, users: Users) -> bool:
+    """Whether it is in memory anyway: as a projected residual is, after its own epilogue."""
+    source = beneath_views(node)
+    if source.op in ("add", "mul") and len(users[source]) == 1 and source.shape == node.shape:
+        value, column = source.inputs
+        is_step = _per_column(column, axis) is not None and users.only(value) is source
+        return is_step and _ends_in_product(value)
+    return is_always_stored(source) or source.op == "input" or len(users[source]) > 1
+
+
+def _ends_in_product(node: Node) -> bool:
+    while node.op in ("add", "mul", "reshape"):
+        node = node.inputs[0]
+    return node.op in _PRODUCTS
 
 
 def _per_column(node: Node, axis: int) -> Node | None:
