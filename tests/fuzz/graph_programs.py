@@ -116,6 +116,46 @@ _FAMILIES = {
 }
 
 
+def _sprinkled(*fillings, share=0.06):
+    def change(array, random):
+        if array.dtype.kind != "f":
+            return array
+        is_hit = random.random(array.shape) < share
+        return np.where(is_hit, random.choice(fillings, array.shape), array).astype(array.dtype)
+
+    return change
+
+
+def _masked_rows(array, random):
+    """Whole rows of a mask are set or cleared, and those of floats are minus infinity."""
+    if array.dtype.kind == "i" or not array.ndim:
+        return array
+    is_hit = random.random((*array.shape[:-1], 1)) < 0.25
+    filling = random.random(is_hit.shape) < 0.5 if array.dtype == bool else -np.inf
+    return np.where(is_hit, filling, array).astype(array.dtype)
+
+
+def _huge(array, random):
+    return np.asarray(array * 2**20, array.dtype) if array.dtype.kind == "f" else array
+
+
+# Eager is no reference for these. A float that is out of range has no integer, the gradient of
+# pooling writes out of bounds for a window without a maximum, and padding is multiplied by weights.
+_NEEDS_FINITE = r'astype\("int|max_pool|conv|sort'
+# Paddle's vector code for softmax drops NaN, depending on its place in the row.
+_NEEDS_NUMBERS = rf"{_NEEDS_FINITE}|F\.softmax|cross_entropy|attention"
+# These turn the rounding of a huge operand into any result at all.
+_NEEDS_SMALL = r'astype\("int|sin\(|cos\(|norm|softmax|attention|cross_entropy|logsumexp|var\('
+HOSTILITIES = {
+    "nan": (_sprinkled(np.nan), _NEEDS_NUMBERS),
+    "infinity": (_sprinkled(np.inf, -np.inf), _NEEDS_NUMBERS),
+    "masked rows": (_masked_rows, _NEEDS_FINITE),
+    "zeros": (_sprinkled(0.0, -0.0, share=0.8), r"^$"),
+    "huge": (_huge, _NEEDS_SMALL),
+}
+"""How each changes an input, and the lines for which it has no right answer."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Input:
     name: str
@@ -126,13 +166,15 @@ class Input:
     is_trained: bool
     seed: int
 
-    def make(self, sizes):
+    def make(self, sizes, hostility=None):
         shape = [sizes.get(axis, axis) for axis in self.axes]
         array = np.random.default_rng(self.seed).integers(-8, 9, shape)
         array = np.asarray(
             array > 0 if self.dtype == "bool" else array / (1 + 3 * ("float" in self.dtype))
         )
         array = array.astype(self.dtype)
+        if hostility:
+            array = HOSTILITIES[hostility][0](array, np.random.default_rng(self.seed + 1))
         if self.layout == "dense" or not array.ndim or not array.size:
             tensor = paddle.to_tensor(array)
         elif self.layout == "transposed":
@@ -149,6 +191,8 @@ class Program:
     inputs: tuple
     lines: tuple
     outputs: tuple
+    hostility: str = ""
+    """What its later call is given, as a key of ``HOSTILITIES``."""
 
 
 def function_of(programs):
@@ -294,4 +338,5 @@ def write_program(random, seed, size_sets):
     text = "\n".join(lines)
     outputs = [n for n in names if len(re.findall(rf"\b{n}\b", text)) == 1 or random.random() < 0.1]
     used = tuple(each for each in inputs if each.name in text)
-    return Program(seed, used, tuple(lines), tuple(outputs))
+    suitable = [name for name, (_, unfit) in HOSTILITIES.items() if not re.search(unfit, text)]
+    return Program(seed, used, tuple(lines), tuple(outputs), random.choice(suitable))

@@ -3,7 +3,8 @@
     python tests/fuzz/graphs.py --count 5000 --seed 0
 
 Several programs share a function, and so a C compilation. One that fails is shrunk and printed.
-A demotion is a failure.
+A demotion is a failure. The code is compiled on tame values, and is then also called with NaN,
+infinities, masked rows, zeros or huge values.
 """
 
 import argparse
@@ -31,10 +32,19 @@ class Batch:
     size_sets: tuple
     """With several, sizes are symbols."""
 
+    @property
+    def calls(self):
+        """Sizes, and whether the values are hostile."""
+        return [*((sizes, False) for sizes in self.size_sets), (self.size_sets[-1], True)]
 
-def observe(function, programs, sizes):
+
+def observe(function, programs, sizes, is_hostile=False):
     """All that a call shows, by name."""
-    inputs = {each.name: each.make(sizes) for program in programs for each in program.inputs}
+    inputs = {
+        each.name: each.make(sizes, is_hostile and program.hostility)
+        for program in programs
+        for each in program.inputs
+    }
     paddle.seed(0)
     names = [name for program in programs for name in program.outputs]
     outputs = dict(zip(names, function(*inputs.values())))
@@ -56,7 +66,7 @@ def observe(function, programs, sizes):
     return seen
 
 
-def _difference(ours, eagers):
+def _difference(ours, eagers, is_hostile):
     if one_sided := ours.keys() ^ eagers.keys():
         return f"only one of the two has {', '.join(sorted(one_sided))}"
     for name, expected in eagers.items():
@@ -65,8 +75,12 @@ def _difference(ours, eagers):
             return f"{name} is {found!r}, not {expected!r}"
         tolerance = {"float32": 1e-3, "float64": 1e-4}.get(expected.dtype.name, 0)
         scale = abs(expected.astype(float)).max(initial=1, where=np.isfinite(expected))
-        if not np.allclose(found, expected, 0, tolerance * scale, equal_nan=True):
-            return f"{name} differs: {found.ravel()[:8]} against eager's {expected.ravel()[:8]}"
+        is_wrong = ~np.isclose(found, expected, 0, tolerance * scale, equal_nan=True)
+        if is_hostile and name.endswith(".grad"):
+            # Eager's formulas multiply by masks, and so give NaN for some slopes that do exist.
+            is_wrong &= np.isfinite(expected)
+        if is_wrong.any():
+            return f"{name} differs: {found[is_wrong][:8]} against eager's {expected[is_wrong][:8]}"
     return None
 
 
@@ -77,7 +91,7 @@ def _eagerly(batch):
     """
     function = function_of(batch.programs)[0]
     try:
-        calls = [observe(function, batch.programs, sizes) for sizes in batch.size_sets]
+        calls = [observe(function, batch.programs, *call) for call in batch.calls]
     except Exception:
         return None
     shapes = [
@@ -95,24 +109,27 @@ def fault_of(batch, backend, tally=None):
     if expected is None:
         return None
     sot_core.reset()
+    kinds = ", ".join({program.hostility: None for program in batch.programs})
     is_dynamic = len(batch.size_sets) > 1
     function = function_of(batch.programs)[0]
     translated = sot_core.symbolic_translate(
         function, backend=backend, dynamic=is_dynamic, wait=True
     )
     # The first call only proves the compiled code. Its results are those of the next ones.
-    calls = [(batch.size_sets[0], expected[0]), *zip(batch.size_sets, expected)]
+    calls = [(batch.calls[0], expected[0]), *zip(batch.calls, expected)]
     with warnings.catch_warnings(record=True) as warned, sot_core.min_graph_size_guard(0):
         warnings.simplefilter("always")
-        for sizes, wanted in calls:
+        for (sizes, is_hostile), wanted in calls:
             try:
-                fault = _difference(observe(translated, batch.programs, sizes), wanted)
+                fault = _difference(
+                    observe(translated, batch.programs, sizes, is_hostile), wanted, is_hostile
+                )
             except Exception as error:
                 fault = f"it raises {error!r}"
             if sot_core.stats().demotions:
                 fault = f"it is demoted: {'; '.join(str(each.message) for each in warned)}"
             if fault:
-                return f"at {sizes}, {fault}"[:1000]
+                return f"at {sizes}{f' with {kinds}' * is_hostile}, {fault}"[:1000]
     if tally is not None:
         stats = sot_core.stats()
         tally["captured"] += len(batch.programs) * (not stats.breaks and not stats.fallbacks)

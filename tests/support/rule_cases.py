@@ -349,7 +349,9 @@ def function_of(expression):
     used = compile(expression, "<case>", "eval").co_names
     names = [name for name in operands(1, 1) if name in used]
     scope = {"paddle": paddle, "F": F, **globals()}
-    return eval(f"lambda {', '.join(names)}: ({expression})", scope), names
+    # The expression is the file's name, so that each statement tells where it came from.
+    source = f"lambda {', '.join(names)}: ({expression})"
+    return eval(compile(source, expression, "eval"), scope), names
 
 
 INDEXES_A_LATER_AXIS = (

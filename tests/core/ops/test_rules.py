@@ -1,5 +1,7 @@
 """Every rule and gradient against eager Paddle, with NumPy evaluating the primitives."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import primitive_oracle
@@ -12,6 +14,9 @@ from sot_compiler.passes.autodiff import gradients
 from sot_core import symbolic_translate
 from sot_core.ops import Unlowerable, lower, quirks
 from sot_core.sir.graph import Value
+
+_ROWS = Path(__file__).with_name("uncompared.txt").read_text().splitlines()[1:]
+UNCOMPARED = {(sizes, text): cause for sizes, cause, text in (row.split("\t") for row in _ROWS)}
 
 
 class Capture:
@@ -155,12 +160,14 @@ def test_rule_holds_for_other_sizes_than_the_traced_ones(expression):
 
 
 @pytest.mark.once
+@pytest.mark.skipif(not paddle.__version__.startswith("3.3."), reason="the list is for Paddle 3.3")
 @pytest.mark.parametrize("sizes", [(1, 1), (0, 3)], ids=str)
 @pytest.mark.parametrize("expression", ELEMENTWISE + GENERAL)
-def test_rule_is_right_or_declines_on_sizes_zero_and_one(expression, sizes):
-    if not eager_takes(expression, *sizes):
-        pytest.skip("eager Paddle rejects these sizes")
-    try:
-        check(expression, tensors_for(expression, *sizes))
-    except Unlowerable as reason:
-        pytest.skip(str(reason))
+def test_rule_is_right_on_sizes_zero_and_one_or_declines_as_listed(expression, sizes):
+    cause = None if eager_takes(expression, *sizes) else "eager rejects it"
+    if cause is None:
+        try:
+            check(expression, tensors_for(expression, *sizes))
+        except Unlowerable:
+            cause = "declined"
+    assert cause == UNCOMPARED.get((str(sizes), expression))

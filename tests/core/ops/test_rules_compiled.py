@@ -7,11 +7,19 @@ import numpy as np
 import paddle
 import pytest
 from rule_cases import ELEMENTWISE, GENERAL, LAYERS, eager_takes, function_of, tensors_for
+from test_rules import UNCOMPARED
 
 import sot_core
 from sot_core.sir.graph import leaves
 
 _GROUP = 16
+_EXPECTED_REPLAYS = {
+    "its result shares storage with its argument": r"",  # A view that is returned is no work.
+    "its gradient is not a float": r'astype\("(bool|int32)"',
+    "the result is a leaf of the gradient": r'a\.to\("float64"\)',
+    "it has an empty tensor": r"a\[3:1\]",
+}
+"""The reasons for which a statement may be replayed, each with the expressions that may have it."""
 
 
 def groups(expressions):
@@ -31,7 +39,7 @@ def observe(run, expressions, sizes, *, special=False, strided=False):
     paddle.seed(1)
     results = run([function_of(each)[0] for each in expressions], arguments)
     roots = [t for t in leaves(results) if not t.stop_gradient and t.is_floating_point()]
-    if not special:
+    if roots and not special:
         random = np.random.default_rng(0)
         seeds = [np.array(random.uniform(0.5, 2, root.shape)) for root in roots]
         paddle.autograd.backward(
@@ -47,7 +55,8 @@ def check(expressions, *size_sets, is_compiled=True, **options):
     sot_core.reset()
     is_dynamic = len(size_sets) > 1
     compiled = sot_core.symbolic_translate(run_all, backend="native", dynamic=is_dynamic, wait=True)
-    with sot_core.strict_mode_guard(True):
+    events = []
+    with sot_core.strict_mode_guard(True), sot_core.events.listen(events.append):
         for sizes in (size_sets[0], *size_sets):
             found = observe(compiled, expressions, sizes, **options)
             wanted = observe(run_all, expressions, sizes, **options)
@@ -55,8 +64,25 @@ def check(expressions, *size_sets, is_compiled=True, **options):
                 assert [(a.shape, a.dtype) for a in ours] == [(a.shape, a.dtype) for a in eagers]
                 for pair in zip(ours, eagers):
                     np.testing.assert_allclose(*pair, rtol=5e-4, atol=2e-4, err_msg=expression)
+    assert_compiled(expressions, events, is_compiled=is_compiled)
+
+
+def assert_compiled(expressions, events, *, is_compiled):
     stats = sot_core.stats()
-    assert stats.native_ops > stats.ops / 3 if is_compiled else stats.ops >= len(expressions)
+    assert (stats.breaks, stats.fallbacks, stats.demotions) == (0, 0, 0)
+    graphs = [event.graph for event in events if isinstance(event, sot_core.events.Translated)]
+    origins = {each.filename for graph in graphs if graph for each in graph.statements}
+    for expression in expressions:
+        # The statements of a helper or a Layer have its file.
+        assert expression in origins or re.search(r"assigned|trained_|LAYERS", expression)
+    reports = [event for event in events if isinstance(event, sot_core.events.Compiled)]
+    assert len(reports) == len([*filter(None, graphs)])
+    for statement, reason in (item for each in reports for item in each.replayed.items()):
+        allowed = _EXPECTED_REPLAYS.get(reason, r"(?!)")
+        assert re.search(allowed, statement.filename) or not is_compiled, (
+            statement.filename,
+            reason,
+        )
 
 
 @pytest.mark.once
@@ -81,7 +107,7 @@ def test_compiled_rules_agree_on_strided_inputs_of_changing_sizes(expressions):
 @pytest.mark.slow
 @pytest.mark.parametrize("expressions", groups(ELEMENTWISE + GENERAL))
 def test_compiled_rules_agree_on_sizes_one_and_zero(expressions):
-    check([each for each in expressions if eager_takes(each, 1, 1)], (1, 1))
+    check([each for each in expressions if ("(1, 1)", each) not in UNCOMPARED], (1, 1))
     # Over nothing, Paddle leaves an extreme unset, and many of its gradients fail.
     defined = [each for each in expressions if not re.search(r"\.(a|arg)?(max|min)\(", each)]
     taken = [each for each in defined if eager_takes(each, 0, 3)]

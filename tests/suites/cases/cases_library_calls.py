@@ -129,7 +129,9 @@ def case_numpy_arithmetic_on_changing_sizes(jit):
 
 
 def case_numpy_array_of_a_changing_size(jit):
-    """whole"""
+    """whole
+    translations<=2
+    """
 
     @jit
     def ramp(x):

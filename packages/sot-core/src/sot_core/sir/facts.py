@@ -43,6 +43,8 @@ class Facts(NamedTuple):
     is_shaped_by_contents: bool = False
     integers_are_data: bool = False
     """No tensor of integers, however small, is one of its sizes or axes."""
+    takes_arrays: bool = False
+    """Its rule gives the shapes for a NumPy array too."""
     takes_any_number: bool = False
     """Paddle checks nothing of its numbers that its rule does not check too."""
 
@@ -69,6 +71,7 @@ TABLE = {
     "reads_first_only": "expand_as view_as type_as reduce_as",
     "is_view": """reshape view view_as flatten unflatten __getitem__ split chunk unbind
         split_with_num split_with_sizes""",
+    "takes_arrays": "to_tensor assign",
     "divides": _DIVISIONS,
     "ignores_a_label": "nll_loss",
     "needs_valid_integers": """ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack roi_align

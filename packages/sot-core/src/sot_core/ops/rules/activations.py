@@ -47,7 +47,11 @@ lowers("F.relu6")(lambda x: hardtanh(x, 0, 6))
 @lowers("F.leaky_relu")
 def leaky_relu(x: Node, negative_slope: float = 0.01, inplace: bool = False) -> Node:
     _not_in_place(inplace)
-    return where(x < 0, x * negative_slope, x)
+
+    def backward(g: Node) -> list[Node]:
+        return [where(x < 0, g * negative_slope, where(x >= 0, g, 0))]
+
+    return with_gradient(where(x < 0, x * negative_slope, x), [x], backward)
 
 
 @lowers("F.prelu")
@@ -112,7 +116,8 @@ def celu(x: Node, alpha: float = 1.0) -> Node:
 
 @lowers("F.selu")
 def selu(x: Node, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772) -> Node:
-    return elu(x, alpha) * scale
+    y = elu(x, alpha) * scale
+    return with_gradient(y, [x], lambda g: [g * where(x <= 0, y + alpha * scale, scale)])
 
 
 @lowers("F.softplus")
@@ -129,8 +134,13 @@ def log_sigmoid(x: Node) -> Node:
     return with_gradient(y, [x], lambda g: [g * call("sigmoid", -x)])
 
 
+@lowers("F.softsign")
+def softsign(x: Node) -> Node:
+    size = abs(x) + 1
+    return with_gradient(x / size, [x], lambda g: [g / (size * size)])
+
+
 lowers("F.mish")(lambda x: x * call("tanh", softplus(x)))
-lowers("F.softsign")(lambda x: x / (abs(x) + 1))
 lowers("F.tanhshrink")(lambda x: x - call("tanh", x))
 
 
@@ -162,11 +172,15 @@ def _shifted(x: Node, axis: int, *, evens_masked_rows: bool = False) -> Node:
     return call("maximum", x - largest, _LOWEST_LOGIT)
 
 
+def _evens_masked_rows(x: Node, axis: int) -> bool:
+    is_vectorised = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
+    return is_vectorised and quirks.softmax_evens_masked_rows()
+
+
 @lowers("F.softmax")
 def softmax(x: Node, axis: int = -1, dtype: Any = None) -> Node:
     axis, x = axis_of(axis, x.ndim), cast(x, dtype_or(dtype, x.dtype))
-    is_vectorised = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
-    evens_masked_rows = is_vectorised and quirks.softmax_evens_masked_rows()
+    evens_masked_rows = _evens_masked_rows(x, axis)
     powers = call("exp", _shifted(x, axis, evens_masked_rows=evens_masked_rows))
     y = powers * (1 / reduce("sum", powers, [axis]))
     marks = {"softmax": axis, "evens_masked_rows": evens_masked_rows}
@@ -179,7 +193,15 @@ lowers("softmax")(lambda x, axis, dtype=None: softmax(x, axis, dtype))
 @lowers("F.log_softmax")
 def log_softmax(x: Node, axis: int = -1, dtype: Any = None) -> Node:
     axis, x = axis_of(axis, x.ndim), cast(x, dtype_or(dtype, x.dtype))
-    shifted = _shifted(x, axis)
+    return _log_shares(x, axis, _shifted(x, axis))
+
+
+def log_of_softmax(x: Node, axis: int) -> Node:
+    """For losses that call the softmax kernel, and so treat a masked row as that does."""
+    return _log_shares(x, axis, _shifted(x, axis, evens_masked_rows=_evens_masked_rows(x, axis)))
+
+
+def _log_shares(x: Node, axis: int, shifted: Node) -> Node:
     y = shifted - call("log", reduce("sum", call("exp", shifted), [axis]))
     return with_gradient(y, [x], lambda g: [g - call("exp", y) * reduce("sum", g, [axis])])
 

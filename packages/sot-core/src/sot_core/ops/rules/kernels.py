@@ -189,11 +189,6 @@ def cumsum(x: Node, axis: int, is_flat: bool, is_exclusive: bool, is_reversed: b
     return reductions.cumsum(x, None if is_flat else axis, x.dtype)
 
 
-@_kernel("argsort")
-def argsort(x: Node, axis: int, is_descending: bool, is_stable: bool = False) -> list[Node]:
-    return [ir.opaque(x.shape, x.dtype), ir.opaque(x.shape, "int64")]
-
-
 @_kernel("p_norm")
 def p_norm(x: Node, p: float, axis: int, epsilon: float, keepdim: bool, is_flat: bool) -> Node:
     axes = axes_of(None if is_flat else axis, x.ndim)
@@ -218,7 +213,10 @@ def cross_entropy(
     require(label.ndim == x.ndim, "the label lacks an axis")
     loss = losses.cross_entropy(x, label, None, ignored, "none", is_soft, axis, is_logits)
     # The kernel's gradient takes no account of its first result.
-    return [ir.detach(ir.elementwise("exp", activations.log_softmax(x, axis))), loss]
+    return [
+        ir.detach(ir.elementwise("exp", activations.log_of_softmax(x, axis_of(axis, x.ndim)))),
+        loss,
+    ]
 
 
 @_kernel("batch_norm")

@@ -8,7 +8,7 @@ from sot_compiler import ir
 from sot_compiler.ir import Node, cast, reduce, require, reshape, where, with_gradient
 from sot_compiler.ir import elementwise as call
 from sot_core.ops import quirks
-from sot_core.ops.rules.activations import log_softmax, relu
+from sot_core.ops.rules.activations import log_of_softmax, relu
 from sot_core.ops.rules.arguments import axis_of, number, positions, resized
 from sot_core.ops.rules.arithmetic import power
 from sot_core.ops.rules.indexing import one_hot, take_along_axis
@@ -59,6 +59,7 @@ def kl_div(x: Node, label: Node, reduction: str = "mean", log_target: bool = Fal
         loss = call("exp", label) * (label - x)
     else:
         loss = where(label <= 0, 0, label * (call("log", label) - x))
+        loss = with_gradient(loss, [x], lambda g: [where(label <= 0, 0, -label * g)])
     return sum_(loss) / x.shape[0] if reduction == "batchmean" else _reduced(loss, reduction)
 
 
@@ -159,7 +160,7 @@ def cross_entropy(
 ) -> Node:
     require(use_softmax and x.size > 0, "this cross entropy is not compiled")
     axis, is_short = axis_of(axis, x.ndim), label.ndim == x.ndim - 1
-    scores, classes = log_softmax(x, axis), x.shape[axis]
+    scores, classes = log_of_softmax(x, axis), x.shape[axis]
     if number(label_smoothing, "a share") > 0:
         require(axis == x.ndim - 1, "labels are smoothed along another axis")
         label = cast(one_hot(label, classes), x.dtype) if is_short else label

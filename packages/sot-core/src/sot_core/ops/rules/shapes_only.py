@@ -54,6 +54,11 @@ def topk(x: Node, k: Any, axis: Any = None, largest: bool = True, sorted: bool =
     return opaque(shape, x.dtype), opaque(shape, "int64")
 
 
+@lowers("_C_ops.argsort")
+def sorted_with_places(x: Node, axis: int, is_descending: bool, is_stable: bool = False) -> Any:
+    return opaque(x.shape, x.dtype), opaque(x.shape, "int64")
+
+
 @lowers("multinomial")
 def multinomial(x: Node, num_samples: Any = 1, replacement: bool = False) -> Node:
     return opaque([*x.shape[:-1], integer(num_samples)], "int64", is_fallible=True)

@@ -65,7 +65,7 @@ def _apply_rule(call: Statement) -> tuple[Shapes, list[Expr]]:
 def _shapes_by_rule(call: Statement) -> Shapes:
     nodes = {}
     for index, value in enumerate(distinct_inputs(call)):
-        require(value.meta.place != "numpy", "rules take no arrays")
+        require(value.meta.place != "numpy" or call.facts.takes_arrays, "it is given an array")
         dtype = value.meta.dtype if value.meta.dtype in DTYPES else "float32"
         nodes[value] = placeholder(value.meta.shape, dtype, str(index))
     applied = apply_rule(call, nodes)
