@@ -167,3 +167,24 @@ def test_the_length_of_a_prompt_is_a_symbol_in_its_cache_at_once():
     for _ in range(4):
         cache = decode(paddle.ones([1, 3]), cache)
     assert (cache.shape, stats().translations) == ([9, 3], 2)
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_a_restart_knows_which_sizes_change(run_script, tmp_path):
+    source = """
+        import paddle, sot_core
+
+        def deep(x):
+            for _ in range(8):
+                x = x.sin() * 2
+            return x
+
+        for rows in (3, 4, 5):
+            x = paddle.randn([rows, 7])
+            y = sot_core.symbolic_translate(deep, wait=True)(x)
+            assert paddle.allclose(y, deep(x), atol=1e-3)
+        print(sot_core.stats().translations)
+    """
+    runs = [run_script(source, SOT_CACHE_DIR=str(tmp_path / "cache")) for _ in range(2)]
+    assert [each.stdout.strip() for each in runs] == ["2", "1"], runs[0].stderr

@@ -122,7 +122,9 @@ class _Installer:
         subscription = package.listen(hear)
 
     def report_idleness(self, launcher: int) -> None:
-        if not self._is_idle or os.getpid() != launcher:
+        # After a crash, the traceback is the last word.
+        has_crashed = hasattr(sys, "last_value")
+        if not self._is_idle or has_crashed or os.getpid() != launcher:
             return
         cause = "it calls no to_static function. With --all, its Layers and optimizers would be"
         cause = "it calls no Layer and no optimizer" if self._everything else cause

@@ -10,17 +10,25 @@ enum {
     ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL,
     IS_TRUE, IS, IS_NOT, IS_OBJECT, HAS_TYPE, EQUALS, LACKS, IDENTICAL,
 };
-enum { REGISTERS_ON_STACK = 256 };
+enum { REGISTERS_ON_STACK = 256, LOOK_AHEAD = 12, CACHE_LINE = 64, TABLE_LINES = 4 };
 
 typedef struct {
     int kind, first, second, count; /* A call's `count` arguments begin at `operands[second]`. */
 } Step;
+
+/* Where a register's value lay in the last run. A model's own work pushes all of it out of the
+ * processor's caches, and each load needs the one before, so only this lets the misses overlap.
+ * These addresses are never read through, and a prefetch of a stale one is harmless. */
+typedef struct {
+    const char *object, *table;
+} Footprint;
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *steps, *operands, *constants;
     int registers, outputs; /* The outputs are the last of the operands. */
+    Footprint *footprints;  /* One for each register, in a long program. */
 } Program;
 
 #define VALUE(index) ((index) < 0 ? PyTuple_GET_ITEM(self->constants, ~(index)) : registers[index])
@@ -106,6 +114,15 @@ static int identical(PyObject *left, PyObject *right, PyObject *compare) {
     return found;
 }
 
+static inline void follow(Footprint *here, PyObject *value) {
+    const Footprint *ahead = here + LOOK_AHEAD;
+    __builtin_prefetch(ahead->object, 1);
+    for (int line = 0; ahead->table && line < TABLE_LINES; line++)
+        __builtin_prefetch(ahead->table + line * CACHE_LINE);
+    here->object = (const char *)value;
+    here->table = PyDict_Check(value) ? (const char *)((PyDictObject *)value)->ma_keys : NULL;
+}
+
 static PyObject *outputs(Program *self, PyObject **registers) {
     const char *end = PyBytes_AS_STRING(self->operands) + PyBytes_GET_SIZE(self->operands);
     const int *operands = (const int *)end - self->outputs;
@@ -136,6 +153,7 @@ static PyObject *run(PyObject *callable, PyObject *const *args, size_t count, Py
             if (test(step->kind, VALUE(step->first), VALUE(step->second)) <= 0) break;
         } else {
             if (!(registers[loaded] = load(self, step, registers, args[0]))) break;
+            if (self->footprints) follow(self->footprints + loaded, registers[loaded]);
             loaded++;
         }
     }
@@ -158,6 +176,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     self->vectorcall = run;
     self->steps = steps, self->operands = operands, self->constants = constants;
     self->registers = registers, self->outputs = outputs;
+    if (registers > REGISTERS_ON_STACK)
+        self->footprints = PyMem_Calloc(registers + LOOK_AHEAD, sizeof(Footprint));
     return (PyObject *)self;
 }
 
@@ -168,6 +188,7 @@ static int traverse(Program *self, visitproc visit, void *arg) {
 
 static void destroy(Program *self) {
     PyObject_GC_UnTrack(self);
+    PyMem_Free(self->footprints);
     Py_XDECREF(self->steps);
     Py_XDECREF(self->operands);
     Py_XDECREF(self->constants);

@@ -40,7 +40,7 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
         if function.__code__.co_flags & _SUSPENDS:
             return _with_callees_translated(context, function(*args, **kwargs))
         if handler_of(function) or handler_of(function.__code__):
-            return call(context, call_root, (function, args, kwargs), {})
+            return call(context, _root_for(function.__code__), (function, args, kwargs), {})
         entry = context.entry(function)
     if kwargs or len(args) != entry.plain_count:
         try:
@@ -52,6 +52,13 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
         if entry is None:
             return function(*args, **kwargs)
     return run(entry, (function, *args))
+
+
+@functools.lru_cache(maxsize=None)
+def _root_for(code: types.CodeType) -> types.FunctionType:
+    """A ``call_root`` under that name, so that it has a cache of its own, and reports name it."""
+    place = {name: getattr(code, name) for name in ("co_filename", "co_firstlineno", "co_name")}
+    return types.FunctionType(call_root.__code__.replace(**place), call_root.__globals__)
 
 
 @handles(call)

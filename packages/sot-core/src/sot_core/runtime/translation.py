@@ -14,7 +14,7 @@ from sot_core import events, settings, signals
 from sot_core.backends import Compiled, Runner, compile_graph
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.reasons import InlineCallBreak
-from sot_core.runtime import logs, stops
+from sot_core.runtime import hindsight, logs, stops
 from sot_core.runtime.checks import compile_check
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.rebuilding import Unbuildable
@@ -44,6 +44,7 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     history.fixed, history.dynamic = set(), options.dynamic
     if options.dynamic is None and not settings.ALLOW_DYNAMIC_SHAPE.get():
         history.dynamic = False
+    hindsight.recall(continuation)
     trace = _trace(continuation, state)
     if history.fixed:
         # Sizes that the program needed as constants give better code as constants throughout.
@@ -55,6 +56,8 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
     check = Check(guards, segment.sources, functools.partial(compile_check, implied=t.implied))
+    if graph:
+        hindsight.record(continuation, t, graph)
     t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], Any]] = []

@@ -21,6 +21,8 @@ class History:
         self._is_moved: dict[Source, bool] = {}
         self.marked: set[Source] = set()
         """The sizes that the program has declared to be changing."""
+        self.recalled: set[str] = set()
+        """The sizes and numbers, by name, that have changed in an earlier process."""
         self.is_first = True
         """Whether the translation under way is the first."""
         self.dynamic: bool | None = None
@@ -42,7 +44,7 @@ class History:
             versions += self._is_moved.setdefault(source, repr(value) in self._former_sizes)
         if self.dynamic is False or source in self.fixed:
             return False
-        if is_size and self.marked and source in self.marked:
+        if (self.marked and source in self.marked) or (self.recalled and str(source) in self.recalled):
             return True
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))
