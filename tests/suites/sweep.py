@@ -2,8 +2,8 @@
 
     python tests/suites/sweep.py [-k WORD] [--jobs N] [--every N]
 
-The arguments are those of the examples in the installed Paddle's docstrings. Each call is made on
-plain data, and again with gradients. None may die, differ from eager, fall back or be demoted.
+The arguments are those of the examples in the installed Paddle's docstrings, or else plain
+matrices. Each call is made on plain data, and again with gradients. None may die, differ from eager, fall back or be demoted.
 """
 
 import argparse
@@ -34,7 +34,7 @@ from sot_core.sir.facts import facts_of
 _MOST_CALLS = 3
 _MOST_ELEMENTS = 1 << 18
 _SECONDS = 120
-_UNSUITABLE = re.compile(r"doctest: *\+(SKIP|REQUIRES)|enable_static|paddle\.distributed")
+_UNSUITABLE = re.compile(r"enable_static|paddle\.distributed|set_device|http|download")
 _FAILURES = ("died", "differs", "demoted", "fell back")
 
 
@@ -95,6 +95,14 @@ def calls_in(sources, documented, subject):
             tree = ast.fix_missing_locations(_Intercepting().visit(ast.parse(source)))
             exec(compile(tree, "<example>", "exec"), scope)
     return calls[:_MOST_CALLS]
+
+
+def plain_calls(subject):
+    """For an operator without a usable example. Eager rejects those that do not suit it."""
+    x = paddle.to_tensor(np.random.default_rng(0).uniform(0.1, 0.9, (3, 3)), "float32")
+    i = paddle.to_tensor([[1, 2, 1]] * 3)
+    forms = [(x,), (x, x), (i, i), (x, 1), (x, x > 0.5, 2.0), (x, 0, 2.0)]
+    return [] if inspect.isclass(subject) else [(subject, args, {}) for args in forms]
 
 
 def _variants(layer, args, kwargs):
@@ -218,7 +226,7 @@ def sweep_one(name, subject, log):
     warnings.simplefilter("ignore")
     signal.alarm(_SECONDS * _MOST_CALLS)
     documented, sources = examples_of(name, subject)
-    for index, call in enumerate(calls_in(sources, documented, subject)):
+    for index, call in enumerate(calls_in(sources, documented, subject) or plain_calls(subject)):
         for trained in (False, True):
 
             def say(verdict, detail="", trial=f"call {index}{' with gradients' * trained}"):

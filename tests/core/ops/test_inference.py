@@ -1,6 +1,7 @@
 """What inference says of a call: shapes, flags, aliasing, effects and reasons to break."""
 
 import signal
+import warnings
 
 import numpy as np
 import paddle
@@ -294,3 +295,14 @@ def test_an_exception_from_a_signal_handler_is_not_taken_for_paddles(raised):
             infer("paddle.sin", interrupted, (tensor(3),), {}, grad_enabled=True)
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_warning_that_comes_only_once_does_not_keep_a_call_replayed():
+    pending = ["see the guide"]
+
+    def nagging(x):
+        if pending:
+            warnings.warn(pending.pop(), stacklevel=1)
+        return x.sin()
+
+    assert not infer("paddle.sin", nagging, (tensor(3),), {}, grad_enabled=True).is_opaque

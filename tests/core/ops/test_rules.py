@@ -118,7 +118,7 @@ def test_rule_agrees_with_eager(expression):
 
 
 @pytest.mark.once
-@pytest.mark.skipif(not hasattr(paddle, "cat"), reason="this Paddle has no such spellings")
+@pytest.mark.skipif(paddle.__version__ < "3.3", reason="this Paddle lacks many of the spellings")
 @pytest.mark.parametrize("expression", SPELLINGS)
 def test_rule_takes_other_spellings(expression):
     check(expression, tensors_for(expression, 3, 5))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -64,18 +65,14 @@ def call_rule(call: Statement, nodes: Mapping[Value, Node]) -> Any:
 
 
 def data_operands(call: Statement) -> set[Value]:
-    """The operands that the call's rule takes for tensors only, and never for a size or an axis."""
-    try:
+    """The operands that are known to be taken for tensors only, and never for a size or an axis."""
+    found = [call.args[:1]] if _parameters(call.function)[:1] in (("x",), ("input",)) else []
+    with contextlib.suppress(Unlowerable):
         bound = _bind(call, call.args, call.kwargs)[1]
-    except Unlowerable:
-        return set()
-    return {
-        leaf
-        for name, given in bound.arguments.items()
-        if "Node" in str(bound.signature.parameters[name].annotation) or name in ("x", "y")
-        for leaf in leaves(given)
-        if isinstance(leaf, Value)
-    }
+        for name, given in bound.arguments.items():
+            if "Node" in str(bound.signature.parameters[name].annotation) or name in ("x", "y"):
+                found.append(given)
+    return {leaf for leaf in leaves(found) if isinstance(leaf, Value)}
 
 
 def _bind(

@@ -103,5 +103,11 @@ def search_puts_minus_infinity_last() -> bool:
     return bool(paddle.searchsorted(_tensor(0), _tensor(-math.inf))[0] == 1)
 
 
+@functools.cache
+def meshgrid_heeds_indexing() -> bool:
+    """Older releases take any keyword, and ignore it."""
+    return list(paddle.meshgrid(_tensor(0), _tensor(0, 0), indexing="xy")[0].shape) == [2, 1]
+
+
 def conventions() -> Conventions:
     return Conventions(maximum_splits_ties(), pow_has_slope_at_zero())

@@ -11,6 +11,7 @@ from typing import Any
 from sot_compiler import ir
 from sot_compiler.ir import Node, narrow, permute, require, where
 from sot_compiler.ir.symbols import Size, same
+from sot_core.ops import quirks
 from sot_core.ops.rules.arguments import (
     DataDependent,
     axis_of,
@@ -144,7 +145,8 @@ def meshgrid(*vectors: Any, indexing: str | None = None) -> list[Node]:
         ir.broadcast(ir.reshape(part, resized([1] * len(parts), axis, part.size)), shape)
         for axis, part in enumerate(parts)
     ]
-    return [swap_axes(grid, 0, 1) for grid in grids] if indexing == "xy" else grids
+    is_swapped = indexing == "xy" and len(grids) > 1 and quirks.meshgrid_heeds_indexing()
+    return [swap_axes(grid, 0, 1) for grid in grids] if is_swapped else grids
 
 
 def repeat_axis(x: Node, axis: int, outer: Size, inner: Size) -> Node:

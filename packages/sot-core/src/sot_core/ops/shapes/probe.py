@@ -82,13 +82,19 @@ def probe(
 
     ``written`` numbers arguments that count as changed, even if these contents stay as they are.
     """
+
+    def attempt(filling: int) -> Observation:
+        with grad_mode(True):
+            tensors = [_synthetic(call, v, contents, filling) for v in distinct_inputs(call)]
+        return _observe(call, tensors, written, may_draw)
+
     errors = []
     is_real = all(value in contents for value in call.inputs)
     for filling in [0] if is_real else _harmless(call, fillings):
         try:
-            with grad_mode(True):
-                tensors = [_synthetic(call, v, contents, filling) for v in distinct_inputs(call)]
-            return _observe(call, tensors, written, may_draw)
+            seen = attempt(filling)
+            # A warning that Paddle gives only once in a process is no effect of the call.
+            return attempt(filling) if seen.warns else seen
         except BreakGraphError:
             raise
         except Exception as error:
