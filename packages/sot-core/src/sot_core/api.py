@@ -11,8 +11,10 @@ import paddle
 from sot_core import backends, events
 from sot_core.backends import native
 from sot_core.options import Options
-from sot_core.runtime import recompute  # noqa: F401
-from sot_core.runtime import hindsight
+from sot_core.runtime import (
+    hindsight,
+    recompute,  # noqa: F401
+)
 from sot_core.runtime.continuations import clear_shared_contexts, shared_context
 from sot_core.runtime.wrappers import thaw_layer, wrap
 from sot_core.tracer.frames import forget_programs

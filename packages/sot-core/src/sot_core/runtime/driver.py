@@ -54,7 +54,7 @@ def call(context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[st
     return run(entry, (function, *args))
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _root_for(code: types.CodeType) -> types.FunctionType:
     """A ``call_root`` under that name, so that it has a cache of its own, and reports name it."""
     place = {name: getattr(code, name) for name in ("co_filename", "co_firstlineno", "co_name")}

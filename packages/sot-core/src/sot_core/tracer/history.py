@@ -44,7 +44,9 @@ class History:
             versions += self._is_moved.setdefault(source, repr(value) in self._former_sizes)
         if self.dynamic is False or source in self.fixed:
             return False
-        if (self.marked and source in self.marked) or (self.recalled and str(source) in self.recalled):
+        if (self.marked and source in self.marked) or (
+            self.recalled and str(source) in self.recalled
+        ):
             return True
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))
