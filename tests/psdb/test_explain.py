@@ -3,6 +3,7 @@ import gc
 import json
 import types
 import weakref
+from functools import partial
 from pathlib import Path
 
 import paddle
@@ -245,7 +246,9 @@ def test_a_step_is_split_into_its_parts_and_compared_with_eager(clock):
         optimizer.step()
 
     def quick(graph, inputs):
-        replay = dataclasses.replace(graph).replay
+        # Functions of its own, as compiled code has.
+        own = [dataclasses.replace(s, function=partial(s.function)) for s in graph.statements]
+        replay = dataclasses.replace(graph, statements=tuple(own)).replay
         return lambda *inputs: take(-6, replay(*inputs))
 
     explained = psdb.explain(lambda x: update(slow(layer(x)).sum()), quick)
@@ -264,7 +267,7 @@ def test_what_is_replayed_at_run_time_counts_as_replayed(clock):
         return x + 1
 
     slow = allow_in_graph(take)
-    explained = psdb.explain(lambda x: slow(x), lambda graph, inputs: graph.replay)
+    explained = psdb.explain(lambda x: slow(x), lambda graph, _: dataclasses.replace(graph).replay)
     report = [explained(paddle.ones([1])) for _ in range(3)][-1]
     assert (report.timing.compiled, report.timing.replayed, report.timing.speed_up) == (0, 6, 1)
     assert "Most of the time goes to replayed operators" in str(report)

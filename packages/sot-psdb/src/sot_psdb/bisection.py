@@ -15,6 +15,7 @@ from sot_core import (
     Graph,
     Statement,
     Value,
+    agrees,
     events,
     get_backend,
     listen,
@@ -24,7 +25,6 @@ from sot_core import (
 
 Backend = Callable[[Graph, Sequence[Any]], Callable[..., Sequence[Any]]]
 
-_HALF_TOLERANCE = 5e-2
 # One rounding can flip a ReLU, or a maximum, upstream of many elements.
 _GRADIENT_TOLERANCE = 5e-2
 _SMALLEST_SCALE = 0.1
@@ -131,7 +131,8 @@ class _Search:
             return True
         if of_gradients:
             return not _gradients_agree(found, wanted)
-        return not all(_agrees(*pair, self._tolerance) for pair in zip(found, wanted))
+        options: Any = {"tolerance": self._tolerance, "floor": _SMALLEST_SCALE}
+        return not all(agrees(*pair, **options) for pair in zip(found, wanted))
 
 
 def _beginning(graph: Graph, length: int, shows_all: bool) -> Graph:
@@ -173,7 +174,7 @@ def _gradients(graph: Graph, run: Callable[..., Sequence[Any]], inputs: Sequence
     seeds = [paddle.to_tensor(random.normal(size=t.shape), t.dtype, t.place) for t in roots]
     with paddle.set_grad_enabled(True):
         sum((root * seed).sum().astype("float64") for root, seed in zip(roots, seeds)).backward()  # type: ignore[union-attr]
-    return [np.zeros(t.shape) if t.grad is None else _array(t.grad) for t in sources]
+    return [_array(paddle.zeros_like(t) if t.grad is None else t.grad) for t in sources]
 
 
 def _is_differentiable(item: Any) -> bool:
@@ -181,32 +182,11 @@ def _is_differentiable(item: Any) -> bool:
 
 
 def _array(tensor: Any) -> Any:
-    return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()
-
-
-def _agrees(found: Any, wanted: Any, tolerance: float) -> bool:
-    if not isinstance(found, paddle.Tensor):
-        return False
-    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
-        return False
-    if wanted.dtype in (paddle.float16, paddle.bfloat16):
-        tolerance = max(tolerance, _HALF_TOLERANCE)
-    found, wanted = _array(found), _array(wanted)
-    if wanted.dtype.kind not in "fc":
-        return np.array_equal(found, wanted)
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=_SMALLEST_SCALE)
-    return np.allclose(found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
+    return tensor.astype("complex128" if tensor.is_complex() else "float64").numpy()
 
 
 def _gradients_agree(found: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    def size(array: Any) -> float:
-        return float(np.linalg.norm(array[np.isfinite(array)].astype("float64")))
-
     # Far below the largest gradient, one that should be 0 is all rounding.
-    floor = 1e-3 * max(map(size, wanted)) + 1e-6
-    with np.errstate(invalid="ignore"):
-        return all(
-            np.array_equal(np.isfinite(ours), np.isfinite(eagers))
-            and size(ours - eagers) <= _GRADIENT_TOLERANCE * max(size(eagers), floor)
-            for ours, eagers in zip(found, wanted)
-        )
+    largest = max(np.abs(each[np.isfinite(each)]).max(initial=0) for each in wanted)
+    options: Any = {"tolerance": _GRADIENT_TOLERANCE, "floor": 1e-3 * largest + 1e-6}
+    return all(agrees(*pair, **options, on_average=True) for pair in zip(found, wanted))

@@ -58,7 +58,8 @@ class _Watch:
     """What is known of one graph's time."""
 
     def __init__(self, graph: Graph, finding: CapturedGraph) -> None:
-        self.graph, self.finding, self.replay = graph, finding, graph.replay
+        self.graph, self.finding = graph, finding
+        self.operators = _operators(graph)
         self.runs = _Samples()
         self.replayed = 0.0
         """The seconds of its timed runs that went to a replay which was decided at run time."""
@@ -77,7 +78,7 @@ class _Watch:
             if rehearsals.can_repeat(self.graph):
                 roots = self.roots if backward else ()
                 time_of = functools.partial(rehearsals.pass_seconds, inputs=inputs, roots=roots)
-                eager = time_of(self.graph, self.replay)
+                eager = time_of(self.graph, self.graph.replay)
                 translated = time_of(self.graph, run) if self.is_compiled else eager
                 if eager and translated:
                     self.passes[backward] = _Rehearsed(translated, eager)
@@ -128,6 +129,7 @@ class Stopwatch:
         self._thread: threading.Thread | None = None
         self._part: str | None = None
         """What is being timed. Whatever happens inside it is part of it."""
+        self._current: _Watch | None = None
         self._last: Hashable = None
         self._gap_start: float | None = None
         self._disturbances = 0
@@ -148,21 +150,15 @@ class Stopwatch:
         self._disturbances += 1
 
     def watch(self, graph: Graph, finding: CapturedGraph) -> Callable[[Run], Run]:
-        """Call it before the graph is compiled. The result makes a run a timed one."""
+        """The result makes a run of the graph a timed one."""
         watch = self._watches[graph] = _Watch(graph, finding)
-
-        def replay(*inputs: Any) -> Any:
-            started = time.perf_counter()
-            outputs = watch.replay(*inputs)
-            self.note_replay(graph, time.perf_counter() - started)
-            return outputs
-
-        vars(graph)["replay"] = replay
         return lambda run: functools.partial(self._run, watch, run)
 
-    def note_replay(self, graph: Graph, seconds: float) -> None:
-        if graph in self._watches:
-            self._watches[graph].replayed += seconds
+    def note_replay(self, operators: set[int], seconds: float) -> None:
+        """Unless what was replayed also calls compiled code, it is a part of the running graph."""
+        watch = self._current
+        if watch and operators <= watch.operators and threading.current_thread() is self._thread:
+            watch.replayed += seconds
 
     def _run(self, watch: _Watch, run: Run, *inputs: Any) -> Any:
         if threading.current_thread() is not self._thread:
@@ -170,7 +166,7 @@ class Stopwatch:
         outer, replayed = self._part, watch.replayed
         if outer is None:
             self._end_gap(watch)
-        self._part = outer or "graph"
+        self._part, self._current = outer or "graph", watch
         try:
             if watch.rehearse(run, inputs):
                 self._disturbances += 1
@@ -178,7 +174,7 @@ class Stopwatch:
             outputs = run(*inputs)
             seconds = time.perf_counter() - started
         finally:
-            self._part = outer
+            self._part, self._current = outer, None
         watch.runs.add(seconds if watch.runs.count else None)
         watch.timed += seconds
         watch.follow(outputs)
@@ -237,6 +233,9 @@ def _parts_timed(stopwatch: Stopwatch) -> Iterator[None]:
             original = vars(owner)[name]
             undo.callback(setattr, owner, name, original)
             setattr(owner, name, _timed(part, original))
+        if not _running:
+            undo.callback(setattr, Graph, "replay", _REPLAY)
+            Graph.replay = _TIMED_REPLAY  # type: ignore[assignment]
         _running.append(stopwatch)
         undo.callback(_running.remove, stopwatch)
         yield
@@ -254,6 +253,29 @@ def _timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     translates(timed)(lambda translation, /, *a, **k: translation.call(function, *a, **k))
     return timed
+
+
+def _timed_replay(graph: Graph) -> Run:
+    """A backend may decide at run time to replay a graph, or a piece of it."""
+    replay, operators = _REPLAY.func(graph), _operators(graph)
+
+    def timed(*inputs: Any) -> Any:
+        started = time.perf_counter()
+        outputs = replay(*inputs)
+        if _running:
+            _running[-1].note_replay(operators, time.perf_counter() - started)
+        return outputs
+
+    return timed
+
+
+_REPLAY = vars(Graph)["replay"]
+_TIMED_REPLAY = functools.cached_property(_timed_replay)
+_TIMED_REPLAY.__set_name__(Graph, "replay")
+
+
+def _operators(graph: Graph) -> set[int]:
+    return {id(each.function) for each in graph.statements}
 
 
 def _family(cls: Any) -> dict[type, None]:

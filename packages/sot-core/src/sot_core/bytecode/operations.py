@@ -1,6 +1,6 @@
 """What ``APPLY`` calls, where neither ``builtins`` nor ``operator`` has the function.
 
-Each runs for real at a graph break. The tracer gives the ones in this module a meaning of its
+Each runs for real at a graph break. The tracer gives the ones in this module a handler of its
 own; those in ``composites`` are plain Python, which it inlines.
 """
 

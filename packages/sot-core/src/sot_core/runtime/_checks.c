@@ -29,7 +29,7 @@ typedef struct {
     PyObject *steps, *operands, *constants;
     int registers, outputs; /* The outputs are the last of the operands. */
     Footprint *footprints;  /* One for each register, in a long program. */
-} Program;
+} Evaluator;
 
 #define VALUE(index) ((index) < 0 ? PyTuple_GET_ITEM(self->constants, ~(index)) : registers[index])
 
@@ -57,7 +57,7 @@ static PyObject *item(PyObject *container, PyObject *key) {
     return found;
 }
 
-static PyObject *call(Program *self, const Step *step, PyObject **registers) {
+static PyObject *call(Evaluator *self, const Step *step, PyObject **registers) {
     const int *operands = (const int *)PyBytes_AS_STRING(self->operands) + step->second;
     PyObject *arguments[step->count + 1];
     for (int index = 0; index < step->count; index++) arguments[index + 1] = VALUE(operands[index]);
@@ -65,7 +65,7 @@ static PyObject *call(Program *self, const Step *step, PyObject **registers) {
     return PyObject_Vectorcall(VALUE(step->first), arguments + 1, count, NULL);
 }
 
-static inline PyObject *load(Program *self, const Step *step, PyObject **registers, PyObject *all) {
+static inline PyObject *load(Evaluator *self, const Step *step, PyObject **registers, PyObject *all) {
     Py_ssize_t length;
     switch (step->kind) {
     case ARGUMENT: return PySequence_GetItem(all, step->first);
@@ -123,7 +123,7 @@ static inline void follow(Footprint *here, PyObject *value) {
     here->table = PyDict_Check(value) ? (const char *)((PyDictObject *)value)->ma_keys : NULL;
 }
 
-static PyObject *outputs(Program *self, PyObject **registers) {
+static PyObject *outputs(Evaluator *self, PyObject **registers) {
     const char *end = PyBytes_AS_STRING(self->operands) + PyBytes_GET_SIZE(self->operands);
     const int *operands = (const int *)end - self->outputs;
     PyObject *result = PyTuple_New(self->outputs);
@@ -136,7 +136,7 @@ static PyObject *outputs(Program *self, PyObject **registers) {
 }
 
 static PyObject *run(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords) {
-    Program *self = (Program *)callable;
+    Evaluator *self = (Evaluator *)callable;
     if (PyVectorcall_NARGS(count) != 1 || keywords)
         return PyErr_Format(PyExc_TypeError, "a check takes one sequence of arguments");
     PyObject *on_stack[REGISTERS_ON_STACK], **registers = on_stack;
@@ -170,7 +170,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     if (!PyArg_ParseTuple(args, "SSO!ii", &steps, &operands, &PyTuple_Type, &constants, &registers,
                           &outputs))
         return NULL;
-    Program *self = (Program *)type->tp_alloc(type, 0);
+    Evaluator *self = (Evaluator *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     Py_INCREF(steps), Py_INCREF(operands), Py_INCREF(constants);
     self->vectorcall = run;
@@ -181,12 +181,12 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     return (PyObject *)self;
 }
 
-static int traverse(Program *self, visitproc visit, void *arg) {
+static int traverse(Evaluator *self, visitproc visit, void *arg) {
     Py_VISIT(self->constants);
     return 0;
 }
 
-static void destroy(Program *self) {
+static void destroy(Evaluator *self) {
     PyObject_GC_UnTrack(self);
     PyMem_Free(self->footprints);
     Py_XDECREF(self->steps);
@@ -195,12 +195,12 @@ static void destroy(Program *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyTypeObject ProgramType = {
+static PyTypeObject EvaluatorType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "sot_core.runtime._checks.Program",
-    .tp_basicsize = sizeof(Program),
+    .tp_name = "sot_core.runtime._checks.Evaluator",
+    .tp_basicsize = sizeof(Evaluator),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-    .tp_vectorcall_offset = offsetof(Program, vectorcall),
+    .tp_vectorcall_offset = offsetof(Evaluator, vectorcall),
     .tp_call = PyVectorcall_Call,
     .tp_new = create,
     .tp_traverse = (traverseproc)traverse,
@@ -211,6 +211,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sot_core.runtime._check
 
 PyMODINIT_FUNC PyInit__checks(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &ProgramType) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddType(module, &EvaluatorType) < 0) Py_CLEAR(module);
     return module;
 }

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-class Program:
+class Evaluator:
     def __init__(
         self,
         steps: bytes,

@@ -12,11 +12,11 @@ from array import array
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from sot_core.runtime._checks import Program
+from sot_core.runtime._checks import Evaluator
 from sot_guards import Kind, Source
 
 
-class Step(enum.IntEnum):
+class StepKind(enum.IntEnum):
     """In the order of the enum in ``_checks.c``."""
 
     ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL = range(6)
@@ -24,21 +24,21 @@ class Step(enum.IntEnum):
 
 
 # These take the source's operands as they come.
-_LOADS = {Kind.ITEM: Step.ITEM, Kind.LENGTH: Step.LENGTH, Kind.REFERENT: Step.REFERENT}
+_LOADS = {Kind.ITEM: StepKind.ITEM, Kind.LENGTH: StepKind.LENGTH, Kind.REFERENT: StepKind.REFERENT}
 # These compare the source's first operand with its last.
 _TESTS = {
-    Kind.IS: Step.IS,
-    Kind.IS_NOT: Step.IS_NOT,
-    Kind.IS_OBJECT: Step.IS_OBJECT,
-    Kind.HAS_TYPE: Step.HAS_TYPE,
-    Kind.EQUALS: Step.EQUALS,
-    Kind.LACKS: Step.LACKS,
+    Kind.IS: StepKind.IS,
+    Kind.IS_NOT: StepKind.IS_NOT,
+    Kind.IS_OBJECT: StepKind.IS_OBJECT,
+    Kind.HAS_TYPE: StepKind.HAS_TYPE,
+    Kind.EQUALS: StepKind.EQUALS,
+    Kind.LACKS: StepKind.LACKS,
 }
 
 
 def compile_check(
     conditions: Sequence[Source], outputs: Sequence[Source], implied: Container[Source] = ()
-) -> Program:
+) -> Evaluator:
     assembler = _Assembler()
     for condition in conditions:
         if condition not in implied:
@@ -46,7 +46,7 @@ def compile_check(
     results = list(map(assembler.operand, outputs))
     steps, operands = array("i", assembler.steps), array("i", assembler.operands + results)
     constants = tuple(assembler.constants)
-    return Program(steps.tobytes(), operands.tobytes(), constants, assembler.loaded, len(results))
+    return Evaluator(steps.tobytes(), operands.tobytes(), constants, assembler.loaded, len(results))
 
 
 class _Assembler:
@@ -67,10 +67,10 @@ class _Assembler:
             self.operand(operands[0])
         elif kind is Kind.IDENTICAL:
             value, function, expected = map(self.operand, operands)
-            self.steps += Step.IDENTICAL, value, expected, function
+            self.steps += StepKind.IDENTICAL, value, expected, function
         else:
             holds = self.operand(condition)
-            self.steps += Step.IS_TRUE, holds, holds, 0
+            self.steps += StepKind.IS_TRUE, holds, holds, 0
 
     def operand(self, item: Any) -> int:
         """The register or the constant that holds it, which is loaded at its first use."""
@@ -91,13 +91,13 @@ class _Assembler:
         elif kind is Kind.OBJECT:
             return parts[0]
         elif kind is Kind.ARGUMENT:
-            step = Step.ARGUMENT, source.detail, 0, 0
+            step = StepKind.ARGUMENT, source.detail, 0, 0
         elif kind is Kind.ATTRIBUTE:
-            step = Step.ATTRIBUTE, parts[0], self.operand(sys.intern(source.detail)), 0
+            step = StepKind.ATTRIBUTE, parts[0], self.operand(sys.intern(source.detail)), 0
         else:
             if kind is not Kind.CALL:
                 parts.insert(0, self.operand(_function(source.template, len(parts))))
-            step = Step.CALL, parts[0], len(self.operands), len(parts) - 1
+            step = StepKind.CALL, parts[0], len(self.operands), len(parts) - 1
             self.operands += parts[1:]
         self.steps += step
         self.loaded += 1

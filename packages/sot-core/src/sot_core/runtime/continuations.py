@@ -46,7 +46,7 @@ class Context:
     def __init__(self, options: Options, *, is_provisional: bool = False) -> None:
         self.options = options
         self._requests_before = Context.requests if is_provisional else None
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, FunctionEntry] = {}
         """By the identity of the code: code objects from different files can compare equal."""
         self.recursions: collections.Counter[Place] = collections.Counter()
         """How many continuations inside a recursion have been translated from each place."""
@@ -59,9 +59,9 @@ class Context:
         """Whether it was only standing in until the program asked for a translation itself."""
         return self._requests_before not in (None, Context.requests)
 
-    def entry(self, function: types.FunctionType) -> Entry:
+    def entry(self, function: types.FunctionType) -> FunctionEntry:
         key = id(function.__code__)
-        return self.entries.get(key) or self.entries.setdefault(key, Entry(self, function))
+        return self.entries.get(key) or self.entries.setdefault(key, FunctionEntry(self, function))
 
     def continuation(self, places: tuple[Place, ...], arrival: Arrival) -> Continuation | None:
         """``None`` if no frame is left."""
@@ -164,7 +164,7 @@ class Continuation:
             yield f"<{self.arrival.name.lower()} of line {self.location.lineno}>"
 
 
-class Entry(Continuation):
+class FunctionEntry(Continuation):
     """The start of a function."""
 
     def __init__(self, context: Context, function: types.FunctionType) -> None:

@@ -17,7 +17,7 @@ from sot_core.runtime import logs
 from sot_core.runtime._hook import call_handling, call_hooked, skip_code
 from sot_core.runtime.continuations import Arrival, Context, Continuation
 from sot_core.runtime.misses import give_up, interrupt, miss
-from sot_core.runtime.pauses import REDO, Interruption, Pause, Plan, hand_over
+from sot_core.runtime.pauses import REDO, Interruption, Pause, Sequel, hand_over
 from sot_core.signals import is_from_signal
 from sot_core.tracer import budgets, stubs
 from sot_core.tracer.frames import Author, author_of
@@ -92,21 +92,23 @@ def run(continuation: Any, state: Any) -> Any:
                         outcome = interrupt(start, state, outcome.error)
                     elif type(outcome) is not Pause:
                         return outcome
-                plan, pending, state = outcome
-                continuation = plan.then
+                sequel, pending, state = outcome
+                continuation = sequel.then
                 # What the program has dropped must be gone by the time that the real call looks.
                 found = outcome = None
-                idle_segments = 0 if plan.follows_graph else idle_segments + 1
+                idle_segments = 0 if sequel.follows_graph else idle_segments + 1
                 if pending is None:
                     continue
-                if plan.fallback and settings.STRICT_MODE.get():
-                    raise FallbackError(plan.fallback)
-                hook = functools.partial(_offer, start.context) if plan.translates_callees else None
+                if sequel.fallback and settings.STRICT_MODE.get():
+                    raise FallbackError(sequel.fallback)
+                hook = (
+                    functools.partial(_offer, start.context) if sequel.translates_callees else None
+                )
                 if continuation is None:
                     return call_hooked(hook, pending[0], *pending[1])
-                if not _perform(plan, hook, pending, state):
+                if not _perform(sequel, hook, pending, state):
                     pending = continuation = None
-                    continuation = _unwind(plan, state)
+                    continuation = _unwind(sequel, state)
                 pending = None
         except BaseException as error:
             if continuation is None or not is_from_signal(error):
@@ -114,14 +116,14 @@ def run(continuation: Any, state: Any) -> Any:
             start, outcome = continuation, interrupt(continuation, state, error)
 
 
-def _perform(plan: Plan, hook: Any, pending: stubs.Call, state: list[Any]) -> bool:
+def _perform(sequel: Sequel, hook: Any, pending: stubs.PendingCall, state: list[Any]) -> bool:
     """Makes the real call, and adds its result or error to the state. Says if it returned."""
-    assert plan.then
-    if plan.callers:
-        pending = stubs.called_from([(at, state[index]) for at, index in plan.callers], pending)
+    assert sequel.then
+    if sequel.callers:
+        pending = stubs.called_from([(at, state[index]) for at, index in sequel.callers], pending)
     function, args = (call_root, pending) if pending[2] else pending[:2]
     try:
-        if (handled := plan.then.handled_at) is None:
+        if (handled := sequel.then.handled_at) is None:
             state.append(call_hooked(hook, function, *args))
         else:
             state.append(call_handling(state[handled], call_hooked, hook, function, *args))
@@ -130,18 +132,18 @@ def _perform(plan: Plan, hook: Any, pending: stubs.Call, state: list[Any]) -> bo
     except BaseException as error:
         stubs.drop_own_entries(error)
         # A signal handler may have raised it just after the result was added.
-        state[plan.then.frames_end :] = [error]
+        state[sequel.then.frames_end :] = [error]
         # The traceback still leads back to this frame.
         del state, pending, function, args
         return False
-    if plan.refusal:
-        raise BreakGraphError(plan.refusal)
+    if sequel.refusal:
+        raise BreakGraphError(sequel.refusal)
     return True
 
 
-def _unwind(plan: Plan, state: list[Any]) -> Continuation | None:
+def _unwind(sequel: Sequel, state: list[Any]) -> Continuation | None:
     """Where the error at the end of the state is handled. It is raised if that is nowhere."""
-    continuation = plan.then
+    continuation = sequel.then
     assert continuation
     if continuation.is_guarded:
         return continuation.context.continuation(continuation.places, Arrival.ERROR)

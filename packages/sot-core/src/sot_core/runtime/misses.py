@@ -18,7 +18,7 @@ from sot_core.errors import BreakGraphError, SotError
 from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
 from sot_core.runtime._hook import call_hooked
-from sot_core.runtime.continuations import Arrival, Continuation, Entry
+from sot_core.runtime.continuations import Arrival, Continuation, FunctionEntry
 from sot_core.runtime.pauses import Pause, hand_over, raising, raising_at
 from sot_core.runtime.translation import translate, translate_prelude
 from sot_core.tracer import budgets
@@ -58,7 +58,7 @@ def interrupt(continuation: Continuation, state: Sequence[Any], error: BaseExcep
         found = has_arrived and call_hooked(None, translate_prelude, continuation, state)
     if found:
         return raising(found[0](*found[1]), error)
-    if type(continuation) is Entry:
+    if type(continuation) is FunctionEntry:
         reraise(error)
     return raising_at(continuation, state, error)
 
@@ -98,7 +98,7 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
         if _UNPAID not in continuation.reported:
             _warn(continuation, _UNPAID, account.culprit)
         # A function's callees would only meet the same changing value, each in its turn.
-        return give_up(continuation, state, _UNPAID, spares=type(continuation) is not Entry)
+        return give_up(continuation, state, _UNPAID, spares=type(continuation) is not FunctionEntry)
     if not cache.entries and _is_deep_in_recursion(continuation):
         return give_up(continuation, state, "a recursion breaks the graph at every depth")
     if cache.entries and events.has_listeners():

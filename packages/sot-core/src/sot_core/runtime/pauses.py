@@ -10,11 +10,11 @@ from sot_core.bytecode.resume import resume
 from sot_core.reasons import BreakGraphReasonBase
 from sot_core.runtime.continuations import Arrival, Continuation
 from sot_core.tracer.frames import Author, Place
-from sot_core.tracer.stubs import Call, reraise, traceback_entry
+from sot_core.tracer.stubs import PendingCall, reraise, traceback_entry
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sequel:
     """The part of a pause that is the same in every call."""
 
     then: Continuation | None
@@ -32,8 +32,8 @@ class Plan:
 class Pause(NamedTuple):
     """What a segment returns if the function has not ended."""
 
-    plan: Plan
-    call: Call | None
+    sequel: Sequel
+    call: PendingCall | None
     state: list[Any]
 
 
@@ -65,8 +65,8 @@ def hand_over(continuation: Continuation, state: Sequence[Any], why: str | None 
     error = flat.pop() if continuation.arrival is Arrival.ERROR else None
     place, start = continuation.spans[-1]
     then = continuation.context.continuation(continuation.places[:-1], Arrival.RESULT)
-    call: Call = finish_frame, (place, flat[start:], error), {}
-    return Pause(Plan(then, (), why, translates_callees=bool(why)), call, flat[:start])
+    call: PendingCall = finish_frame, (place, flat[start:], error), {}
+    return Pause(Sequel(then, (), why, translates_callees=bool(why)), call, flat[:start])
 
 
 def raising(outcome: Any, error: BaseException) -> Pause:
@@ -76,8 +76,8 @@ def raising(outcome: Any, error: BaseException) -> Pause:
     if outcome.call and outcome.call[0] is finish_frame:
         place, frame = outcome.call[1][:2]
         return outcome._replace(call=(finish_frame, (_advanced(place), frame, error), {}))
-    assert outcome.plan.then
-    return raising_at(outcome.plan.then, outcome.state, error)
+    assert outcome.sequel.then
+    return raising_at(outcome.sequel.then, outcome.state, error)
 
 
 def raising_at(continuation: Continuation, state: Sequence[Any], error: BaseException) -> Pause:
@@ -86,7 +86,7 @@ def raising_at(continuation: Continuation, state: Sequence[Any], error: BaseExce
     if continuation.arrival is Arrival.NOTHING:
         place = _advanced(place)
     then = continuation.context.continuation((*callers, place), Arrival.RESULT)
-    return Pause(Plan(then), (reraise, (error,), {}), list(state[: continuation.frames_end]))
+    return Pause(Sequel(then), (reraise, (error,), {}), list(state[: continuation.frames_end]))
 
 
 def _advanced(place: Place) -> Place:

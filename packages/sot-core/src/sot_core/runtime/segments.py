@@ -12,7 +12,7 @@ from paddle.base import core
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.errors import SotError
 from sot_core.runtime.continuations import Arrival, Context
-from sot_core.runtime.pauses import REDO, Interruption, Pause, Plan, finish_frame, raising
+from sot_core.runtime.pauses import REDO, Interruption, Pause, Sequel, finish_frame, raising
 from sot_core.runtime.rebuilding import Writer
 from sot_core.runtime.stops import Action, Stop
 from sot_core.signals import is_from_signal
@@ -115,14 +115,14 @@ class Segment:
             arguments = f"({writer.constant(top.place)}, {self._state([top])})"
             call = f"({writer.constant(finish_frame)}, {arguments}, {{}})"
         state = self._state(frames)
-        return writer.call(Pause, writer.constant(self._plan(stop, frames)), call, state)
+        return writer.call(Pause, writer.constant(self._sequel(stop, frames)), call, state)
 
-    def _plan(self, stop: Stop, frames: Sequence[Frame]) -> Plan:
+    def _sequel(self, stop: Stop, frames: Sequence[Frame]) -> Sequel:
         arrival = Arrival.NOTHING if stop.action is Action.CUT else Arrival.RESULT
         then = self._context.continuation(tuple(frame.place for frame in frames), arrival)
         spans = then.spans if then and stop.reason and not stop.is_branch else []
         visible = [(p, start) for p, start in spans if p.author is not Author.TRANSLATOR]
-        return Plan(
+        return Sequel(
             then,
             callers=tuple(visible[::-1][:_CALLERS_SHOWN]),
             fallback=stop.message if stop.action is Action.FALL_BACK else None,

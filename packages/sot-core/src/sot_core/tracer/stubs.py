@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from sot_core.runtime._hook import skip_code
 from sot_core.tracer.frames import Place
 
-Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+PendingCall = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """A function, its arguments and its keywords."""
 
 _PARAMETERS = ("_callee", "_args", "_kwargs")
@@ -45,7 +45,7 @@ def _moved(source: str, place: Place) -> types.CodeType:
     return code
 
 
-def called_from(callers: Iterable[tuple[Place, dict[str, Any]]], call: Call) -> Call:
+def called_from(callers: Iterable[tuple[Place, dict[str, Any]]], call: PendingCall) -> PendingCall:
     """The same call, made through a frame for each caller, the innermost first."""
     for place, namespace in callers:
         call = types.FunctionType(_moved(_CALLER, place), namespace), call, {}
