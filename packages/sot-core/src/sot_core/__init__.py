@@ -8,8 +8,9 @@ if not _is_launching():
     from sot_core import events, reasons
     from sot_core.api import refresh, reset, symbolic_translate, wait_until_compiled
     from sot_core.backends import get_backend, register_backend
+    from sot_core.backends.bundling import BundledCall, write_bundle
     from sot_core.backends.comparison import agrees
-    from sot_core.errors import BreakGraphError, FallbackError, InnerError
+    from sot_core.errors import BreakGraphError, BundleError, FallbackError, InnerError
     from sot_core.events import Stats, listen, stats
     from sot_core.extension import (
         Translation,
@@ -24,6 +25,8 @@ if not _is_launching():
 
 __all__ = [
     "BreakGraphError",
+    "BundleError",
+    "BundledCall",
     "Expr",
     "FallbackError",
     "Graph",
@@ -55,4 +58,5 @@ __all__ = [
     "translate_afresh",
     "translates",
     "wait_until_compiled",
+    "write_bundle",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from sot_core.reasons import BreakGraphReasonBase
 
 
@@ -37,3 +39,11 @@ class FallbackError(SotError):
 
 class InnerError(SotError):
     """A check made at translation time failed, or a graph was demoted under ``STRICT_MODE``."""
+
+
+class BundleError(SotError):
+    """A graph cannot become a bundle. ``statement`` is the one at fault, if there is one."""
+
+    def __init__(self, message: str, statement: Any = None) -> None:
+        super().__init__(message)
+        self.statement = statement

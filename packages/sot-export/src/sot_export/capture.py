@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,9 @@ from sot_export.errors import ExportError, error_at, summary
 
 Axis = tuple[int, int]
 """An argument's index, and one of its axes."""
+
+_MOST_COMBINED = 3
+"""With more free sizes than this, a size is 1 either alone or together with all the others."""
 
 
 @dataclasses.dataclass
@@ -71,6 +76,42 @@ def capture(fn: Callable[..., Any], args: Sequence[Any], axes: Sequence[Axis]) -
         # A size becomes a symbol when it changes, so exactly the free ones are changed.
         capturer = _Capturer(fn)
         return [capturer(args), capturer(_resized(args, _other_sizes(fn, args, axes)))]
+
+
+def capture_at_one(
+    fn: Callable[..., Any], calls: Sequence[Call], axes: Sequence[Axis]
+) -> Iterator[tuple[Call, list[Axis]]]:
+    """Calls in which some free sizes are 1, which no symbol is, with the axes that are still free.
+
+    Sizes at which ``fn`` fails are left out.
+    """
+    sizes = {axis: calls[-1].args[axis[0]].shape[axis[1]] for axis in axes}
+    distinct = sorted(set(sizes.values()))
+    counts = range(1, len(distinct) + 1)
+    for count in counts if len(distinct) <= _MOST_COMBINED else (1, len(distinct)):
+        for chosen in itertools.combinations(distinct, count):
+            ones = {axis: 1 for axis in axes if sizes[axis] in chosen}
+            capturer = _Capturer(fn)
+            try:
+                with _evaluating(fn), paddle.no_grad(), allow_dynamic_shape_guard(True):
+                    *_, call = (capturer(_resized(each.args, ones)) for each in calls)
+            except (ExportError, ValueError, IndexError, RuntimeError, AssertionError):
+                continue
+            yield call, [axis for axis in axes if axis not in ones]
+
+
+def argument_names(fn: Callable[..., Any], args: Sequence[Any]) -> list[str]:
+    """A distinct name for each tensor: its parameter's, with a number if that has several."""
+    try:
+        signature = inspect.signature(fn.forward if isinstance(fn, paddle.nn.Layer) else fn)
+        given = dict(signature.bind(*args).arguments)
+    except (TypeError, ValueError):
+        given = {"input": args}
+    return [
+        name if isinstance(argument, paddle.Tensor) else f"{name}.{number}"
+        for name, argument in given.items()
+        for number in range(len(tensors_in(argument)))
+    ]
 
 
 class _Run(NamedTuple):

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import paddle
 
-from sot_core import Value, leaves
+from sot_core import Value, agrees, leaves
 from sot_export.capture import Call, capture, free_axes, tensors_in
 from sot_export.errors import ExportError, check_arguments, summary
 from sot_export.files import PathLike, install, refuse_existing, staging
@@ -19,7 +18,7 @@ from sot_export.source import symbol_names
 from sot_export.static_program import save_program
 
 _SUFFIXES = (".pdiparams", ".pdmodel", ".json")
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+_TOLERANCE = 2e-3
 _LIKELY_SIZES = (*range(2, 65), *(2**power for power in range(7, 17)))
 
 
@@ -81,13 +80,23 @@ def save_checked(calls: Sequence[Call], axes: Sequence[tuple[int, int]], prefix:
     _warn_of_assumptions(calls[-1])
 
 
-def verify(calls: Sequence[Call], run: Callable[[Sequence[Any]], list[Any]], what: str) -> None:
-    """Raises unless ``run`` gives each call's results for the call's tensors."""
+def verify(
+    calls: Sequence[Call],
+    run: Callable[[Sequence[Any]], list[Any]],
+    what: str,
+    *,
+    is_exact: bool = True,
+    compares_values: bool = True,
+) -> None:
+    """Raises unless ``run`` gives each call's results for the call's tensors.
+
+    Unless it ``is_exact``, as Paddle's own kernels are, a few of them may be far off.
+    """
     for call in reversed(calls):
         tensors = tensors_in(call.args)
         is_random = any(each.is_random for each in call.graph.statements)
         try:
-            fault = _fault(run(tensors), call.results, compares_values=not is_random)
+            fault = _fault(run(tensors), call.results, is_exact, compares_values and not is_random)
         except Exception as error:
             fault = f"fails with {summary(error)}"
         if fault:
@@ -100,7 +109,9 @@ def as_array(tensor: Any) -> Any:
     return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()
 
 
-def _fault(arrays: Sequence[Any], results: Sequence[Any], *, compares_values: bool) -> str | None:
+def _fault(
+    arrays: Sequence[Any], results: Sequence[Any], is_exact: bool, compares_values: bool
+) -> str | None:
     if len(arrays) != len(results):
         return f"returns {len(arrays)} tensors, not {len(results)}"
     for index, (found, result) in enumerate(zip(arrays, results)):
@@ -108,18 +119,11 @@ def _fault(arrays: Sequence[Any], results: Sequence[Any], *, compares_values: bo
         if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             kinds = [f"{each.dtype}{list(each.shape)}" for each in (found, wanted)]
             return f"gives result {index} as {kinds[0]}, not {kinds[1]}"
-        is_half = result.dtype in (paddle.float16, paddle.bfloat16)
-        if compares_values and not _is_close(found, wanted, is_half):
+        if compares_values and not agrees(
+            found, result, tolerance=_TOLERANCE, on_average=not is_exact
+        ):
             return f"gives other values than the function in result {index}"
     return None
-
-
-def _is_close(found: Any, wanted: Any, is_half: bool) -> bool:
-    if wanted.dtype.kind not in "fc":
-        return np.array_equal(found, wanted)
-    tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-2)
-    return np.allclose(found, wanted, tolerance, tolerance * scale, equal_nan=True)
 
 
 def _dependence_on_sizes(example: Call, general: Call) -> str:

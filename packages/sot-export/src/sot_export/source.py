@@ -184,7 +184,7 @@ class _ModuleWriter:
             except Exception as error:
                 problem = f"the graph that begins here fails on its inputs: {summary(error)}"
                 raise error_at(graph.statements[0], problem) from error
-        undefined = {v for s in graph.statements if "empty" in s.name for v in s.outputs}
+        undefined = {v for s in graph.statements if s.facts.is_uninitialised for v in s.outputs}
         results = {
             f"output.{index}": (f"outputs[{index}]", real)
             for index, (value, real) in enumerate(zip(graph.outputs, outputs))

@@ -136,7 +136,7 @@ class _Builder:
     def add(self, statement: Statement) -> None:
         if statement.is_opaque and not statement.outputs:
             return
-        if statement.name == f"{_METHOD}__setattr__":
+        if statement.facts.sets_flag:
             self._values |= {new: self.read(old) for old, new in statement.updates}
             return
         for value in statement.mutates:
@@ -203,7 +203,7 @@ class _Builder:
                     return getattr(module, name[:-1])(*args, **kwargs)
         if is_method:
             return getattr(args[0], _RENAMED.get(name, name))(*args[1:], **kwargs)
-        if statement.name.startswith("paddle._C_ops.") and not framework.in_pir_mode():
+        if statement.facts.is_kernel and not framework.in_pir_mode():
             return legacy.stand_in(name)(*args, **kwargs)
         return statement.function(*args, **kwargs)
 

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -33,9 +33,9 @@ class Builder:
         # What "native" means depends on the processor.
         features = sorted(targets.processor_features()) if "native" in setting else ()
         self._identity = setting, target, features, headers_digest()
-        self._jobs: dict[object, Job[Any]] = {}
+        self._jobs: dict[Hashable, Job[Any]] = {}
 
-    def key(self, *facts: object) -> str:
+    def key(self, *facts: Any) -> str:
         return hashlib.sha256(repr((self._identity, facts)).encode()).hexdigest()
 
     def compiler(self) -> Compiler:
@@ -58,11 +58,22 @@ class Builder:
         imports = self._imports(routines)
         return self._once(key, lambda: self._load(key, imports))
 
+    def object(self, source: str, flags: tuple[str, ...]) -> Job[bytes]:
+        """What the flags make of the source, which is not loaded."""
+        key = self.key("object", source, flags)
+
+        def compiled() -> bytes:
+            if not (contents := self.cache.read(key)):
+                self.cache.write(key, contents := self.compiler().compile(source, flags))
+            return contents
+
+        return Job(compiled)
+
     def _has(self, routine: Routine) -> bool:
         is_here = routine in self._jobs or self.cache.has(self._key_of(routine))
         return is_here and all(map(self._has, routine.needs))
 
-    def _once(self, key: object, work: Callable[[], Any]) -> Job[Any]:
+    def _once(self, key: Hashable, work: Callable[[], Any]) -> Job[Any]:
         job = self._jobs.get(key)
         # What failed once, say on a full disk, gets another chance with the next graph.
         if job is None or (job.done() and job.exception()):
@@ -117,6 +128,10 @@ def _builder_for(setting: str, cache: DiskCache, target: Target) -> Builder:
 
 def disk_cache() -> DiskCache:
     return _cache_in(os.environ.get("SOT_CACHE_DIR", "").strip())
+
+
+def builder_for(target: Target) -> Builder:
+    return _builder_for(os.environ.get("CC", "").strip(), disk_cache(), target)
 
 
 def builders() -> list[Builder]:

@@ -28,6 +28,7 @@ class CustomGraph:
             each.mutates or each.is_random or each.is_opaque or each.facts.is_uninitialised
             for each in graph.statements
         )
+        self._written = {value.storage for each in graph.statements for value in each.mutates}
         self.run: Callable[..., Sequence[Any]] = (
             self._first if self._is_repeatable else self._watched
         )
@@ -61,15 +62,17 @@ class CustomGraph:
         return tuple(self._function(*inputs))
 
     def _watched(self, *inputs: Any) -> Sequence[Any]:
-        before = self._versions(inputs)
-        return self._verification.watch(
-            self._call, inputs, lambda: self._versions(inputs) == before
-        )
+        return self._verification.watch(self._call, inputs, self._may_repeat(inputs))
 
-    def _versions(self, inputs: Sequence[Any]) -> list[int]:
-        """Once an input has been changed in place, the graph cannot be run again."""
-        watched = () if self._is_repeatable else inputs
-        return [each.inplace_version for each in watched if isinstance(each, paddle.Tensor)]
+    def _may_repeat(self, inputs: Sequence[Any]) -> Callable[[], bool]:
+        """Whether the graph can run again, as it cannot once an input has been changed in place."""
+        watched = (
+            [each for each in inputs if isinstance(each, paddle.Tensor)] if self._written else []
+        )
+        before = [each.inplace_version for each in watched]
+        # An optimizer leaves the versions as they are.
+        is_told = not any(value.is_weight for value in self._written)
+        return lambda: is_told and before == [each.inplace_version for each in watched]
 
 
 def is_close(output: Any, expected: Any) -> bool:

@@ -20,6 +20,8 @@ from sot_core.sir.graph import Graph, map_leaves
 
 # Gradients get more room: one rounding can flip a ReLU, or a maximum, upstream of many elements.
 RESULT_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
+NARROW_TOLERANCE = 0.1
+"""Beside narrow weights, the activations that they multiply may be rounded too."""
 _NOISE, _LEAST_GRADIENT = 1e-4, 1e-5
 """Below that share of the largest gradient, or that size, one that should be 0 is all rounding."""
 _LEAST_RESULT = 1e-3

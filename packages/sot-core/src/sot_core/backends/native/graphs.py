@@ -179,10 +179,12 @@ class NativeGraph:
         loaded = {key: each for key in requests if (each := builds.recall(key, requests[key]))}
         if missing := {key: requests[key] for key in requests if key not in loaded}:
             build = builds.build(missing, in_worker=self._in_worker)
+            # The next process may use it, even if this one never calls the graph again.
+            remember = functools.partial(builds.remember, b"", *self._identity())
+            build.add_done_callback(lambda done: done.exception() or remember())
             while not build.done():
                 yield build
             loaded |= build.result()
-            builds.remember(b"", *self._identity())
 
         def compiled(run: Run) -> CompiledRun:
             own, request, key = parts[run]

@@ -17,7 +17,7 @@ from sot_compiler.passes import packing
 from sot_core.backends.bridge import autograd
 from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.derivatives import Derivatives, InputTape, Runner, version_of
-from sot_core.backends.native.checking import RESULT_TOLERANCE, Check
+from sot_core.backends.native.checking import NARROW_TOLERANCE, RESULT_TOLERANCE, Check
 from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
@@ -27,8 +27,6 @@ from sot_core.sir.graph import Graph
 
 _detach, _is_contiguous = core.eager.Tensor.detach, core.eager.Tensor.is_contiguous
 _generator = core.default_cpu_generator()
-_NARROW_TOLERANCE = 0.1
-"""Beside narrow weights, the activations that they multiply may be rounded too."""
 
 
 class CompiledRun:
@@ -116,7 +114,7 @@ class CompiledRun:
         for place, how in rounding:
             rounded[place] = from_array(packing.rounded(arguments[place].numpy(), how))
         check = Check(
-            self.run, self.graph, False, _NARROW_TOLERANCE if rounding else RESULT_TOLERANCE
+            self.run, self.graph, False, NARROW_TOLERANCE if rounding else RESULT_TOLERANCE
         )
         return check(functools.partial(self._call, weights=arguments), arguments, rounded)
 
