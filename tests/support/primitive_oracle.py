@@ -201,6 +201,15 @@ _OTHERS = {
 }  # fmt: skip
 
 
+def _scan(inputs, symbols, *, body, states, sequences, reverse):
+    state, end, rows = inputs[:states], states + sequences, {}
+    for place in range(len(inputs[states]))[:: -1 if reverse else 1]:
+        given = *state, *(each[place] for each in inputs[states:end]), *inputs[end:]
+        results = run(body.outputs, dict(zip(body.inputs, given)), symbols)
+        rows[place], state = [*state, *results[states:]], results[:states]
+    return (*state, *map(np.stack, zip(*(rows[place] for place in sorted(rows)))))
+
+
 def run(roots, inputs, symbols):
     """The roots' arrays, given those of the input nodes and the symbols' values."""
     arrays = dict(inputs)
@@ -212,6 +221,8 @@ def run(roots, inputs, symbols):
             if node.op in ELEMENTWISE:
                 assert all(operand.shape == shape for operand in operands), node
                 result = (_ELEMENTWISE.get(node.op) or getattr(np, node.op))(*operands)
+            elif node.op == "scan":
+                result = _scan(operands, symbols, **attrs)
             else:
                 result = _OTHERS[node.op](shape, *operands, **attrs)
             if not isinstance(result, tuple):

@@ -24,7 +24,7 @@ _living: weakref.WeakValueDictionary[tuple[Builder, str], Loaded] = weakref.Weak
 class Loaded:
     """An executable whose machine code is in this process."""
 
-    def __init__(self, key: str, executable: Executable, units: Units) -> None:
+    def __init__(self, executable: Executable, units: Units, key: str = "") -> None:
         self.executable, self._key, self._builder = executable, key, units.builder
         self.code = units.code()
         """A ``sot_code`` (see executable.h)."""
@@ -56,7 +56,7 @@ def recall(key: str, request: Request) -> Loaded | None:
         units = executable and Units.recall(builder, executable.steps, builder.key("units", key))
         if executable and units:
             with contextlib.suppress(BuildError):
-                return Loaded(key, executable, units)
+                return Loaded(executable, units, key)
     return None
 
 
@@ -79,7 +79,7 @@ def build(requests: Mapping[str, Request], *, in_worker: bool) -> Future[dict[st
             builder.compiler()  # Without one, the worker's time would be wasted.
             for key, executable in zip(missing, compile_elsewhere(pickled)):
                 add(key, executable)
-        loaded = {key: Loaded(key, ready[key], units[key]) for key in ready}
+        loaded = {key: Loaded(ready[key], units[key], key) for key in ready}
         for key in loaded:
             if key in missing:
                 builder.cache.write(key, ready[key].to_bytes())

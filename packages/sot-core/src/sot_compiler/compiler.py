@@ -37,6 +37,11 @@ class Request(NamedTuple):
 
 
 def compile_function(request: Request) -> Executable:
+    return compile_with_procedure(request)[0]
+
+
+def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
+    """And what the program "forward" was written from."""
     with recording() as assumed:
         forward, backward, gradient, saved, rounding = optimize(
             request.function, request.differentiable, request.options
@@ -69,7 +74,8 @@ def compile_function(request: Request) -> Executable:
         for name, procedure in procedures.items()
     }
     texts = [condition.text for condition in conditions]
-    return Executable(programs, [*steps.values()], parameters, texts, gradient, constants, rounding)
+    parts = programs, [*steps.values()], parameters, texts, gradient, constants, rounding
+    return Executable(*parts), procedures["forward"]
 
 
 @functools.cache

@@ -16,7 +16,17 @@ from sot_core.reasons import BreakGraphReasonBase, Location
 if TYPE_CHECKING:
     from sot_core.sir.graph import Graph, Statement
 
-__all__ = ["Broke", "Compiled", "Demoted", "Event", "FellBack", "Missed", "Translated", "listen"]
+__all__ = [
+    "Broke",
+    "Compiled",
+    "Demoted",
+    "Event",
+    "FellBack",
+    "Missed",
+    "StepTime",
+    "Translated",
+    "listen",
+]
 
 
 @dataclass(frozen=True)
@@ -33,8 +43,9 @@ class Translated(Event):
     example_inputs: Sequence[Any]
     """The graph's real inputs in this call. Whoever keeps them keeps the user's tensors alive."""
     seconds: float
-    on_run: list[Callable[[], None]] = field(default_factory=list)
-    """A listener may add callbacks, which are called whenever this translation runs."""
+    on_run: list[Callable[[], Any]] = field(default_factory=list)
+    """A listener may add callbacks, which are called whenever this translation runs. If one returns
+    a function, that is given what runs the graph, and returns what to run in its place."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,20 @@ class Missed(Event):
 
 
 @dataclass(frozen=True)
+class StepTime:
+    """One fused loop or kernel of compiled code."""
+
+    name: str
+    statements: tuple[Statement, ...]
+    """Those whose work, or whose gradient, it does."""
+    seconds: float
+    flops: float
+    """Of a product or a convolution. Other steps have 0."""
+    peak_share: float | None
+    """Its rate, as a share of the most that the threads in use can multiply and add."""
+
+
+@dataclass(frozen=True)
 class Compiled(Event):
     """A backend's code for a graph is ready."""
 
@@ -69,6 +94,8 @@ class Compiled(Event):
     """The generated code, if the backend has any to show."""
     replayed: Mapping[Statement, str] = field(default_factory=dict)
     """The statements that were left to replay, each with the reason."""
+    profile: Callable[..., Sequence[StepTime]] | None = None
+    """``profile(*inputs)`` runs the graph, effects included, and times its compiled steps."""
 
 
 @dataclass(frozen=True)

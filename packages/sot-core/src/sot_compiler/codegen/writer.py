@@ -339,7 +339,10 @@ class _Writer:
             return
         step = self._integer(each.index.strides[-1])
         if dtype in _PREFIXES and step == "1":
-            self._line(f"{_PREFIXES[dtype]}_{self._for_lanes('store', address, value)};")
+            store = f"{_PREFIXES[dtype]}_{self._for_lanes('store', address, value)};"
+            if each.value == "if changed" and each.buffer and each.buffer.home == "tensor":
+                store = f"if (vi_any((vi){self._load(each, (), True)} != (vi){value})) {store}"
+            self._line(store)
             return
         if dtype == "bool":
             dtype, value = "uint8", f"CONVERT(-({value}), uint8)"

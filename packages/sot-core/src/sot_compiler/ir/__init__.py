@@ -10,6 +10,7 @@ from sot_compiler.ir.nodes import (
     Primitive,
     Shape,
     Unlowerable,
+    attributed_to,
     require,
     same_shape,
     sizes_of,
@@ -39,6 +40,7 @@ from sot_compiler.ir.primitives.products import (
     unpack,
 )
 from sot_compiler.ir.primitives.reductions import cumsum, reduce
+from sot_compiler.ir.primitives.scans import results_of, scan
 from sot_compiler.ir.primitives.sources import (
     constant,
     drawn,
@@ -93,6 +95,7 @@ __all__ = [
     "aligned",
     "attention",
     "attention_grad",
+    "attributed_to",
     "beneath_views",
     "broadcast",
     "broadcast_shapes",
@@ -129,9 +132,11 @@ __all__ = [
     "require",
     "reshape",
     "result",
+    "results_of",
     "rewrite",
     "same_elements",
     "same_shape",
+    "scan",
     "scatter",
     "scratch",
     "show",

@@ -10,7 +10,7 @@ from typing import Any
 from sot_compiler.ir.nodes import Node, topological
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Function:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
@@ -51,6 +51,22 @@ def _from_rows(rows: Sequence[Any], parts: Sequence[Sequence[int]]) -> Function:
         nodes.append(Node(op, [nodes[place] for place in operands], shape, dtype, **attrs))
     inputs, outputs, pairs, checks = (tuple(nodes[place] for place in part) for part in parts)
     return Function(inputs, outputs, tuple(zip(pairs[::2], pairs[1::2])), checks)
+
+
+def closed_over(parameters: Sequence[Node], results: Sequence[Node]) -> tuple[Function, list[Node]]:
+    """The work done since these placeholders were made, and the older nodes that it takes too."""
+    older = _OlderThan(parameters[0])
+    used = [*results, *(part for node in topological(results, older) for part in node.inputs)]
+    closure = {node: Node("input", (), node.shape, node.dtype) for node in used if node in older}
+    return Function((*parameters, *closure.values()), (*substitute(results, closure),)), [*closure]
+
+
+class _OlderThan:
+    def __init__(self, node: Node) -> None:
+        self._serial = node.serial
+
+    def __contains__(self, node: Any) -> bool:
+        return bool(node.serial < self._serial)
 
 
 def substitute(roots: Iterable[Node], given: Mapping[Node, Node]) -> list[Node]:

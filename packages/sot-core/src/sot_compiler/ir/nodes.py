@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import enum
 import itertools
 import math
 import types
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Optional, Union
 
@@ -27,7 +29,7 @@ class Kind(enum.Enum):
     SCATTER = "a copy with some elements changed, in order"
     REDUCTION = "it combines the elements along some axes"
     SCAN = "it gives each partial result of a reduction"
-    KERNEL = "a hand-written kernel computes it"
+    KERNEL = "it is a step of its own, on operands in memory"
     RESULT = "one of a kernel's several outputs"
     MARK = "it is its first input, with another gradient"
 
@@ -67,12 +69,23 @@ class Unlowerable(Exception):
 
 
 _serials = itertools.count()
+_origin: contextvars.ContextVar[Any] = contextvars.ContextVar("origin", default=None)
+
+
+@contextlib.contextmanager
+def attributed_to(origin: Any) -> Iterator[None]:
+    """Gives the nodes that are made meanwhile that origin. Otherwise they have an input's."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
 
 
 class Node:
     """It never changes. ``==`` is identity; compare values with ``eq``."""
 
-    __slots__ = ("attrs", "dtype", "inputs", "kind", "op", "serial", "shape")
+    __slots__ = ("attrs", "dtype", "inputs", "kind", "op", "origin", "serial", "shape")
     op: str
     kind: Kind
     inputs: tuple[Node, ...]
@@ -81,6 +94,8 @@ class Node:
     attrs: Mapping[str, Any]
     serial: int
     """It grows in the order in which nodes are made."""
+    origin: Any
+    """What it was made for, as far as that is known. Only a profile looks at it."""
 
     def __init__(
         self, op: str, inputs: Iterable[Node], shape: Iterable[Size], dtype: str, /, **attrs: Any
@@ -88,7 +103,8 @@ class Node:
         initialise = super().__setattr__
         initialise("op", op)
         initialise("kind", PRIMITIVES[op].kind)
-        initialise("inputs", tuple(inputs))
+        initialise("inputs", inputs := tuple(inputs))
+        initialise("origin", _origin.get() or next((x.origin for x in inputs if x.origin), None))
         initialise("shape", tuple(shape))
         initialise("dtype", dtype)
         initialise("attrs", types.MappingProxyType(attrs))
@@ -98,7 +114,9 @@ class Node:
         raise AttributeError("a node cannot be changed: make another, and substitute it")
 
     def with_inputs(self, inputs: Iterable[Node], **attrs: Any) -> Node:
-        return Node(self.op, inputs, self.shape, self.dtype, **{**self.attrs, **attrs})
+        node = Node(self.op, inputs, self.shape, self.dtype, **{**self.attrs, **attrs})
+        object.__setattr__(node, "origin", self.origin)
+        return node
 
     @property
     def primitive(self) -> Primitive:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sot_compiler import ir
@@ -79,31 +79,93 @@ def _backwards(
                 totals[target] = totals[target] + term if target in totals else term
 
     accumulate(outputs, seeds)
+    of_results: dict[Node, dict[int, Node]] = {}
     for node in reversed(topological(outputs)):
-        if node not in totals or live.isdisjoint(ir.gradient_sources(node)):
+        found = {0: totals[node]} if node in totals else of_results.get(node)
+        if not found or live.isdisjoint(ir.gradient_sources(node)):
             continue
-        call, index = (node.inputs[0], node.attrs["index"]) if node.op == "result" else (node, 0)
-        # A rule is for the first result.
-        if index == 0 and (rule := rules.get(call.op, call.primitive.gradient)):
-            accumulate(call.inputs, rule(totals[node], call, *call.inputs))
-        else:
-            accumulate(call.inputs, _through_expansion(totals[node], call, index, conventions))
+        if node.op == "result":
+            known, index = of_results.setdefault(node.inputs[0], {}), node.attrs["index"]
+            known[index] = known[index] + found[0] if index in known else found[0]
+            continue
+        with ir.attributed_to(node.origin):
+            if node.op == "scan":
+                terms = _through_scan(found, node, live, conventions)
+            elif [*found] == [0] and (rule := rules.get(node.op, node.primitive.gradient)):
+                terms = list(rule(found[0], node, *node.inputs))
+            else:
+                terms = _through_expansion(found, node, conventions)
+            accumulate(node.inputs, terms)
     return [totals.get(node) for node in inputs]
 
 
 def _through_expansion(
-    g: Node, call: Node, index: int, conventions: Conventions
+    seeds: Mapping[int, Node], call: Node, conventions: Conventions
 ) -> list[Node | None]:
     if call.primitive.expand is None:
         raise MissingGradient(f"{call.op} has no gradient")
     # Placeholders, since two inputs may be one node.
-    seed, *inputs = (ir.placeholder(each.shape, each.dtype) for each in (g, *call.inputs))
-    result = call.primitive.expand(call, *inputs)[index]
-    given = dict(zip((seed, *inputs), (g, *call.inputs)))
+    inputs = [ir.placeholder(each.shape, each.dtype) for each in call.inputs]
+    starts = [ir.placeholder(each.shape, each.dtype) for each in seeds.values()]
+    results = call.primitive.expand(call, *inputs)
+    given = dict(zip((*starts, *inputs), (*seeds.values(), *call.inputs)))
     return [
         None if found is None else ir.substitute([found], given)[0]
-        for found in _backwards([result], [seed], inputs, conventions)
+        for found in _backwards([results[index] for index in seeds], starts, inputs, conventions)
     ]
+
+
+def _through_scan(
+    seeds: Mapping[int, Node], call: Node, live: Container[Node], conventions: Conventions
+) -> list[Node | None]:
+    """A scan the other way, over the states' gradients, which computes each round again."""
+    body, count = call.attrs["body"], call.attrs["states"]
+    end = count + call.attrs["sequences"]
+    wanted = [p for p, node in enumerate(call.inputs) if p < count or node in live]
+    seeded = [p for p in range(len(body.outputs)) if p < count or count + p in seeds]
+    starts = [ir.placeholder(body.outputs[p].shape, body.outputs[p].dtype) for p in seeded]
+    roots, sources = [body.outputs[p] for p in seeded], [body.inputs[p] for p in wanted]
+    slopes = dict(zip(wanted, _backwards(roots, starts, sources, conventions)))
+    carried = [
+        ir.zeros_like(body.inputs[p]) if (s := slopes[p]) is None else s for p in range(count)
+    ]
+    # A sum of products over the rounds is one long product of the stacked factors.
+    stacked = {
+        place: slope.inputs
+        if place >= end and slope.op == "matmul" and slope.ndim == 2
+        else [slope]
+        for place, slope in slopes.items()
+        if place >= count and slope is not None
+    }
+    outputs = *carried, *(part for parts in stacked.values() for part in parts)
+    backward = Function((*body.inputs, *starts), outputs)
+    remembered = [place for place in range(count) if count + place in seeds]
+
+    def step(states: list[Node], elements: list[Node]) -> tuple[list[Node], list[Node]]:
+        given, extra = elements[:end], elements[end:]
+        results = backward(*given, *call.inputs[end:], *states, *extra[len(remembered) :])
+        for place, seed in zip(remembered, extra):
+            results[place] += seed
+        return results[:count], results[count:]
+
+    forward = ir.results_of(call)
+    last = [seeds[p] if p in seeds else ir.zeros_like(forward.states[p]) for p in range(count)]
+    sequences = [*forward.histories, *call.inputs[count:end]]
+    sequences += [seeds[count + place] for place in (*remembered, *seeded[count:])]
+    scanned = ir.scan(step, last, sequences, reverse=not call.attrs["reverse"])
+    found, stacks = dict(enumerate(scanned.states)), iter(scanned.outputs)
+    for place, parts in stacked.items():
+        terms = [next(stacks) for _ in parts]
+        found[place] = terms[0] if place < end else _summed_over_rounds(*terms)
+    return [found.get(place) for place in range(len(call.inputs))]
+
+
+def _summed_over_rounds(left: Node, right: Node | None = None) -> Node:
+    if right is None:
+        return ir.reduce("sum", left, [0], keepdim=False)
+    depth = right.shape[0] * right.shape[1]
+    rows = ir.reshape(ir.swap_last(left), [depth, left.shape[1]])
+    return ir.swap_last(rows) @ ir.reshape(right, [depth, right.shape[2]])
 
 
 def _overrides(conventions: Conventions) -> dict[str, Rule]:

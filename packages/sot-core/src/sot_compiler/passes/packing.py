@@ -37,7 +37,7 @@ def frozen_nodes(roots: Sequence[Node]) -> set[Node]:
 def _has_symbols(value: object) -> bool:
     if isinstance(value, (tuple, list)):
         return any(map(_has_symbols, value))
-    return isinstance(value, Expr)
+    return isinstance(value, (Expr, Function))  # A scan's body may have some.
 
 
 def rounded_inputs(function: Function, options: Options) -> dict[int, list[Any]]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sot_compiler.ir import Function, Node, topological, verify
+from sot_compiler.ir import Function, Node, rewrite, topological, verify
 from sot_compiler.options import Options
 from sot_compiler.passes import autodiff, rematerialize
 from sot_compiler.passes.attention import fuse_attention
@@ -68,14 +68,24 @@ def _simplified(
     return _apply(transpose_products, function)
 
 
+def _with_bodies_optimized(roots: Sequence[Node], options: Options) -> list[Node]:
+    scans = {
+        node: node.with_inputs(node.inputs, body=optimize(node.attrs["body"], (), options).forward)
+        for node in topological(roots)
+        if node.op == "scan"
+    }
+    return rewrite(roots, scans)
+
+
 def _for_kernels(function: Function, options: Options) -> Function:
+    function = _apply(lambda roots: _with_bodies_optimized(roots, options), function)
     if weights := options.weights:
         function = _apply(lambda roots: narrow_weights(roots, weights), function)
     return _apply(pack_weights, _apply(fold_epilogues, function))
 
 
-def _apply(rewrite: Callable[[Sequence[Node]], Sequence[Node]], function: Function) -> Function:
-    return _valid(function.with_roots(rewrite(function.roots)))
+def _apply(change: Callable[[Sequence[Node]], Sequence[Node]], function: Function) -> Function:
+    return _valid(function.with_roots(change(function.roots)))
 
 
 def _valid(function: Function) -> Function:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Union
 
 from sot_compiler.ir.symbols import Size, divides, estimate, hint, product, same
-from sot_compiler.schedule.indexing import Buffer
+from sot_compiler.schedule.indexing import Buffer, may_be_large
 from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Loop, cost
 from sot_compiler.schedule.reductions import block_of, in_blocks
 from sot_compiler.schedule.steps import Call
@@ -17,84 +17,120 @@ from sot_compiler.schedule.steps import Call
 Step = Union[Loop, Call]
 
 _LONGEST_CODE = 200
+_MOST_TEMPORARIES = 3
 
 
 def fuse(steps: Sequence[Step]) -> list[Step]:
-    """Steps with the same effect on every buffer that is not scratch."""
+    """Steps with the same effect on every buffer that is not scratch.
+
+        for i, j: a[i, j] = exp(x[i, j])                for i:
+        for i, j: s[i] += a[i, j]               ->          for j: s += exp(x[i, j])
+        for i, j: y[i, j] = a[i, j] / s[i]                  for j: y[i, j] = exp(x[i, j]) / s
+
+    A loop joins the last one that writes what it reads, or one that reads the same. Then its
+    producers are pulled into it. A value that is costly is stored and loaded between two sweeps.
+    """
     fuser = _Fuser()
     for step in steps:
         fuser.place(step)
-    live = _without_dead_stores([slot.step for slot in fuser.slots])
+    live = _without_dead_stores([position.step for position in fuser.positions])
     groups: Iterator[Iterable[Step]] = (in_blocks(s) if isinstance(s, Loop) else [s] for s in live)
     return [step for group in groups for step in group]
 
 
 @dataclass(eq=False)
-class _Slot:
+class _Position:
     step: Step
     place: tuple[int, ...]
 
-    def __lt__(self, other: _Slot) -> bool:
+    def __lt__(self, other: _Position) -> bool:
         return self.place < other.place
 
 
 class _Fuser:
     def __init__(self) -> None:
-        self.slots: list[_Slot] = []
+        self.positions: list[_Position] = []
         self.counter = itertools.count()
-        self.writer: dict[Buffer, _Slot] = {}
-        self.readers: dict[Buffer, list[_Slot]] = {}
+        self.writer: dict[Buffer, _Position] = {}
+        self.readers: dict[Buffer, list[_Position]] = {}
 
     def place(self, step: Step) -> None:
         is_free = isinstance(step, Loop) and not step.is_ordered
         needed = step.reads if is_free else [*step.reads, *step.writes]
         latest = max((self.writer[b] for b in needed if b in self.writer), default=None)
-        slot = self._join(step, latest) if isinstance(step, Loop) and is_free else None
-        if slot is None:
+        position = self._join(step, latest) if isinstance(step, Loop) and is_free else None
+        if position is None:
             count = next(self.counter)
-            slot = _Slot(step, (count,))
+            position = _Position(step, (count,))
             if isinstance(step, Loop) and is_free and latest and _is_small(step):
                 # Early, lest it come between two large loops that could be one.
-                slot.place = (*latest.place, count)
-            bisect.insort(self.slots, slot)
+                position.place = (*latest.place, count)
+            bisect.insort(self.positions, position)
         for buffer in step.writes:
-            self.writer[buffer] = max(slot, self.writer.get(buffer, slot))
+            self.writer[buffer] = max(position, self.writer.get(buffer, position))
         for buffer in step.reads:
-            self.readers.setdefault(buffer, []).append(slot)
+            self.readers.setdefault(buffer, []).append(position)
         for buffer in step.reads if is_free else ():
             if buffer in self.writer:
-                self._pull(self.writer[buffer], slot)
+                self._pull(self.writer[buffer], position)
 
-    def _pull(self, early: _Slot, late: _Slot) -> None:
+    def _pull(self, early: _Position, late: _Position) -> None:
         """Moves a plain loop into a later one that reads from it, if nothing between does."""
         producer, consumer = early.step, late.step
         if not (early < late and isinstance(producer, Loop) and isinstance(consumer, Loop)):
             return
-        readers = [slot for buffer in producer.writes for slot in self.readers.get(buffer, ())]
-        is_awaited = any(slot < late and slot is not early for slot in readers)
+        readers = [
+            position for buffer in producer.writes for position in self.readers.get(buffer, ())
+        ]
+        is_awaited = any(position < late and position is not early for position in readers)
         is_followed = any(self.writer[buffer] is not early for buffer in producer.writes)
         if is_awaited or is_followed or any(producer.reduced) or _is_small(producer):
             return
         if not same(product(producer.sizes), product(consumer.sizes)):
             return
+        # Its operands would have to be kept until then, and in a long sum, all terms at once.
+        operands = {b for b in (*producer.reads, *consumer.reads) if self._is_large_result(b)}
+        if len(operands) > _MOST_TEMPORARIES and self._has_kernel_between(early, late):
+            return
         if merged := _merged(producer, consumer):
             late.step = merged
-            self.slots.remove(early)
+            self.positions.remove(early)
             self.writer.update(dict.fromkeys(producer.writes, late))
             for buffer in (*producer.reads, *producer.writes):
-                slots = self.readers.get(buffer, ())
-                self.readers[buffer] = [late if slot is early else slot for slot in slots]
+                positions = self.readers.get(buffer, ())
+                self.readers[buffer] = [
+                    late if position is early else position for position in positions
+                ]
 
-    def _join(self, loop: Loop, latest: _Slot | None) -> _Slot | None:
+    def _join(self, loop: Loop, latest: _Position | None) -> _Position | None:
         """Adds the loop to one that writes or reads what it reads, if any will have it."""
         large = [b for b in loop.reads if 2 * hint(b.size) >= estimate(loop.sizes)]
-        siblings = [slot for buffer in large for slot in self.readers.get(buffer, ())[-2:]]
-        later = {slot: None for slot in siblings if latest is None or latest < slot}
-        for slot in [*([latest] if latest else []), *sorted(later)[-3:]]:
-            if isinstance(slot.step, Loop) and (merged := _merged(slot.step, loop)):
-                slot.step = merged
-                return slot
+        siblings = [position for buffer in large for position in self.readers.get(buffer, ())[-2:]]
+        later = {position: None for position in siblings if latest is None or latest < position}
+        for position in [*([latest] if latest else []), *sorted(later)[-3:]]:
+            # Likewise, a result that is made early has to be kept until it is used.
+            results = {b for b in (*position.step.writes, *loop.writes) if _is_large_temporary(b)}
+            is_early = position is not latest and self._has_kernel_between(
+                position, self.positions[-1]
+            )
+            if is_early and len(results) >= _MOST_TEMPORARIES:
+                continue
+            if isinstance(position.step, Loop) and (merged := _merged(position.step, loop)):
+                position.step = merged
+                return position
         return None
+
+    def _is_large_result(self, buffer: Buffer) -> bool:
+        is_kernels = buffer in self.writer and isinstance(self.writer[buffer].step, Call)
+        return is_kernels and _is_large_temporary(buffer)
+
+    def _has_kernel_between(self, first: _Position, last: _Position) -> bool:
+        span = slice(bisect.bisect(self.positions, first), bisect.bisect(self.positions, last))
+        return any(isinstance(position.step, Call) for position in self.positions[span])
+
+
+def _is_large_temporary(buffer: Buffer) -> bool:
+    return buffer.home == "scratch" and may_be_large(buffer.size)
 
 
 def _is_small(loop: Loop) -> bool:

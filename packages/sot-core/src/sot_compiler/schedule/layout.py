@@ -19,11 +19,12 @@ from sot_compiler.ir import (
 from sot_compiler.ir.symbols import estimate, hint, same
 from sot_compiler.kernels.choice import emit, has_kernel, images
 from sot_compiler.kernels.copy import copy
-from sot_compiler.schedule.fuse import Step
+from sot_compiler.schedule.fuse import Step, fuse
 from sot_compiler.schedule.indexing import CHANNELS_LAST, Index, View, dense_strides
 from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
 from sot_compiler.schedule.loops import Instruction, Loop
 from sot_compiler.schedule.materialize import is_always_stored, materialized, merges_axes
+from sot_compiler.schedule.scans import emit_scan
 from sot_compiler.schedule.steps import Call
 
 _FEWEST_CHANNELS = 8
@@ -97,7 +98,11 @@ class Schedule:
     def realize(self, node: Node) -> View:
         if view := self.view_of(node):
             return view
-        if has_kernel(node):
+        if node.op == "scan":
+            call, self._results[node] = emit_scan(node, self)
+            self.steps.append(call)
+            view = self._results[node][0]
+        elif has_kernel(node):
             call = Call(node.op)
             code, self._results[node] = emit(node, call, self)
             self.steps.append(call.of(code))
@@ -111,6 +116,13 @@ class Schedule:
             view = special.get(node.op, self._pointwise)(node)
         self.views[node] = view
         return view
+
+    @staticmethod
+    def nested(
+        given: Mapping[Node, View], outputs: Sequence[tuple[Node, View]], kept: Sequence[Node] = ()
+    ) -> list[Step]:
+        """The fused steps of a function of its own."""
+        return fuse(Schedule(given, outputs, kept).steps)
 
     def copy(self, source: View, target: View) -> None:
         axes = {source.innermost(), target.innermost()}

@@ -35,7 +35,8 @@ class Instruction(NamedTuple):
     buffer: Buffer | None = None
     index: Index | None = None  # type: ignore[assignment]
     value: Any = None
-    """A constant's number; for a load, the first sweep in which it may happen."""
+    """A constant's number; for a load, the first sweep in which it may happen; for a store,
+    "if changed" where memory most likely holds the value already, and writing would dirty it."""
 
 
 @dataclass(eq=False)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from sot_compiler.codegen.writer import generate
@@ -21,6 +22,8 @@ class Procedure(NamedTuple):
     saved: Sequence[Buffer] | None = None
     """What lies in the block that a forward pass leaves for its backward pass."""
     takes_block: bool = False
+    contents: Mapping[Node, View] = MappingProxyType({})
+    """Where nodes were put, for a profile."""
 
     @property
     def commit(self) -> int:
@@ -47,14 +50,16 @@ def schedule(function: Function, saved: int = 0) -> tuple[Procedure, list[View]]
     targets = {view.buffer: given[target].buffer for target, view in pending.items()}
     steps = in_place(fuse(scheduled.steps), targets)
     calls = [step if isinstance(step, Call) else generate(step) for step in steps]
-    return Procedure([*given.values()], [view for _, view in outputs], calls), views
+    contents = scheduled.views | {new: given[target] for target, new in function.updates}
+    results_at = [view for _, view in outputs]
+    return Procedure([*given.values()], results_at, calls, contents=contents), views
 
 
 def schedule_both(forward: Function, backward: Function, saved: int) -> tuple[Procedure, Procedure]:
     first, views = schedule(forward, saved)
     tensors = {node: _tensor(node) for node in backward.inputs[saved:]}
     outputs = [(node, _tensor(node)) for node in backward.outputs]
-    steps = fuse(Schedule(tensors | dict(zip(backward.inputs, views)), outputs).steps)
+    steps = Schedule.nested(tensors | dict(zip(backward.inputs, views)), outputs)
     calls = [step if isinstance(step, Call) else generate(step) for step in steps]
     block = [b for call in (*first.calls, *calls) for b, _ in call.pointers if b.home == "saved"]
     second = Procedure([*tensors.values()], [view for _, view in outputs], calls, block, True)

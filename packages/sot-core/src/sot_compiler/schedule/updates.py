@@ -112,7 +112,7 @@ def _adopt_clearing(reader: Step | None, pending: Buffer, targets: Mapping[Buffe
     if any(repr(index) != repr(whole) for index in _indices(reader, targets[pending])):
         return False
     zero = reader.add(Instruction("constant", pending.dtype, value=0))
-    reader.add(Instruction("store", pending.dtype, (zero,), pending, whole))
+    reader.add(Instruction("store", pending.dtype, (zero,), pending, whole, value="if changed"))
     return True
 
 

@@ -18,6 +18,7 @@ from sot_compiler.ir import (
     COMPARISONS,
     ELEMENTWISE,
     FLOATS,
+    Function,
     Node,
     Window,
     placeholder,
@@ -37,7 +38,9 @@ def evaluate(
             lambda n: symbols.evaluate(n, values), (node.shape, {**node.attrs})
         )
         inputs = [known[each] for each in node.inputs]
-        if node.op in _RULES:
+        if node.op == "scan":
+            known[node] = _scan(inputs, values, **attrs)
+        elif node.op in _RULES:
             known[node] = _RULES[node.op](*inputs, shape=list(shape), dtype=node.dtype, **attrs)
         elif expand := node.primitive.expand:
             operands = [placeholder(each.shape, each.dtype) for each in node.inputs]
@@ -50,6 +53,23 @@ def evaluate(
         else:
             known[node] = _reduce(node.op, inputs[0], attrs["axes"])
     return [known[root] for root in roots]
+
+
+def _scan(
+    inputs: Sequence[Any],
+    values: Mapping[str, Any],
+    *,
+    body: Function,
+    states: int,
+    sequences: int,
+    reverse: bool,
+) -> list[Any]:
+    state, end, rows = list(inputs[:states]), states + sequences, {}
+    for place in range(len(inputs[states]))[:: -1 if reverse else 1]:
+        given = *state, *(each[place] for each in inputs[states:end]), *inputs[end:]
+        results = evaluate(body.outputs, dict(zip(body.inputs, given)), values)
+        rows[place], state = [*state, *results[states:]], results[:states]
+    return [*state, *map(paddle.stack, zip(*(rows[place] for place in sorted(rows))))]
 
 
 def _elementwise(op: str, dtype: str) -> Callable[..., Any]:

@@ -69,7 +69,8 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
         require(new.meta.stop_gradient, "a tensor becomes a leaf of the gradient")
         return Lowered({new: ir.detach(nodes[old])}, {}, ())
 
-    applied = apply_rule(statement, nodes)
+    with ir.attributed_to(statement):
+        applied = apply_rule(statement, nodes)
     for node in (*applied.nodes, *(nodes[value] for value in statement.inputs)):
         require(node.dtype in DTYPES, f"{node.dtype} is not compiled")
         require(node.op != "opaque", f"{statement.name} has no lowering")

@@ -7,14 +7,13 @@ from typing import Any
 
 from sot_compiler import ir
 from sot_compiler.ir.dtypes import is_float
-from sot_compiler.ir.functions import Function, substitute
+from sot_compiler.ir.functions import closed_over
 from sot_compiler.ir.nodes import (
     Kind,
     Node,
     define,
     no_gradient,
     sizes_of,
-    topological,
 )
 
 
@@ -39,20 +38,9 @@ def with_gradient(
     seed = ir.placeholder(value.shape, value.dtype)
     found = [pair for pair in zip(sources, backward(seed)) if pair[1] is not None]
     gradients = [gradient for _, gradient in found if gradient is not None]
-    older = _OlderThan(seed)
-    used = [*gradients, *(part for node in topological(gradients, older) for part in node.inputs)]
-    closure = {node: ir.placeholder(node.shape, node.dtype) for node in used if node in older}
-    function = Function((seed, *closure.values()), tuple(substitute(gradients, closure)))
+    function, closure = closed_over([seed], gradients)
     inputs = value, *(source for source, _ in found), *closure
     return Node("with_gradient", inputs, value.shape, value.dtype, backward=function, **marks)
-
-
-class _OlderThan:
-    def __init__(self, node: Node) -> None:
-        self._serial = node.serial
-
-    def __contains__(self, node: Any) -> bool:
-        return bool(node.serial < self._serial)
 
 
 def gradient_sources(node: Node) -> Sequence[Node]:

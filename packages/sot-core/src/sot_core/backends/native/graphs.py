@@ -21,8 +21,9 @@ from sot_core import events
 from sot_core.backends.bridge import probe
 from sot_core.backends.native.frozen import thaw
 from sot_core.backends.native.partition import Run, partition_slowly
+from sot_core.backends.native.profiles import profile
 from sot_core.backends.native.requests import request_for, subgraph
-from sot_core.backends.native.runs import CompiledRun
+from sot_core.backends.native.runs import CompiledRun, call_of
 from sot_core.backends.verification import demote, describe
 from sot_core.options import Options
 from sot_core.signals import is_from_signal
@@ -206,7 +207,8 @@ class NativeGraph:
                 probe.warn_of_losses(trains=any(run.differentiable for run in parts))
             if events.has_listeners():
                 source = "\n".join(each.source for each in loaded.values())
-                events.emit(events.Compiled(graph, "native", source, reasons))
+                timer = functools.partial(profile, graph, self._pieces)
+                events.emit(events.Compiled(graph, "native", source, reasons, timer))
 
         return report
 
@@ -253,21 +255,15 @@ class NativeGraph:
     def _assemble(self) -> None:
         """Makes the graph a function, with one call for each run."""
         graph = self._graph
-        statements = tuple(_call_of(p) if isinstance(p, CompiledRun) else p for p in self._pieces)
+        statements = tuple(
+            call_of(p, p.function) if isinstance(p, CompiledRun) else p for p in self._pieces
+        )
         if len(statements) == 1 and self._runs():
             (only,) = statements
             signature = repr((only.args, only.result, only.grad_enabled))
             if signature == repr((graph.inputs, graph.outputs, graph.grad_enabled)):
                 return self._use(only.function)
         return self._use(dataclasses.replace(graph, statements=statements).replay)
-
-
-def _call_of(run: CompiledRun) -> Statement:
-    """What stands for the run among the replayed statements."""
-    own, aliases = run.graph, tuple(run.run.aliases)
-    return Statement(
-        "native", run.function, own.inputs, {}, own.outputs, own.grad_enabled, updates=aliases
-    )
 
 
 def _changes_weights(graph: Graph) -> bool:

@@ -23,7 +23,7 @@ from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.programs import CompiledGradient, program
 from sot_core.backends.verification import Verification
-from sot_core.sir.graph import Graph
+from sot_core.sir.graph import Graph, Statement
 
 _detach, _is_contiguous = core.eager.Tensor.detach, core.eager.Tensor.is_contiguous
 _generator = core.default_cpu_generator()
@@ -46,6 +46,7 @@ class CompiledRun:
         self.run, self.graph, self._loaded, self._on_verdict = run, graph, loaded, on_verdict
         executable = loaded.executable
         self.gradient, self._count = executable.gradient, len(run.inputs)
+        self.request = request
         self._names = [symbol.name for symbol in request.symbols]
         self._draws = Draws(run.draws) if run.draws else None
         self._constants = FrozenCopies(loaded) if executable.constants else None
@@ -87,7 +88,7 @@ class CompiledRun:
             return self.graph.replay
         if not self.forward_check.passed:
             return self._check_and_run
-        return self._forward if self._is_plain else self._call
+        return self._forward if self._is_plain else self.call
 
     def _name_of(self, check: str) -> str:
         """The same IR may stand for other statements, and another Paddle may compute otherwise."""
@@ -107,7 +108,7 @@ class CompiledRun:
         if self.forward_check.passed is not None:
             return self.function(*arguments)
         # While another thread checks, results must not switch from one precision to another.
-        return (self._call if self._loaded.executable.rounding else self.graph.replay)(*arguments)
+        return (self.call if self._loaded.executable.rounding else self.graph.replay)(*arguments)
 
     def _check_forward(self, arguments: Sequence[Any]) -> Sequence[Any]:
         rounded, rounding = list(arguments), self._loaded.executable.rounding
@@ -116,13 +117,13 @@ class CompiledRun:
         check = Check(
             self.run, self.graph, False, NARROW_TOLERANCE if rounding else RESULT_TOLERANCE
         )
-        return check(functools.partial(self._call, weights=arguments), arguments, rounded)
+        return check(functools.partial(self.call, weights=arguments), arguments, rounded)
 
     def check_backward(self, arguments: Sequence[Any]) -> None:
-        trusting = functools.partial(self._call, is_trusted=True)
+        trusting = functools.partial(self.call, is_trusted=True)
         self.backward_check.attempt(Check(self.run, self.graph, backward=True), trusting, arguments)
 
-    def _call(self, *arguments: Any, weights: Sequence[Any] = (), is_trusted: bool = False) -> Any:
+    def call(self, *arguments: Any, weights: Sequence[Any] = (), is_trusted: bool = False) -> Any:
         inputs, numbers = arguments[: self._count], arguments[self._count :]
         if self._blanks:
             inputs = tuple(self._blanks.get(place, given) for place, given in enumerate(inputs))
@@ -149,6 +150,14 @@ class CompiledRun:
             return outputs[:-1]
         replaced = dict(zip(gradient.seeded, joined))
         return tuple(replaced.get(place, output) for place, output in enumerate(outputs[:-1]))
+
+
+def call_of(run: CompiledRun, function: Callable[..., Any]) -> Statement:
+    """What stands for the run among the replayed statements."""
+    own, aliases = run.graph, tuple(run.run.aliases)
+    return Statement(
+        "native", function, own.inputs, {}, own.outputs, own.grad_enabled, updates=aliases
+    )
 
 
 class _Tape(InputTape):

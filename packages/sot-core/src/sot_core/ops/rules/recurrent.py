@@ -1,8 +1,8 @@
-"""The kernel behind ``nn.LSTM``, ``nn.GRU`` and ``nn.SimpleRNN``, unrolled in time."""
+"""The kernel behind ``nn.LSTM``, ``nn.GRU`` and ``nn.SimpleRNN``."""
 
 from __future__ import annotations
 
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +15,8 @@ from sot_core.ops.rules.products import linear
 from sot_core.ops.rules.rearranging import split, stack, unbind
 from sot_core.ops.rules.table import lowers
 
-_MOST_STEPS = 512
-"""In all layers and directions together. Longer ones would take too long to compile."""
+_MOST_UNROLLED = 64
+"""Cells, in all layers and directions. A few fuse better than a scan; many compile slowly."""
 
 _Cell = Callable[..., list[Node]]
 """``cell(from_input, from_hidden, *state)`` gives the next state, the hidden one first."""
@@ -60,17 +60,18 @@ def rnn(
     is_test: bool,
 ) -> tuple[Node, Node, list[Node]]:
     """``weights`` has two matrices for each layer and direction, and then two biases for each."""
-    directions, steps = 1 + is_bidirectional, operator.index(x.shape[0])
+    directions, steps = 1 + is_bidirectional, x.shape[0]
     count = layers * directions
     require(is_test or layers == 1 or dropout == 0, "dropout between layers is not compiled")
-    require(len(weights) == 4 * count and 0 < steps * count <= _MOST_STEPS, "too long to unroll")
+    require(len(weights) == 4 * count and steps > 0, "there are no steps, or no biases")
+    loop = _unrolled if isinstance(steps, int) and steps * count <= _MOST_UNROLLED else ir.scan
     states = [list(parts) for parts in zip(*map(unbind, listed(initial)))]
     for layer in range(layers):
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             own = [*weights[2 * index :][:2], *weights[2 * (count + index) :][:2]]
-            order = range(steps)[:: -1 if index % directions else 1]
-            output, states[index] = _run(_CELLS[mode], x, states[index], own, order, lengths)
+            scan = functools.partial(loop, reverse=bool(index % directions))
+            output, states[index] = _run(_CELLS[mode], x, states[index], own, scan, lengths)
             outputs.append(output)
         x = ir.concat(outputs, 2)
     return x, ir.scratch(), [stack(parts) for parts in zip(*states)]
@@ -81,18 +82,37 @@ def _run(
     x: Node,
     state: list[Node],
     weights: Sequence[Node],
-    order: Sequence[int],
+    scan: Callable[..., Any],
     lengths: Node | None,
 ) -> tuple[Node, list[Node]]:
     input_weight, hidden_weight, input_bias, hidden_bias = weights
-    from_inputs = unbind(linear(x, swap_last(input_weight), input_bias))
-    recurrence, outputs = swap_last(hidden_weight), {}
-    for step in order:
-        new = cell(from_inputs[step], linear(state[0], recurrence, hidden_bias), *state)
-        outputs[step] = new[0]
-        if lengths is not None:
-            is_running = reshape(lengths > step, [x.shape[1], 1])
-            outputs[step] = where(is_running, new[0], 0)
-            new = [where(is_running, *pair) for pair in zip(new, state)]
-        state = new
-    return stack([outputs[step] for step in sorted(outputs)]), state
+    sequences, recurrence = (
+        [linear(x, swap_last(input_weight), input_bias)],
+        swap_last(hidden_weight),
+    )
+    if lengths is not None:
+        times = reshape(ir.iota(x.shape[0], lengths.dtype), [x.shape[0], 1, 1])
+        sequences.append(reshape(lengths, [x.shape[1], 1]) > times)
+
+    def step(state: list[Node], elements: list[Node]) -> tuple[list[Node], list[Node]]:
+        new = cell(elements[0], linear(state[0], recurrence, hidden_bias), *state)
+        if lengths is None:
+            return new, new[:1]
+        is_running = elements[1]
+        return [where(is_running, *pair) for pair in zip(new, state)], [
+            where(is_running, new[0], 0)
+        ]
+
+    state, _, (outputs,) = scan(step, state, sequences)
+    return outputs, state
+
+
+def _unrolled(
+    step: Callable[..., Any], state: list[Node], sequences: Sequence[Node], *, reverse: bool
+) -> tuple[list[Node], None, list[Node]]:
+    """As ``ir.scan``, for one output."""
+    rounds, outputs = list(zip(*map(unbind, sequences))), []
+    for elements in rounds[:: -1 if reverse else 1]:
+        state, (output,) = step(state, list(elements))
+        outputs.append(output)
+    return state, None, [stack(outputs[:: -1 if reverse else 1])]

@@ -1,0 +1,113 @@
+"""Says what each step of a procedure computes, and how long it takes."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import math
+import time
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from sot_compiler import toolchain
+from sot_compiler.ir import Kind, Node, topological
+from sot_compiler.ir.symbols import Size, evaluate
+from sot_compiler.schedule.indexing import Buffer
+from sot_compiler.schedule.procedures import Procedure
+
+_Parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
+_PEAK = """
+/* Twelve independent chains keep two units busy whatever their latency. */
+SOT_EXPORT double multiply_and_add(int64_t rounds, float factor) {
+    vf sums[12], by = vf_splat(factor), total = vf_splat(0);
+    for (int i = 0; i < 12; i++) sums[i] = vf_splat(i);
+    for (int64_t round = 0; round < rounds; round++)
+        _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = vf_fma(sums[i], by, by);
+    for (int i = 0; i < 12; i++) total += sums[i];
+    volatile float kept = vf_sum(total);
+    return 2.0 * 12 * VF * rounds;
+}
+SOT_EXPORT int threads(void) { return sot_threads(); }
+"""
+_ROUNDS = 2_000_000
+
+
+class Work(NamedTuple):
+    name: str
+    origins: tuple[Any, ...]
+    """Of the nodes that the step computes."""
+    flops: float
+    """Those of its products. Other work is bound by memory."""
+
+
+def work_of(procedure: Procedure, symbols: Mapping[str, Any]) -> Iterator[Work]:
+    """For each step, in order."""
+    written = {buffer for call in procedure.calls for buffer in call.writes}
+    stored: dict[Buffer, list[Node]] = collections.defaultdict(list)
+    for node, view in procedure.contents.items():
+        if view.buffer in written and node.kind is not Kind.VIEW:
+            stored[view.buffer].append(node)
+    known = {node for nodes in stored.values() for node in nodes}
+    for call in procedure.calls:
+        roots = dict.fromkeys(node for buffer in call.writes for node in stored[buffer])
+        parts = topological((each for root in roots for each in root.inputs), known)
+        nodes = [node for node in (*parts, *roots) if node.kind not in (Kind.SOURCE, Kind.VIEW)]
+        origins = dict.fromkeys(node.origin for node in nodes if node.origin is not None)
+        flops = sum(evaluate(_flops(node), symbols) for node in roots if node.op == call.name)
+        yield Work(call.name, tuple(origins), flops)
+
+
+def _flops(node: Node) -> Size:
+    first = node.inputs[0]
+    if node.op == "matmul":
+        return 2 * node.size * first.shape[-1]
+    if node.op in ("conv", "conv_input_grad", "conv_weight_grad"):
+        output, image = {"conv": (node, first), "conv_input_grad": (first, node)}.get(
+            node.op, node.inputs
+        )
+        taps = math.prod(node.attrs["window"].size)
+        return 2 * output.size * taps * (image.shape[1] // node.attrs["groups"])
+    if node.op in ("attention", "attention_grad"):
+        query, key = node.inputs[:2] if node.op == "attention" else node.inputs[3:5]
+        return (4 if node.op == "attention" else 10) * query.size * key.shape[2]
+    if node.op == "scan":
+        inner = (each for each in topological(node.attrs["body"].roots) if each.kind is Kind.KERNEL)
+        return sum(map(_flops, inner)) * node.inputs[node.attrs["states"]].shape[0]
+    return 0
+
+
+class Stopwatch:
+    """``code`` is a ``sot_code`` that notes each step's ``seconds``."""
+
+    def __init__(self, code: bytes) -> None:
+        self.seconds: list[float] = []
+        words = array("Q", code)
+        parallel = _Parallel(words[0])
+
+        def timed(*arguments: Any) -> None:
+            started = time.perf_counter()
+            parallel(*arguments)
+            self.seconds.append(time.perf_counter() - started)
+
+        self._callback = _Parallel(timed)
+        words[0] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        self.code = words.tobytes()
+
+
+def peak_flops() -> float:
+    """The most float32 operations that the threads in use can do in a second."""
+    return _peak_of_one_core() * toolchain.submit(_PEAK).result().threads()
+
+
+@functools.cache
+def _peak_of_one_core() -> float:
+    function = toolchain.submit(_PEAK).result().multiply_and_add
+    function.argtypes, function.restype = (ctypes.c_int64, ctypes.c_float), ctypes.c_double
+
+    def measure() -> float:
+        started = time.perf_counter()
+        return function(_ROUNDS, 0.5) / (time.perf_counter() - started)
+
+    return max(measure() for _ in range(5))
