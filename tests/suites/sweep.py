@@ -3,7 +3,8 @@
     python tests/suites/sweep.py [-k WORD] [--jobs N] [--every N]
 
 The arguments are those of the examples in the installed Paddle's docstrings, or else plain
-matrices. Each call is made on plain data, and again with gradients. None may die, differ from eager, fall back or be demoted.
+matrices. Each call is made on plain data, and again with gradients. None may die, differ from
+eager, fall back or be demoted.
 """
 
 import argparse

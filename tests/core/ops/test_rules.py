@@ -142,6 +142,7 @@ def test_rule_for_a_maximum_of_a_window_treats_nan_as_eager_does(function):
     "expression",
     [
         "k + 2**40",
+        "assigned(a, (..., None, slice(1)), s)",
         "a.norm(axis=[0, 1])",
         "F.pairwise_distance(a, a, 2.0, 0.0)",
         "F.batch_norm(img, shift.detach(), spread.detach(), gain, shift, use_global_stats=False)",

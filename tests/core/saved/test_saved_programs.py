@@ -133,3 +133,17 @@ def test_a_bad_input_raises_paddles_own_error(saved, inputs):
     with pytest.raises(eagers.type) as ours:
         sot_core.symbolic_translate(loaded)(*inputs)
     assert str(ours.value) == str(eagers.value)
+
+
+@pytest.mark.once
+def test_a_saved_model_can_be_frozen(saved):
+    loaded = saved(Reader(), [None, 3, 4, None])
+    fast, x = (
+        sot_core.symbolic_translate(loaded, wait=True, freeze=True),
+        paddle.randn([2, 3, 4, 6]),
+    )
+    for _ in range(2):
+        assert_same(fast(x), loaded(x))
+    fast.set_state_dict({key: each * 1.5 for key, each in loaded.state_dict().items()})
+    assert_same(fast(x), loaded(x))
+    assert sot_core.stats().native_ops > 20 and not sot_core.stats().demotions

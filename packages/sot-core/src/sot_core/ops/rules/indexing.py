@@ -162,6 +162,10 @@ def setitem(x: Node, item: Any, value: Any) -> Written:
         require(not isinstance(value, Node) or value.size == 1, "values are put by a mask")
         mask = ir.reshape(item, item.shape + (1,) * (x.ndim - item.ndim))
         return Written(None, {x: where(mask, scalar(value, x.dtype), x)})
+    parts = item if isinstance(item, tuple) else ()
+    if isinstance(value, Node) and any(part is ... for part in parts):
+        has_new_axis = any(part is None for part in parts)
+        require(not has_new_axis, "after an ellipsis, Paddle's gradient misplaces a new axis")
     try:
         subscript = _parse(x, item)
     except DataDependent:
