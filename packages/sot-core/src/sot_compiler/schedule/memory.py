@@ -18,13 +18,11 @@ class Slot:
     sizes: dict[str, Size] = field(default_factory=dict)
     """The bytes of its buffers, of which any may be the largest once symbols have values."""
     estimate: int = 0
-
-    @property
-    def is_fixed(self) -> bool:
-        return all(isinstance(size, int) for size in self.sizes.values())
+    is_fixed: bool = True
 
     def hold(self, buffer: Buffer) -> Slot:
         self.sizes[repr(buffer.bytes)] = buffer.bytes
+        self.is_fixed &= isinstance(buffer.bytes, int)
         self.estimate = max(self.estimate, hint(buffer.bytes))
         return self
 
@@ -47,16 +45,19 @@ def shared(calls: Sequence[Call]) -> dict[Buffer, Slot]:
             operands = [b for b in call.overwrites.get(buffer, ()) if b in dying and b in slots]
             if operands:
                 dying.remove(operands[0])
-            slot = slots[operands[0]] if operands else _take(free, hint(buffer.bytes))
+            slot = slots[operands[0]] if operands else _take(free, buffer)
             slots[buffer] = slot.hold(buffer)
         free += [slots[buffer] for buffer in dying]
     return slots
 
 
-def _take(free: list[Slot], size: int) -> Slot:
+def _take(free: list[Slot], buffer: Buffer) -> Slot:
     """The slot nearest in size; of equals, the one freed last, which is still in the cache."""
-    fitting = [slot for slot in reversed(free) if size <= slot.estimate <= 16 * size]
-    smaller = [slot for slot in reversed(free) if slot.estimate < size]
+    size, is_fixed = hint(buffer.bytes), isinstance(buffer.bytes, int)
+    # A small buffer that lives long must not hold on to a slot that grows with the symbols.
+    alike = [slot for slot in reversed(free) if slot.is_fixed == is_fixed]
+    fitting = [slot for slot in alike if size <= slot.estimate <= 16 * size]
+    smaller = [slot for slot in alike if slot.estimate < size]
     if not fitting and not smaller:
         return Slot()
     slot = min(fitting or smaller, key=lambda each: abs(each.estimate - size))

@@ -86,6 +86,8 @@ def _with_clearing_last(steps: Sequence[Step], targets: Mapping[Buffer, Buffer])
         if pending is None or pending not in targets or pending in readers:
             result.append(step)
         elif not _adopt_clearing(readers.get(targets[pending]), pending, targets):
+            assert isinstance(step, Loop)
+            step.code[-1] = step.code[-1]._replace(value="if changed")
             last.append(step)
     return result + last
 
