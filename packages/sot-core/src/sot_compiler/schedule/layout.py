@@ -50,7 +50,8 @@ class Schedule:
         for node, view in outputs:
             while node.op == "reshape":
                 node = node.inputs[0]
-            if node not in private:
+            # Once a constant is in memory, all who use it would load it from there.
+            if node not in private and node.op != "constant":
                 target = view._replace(shape=node.shape, strides=dense_strides(node.shape))
                 self._targets.setdefault(node, target)
         nodes = _by_depth([*(node for node, _ in outputs), *kept], given)

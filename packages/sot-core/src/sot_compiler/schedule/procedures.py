@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sot_compiler.codegen.writer import generate
 from sot_compiler.ir import Function, Node
+from sot_compiler.schedule.borrowing import borrow_cleared
 from sot_compiler.schedule.fuse import fuse
 from sot_compiler.schedule.indexing import Buffer, View
 from sot_compiler.schedule.layout import Schedule
@@ -48,7 +49,7 @@ def schedule(function: Function, saved: int = 0) -> tuple[Procedure, list[View]]
     for view in views:
         view.buffer.home = "saved"
     targets = {view.buffer: given[target].buffer for target, view in pending.items()}
-    steps = in_place(fuse(scheduled.steps), targets)
+    steps = in_place(borrow_cleared(fuse(scheduled.steps), targets), targets)
     calls = [step if isinstance(step, Call) else generate(step) for step in steps]
     contents = scheduled.views | {new: given[target] for target, new in function.updates}
     results_at = [view for _, view in outputs]
