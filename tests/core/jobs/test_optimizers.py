@@ -264,3 +264,44 @@ def test_a_parameter_that_is_trained_from_a_later_step_gets_its_state_then():
         return state_of(model, adam)
 
     compare(job).assert_whole()
+
+
+@once
+def test_a_schedules_error_reaches_the_handler_in_the_step():
+    def job(jit):
+        model = network(3, 2)
+        schedule = optimizer.lr.OneCycleLR(0.1, total_steps=4)
+        adam = optimizer.Adam(schedule, parameters=model.parameters())
+
+        @jit
+        def step(x):
+            try:
+                descend(model, adam, x)
+                schedule.step()
+            except ValueError:
+                return "over"
+            return adam.get_lr()
+
+        return [step(noise(4, 3)) for _ in range(6)], state_of(model, adam)
+
+    compare(job).assert_whole()
+
+
+@once
+def test_gradients_are_replaced_before_the_update():
+    def job(jit):
+        model = network(3, 2)
+        sgd = optimizer.SGD(0.1, parameters=model.parameters())
+
+        @jit
+        def step(x):
+            model(x).square().mean().backward()
+            for param in model.parameters():
+                param.grad = param.grad.tanh() * 3
+            sgd.step()
+
+        for _ in range(4):
+            step(noise(4, 3))
+        return state_of(model)
+
+    compare(job).assert_whole()

@@ -393,3 +393,70 @@ def test_a_gradient_penalty_through_convolutions_and_norms(block):
         return state_of(critic)
 
     compare(job, tolerance=2e-3).assert_whole()
+
+
+@once
+def test_large_gradients_of_tied_weights_are_cleared_after_good_and_bad_steps():
+    def job(jit):
+        model = nn.LayerList([nn.Embedding(80, 64), nn.Linear(64, 64), nn.Linear(64, 64)])
+        clip = nn.ClipGradByGlobalNorm(0.5)
+        momentum = paddle.optimizer.Momentum(0.1, parameters=model.parameters(), grad_clip=clip)
+
+        @jit
+        def step(ids, labels):
+            hidden = model[2](model[1](model[0](ids)).tanh())
+            F.cross_entropy(hidden @ model[0].weight.T, labels).backward()
+            momentum.step()
+            momentum.clear_grad()
+
+        ids = paddle.to_tensor([3, 3, 70, 9])
+        batches = [paddle.to_tensor([0, 1, 2, last]) for last in (0, 1, 2, 99, 0)]
+        return [[attempt(step, ids, y), state_of(model, momentum)] for y in batches]
+
+    compare(job).assert_whole()
+
+
+@once
+def test_two_networks_take_turns_in_one_graph():
+    def job(jit):
+        maker, critic = network(2, 4, 3), network(3, 4, 1)
+        makers, critics = (
+            paddle.optimizer.SGD(0.1, parameters=m.parameters()) for m in (maker, critic)
+        )
+        makers.step(), critics.step()
+
+        @jit
+        def step(x):
+            fake = maker(paddle.randn([4, 2]))
+            critic.clear_gradients()
+            (F.softplus(-critic(x)) + F.softplus(critic(fake.detach()))).mean().backward()
+            critics.step()
+            maker.clear_gradients()
+            F.softplus(-critic(fake)).mean().backward()
+            makers.step()
+
+        for _ in range(4):
+            step(noise(4, 3))
+        return state_of(maker), state_of(critic)
+
+    compare(job).assert_whole()
+
+
+@once
+def test_a_backward_pass_after_an_update_sees_the_new_weights_as_in_eager_mode():
+    def job(jit):
+        model = network(3, 4, 1)
+        sgd = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+
+        @jit
+        def step(x):
+            y = model(x)
+            y.sum().backward(retain_graph=True)
+            sgd.step()
+            y.square().sum().backward()
+
+        for _ in range(3):
+            step(noise(4, 3))
+        return state_of(model), [param.inplace_version for param in model.parameters()]
+
+    assert any("changed between" in reason for reason in compare(job).breaks)

@@ -163,6 +163,8 @@ class _Cutter:
         is_whole = statement.facts.writes_first and not statement.name.endswith("__setitem__")
         if not (self.trains and is_whole) or statement.grad_enabled or statement.updates:
             return False
+        if training.is_update(statement):
+            return False
         # A tensor with a history would keep it for its new contents.
         return all(value.meta.stop_gradient or self._is_leaf(value) for value in statement.mutates)
 
@@ -279,7 +281,8 @@ class _Cutter:
             self.takers.add(self.awaited[statement])
         self.takers.discard(statement)
         if tapes.frees_its_tape(statement):
-            for value in self.uses.spent & self.defined.keys():
+            freed = self.uses.tapes[statement].statements
+            for value in {tensor(value) for each in freed for value in each.outputs}:
                 self.nodes[value] = ir.detach(self.nodes[value])
 
     def close(self, place: int) -> None:

@@ -111,10 +111,20 @@ def _clear_gradient(t: Tracer, owner: Value, to_zero: Value = TRUE, /) -> Outcom
     return NONE
 
 
-def _set_grad(t: Tracer, owner: Value, gradient: Value) -> Outcome:
-    if not (t.is_singleton(gradient, None) and _grad_can_be_none()):
-        raise unsupported("assigning a gradient")
-    return _clear_gradient(t, owner, Constant(False))
+def _set_grad(t: Tracer, owner: Value, given: Value) -> Outcome:
+    """Paddle copies into the tensor that is there."""
+    if t.is_singleton(given, None) and _grad_can_be_none():
+        return _clear_gradient(t, owner, Constant(False))
+    leaf = dense_tensor(t, owner)
+    slot, source = slot_of(t, leaf), dense_tensor(t, given)
+    is_leaf = leaf.source and slot.state is not leaves.DERIVED
+    if not (is_leaf and slot.gradient):
+        raise unsupported("assigning a first gradient")
+    if source is not slot.gradient:
+        t.recorder.update(
+            _MEMBERS["copy_"], slot.gradient, source, TRUE, name="paddle.Tensor.copy_"
+        )
+    return NONE
 
 
 @functools.cache
@@ -175,13 +185,9 @@ def _indivisibly(t: Tracer, function: Value, /, *args: Value) -> Outcome:
     return frame
 
 
-@handles(polyfills.after_graph)
-def _after_graph(t: Tracer, function: Value, /, *args: Value) -> Outcome:
-    real = t.real_of(function)
-    # An error from the real call would pass the program's handlers by.
-    if any(frame.is_users and frame.place.is_guarded for frame in t.frames):
-        raise refusal(real.__qualname__, "it is inside a `try` or `with`")
-    t.effects.append((real, *args))
+@handles(polyfills.attempt)
+def _attempt(t: Tracer, /, *args: Value) -> Outcome:
+    t.effects.append((polyfills.attempt, *args))
     t.must_end = True
     return NONE
 
@@ -224,7 +230,7 @@ def _schedule_step(original: Any, t: Tracer, /, *args: Value, **kwargs: Value) -
     """It only computes numbers, which would make each step's trace another one."""
     if kwargs:
         raise refusal(original.__qualname__, "it has keyword arguments")
-    return _after_graph(t, Constant(original), *args)
+    return t.inline(polyfills.after_graph, Constant(original), *args)
 
 
 for _step in methods(_classes(lr, lr.LRScheduler), "step"):

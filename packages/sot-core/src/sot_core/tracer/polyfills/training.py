@@ -23,7 +23,18 @@ def indivisibly(function: Callable[..., Any], *args: Any) -> Any:
 
 def after_graph(function: Callable[..., Any], *args: Any) -> None:
     """Has the call made for real once the graph has run. The next segment sees what it did."""
-    function(*args)
+    errors: list[Exception] = []
+    attempt(errors, function, *args)
+    if errors:
+        raise errors.pop()
+
+
+def attempt(errors: list[Exception], function: Callable[..., Any], *args: Any) -> None:
+    """A side effect. An error that it raised at once would pass the program's handlers by."""
+    try:
+        function(*args)
+    except Exception as error:
+        errors.append(error)
 
 
 def set_rate(tensor: Any, rate: float) -> None:
