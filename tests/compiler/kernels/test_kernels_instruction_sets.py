@@ -45,6 +45,6 @@ def test_a_product_and_the_operations_of_an_instruction_set_match_numpy(name):
 
 @pytest.mark.skipif(targets.machine() != "x86_64", reason="needs x86-64")
 def test_avx512_compiles_on_any_x86_processor():
-    routine = Routine("gemm/dot", ("float32",))
+    routine = Routine("gemm/quantized", ("int8",))
     compiler = find_compiler("", targets.named("x86-64-v4"))
     assert compiler.compile(routine.source, routine.flags).startswith(b"\x7fELF")

@@ -186,7 +186,6 @@ typedef struct {
     float scale;
     int causal;            /* In place of a mask: SOT_FUTURE is added for the keys after a query. */
     int evens_masked_rows; /* Whether this Paddle's softmax is the vectorised one. */
-    int (*dot)(const void *product); /* dot.c, if the queries are too few to repay packing k. */
 } sot_attention;
 
 #endif

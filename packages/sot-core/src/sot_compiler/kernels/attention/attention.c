@@ -6,7 +6,7 @@
  * So a row that is masked with -inf throughout gets equal weights if the keys come in eights.
  * A row whose first score is NaN is NaN throughout before that.
  */
-#include "real.h"
+#include "attention/decoding.h"
 #include "vmath.h"
 
 #ifdef SOT_BACKWARD
@@ -19,6 +19,15 @@ enum { KEY_BLOCK = 256, PADDLE_GROUP = 8 };
 
 SOT_INLINE float *row_of(const sot_heads *x, int64_t batch, int64_t head, int64_t row) {
     return x->data + batch * x->batch + head * x->head + row * x->row;
+}
+
+/* Too few to repay packing the keys. */
+SOT_INLINE int has_few_queries(const sot_attention *a) {
+#ifdef SOT_BACKWARD
+    return 0;
+#else
+    return a->queries <= 4;
+#endif
 }
 
 SOT_INLINE sot_matrix rows_of(const float *data, int64_t row) {
@@ -118,7 +127,7 @@ static float bound_scores(block *b) {
 static int64_t count_visible_keys(block *b) {
     const sot_attention *a = b->a;
     /* For a few queries, the bound would cost as much as the keys that it saves. */
-    if (a->keys <= 2 * VF || a->dot) return a->keys;
+    if (a->keys <= 2 * VF || has_few_queries(a)) return a->keys;
     if (a->causal) {
         const int64_t visible = round_up(b->first_query + b->queries, VF);
         return visible < a->keys && bound_scores(b) < FLOOR - SOT_FUTURE / 2 ? visible : a->keys;
@@ -148,9 +157,11 @@ static int64_t count_visible_keys(block *b) {
 static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int64_t keys) {
     const sot_attention *a = b->a;
     const int64_t depth = a->depth;
-    if (a->dot) {
-        sot_matrix k = {row_of(&a->k, b->batch, b->key_head, first_key), 1, a->k.row, NULL, NULL};
-        a->dot(&(sot_product){b->queries, keys, depth, q, k, rows_of(b->scores, b->scores_row)});
+    if (has_few_queries(a)) {
+        const float *k = row_of(&a->k, b->batch, b->key_head, first_key);
+        for (int64_t i = 0; i < b->queries; i++)
+            score_keys(b->scores + i * b->scores_row, (float *)q.data + i * q.row, k, a->k.row,
+                       keys, depth);
         return;
     }
     multiply(rows_of(b->scores, b->scores_row), q,
@@ -183,8 +194,9 @@ SOT_INLINE score_row score_row_of(const block *b, int64_t i, int64_t first_key, 
 /* Zero in place of what is not kept, from key j on. */
 SOT_INLINE vf kept(const score_row *r, int64_t j, vf x) {
     if (!r->keep) return x;
-    const vf keep = j < r->plain ? load(r->keep + r->first_key + j)
-                                 : load_keys(r->block, &r->block->a->keep, r->keep, r->first_key + j);
+    const int64_t key = r->first_key + j;
+    const vf keep =
+        j < r->plain ? load(r->keep + key) : load_keys(r->block, &r->block->a->keep, r->keep, key);
     return (vf)((vi)x & (keep != 0));
 }
 
@@ -248,6 +260,17 @@ SOT_INLINE vf weigh(float *scores, int64_t keys, int64_t first_ungrouped, float 
     return sum + weight;
 }
 
+static void multiply_values(const block *b, float *out, sot_matrix values, int64_t first_key,
+                            int64_t keys) {
+    const sot_attention *a = b->a;
+    if (!has_few_queries(a))
+        return multiply(rows_of(out, a->out.row), rows_of(b->scores, b->scores_row), values, 0,
+                        b->queries, a->value_depth, keys, first_key > 0);
+    for (int64_t i = 0; i < b->queries; i++)
+        mix_values(out + i * a->out.row, b->scores + i * b->scores_row, values.data, values.row,
+                   keys, a->value_depth, first_key > 0);
+}
+
 static void attend(block *b, sot_matrix values) {
     const sot_attention *a = b->a;
     const sot_matrix q = rows_of(row_of(&a->q, b->batch, b->head, b->first_query), a->q.row);
@@ -281,8 +304,7 @@ again:
             }
             sums[i] += weigh(b->scores + i * b->scores_row, keys, first_ungrouped, largest[i]);
         }
-        multiply(rows_of(out, a->out.row), rows_of(b->scores, b->scores_row),
-                 rows_from(values, first), 0, b->queries, a->value_depth, keys, first > 0);
+        multiply_values(b, out, rows_from(values, first), first, keys);
     }
     for (int64_t i = 0; i < b->queries; i++) {
         if (!visible) {
@@ -301,7 +323,7 @@ static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
     const sot_attention *a = b->a;
     const int64_t group = a->heads / a->key_heads, blocks = ceil_div(a->queries, QUERY_BLOCK);
     sot_matrix values = rows_of(row_of(&a->v, b->batch, b->key_head, 0), a->v.row);
-    if (group * a->queries > 2 * TILE_ROWS)
+    if (group * a->queries > 2 * TILE_ROWS && !has_few_queries(a))
         values = pack_rows(workspace, values.data, values.row, a->keys, a->value_depth);
     /* Parts take turns, because under a causal mask the later queries cost more. */
     for (int64_t index = part; index < group * blocks; index += parts) {
@@ -416,7 +438,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
                    .transposed_keys = workspace + QUERY_BLOCK * scores_row,
                    .key_bound = -1};
         float *rest = b.transposed_keys;
-        if (!a->dot)
+        if (!has_few_queries(a))
             rest = pack_transposed(rest, row_of(&a->k, b.batch, b.key_head, 0), a->k.row, a->keys,
                                    a->depth);
         run_task(&b, rest, task % j->parts, j->parts);

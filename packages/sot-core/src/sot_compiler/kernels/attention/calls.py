@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sot_compiler.kernels.calls import Code, Operand, call, product, typed
-from sot_compiler.kernels.gemm.calls import FEW_LINES, at_most, broadcast_strides
-
-_FEW_QUERIES = 4
+from sot_compiler.kernels.gemm.calls import broadcast_strides
 
 
 class Scores(NamedTuple):
@@ -26,17 +24,14 @@ class Scores(NamedTuple):
 def attention(out: Operand, stats: str, scores: Scores, v: Operand) -> Code:
     """``out = softmax(scores) @ v``. ``stats`` gets two floats for each query, for the gradient."""
     by_query = {"out": out, "q": scores.q, "mask": scores.mask, "keep": scores.keep}
-    (_, heads, queries, depth), (_, key_heads, keys, _) = scores.q.shape, scores.k.shape
+    (_, heads, queries, _), key_heads = scores.q.shape, scores.k.shape[1]
     is_grouped = isinstance(heads, int) and isinstance(key_heads, int) and heads > key_heads
     if queries == 1 and is_grouped and not scores.causal:  # Then each key is read only once.
-        queries = int(heads) // int(key_heads)
-        by_query = {name: x and _heads_as_rows(x, queries) for name, x in by_query.items()}
+        group = int(heads) // int(key_heads)
+        by_query = {name: x and _heads_as_rows(x, group) for name, x in by_query.items()}
     routine = typed("attention/attention", "float32", typed("gemm/tile", "float32"))
-    fields = _fields({**by_query, "k": scores.k, "v": v}, stats, scores)
-    if not at_most(queries, _FEW_QUERIES) or at_most(keys, FEW_LINES) or at_most(depth, 15):
-        return call(routine, "sot_attention", fields)
-    dot = typed("gemm/dot", "float32")
-    return call(routine, "sot_attention", fields | {"dot": dot.name}, dot)
+    operands = {**by_query, "k": scores.k, "v": v}
+    return call(routine, "sot_attention", _fields(operands, stats, scores))
 
 
 def attention_grad(

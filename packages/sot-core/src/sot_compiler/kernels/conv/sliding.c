@@ -83,7 +83,8 @@ static void convolve_rows(void *context, int64_t begin, int64_t end) {
                   min(SIZE, c->h.in - top) - skipped, .pixels = pixels};
         for (int64_t first = 0; first < width; first += pixels) {
             /* The last tile overlaps the one before it. */
-            const int64_t column = min(first, width - pixels), left = column * STRIDE - c->w.padding;
+            const int64_t column = min(first, width - pixels);
+            const int64_t left = column * STRIDE - c->w.padding;
             t.x = x + (top + skipped) * c->x_stride.row + left * c->x_stride.column;
             t.begin = -left, t.end = c->w.in - left;
             t.offset = (row * width + column) * c->in_channels;

@@ -41,7 +41,8 @@ SOT_INLINE real *channel_in(planes p, int64_t tile, int64_t channel, const int64
     return p.data + channel / width * p.group + tile * p.tile + channel % width;
 }
 
-SOT_INLINE planes allocate_planes(enum sot_slot slot, int64_t tiles, int64_t channels, int64_t width) {
+SOT_INLINE planes allocate_planes(enum sot_slot slot, int64_t tiles, int64_t channels,
+                                  int64_t width) {
     const int64_t plane = plane_size(tiles * width);
     return (planes){scratch(slot, ceil_div(channels, width) * PLANES * plane), PLANES * plane,
                     plane, width};

@@ -21,7 +21,7 @@ from sot_compiler.kernels.calls import (
 
 _BATCH_RANK = 3  # SOT_BATCH_RANK
 # Dot products beat transposing b if the rows or columns are few, and the sums long beside them.
-FEW_LINES = 16
+_FEW_LINES = 16
 _TERMS_PER_LINE = 8
 # Below these, a product needs neither blocks nor threads, and their code need not be built.
 _SMALL_BYTES = 256 << 10
@@ -68,8 +68,8 @@ def matmul(
 
     by_dots = a.strides[-1] == 1 and b_row == 1 and _suits_dot_products(m, n, k, b_column)
     inner = typed("gemm/dot" if by_dots else "gemm/tile", dtype)
-    is_small = at_most(product(k, b_column if by_dots else b_row, ITEM_SIZES[dtype]), _SMALL_BYTES)
-    is_small &= at_most(product(m, n, k), _SMALL_MULTIPLICATIONS)
+    is_small = _at_most(product(k, b_column if by_dots else b_row, ITEM_SIZES[dtype]), _SMALL_BYTES)
+    is_small &= _at_most(product(m, n, k), _SMALL_MULTIPLICATIONS)
     in_place = by_dots or (is_small and b_column == 1)
     if is_small and in_place and not batch:
         return call(inner, "sot_product", arguments)
@@ -84,12 +84,12 @@ def broadcast_strides(operand: Operand) -> list[Size]:
     return [0 if size == 1 else stride for size, stride in zip(operand.shape, operand.strides)]
 
 
-def at_most(size: Size, limit: int) -> bool:
+def _at_most(size: Size, limit: int) -> bool:
     return isinstance(size, int) and size <= limit
 
 
 def _suits_dot_products(m: Size, n: Size, k: Size, b_column: Size) -> bool:
     if b_column == 1 and n != 1:
         return False
-    most = min(k // _TERMS_PER_LINE, FEW_LINES) if isinstance(k, int) else FEW_LINES // 4
-    return at_most(m, most) or at_most(n, most // 2)
+    most = min(k // _TERMS_PER_LINE, _FEW_LINES) if isinstance(k, int) else _FEW_LINES // 4
+    return _at_most(m, most) or _at_most(n, most // 2)

@@ -13,6 +13,7 @@ enum {
     STREAMED_DEPTH = 32, /* The long rows of an unpacked b that are fetched side by side. */
     STREAMS = 8,
     LONG_ROW = 512,
+    FETCHED_WIDTH = 768,
     SMALL_BYTES = 32 << 10,
 };
 
@@ -122,6 +123,12 @@ static blocking choose_blocking(const sot_product *p) {
         if (p->b.column == 1 && p->n > 4 * PANEL)
             plan.depth = even_piece(p->k, MAX_DEPTH / 4, LANES);
         plan.width = even_piece(p->n, budget / 3 / plan.depth, PANEL);
+    }
+    /* A b that is read in place and comes from afar is taken in shallow blocks, fetched ahead. */
+    if (!plan.packs_b && !transposed_a && p->m <= FEW_ROWS && p->n >= 8 * PANEL &&
+        p->k * p->n > 2 * budget) {
+        plan.fetches_b = 1, plan.width = even_piece(p->n, FETCHED_WIDTH, PANEL);
+        plan.depth = even_piece(p->k, STREAMED_DEPTH * FETCHED_WIDTH / plan.width, SOT_FETCH_STEPS);
     }
     if (!plan.packs_a) plan.band = p->m;
     return plan;

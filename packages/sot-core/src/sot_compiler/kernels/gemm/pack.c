@@ -54,7 +54,8 @@ static grid best_grid(const vf *x, int rows) {
         best.scale = vf_select(is_better, g.scale, best.scale);
         best.offset = vf_select(is_better, g.offset, best.offset);
         const float count = rows;
-        g.scale = to_bfloat16((count * products - codes * values) / (count * squares - codes * codes));
+        const vf spread = count * squares - codes * codes;
+        g.scale = to_bfloat16((count * products - codes * values) / spread);
         g.offset = to_bfloat16((values - g.scale * codes) / count);
     }
     return best;

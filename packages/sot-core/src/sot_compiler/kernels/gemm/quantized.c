@@ -122,7 +122,8 @@ DEFINE_TILES(several_narrow_rows, ROWS, 1, 0)
 DEFINE_TILES(one_row, 1, WIDE, 0)
 
 static void multiply_block(const sot_product *p, region block) {
-    const int64_t tiles = ceil_div(block.bottom - block.top, ROWS) * (block.right - block.left) / PANEL;
+    const int64_t strips = ceil_div(block.bottom - block.top, ROWS);
+    const int64_t tiles = strips * (block.right - block.left) / PANEL;
     fetcher ahead = next_block(p, block, tiles * ceil_div(p->k, BLOCK) * FETCHES);
     const __auto_type several =
         SOT_MAY_HAVE_EXTENSION && has_extension ? several_rows_extended : several_rows;
