@@ -147,3 +147,13 @@ def test_a_saved_model_can_be_frozen(saved):
     fast.set_state_dict({key: each * 1.5 for key, each in loaded.state_dict().items()})
     assert_same(fast(x), loaded(x))
     assert sot_core.stats().native_ops > 20 and not sot_core.stats().demotions
+
+
+@pytest.mark.once
+def test_its_weights_can_be_narrow(saved):
+    loaded, x = (
+        saved(nn.Sequential(nn.Linear(128, 64), nn.Tanh()), [None, 128]),
+        paddle.randn([2, 128]),
+    )
+    error = sot_core.symbolic_translate(loaded, freeze=True, weights="int8")(x) - loaded(x)
+    assert 1e-5 < error.abs().max() < 0.1

@@ -64,9 +64,10 @@ class Writer:
                 self._block(block)
                 for name, value in zip(results, outputs):
                     self._line(f"{name} = C.assign({self._tensor(value)})")
-            for name, is_leaf in zip(results, leaves):
-                if is_leaf:
-                    self._line(f"{name}.stop_gradient = False")
+                # Still under no_grad, so that the call counts as one that needs no gradient.
+                for name, is_leaf in zip(results, leaves):
+                    if is_leaf:
+                        self._line(f"{name}.stop_gradient = False")
             self._line(f"return {results[0] if len(results) == 1 else _listed(results)}")
 
     def _line(self, text: str) -> None:
