@@ -31,6 +31,19 @@ PACKAGES = {
 TEST_TOOLS = ["pytest", "hypothesis", "pexpect", "coverage", "tqdm"]
 GPT2_TOOLS = ["huggingface_hub", "safetensors", "tokenizers>=1"]
 NATIVE_TESTS = ["tests/compiler", "tests/core/backends"]
+QUICK_SLICE = [
+    "tests/compiler/runtime",
+    "tests/core/backends/test_recurrent_layers.py",
+    "tests/core/backends/test_native_graphs.py::TestCalls",
+    "tests/core/backends/test_freezing.py",
+]
+OTHER_BUILDS = {
+    "avx2": {"SOT_TARGET": "x86-64-v3"},
+    "portable": {"SOT_TARGET": "x86-64"},
+    "clang": {"CC": "clang"},
+}
+OTHER_PADDLES = ["3.1.1", "3.2.2"]
+SANITIZERS = "-g -fsanitize=address,undefined -fno-sanitize-recover=undefined"
 RUFF, MYPY = "ruff==0.17.8", "mypy==2.5.0"
 
 
@@ -60,7 +73,9 @@ class Environment:
 
     prepared: ClassVar[set[Path]] = set()
 
-    def __init__(self, session: nox.Session, mode: str = "pir", name: str = "") -> None:
+    def __init__(
+        self, session: nox.Session, mode: str = "pir", name: str = "", paddle: str = ""
+    ) -> None:
         self.session = session
         self.folder = ROOT / ".nox" / "shared" / f"{name or mode}-{session.python}"
         self.python = self.folder / "bin" / "python"
@@ -77,7 +92,9 @@ class Environment:
                 uv(session, "venv", "--clear", "--python", base_python(session), self.folder)
             editables = [f"--editable=packages/sot-{package}" for package in PACKAGES]
             # Reinstalling rebuilds the C extensions.
-            self.install("--reinstall-package=sot-core", PADDLES[mode], *editables, *TEST_TOOLS)
+            self.install(
+                "--reinstall-package=sot-core", paddle or PADDLES[mode], *editables, *TEST_TOOLS
+            )
             if self.is_main and not name:
                 self.install(PADDLES[mode], *editables, *GPT2_TOOLS, "sot-export[onnx]")
 
@@ -116,10 +133,37 @@ def slow(session: nox.Session) -> None:
 
 
 @nox.session(python=MAIN_PYTHON)
-@nox.parametrize("compiler", ["gcc -march=x86-64-v3", "clang"], ids=["avx2", "clang"])
-def compilers(session: nox.Session, compiler: str) -> None:
+@nox.parametrize("build", list(OTHER_BUILDS))
+def compilers(session: nox.Session, build: str) -> None:
     """The native backend's tests, for a narrower processor or with another compiler."""
-    Environment(session).test("slow or not slow", *NATIVE_TESTS, CC=compiler)
+    Environment(session).test("slow or not slow", *NATIVE_TESTS, **OTHER_BUILDS[build])
+
+
+@nox.session(python=MAIN_PYTHON)
+def slices(session: nox.Session) -> None:
+    """A few of those tests with clang, in portable C, and with sanitized kernels and loops."""
+    environment = Environment(session, name="slices")
+    for variables in (
+        OTHER_BUILDS["clang"],
+        OTHER_BUILDS["portable"],
+        sanitized(environment.folder),
+    ):
+        environment.test("not slow", "--capture=sys", *QUICK_SLICE, **variables)
+
+
+@nox.session(python=MAIN_PYTHON)
+@nox.parametrize("release", OTHER_PADDLES)
+def paddles(session: nox.Session, release: str) -> None:
+    """The operators, backends and whole jobs on the releases between the two that CI has."""
+    environment = Environment(session, name=f"paddle-{release}", paddle=f"paddlepaddle=={release}")
+    environment.test("not slow", *(f"tests/core/{each}" for each in ("ops", "backends", "jobs")))
+
+
+@nox.session(python=MAIN_PYTHON)
+@nox.parametrize("mode", list(PADDLES))
+def sweep(session: nox.Session, mode: str) -> None:
+    """Each of Paddle's public operators and Layers, translated, in a process of its own."""
+    Environment(session, mode).run("tests/suites/sweep.py", *session.posargs)
 
 
 @nox.session(python=MAIN_PYTHON)
@@ -163,29 +207,34 @@ def build(session: nox.Session) -> None:
             session.run(python, "-I", job, package, env=env, external=True)
 
 
-@nox.session(python=PYTHONS)
-def sanitize(session: nox.Session) -> None:
-    """The tests of the C extensions and the kernels, under AddressSanitizer and UBSan."""
-    flags = "-g -fsanitize=address,undefined -fno-sanitize-recover=undefined"
-    # Not editable, which would leave instrumented extensions in the checkout.
-    packages = ["--no-cache", "--no-deps", "packages/sot-core", "packages/sot-guards"]
-    session.install(PADDLES["pir"], "setuptools", *TEST_TOOLS)
-    session.install(*packages, env={"CC": "gcc", "CFLAGS": f"{flags} -DNDEBUG", "LDFLAGS": flags})
+def sanitized(environment: Path) -> dict[str, str]:
+    """The variables under which that environment builds and loads instrumented code."""
     # ASan can only intercept C++ exceptions if their library is loaded when it starts.
     libraries = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    env = {
+    return {
+        "CC": f"gcc {SANITIZERS}",
         "LD_PRELOAD": " ".join(libraries),
         "PYTHONMALLOC": "malloc",
         # CPython and Paddle do not free everything at exit; test_hook.py looks for our own leaks.
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
+        # ASan intercepts dlopen, after which Paddle no longer finds its own MKL.
+        "LD_LIBRARY_PATH": str(next(environment.glob("lib/*/site-packages/paddle/libs"))),
     }
-    env["CC"] = f"gcc {flags}"
-    # ASan intercepts dlopen, after which Paddle no longer finds its own MKL.
-    site_packages = f"{session.virtualenv.location}/lib/python{session.python}/site-packages"
-    env["LD_LIBRARY_PATH"] = f"{site_packages}/paddle/libs"
+
+
+@nox.session(python=PYTHONS)
+def sanitize(session: nox.Session) -> None:
+    """The tests of the C extensions and the kernels, under AddressSanitizer and UBSan."""
+    # Not editable, which would leave instrumented extensions in the checkout.
+    packages = ["--no-cache", "--no-deps", "packages/sot-core", "packages/sot-guards"]
+    session.install(PADDLES["pir"], "setuptools", *TEST_TOOLS)
+    session.install(
+        *packages, env={"CC": "gcc", "CFLAGS": f"{SANITIZERS} -DNDEBUG", "LDFLAGS": SANITIZERS}
+    )
+    env = sanitized(Path(session.virtualenv.location))
     targets = ["tests/core/runtime", "tests/core/bytecode/test_resume.py"]
     targets = session.posargs or targets + NATIVE_TESTS * (session.python == MAIN_PYTHON)
     session.run("python", "-m", "pytest", "-q", "--capture=sys", *targets, env=env)

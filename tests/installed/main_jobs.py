@@ -43,6 +43,7 @@ def export():
     model, x = network()
     (path,) = sot_export.export(model, (x,), directory="exported")
     subprocess.run([sys.executable, path], check=True)
+    assert (sot_export.save_native(model, (x,), "bundle") / "model.so").exists()
 
 
 def psdb():

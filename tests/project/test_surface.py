@@ -9,9 +9,11 @@ import os
 import re
 from pathlib import Path
 
+import paddle
 import pytest
 
 import sot_core
+from sot_compiler import compiler, ir
 from sot_core import settings
 from sot_core.tracer import budgets
 
@@ -26,7 +28,8 @@ LAYERS = """settings options reasons errors signals events plugins launching byt
 ANYONE_MAY_USE = ("sot_core.runtime._hook",)
 NEEDS = {
     "sot_guards": set(),
-    "sot_core": {"sot_guards"},
+    "sot_compiler": set(),
+    "sot_core": {"sot_compiler", "sot_guards"},
     "sot_export": {"sot_core"},
     "sot_psdb": {"sot_core"},
 }
@@ -87,9 +90,11 @@ def test_packages_import_only_the_public_names_of_what_they_need(package):
     for file, name in imports(package):
         owner, _, rest = name.partition(".")
         assert not name.startswith("paddle.jit.sot"), file
-        assert owner != "paddle" or package != "sot_guards", file
+        assert owner != "paddle" or package not in ("sot_compiler", "sot_guards"), file
         if owner in NEEDS and owner != package:
             assert owner in NEEDS[package], (file, name)
+            if owner == "sot_compiler":  # It is part of sot-core.
+                continue
             public = importlib.import_module(owner).__all__
             assert not rest or rest.partition(".")[0] in public, (file, name)
 
@@ -103,6 +108,20 @@ def test_layers_import_only_upward():
         if order.index(name.split(".")[1]) > order.index(Path(file.parts[0]).stem)
     ]
     assert wrong == []
+
+
+def test_the_architecture_page_has_the_real_printouts(fresh_translator, monkeypatch, tmp_path):
+    monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
+    page, heard, namespace = (ROOT / "docs" / "architecture.md").read_text(), [], {}
+    optimize = compiler.optimize
+    monkeypatch.setattr(compiler, "optimize", lambda f, *a: heard.append(f) or optimize(f, *a))
+    exec(compile(re.search(r"```python\n(.*?)```", page, re.S)[1], "energy.py", "exec"), namespace)
+    with sot_core.listen(heard.append):
+        energy = sot_core.symbolic_translate(namespace["energy"], wait=True)
+        energy(paddle.rand([8, 16]), paddle.rand([16, 32]))
+    *_, function, compiled = heard
+    assert str(compiled.graph) in page and ir.show(function) in page
+    assert all(name in page for name in re.findall(r"STEP\(\w+\)", compiled.source))
 
 
 def test_the_reference_has_every_name_and_setting():
@@ -120,11 +139,15 @@ def test_the_page_on_breaks_has_every_budget():
     assert [limit for limit in limits if not re.search(rf" {limit:,}\b(?!,\d)", page)] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guards.md", "docs/reference.md"])
-def test_examples_run(page, fresh_translator):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guards.md", "docs/reference.md", "docs/deployment.md"]
+)
+def test_examples_run(page, fresh_translator, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     for example in examples:
-        exec(example, {"__name__": "example"})
+        exec(example, namespace)
     assert sot_core.stats().ops
 
 

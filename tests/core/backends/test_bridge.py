@@ -196,6 +196,7 @@ def test_storage_outlives_a_swap_in_the_middle_of_a_call(run_script):
         for rows in (3, 4):
             fast(paddle.ones([rows, 512]), late)
         x = paddle.ones([1024, 512])
+        fast(x, late)
         signal.signal(signal.SIGPROF, swap)
         signal.setitimer(signal.ITIMER_PROF, 0.02)
         np.testing.assert_allclose(fast(x, late)[0], 512, rtol=1e-4)
