@@ -10,31 +10,44 @@ enum {
     ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL,
     IS_TRUE, IS, IS_NOT, IS_OBJECT, HAS_TYPE, EQUALS, LACKS, IDENTICAL,
 };
-enum { REGISTERS_ON_STACK = 256, LOOK_AHEAD = 12, CACHE_LINE = 64, TABLE_LINES = 4 };
+enum { REGISTERS_ON_STACK = 256, LOOK_AHEAD = 32 };
 
 typedef struct {
     int kind, first, second, count; /* A call's `count` arguments begin at `operands[second]`. */
 } Step;
 
-/* Where a register's value lay in the last run. A model's own work pushes all of it out of the
- * processor's caches, and each load needs the one before, so only this lets the misses overlap.
- * These addresses are never read through, and a prefetch of a stale one is harmless. */
+/* What a step found in the last run. A model's own work pushes its Python objects out of the
+ * processor's caches, and each load needs the one before. So the result is prefetched, which is
+ * harmless if it has gone. It is used only while the dict that held it is unchanged. */
 typedef struct {
-    const char *object, *table;
-} Footprint;
+    PyObject *result;
+    uint64_t version;
+} Memo;
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *steps, *operands, *constants;
     int registers, outputs; /* The outputs are the last of the operands. */
-    Footprint *footprints;  /* One for each register, in a long program. */
+    Memo *memos;            /* One for each step. */
 } Evaluator;
 
 #define VALUE(index) ((index) < 0 ? PyTuple_GET_ITEM(self->constants, ~(index)) : registers[index])
 
 static int is_plain_dict(PyObject *object) {
     return PyDict_CheckExact(object) || PyODict_CheckExact(object);
+}
+
+/* It is new after each change to any dict. 0 if the step's answer may change without it. */
+static inline uint64_t version_of(const Step *step, PyObject *container) {
+#if PY_VERSION_HEX < 0x030D0000 /* From 3.13, setting an attribute leaves it as it is. */
+    _Py_COMP_DIAG_PUSH
+    _Py_COMP_DIAG_IGNORE_DEPR_DECLS
+    if (step->second < 0 && is_plain_dict(container))
+        return ((PyDictObject *)container)->ma_version_tag;
+    _Py_COMP_DIAG_POP
+#endif
+    return 0;
 }
 
 static PyObject *referent(PyObject *reference) {
@@ -114,15 +127,6 @@ static int identical(PyObject *left, PyObject *right, PyObject *compare) {
     return found;
 }
 
-static inline void follow(Footprint *here, PyObject *value) {
-    const Footprint *ahead = here + LOOK_AHEAD;
-    __builtin_prefetch(ahead->object, 1);
-    for (int line = 0; ahead->table && line < TABLE_LINES; line++)
-        __builtin_prefetch(ahead->table + line * CACHE_LINE);
-    here->object = (const char *)value;
-    here->table = PyDict_Check(value) ? (const char *)((PyDictObject *)value)->ma_keys : NULL;
-}
-
 static PyObject *outputs(Evaluator *self, PyObject **registers) {
     const char *end = PyBytes_AS_STRING(self->operands) + PyBytes_GET_SIZE(self->operands);
     const int *operands = (const int *)end - self->outputs;
@@ -146,15 +150,22 @@ static PyObject *run(PyObject *callable, PyObject *const *args, size_t count, Py
     const Step *step = (const Step *)PyBytes_AS_STRING(self->steps);
     const Step *end = step + PyBytes_GET_SIZE(self->steps) / sizeof(Step);
     int loaded = 0;
-    for (; step < end; step++) {
-        if (step->kind == IDENTICAL) {
+    for (Memo *memo = self->memos; step < end; step++, memo++) {
+        __builtin_prefetch(memo[LOOK_AHEAD].result, 1);
+        int looks_up = step->kind == ITEM || step->kind == LACKS;
+        uint64_t version = looks_up ? version_of(step, VALUE(step->first)) : 0;
+        if (version && version == memo->version) {
+            if (step->kind == LACKS) continue;
+            Py_INCREF(memo->result);
+            registers[loaded++] = memo->result;
+        } else if (step->kind == IDENTICAL) {
             if (identical(VALUE(step->first), VALUE(step->second), VALUE(step->count)) <= 0) break;
         } else if (step->kind >= IS_TRUE) {
             if (test(step->kind, VALUE(step->first), VALUE(step->second)) <= 0) break;
+            if (version) memo->version = version;
         } else {
             if (!(registers[loaded] = load(self, step, registers, args[0]))) break;
-            if (self->footprints) follow(self->footprints + loaded, registers[loaded]);
-            loaded++;
+            *memo = (Memo){registers[loaded++], version};
         }
     }
     PyObject *result = step == end ? outputs(self, registers) : NULL;
@@ -176,8 +187,11 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     self->vectorcall = run;
     self->steps = steps, self->operands = operands, self->constants = constants;
     self->registers = registers, self->outputs = outputs;
-    if (registers > REGISTERS_ON_STACK)
-        self->footprints = PyMem_Calloc(registers + LOOK_AHEAD, sizeof(Footprint));
+    self->memos = PyMem_Calloc(PyBytes_GET_SIZE(steps) / sizeof(Step) + LOOK_AHEAD, sizeof(Memo));
+    if (!self->memos) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
+    }
     return (PyObject *)self;
 }
 
@@ -188,7 +202,7 @@ static int traverse(Evaluator *self, visitproc visit, void *arg) {
 
 static void destroy(Evaluator *self) {
     PyObject_GC_UnTrack(self);
-    PyMem_Free(self->footprints);
+    PyMem_Free(self->memos);
     Py_XDECREF(self->steps);
     Py_XDECREF(self->operands);
     Py_XDECREF(self->constants);
