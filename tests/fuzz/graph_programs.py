@@ -141,7 +141,8 @@ def _huge(array, random):
 
 # Eager is no reference for these. A float that is out of range has no integer, the gradient of
 # pooling writes out of bounds for a window without a maximum, and padding is multiplied by weights.
-_NEEDS_FINITE = r'astype\("int|max_pool|conv|sort'
+# Its root of infinity depends on the element's place in the tensor.
+_NEEDS_FINITE = r'astype\("int|max_pool|conv|sort|sqrt|\*\*|normalize'
 # Paddle's vector code for softmax drops NaN, depending on its place in the row.
 _NEEDS_NUMBERS = rf"{_NEEDS_FINITE}|F\.softmax|cross_entropy|attention"
 # These turn the rounding of a huge operand into any result at all.

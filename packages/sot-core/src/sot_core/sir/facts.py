@@ -88,7 +88,7 @@ TABLE = {
         segment_pool viterbi_decode ctc_align beam_search beam_search_decode reindex_graph
         reindex_heter_graph graph_reindex sample_neighbors weighted_sample_neighbors
         graph_sample_neighbors graph_khop_sampler tdm_sampler decode_jpeg sequence_expand
-        repeat_interleave_with_tensor_index index_elementwise_get""",
+        repeat_interleave_with_tensor_index index_elementwise_get sequence_mask""",
     "integers_are_data": f"""{_ARITHMETIC} ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack
         roi_align roi_pool psroi_pool yolo_box yolo_loss accuracy gather index_select index_fill
         take isin kron inner multiplex bucketize bitwise_left_shift bitwise_right_shift ldexp
@@ -99,7 +99,8 @@ TABLE = {
         adaptive_log_softmax_with_loss softmax_with_cross_entropy npair_loss edit_distance
         send_uv nll_loss put_along_axis take_along_axis index_add index_put embedding""",
     "takes_any_number": f"""{_ARITHMETIC} scale full full_like new_full fill to_tensor clip clamp
-        arange linspace slice strided_slice narrow roll tril triu pad leaky_relu nan_to_num""",
+        arange linspace slice strided_slice narrow roll tril triu pad leaky_relu nan_to_num
+        reshape view expand broadcast_to zeros ones""",
 }
 """For each field of ``Facts``, the operators of which it holds."""
 

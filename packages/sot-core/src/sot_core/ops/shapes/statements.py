@@ -95,7 +95,9 @@ def _real(call: Statement, contents: Contents) -> list[Any]:
     tensors = contents.real(distinct_inputs(call))
     if tensors is None:
         message = f"{call.name} can only be tried on its real operands, which are not at hand"
-        raise BreakGraphError(InferMetaBreak(message))
+        reason = InferMetaBreak(message)
+        reason.hint = "They come from a backward pass, or from a function under allow_in_graph."
+        raise BreakGraphError(reason)
     return tensors
 
 
