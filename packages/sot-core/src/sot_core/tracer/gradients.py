@@ -176,8 +176,10 @@ def _tape(
     if devices.is_autocast_on() or hooks.are_set or t.is_singleton(has_final_hooks, True):
         raise refusal(what, "auto_cast or hooks are in force")
     for root, seed in zip(roots, seeds):
-        if root.node.meta.stop_gradient or (seed and not looks_alike(root.node, seed.node)):
-            raise refusal(what, "a root needs no gradient, or does not fit its seed")
+        if root.node.meta.stop_gradient:
+            raise refusal(what, "it starts from a tensor that needs no gradient")
+        if seed and not looks_alike(root.node, seed.node):
+            raise refusal(what, "a gradient that it is given has another shape or dtype")
     try:
         tape = tapes.tape_of([root.node for root in roots], recorder.statements, recorder.aliases)
     except tapes.Tangled as cause:

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from sot_compiler.ir import require
 from sot_compiler.ir.symbols import MIN_SIZE, Expr, Size, Symbol, estimate, specialize, symbols_in
 from sot_core.errors import BreakGraphError
 from sot_core.ops import Unlowerable
@@ -193,6 +194,8 @@ class Recorder:
         name = name or f"{function.__module__}.{function.__name__}"
         self.reads_modes = True
         try:
+            # Then any operator may raise, and a redo would repeat the updates before it.
+            require(not devices.nan_check.value, "FLAGS_check_nan_inf is set")
             statement = infer_update(name, function, self.to_arguments(args, {}, tensors)[0])
         except Unlowerable as cause:
             reason = UnsupportedPaddleAPIBreak(f"{name} runs only eagerly: {cause}")
