@@ -315,3 +315,22 @@ def test_an_output_that_gets_no_gradient_adds_nothing_to_eagers_time():
     for _ in range(3):
         explained(x)
     assert (passes, x.grad.tolist()) == ([], [6, 6])
+
+
+@pytest.mark.once
+def test_the_profile_ties_each_compiled_step_to_its_line(tmp_path):
+    def block(x, total):
+        y = x @ x
+        total.add_(paddle.nn.functional.softmax(y))
+
+    total = paddle.zeros([64, 64])
+    report = psdb.explain(block)(paddle.ones([64, 64]), total)
+    assert total.sum().item() == pytest.approx(64)
+    [graph], first = report.graphs, block.__code__.co_firstlineno
+    [product] = [step for step in graph.steps if step.flops]
+    assert (product.lineno, product.flops) == (first + 1, 2 * 64**3)
+    assert product.peak_share > 0
+    assert {step.lineno for step in graph.steps} == {first + 1, first + 2}
+    assert "of the processor's peak" in str(report)
+    report.save_html(tmp_path / "report.html")
+    assert psdb.load_report(tmp_path / "report.html").graphs[0].steps == graph.steps

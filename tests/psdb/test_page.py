@@ -38,6 +38,8 @@ const seen = {
   comment: line(8).innerText,
   isBeside: sources.getBoundingClientRect().right <= graphs.getBoundingClientRect().left,
   overflows: document.documentElement.scrollWidth > innerWidth,
+  bars: all(".bars span, .profile a > div > div").filter((each) => each.offsetWidth).length,
+  steps: all(".profile a").map((each) => each.hash),
   code: all(".code").map((each) => each.textContent).join(),
 };
 all(".graph").forEach((each) => (each.open = false));
@@ -94,5 +96,7 @@ def test_the_page_works_in_a_browser(chromium, tmp_path):
     assert len(set(seen["colours"])) == 5
     assert (seen["isBeside"], seen["overflows"]) == (True, False)
     assert "tanh" in seen["code"]
+    assert seen["bars"] >= 3
+    assert "#f0-9" in seen["steps"]
     assert ["tanh" in each for each in seen["afterLine"]] == [True, True, False]
     assert ["psdb.fallback()" in each for each in seen["afterFinding"]] == [True]

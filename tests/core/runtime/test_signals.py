@@ -152,6 +152,24 @@ def test_a_signal_in_a_cached_segment_reaches_the_functions_own_handlers(where, 
     assert stats().fallbacks == 0
 
 
+def test_a_signal_as_a_segment_begins_reaches_the_handlers_around_it(on_signal):
+    on_signal(forgetful)
+    function, x, log = symbolic_translate(guarded, backend="replay"), paddle.ones([3]) / 9, []
+    function(x, [])
+
+    def watch(frame, event, argument):
+        if frame.f_code.co_filename == "<sot segment>":
+            sys.setprofile(None)
+            send()
+
+    sys.setprofile(watch)
+    try:
+        function(x, log)
+    finally:
+        sys.setprofile(None)
+    assert log == ["before", "inside", "caught", "finally"]
+
+
 def test_a_signal_in_a_guard_is_not_a_miss(on_signal):
     on_signal(forgetful)
     function, x = symbolic_translate(lambda x: x + 1, backend="replay"), paddle.ones([1])

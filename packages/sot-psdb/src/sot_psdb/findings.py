@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sot_core.reasons import BreakGraphReasonBase
 
@@ -26,6 +26,19 @@ class Operator(Finding):
 
 
 @dataclass
+class CompiledStep(Finding):
+    """One fused loop or kernel, at the line of its first operator."""
+
+    name: str
+    seconds: float
+    flops: float
+    peak_share: float | None
+    """For a product or a convolution, its rate as a share of the processor's peak."""
+    statements: list[int]
+    """The places, among its graph's statements, of those whose work it does."""
+
+
+@dataclass
 class CapturedGraph(Finding):
     name: str
     runs: int
@@ -35,6 +48,8 @@ class CapturedGraph(Finding):
     outputs: list[str]
     code: str
     """What the backend generated, if it has anything to show."""
+    steps: list[CompiledStep] = field(default_factory=list)
+    """The profile of one run of its compiled code."""
 
     @property
     def seconds(self) -> float:

@@ -99,6 +99,10 @@ class _Page:
         heading = _tag("summary", entry.headline, " ", _tag("small", where))
         sir = _tag("div", *self._sir_rows(graph), class_="listing sir")
         parts = [_tag("details", _tag("summary", "SIR"), sir, open="")]
+        if graph.steps:
+            key = _tag("small", "time, with the share at the processor's peak filled in")
+            rows = _tag("div", *self._profile_rows(graph), class_="profile")
+            parts.insert(0, _tag("details", _tag("summary", "Profile: ", key), rows, open=""))
         is_first = {"open": ""} if index == 0 else {}
         if graph.code:
             lines = _highlighted(graph.code, "c" if graph.backend == "native" else "text")
@@ -156,6 +160,20 @@ class _Page:
                 id=self._anchor(filename, number),
                 class_=kind,
                 title=_LEGEND.get(kind, ""),
+            )
+
+    def _profile_rows(self, graph: CapturedGraph) -> Iterator[_Html]:
+        entries = wording.step_entries([graph])
+        for entry, share, peak in entries:
+            step, width = entry.finding, share / (entries[0][1] or 1)
+            figures = f"{share:.0%}{f', {peak:.0%} of peak' if peak else ''}"
+            yield _tag(
+                "a",
+                _tag("code", f"{step.lineno} {entry.headline}"),
+                _tag("div", _tag("div", _bar("", min(peak, 1), ""), style=f"width: {width:.2%}")),
+                _tag("small", figures),
+                href=f"#{self._anchor(step.filename, step.lineno)}",
+                title="; ".join([_short_place(step), entry.cost, *entry.details]),
             )
 
     def _sir_rows(self, graph: CapturedGraph) -> Iterator[_Html]:

@@ -78,6 +78,7 @@ class Recording:
             self._on_translated(event)
         elif isinstance(event, events.Compiled) and (graph := self._graphs.get(event.graph)):
             graph.backend, graph.code = event.backend, event.source
+            self._stopwatch.profile_with(event.graph, event.profile)
             for statement, operator in zip(event.graph.statements, graph.statements):
                 operator.replayed = event.replayed.get(statement)
         elif isinstance(event, events.Demoted) and (graph := self._graphs.get(event.graph)):

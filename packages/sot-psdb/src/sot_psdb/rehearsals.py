@@ -12,6 +12,7 @@ from typing import Any
 import paddle
 
 from sot_core import Graph, Statement
+from sot_psdb.findings import CompiledStep
 
 Run = Callable[..., Sequence[Any]]
 
@@ -45,6 +46,19 @@ def statement_seconds(graph: Graph, inputs: Sequence[Any]) -> dict[Statement, fl
     replay = dataclasses.replace(graph, statements=tuple(map(timed, kept))).replay
     pass_seconds(graph, replay, inputs)
     return seconds
+
+
+def profile(graph: Graph, measure: Callable[..., Any], inputs: Sequence[Any]) -> list[CompiledStep]:
+    """``measure`` is the backend's. It has to build code, and without that there is no profile."""
+    places = {statement: place for place, statement in enumerate(graph.statements)}
+    steps = []
+    with contextlib.suppress(Exception), graph.rehearsal(inputs) as stand_ins:
+        for step in measure(*stand_ins):
+            own = sorted(places[each] for each in step.statements if each in places)
+            first = graph.statements[own[0] if own else 0]
+            figures = step.seconds, step.flops, step.peak_share
+            steps.append(CompiledStep(first.filename, first.lineno, step.name, *figures, own))
+    return steps
 
 
 def pass_seconds(

@@ -13,7 +13,16 @@ from typing import Any
 
 from sot_core import reasons
 from sot_psdb import page, terminal
-from sot_psdb.findings import Break, CapturedGraph, Fallback, Operator, Recompile, Replayed, Timing
+from sot_psdb.findings import (
+    Break,
+    CapturedGraph,
+    CompiledStep,
+    Fallback,
+    Operator,
+    Recompile,
+    Replayed,
+    Timing,
+)
 
 REPORT_VERSION = 1
 """It goes up when a field changes its meaning or goes away. New fields leave it as it is."""
@@ -21,6 +30,7 @@ REPORT_VERSION = 1
 _FORMAT = "sot-psdb report"
 _EMBEDDED = re.compile(r'<script type="application/json" id="report">(.*?)</script>', re.DOTALL)
 _JSON_TYPES: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "list[str]": list}
+_JSON_TYPES |= {"list[int]": list, "float | None": (int, float, type(None))}
 
 
 @dataclass(repr=False)
@@ -158,7 +168,12 @@ def _timing_from_json(entries: dict[str, Any] | None) -> Timing | None:
 
 def _graph_from_json(entries: dict[str, Any]) -> CapturedGraph:
     statements = [_build(Operator, each) for each in entries["statements"]]
-    graph: CapturedGraph = _build(CapturedGraph, entries | {"statements": statements})
+    steps = [_build(CompiledStep, each) for each in entries.get("steps", ())]
+    if not all(place in range(len(statements)) for each in steps for place in each.statements):
+        raise TypeError("a step has a statement that its graph lacks")
+    graph: CapturedGraph = _build(
+        CapturedGraph, entries | {"statements": statements, "steps": steps}
+    )
     return graph
 
 

@@ -64,6 +64,8 @@ class _Watch:
         self.replayed = 0.0
         """The seconds of its timed runs that went to a replay which was decided at run time."""
         self.timed = 0.0
+        self.profile: Callable[..., Any] | None = None
+        """What times its compiled steps, until that has been done."""
         self.backward_passes = 0
         self.roots: set[int] = set()
         """The outputs that the program's own backward pass has reached."""
@@ -82,7 +84,10 @@ class _Watch:
                 translated = time_of(self.graph, run) if self.is_compiled else eager
                 if eager and translated:
                     self.passes[backward] = _Rehearsed(translated, eager)
-        return bool(missing)
+        profile, self.profile = self.profile, None
+        if profile and rehearsals.can_repeat(self.graph):
+            self.finding.steps = rehearsals.profile(self.graph, profile, inputs)
+        return bool(missing or profile)
 
     def follow(self, outputs: Sequence[Any]) -> None:
         """An output that only steers a branch has a gradient which eager would never compute."""
@@ -153,6 +158,10 @@ class Stopwatch:
         """The result makes a run of the graph a timed one."""
         watch = self._watches[graph] = _Watch(graph, finding)
         return lambda run: functools.partial(self._run, watch, run)
+
+    def profile_with(self, graph: Graph, profile: Callable[..., Any] | None) -> None:
+        """At its next run, which brings the inputs."""
+        self._watches[graph].profile = profile
 
     def note_replay(self, operators: set[int], seconds: float) -> None:
         """Unless what was replayed also calls compiled code, it is a part of the running graph."""

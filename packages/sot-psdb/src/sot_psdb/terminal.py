@@ -20,6 +20,7 @@ _COLOURS = {
 }  # fmt: skip
 _ENTRIES_SHOWN = 20
 _BAR_WIDTH = 30
+_STEPS_SHOWN = 5
 
 
 def show(report: Report) -> None:
@@ -44,7 +45,9 @@ def text_of(report: Report) -> Text:
     if verdict := wording.verdict(report):
         lines.append(Text(verdict))
     graphs = wording.Section("graph", "Graphs", [*map(wording.graph_entry, report.graphs)])
-    for section in [*wording.sections(report), graphs]:
+    slowest = [entry for entry, _, _ in wording.step_entries(report.graphs)[:_STEPS_SHOWN]]
+    steps = wording.Section("compiled", "Slowest compiled steps", slowest)
+    for section in [*wording.sections(report), steps, graphs]:
         colour = _COLOURS[section.kind]
         if section.entries:
             lines += [Text(), Text(section.title, f"bold {colour}")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import re
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -116,6 +116,27 @@ def graph_entry(graph: CapturedGraph) -> Entry:
     operators = f"{compiled} of {counted(len(graph.statements), 'operator')} compiled"
     cost = f"{counted(graph.runs, 'run')}, {duration(graph.seconds)} in eager"
     return Entry(graph, cost, f"{graph.name}: {operators} ({graph.backend})")
+
+
+def step_entries(graphs: Sequence[CapturedGraph]) -> list[tuple[Entry, float, float]]:
+    """Like steps of a line as one, slowest first, with their shares of the time and the peak."""
+    groups = collections.defaultdict(list)
+    for graph in graphs:
+        for step in graph.steps:
+            operators = [graph.statements[each] for each in step.statements]
+            lines = tuple(dict.fromkeys((each.filename, each.lineno) for each in operators))
+            groups[step.name, lines].append((step, max(graph.runs, 1)))
+    total = sum(step.seconds * runs for group in groups.values() for step, runs in group) or 1.0
+    found = []
+    for (name, lines), group in groups.items():
+        seconds = sum(step.seconds * runs for step, runs in group)
+        at_peak = sum(step.seconds * runs * (step.peak_share or 0) for step, runs in group)
+        peak = at_peak / seconds if seconds else 0.0
+        cost = f"{duration(seconds)}, {seconds / total:.0%} of compiled code"
+        cost += f", at {peak:.0%} of the processor's peak" if peak else ""
+        others = [f"fused with {place(*each)}" for each in lines[1:]]
+        found.append((Entry(group[0][0], cost, name, others), seconds / total, peak))
+    return sorted(found, key=lambda each: -each[1])
 
 
 def _fallbacks(report: Report) -> Iterator[Entry]:

@@ -18,6 +18,7 @@ from sot_core.runtime._hook import call_handling, call_hooked, skip_code
 from sot_core.runtime.continuations import Arrival, Context, Continuation
 from sot_core.runtime.misses import give_up, interrupt, miss
 from sot_core.runtime.pauses import REDO, Interruption, Pause, Sequel, hand_over
+from sot_core.runtime.segments import is_before_segment
 from sot_core.signals import is_from_signal
 from sot_core.tracer import budgets, stubs
 from sot_core.tracer.frames import Author, author_of
@@ -85,7 +86,7 @@ def run(continuation: Any, state: Any) -> Any:
                         if logs.shows_cache:
                             logs.hit(continuation.location)
                     start, continuation = continuation, None
-                    outcome = found if type(found) is Pause else found[0](*found[1])
+                    outcome = found if type(found) is Pause else found[0](found[1])
                     if outcome is REDO:
                         outcome = hand_over(start, state)
                     elif type(outcome) is Interruption:
@@ -111,6 +112,8 @@ def run(continuation: Any, state: Any) -> Any:
                     continuation = _unwind(sequel, state)
                 pending = None
         except BaseException as error:
+            if continuation is None and is_before_segment(error):
+                continuation = start
             if continuation is None or not is_from_signal(error):
                 raise
             start, outcome = continuation, interrupt(continuation, state, error)

@@ -38,10 +38,10 @@ class Account:
         self.spent += seconds if self.translations and seconds > _NEGLIGIBLE else 0
         self.translations += 1
 
-    def timed(self, segment: Callable[..., Any], *arguments: Any) -> Any:
+    def timed(self, segment: Callable[..., Any], loaded: Sequence[Any]) -> Any:
         """Runs a new segment. Its first run is as a rule a replay, and so tells eager's time."""
         started = time.thread_time()
-        outcome = segment(*arguments)
+        outcome = segment(loaded)
         self._run_seconds = time.thread_time() - started
         return outcome
 

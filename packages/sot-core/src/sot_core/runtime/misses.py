@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import threading
@@ -57,7 +58,7 @@ def interrupt(continuation: Continuation, state: Sequence[Any], error: BaseExcep
     with _exclusively():
         found = has_arrived and call_hooked(None, translate_prelude, continuation, state)
     if found:
-        return raising(found[0](*found[1]), error)
+        return raising(found[0](found[1]), error)
     if type(continuation) is FunctionEntry:
         reraise(error)
     return raising_at(continuation, state, error)
@@ -116,11 +117,11 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
         # A fault of ours would only happen again, unless it was for want of stack.
         if not isinstance(failure, RecursionError):
             everything = [argument(index, "") for index in range(len(state))]
-            cache.add(Check([], everything), lambda *state: give_up(continuation, state, why))
+            cache.add(Check([], everything), lambda state: give_up(continuation, state, why))
     else:
         account.charge(time.thread_time() - started)
         if found := cache.lookup(state):
-            return account.timed, (found[0], *found[1])
+            return functools.partial(account.timed, found[0]), found[1]
         why = f"a guard failed at once: {next(iter(cache.explain(state)), 'a load raised')}"
     return give_up(continuation, state, why)
 

@@ -26,6 +26,7 @@ from sot_guards import Source
 
 # Enough for any stacklevel that a warning is given in practice.
 _CALLERS_SHOWN = 4
+_FILENAME = "<sot segment>"
 
 
 class Segment:
@@ -76,7 +77,9 @@ class Segment:
                 "except BaseException as error:",
                 f"    return {writer.call(_redo, 'error', repr(can_redo), seed, copies)}",
             ]
-        header = f"def segment({', '.join(writer.sources.values())}):"
+        # After a call with `*`, CPython runs signal handlers, which would lose the outcome.
+        header = "def segment(loaded):"
+        body.insert(0, f"[{', '.join(writer.sources.values())}] = loaded")
         first_line = len(body) + 3
         finish = functools.partial(_finish, writer.lines, writer.unrepeatable, first_line)
         body += [
@@ -87,7 +90,7 @@ class Segment:
             f"return {writer.call(reraise, 'outcome') if self._t.exception else 'outcome'}",
         ]
         source = "\n    ".join([header, *body])
-        exec(compile(source, "<sot segment>", "exec"), writer.namespace)
+        exec(compile(source, _FILENAME, "exec"), writer.namespace)
         function: Callable[..., Any] = writer.namespace.pop("segment")
         return function
 
@@ -143,6 +146,12 @@ class Segment:
             slots = [each if writer.is_at_hand(each) else Constant(UNBOUND) for each in frame.slots]
             values += [frame.namespace, frame.handled, *slots, *frame.stack]
         return f"[{', '.join(map(writer.value, values))}]"
+
+
+def is_before_segment(error: BaseException) -> bool:
+    """Whether the error struck as a segment was being entered, and so before it did anything."""
+    entry = error.__traceback__ and error.__traceback__.tb_next
+    return bool(entry and entry.tb_frame.f_code.co_filename == _FILENAME and entry.tb_lineno <= 2)
 
 
 def _profiled(run: Callable[..., Any], name: str) -> Callable[..., Any]:

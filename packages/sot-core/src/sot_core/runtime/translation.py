@@ -98,10 +98,10 @@ def translate_prelude(
     return segment.function(None), arguments or ()
 
 
-def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], *loaded: Any) -> Any:
+def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], loaded: Any) -> Any:
     for callback in callbacks:
         callback()
-    return segment(*loaded)
+    return segment(loaded)
 
 
 class _Watched:
