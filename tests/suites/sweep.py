@@ -62,7 +62,8 @@ def examples_of(name, subject):
     twin = getattr(sys.modules.get(name.rpartition(".")[0], paddle), subject.__name__[:-1], None)
     is_twin = facts_of(name).writes_first and twin and ">>>" not in (subject.__doc__ or "")
     documented = twin if is_twin else subject
-    blocks = re.split(r"\.\. code-block::", documented.__doc__ or "")
+    # Paddle's directives are not doctest's.
+    blocks = re.sub(r"# *x?doctest:.*", "pass", documented.__doc__ or "").split(".. code-block::")
     with contextlib.suppress(ValueError):
         suitable = [block for block in blocks if not _UNSUITABLE.search(block)]
         parse = doctest.DocTestParser().get_examples
