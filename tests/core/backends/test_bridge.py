@@ -190,7 +190,7 @@ def test_storage_outlives_a_swap_in_the_middle_of_a_call(run_script):
             return x @ late
         square, late, swaps = paddle.rand([512, 512]), paddle.ones([512, 20_000]), []
         def swap(*arguments):
-            late.data = paddle.zeros([512, 20_000])
+            late.data = paddle.full([512, 20_000], 2.0)
             swaps.append(0)
         fast = sot_core.symbolic_translate(function, wait=True)
         for rows in (3, 4):
@@ -199,7 +199,8 @@ def test_storage_outlives_a_swap_in_the_middle_of_a_call(run_script):
         fast(x, late)
         signal.signal(signal.SIGPROF, swap)
         signal.setitimer(signal.ITIMER_PROF, 0.02)
-        np.testing.assert_allclose(fast(x, late)[0], 512, rtol=1e-4)
+        # The old weights or the new, but never what the allocator has made of the old.
+        assert np.unique(fast(x, late).numpy().round()).tolist() in ([512], [1024])
         assert swaps and sot_core.stats().native_ops > 80
     """
     done = run_script(source)
