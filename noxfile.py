@@ -30,6 +30,7 @@ PACKAGES = {
 }
 TEST_TOOLS = ["pytest", "hypothesis", "pexpect", "coverage", "tqdm"]
 GPT2_TOOLS = ["huggingface_hub", "safetensors", "tokenizers>=1"]
+RIVALS = ["torch==2.13.0", "onnxruntime", "openvino", "llama-cpp-python", "gguf", "numpy"]
 NATIVE_TESTS = ["tests/compiler", "tests/core/backends"]
 QUICK_SLICE = [
     "tests/compiler/runtime",
@@ -115,6 +116,13 @@ class Environment:
 
 def base_python(session: nox.Session) -> Path:
     return Path(session.bin, "python").resolve()
+
+
+def zoo_environment(session: nox.Session) -> Environment:
+    """With the third-party packages that hold models."""
+    environment = Environment(session, name="zoo")
+    session.run_install("sh", "benchmarks/zoo/install.sh", environment.python, external=True)
+    return environment
 
 
 @nox.session(python=PYTHONS)
@@ -248,16 +256,18 @@ def demo(session: nox.Session) -> None:
 
 @nox.session(python=MAIN_PYTHON)
 def generate(session: nox.Session) -> None:
-    """Generates text with DistilGPT2, which it downloads."""
-    Environment(session).run("examples/distilgpt2.py", *session.posargs)
+    """Streams SmolLM2's answer to a prompt, eagerly and translated. It downloads the model."""
+    zoo_environment(session).run("examples/chat.py", *session.posargs)
 
 
 @nox.session(python=MAIN_PYTHON, venv_backend="venv")
 def report(session: nox.Session) -> None:
-    """Measures everything, beside torch.compile too, and rewrites docs/performance.md."""
-    session.install("torch==2.13.0", "numpy")
-    torch = ["--torch-python", str(Path(session.bin, "python"))]
-    Environment(session).run("benchmarks/report.py", *torch, *session.posargs)
+    """Measures whole jobs beside their best alternatives, and rewrites the figures in the docs."""
+    session.install(*RIVALS)
+    rivals = [f"--{name}-python={Path(session.bin, 'python')}" for name in ("torch", "engines")]
+    environment = zoo_environment(session)
+    environment.install("--no-deps", "paddle2onnx", "onnx")
+    environment.run("benchmarks/report.py", *rivals, *session.posargs)
 
 
 @nox.session(python=MAIN_PYTHON)
@@ -282,6 +292,4 @@ def cpython(session: nox.Session) -> None:
 @nox.session(python=MAIN_PYTHON)
 def zoo(session: nox.Session) -> None:
     """Third-party models, translated against eager."""
-    environment = Environment(session, name="zoo")
-    session.run_install("sh", "benchmarks/zoo/install.sh", environment.python, external=True)
-    environment.run("benchmarks/zoo/run.py", *session.posargs)
+    zoo_environment(session).run("benchmarks/zoo/run.py", *session.posargs)

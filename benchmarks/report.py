@@ -1,34 +1,44 @@
-"""Measures the figures of docs/performance.md, and writes them into the page and its chart.
+"""Measures whole jobs, and writes the figures into docs/performance.md, its chart and the README.
 
-    python benchmarks/report.py --torch-python VENV/bin/python [speed] [threads] [costs]
+    python benchmarks/report.py [PART ...] --zoo-python A --torch-python B --engines-python C
 
-Each part fills the sections of the page that lie between its markers. Run it on a quiet machine.
+Each part runs one benchmark, keeps its figures in ``--figures``, and fills the text between its
+markers. ``--reuse`` writes the pages from the figures that are there. Run it on a quiet machine.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import platform
 import re
-import shlex
-import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
 
-import costs
-import speed
 from chart import bar_chart
-from speed import Row
 
-DOCS = Path(__file__).parent.parent / "docs"
-HEAVY_MODELS = "llama,encoder,resnet18,mobilenet_v2"
-MODES = {"infer": "Inference", "train": "Training"}
-TORCH = "torch-compile"
+HERE = Path(__file__).parent
+ROOT = HERE.parent
+ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+FROZEN = "sot:freeze=True"
 
-Sections = dict[str, str]
+
+class Result(NamedTuple):
+    table: str
+    ratios: dict[str, float]
+    """For each row, SOT's speed over its rival's."""
+
+
+class Part(NamedTuple):
+    job: str
+    rival: str
+    command: str
+    describe: Callable[[Any], Result]
 
 
 def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -36,135 +46,141 @@ def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def rows_of(table: dict[str, Row], mode: str) -> dict[str, Row]:
-    return {name.split()[0]: row for name, row in table.items() if name.endswith(mode)}
-
-
-def speedup(rows: Iterable[Row], baseline: str) -> float:
-    return statistics.geometric_mean(speed.speedups(list(rows), "sot", baseline))
-
-
-def milliseconds(row: Row, runner: str) -> str:
-    value = row[runner]["step_s"] * 1e3
+def milliseconds(figures: dict[str, float]) -> str:
+    value = figures["step_s"] * 1e3
     return f"{value:.3g}" if value < 100 else f"{value:.0f}"
 
 
-def step_table(rows: dict[str, Row]) -> str:
-    def cells(model: str, row: Row) -> list[str]:
-        return [
-            model,
-            *(milliseconds(row, runner) for runner in ("eager", TORCH, "sot")),
-            *(f"{speedup([row], baseline):.2f}x" for baseline in ("eager", TORCH)),
-            f"{speed.fma_share(row['sot']):.0%}",
-            *(f"{row[runner]['ready_s']:.1f}" for runner in (TORCH, "sot")),
+def training(table: Any) -> Result:
+    ratios = {name: row["torch"]["step_s"] / row["sot"]["step_s"] for name, row in table.items()}
+    heads = ["Workload", "Eager, ms", "PyTorch, ms", "SOT, ms", "Over PyTorch"]
+    rows = [
+        [
+            name,
+            *(milliseconds(row[runner]) for runner in ("eager", "torch", "sot")),
+            f"{ratios[name]:.2f}×",
+            *(f"{row[runner]['peak_mb']:.0f}" for runner in ("eager", "sot")),
         ]
-
-    heads = ["Model", "Eager, ms", "`torch.compile`, ms", "SOT, ms", "Over eager"]
-    heads += ["Over `torch.compile`", "FMA peak", "`torch.compile` ready, s", "SOT ready, s"]
-    means = [f"**{speedup(rows.values(), baseline):.2f}x**" for baseline in ("eager", TORCH)]
-    last = ["Geometric mean", "", "", "", *means, "", "", ""]
-    return markdown_table(heads, [*(cells(*item) for item in rows.items()), last])
+        for name, row in table.items()
+    ]
+    return Result(markdown_table([*heads, "Eager's peak, MB", "SOT's peak, MB"], rows), ratios)
 
 
-def memory_table(rows: dict[str, Row]) -> str:
-    def cells(model: str, row: Row) -> list[str]:
-        sizes = row["eager"]["peak_bytes"], row["sot"]["peak_bytes"], row["sot"]["code_bytes"]
-        return [model, *(f"{size / 1e6:.1f}" for size in sizes)]
+def serving(table: Any) -> Result:
+    ratios = {
+        name: min(row[engine]["step_s"] for engine in ENGINES) / row[FROZEN]["step_s"]
+        for name, row in table.items()
+    }
+    heads = ["Model", *(f"{title}, ms" for title in ENGINES.values()), "SOT, ms", "Over the best"]
+    rows = [
+        [name, *(milliseconds(row[each]) for each in (*ENGINES, FROZEN)), f"{ratios[name]:.2f}×"]
+        for name, row in table.items()
+    ]
+    return Result(markdown_table(heads, rows), ratios)
 
-    heads = ["Model", "Eager, MB", "SOT, MB", "Of which graphs, guards and code"]
-    return markdown_table(heads, (cells(*item) for item in rows.items()))
+
+def decoding(table: Any) -> Result:
+    ratios = {name: ours / theirs for name, (theirs, ours) in table.items()}
+    rows = [
+        [name, *(f"{speed:.0f}" for speed in speeds), f"{ratios[name]:.2f}×"]
+        for name, speeds in table.items()
+    ]
+    heads = ["Weights and phase", "llama.cpp, tokens/s", "SOT, tokens/s", "Over llama.cpp"]
+    return Result(markdown_table(heads, rows), ratios)
 
 
-def describe_machine(torch_python: str, peak_flops: float) -> str:
-    def output(*command: str) -> str:
-        return subprocess.check_output(command, text=True).strip()
+def startup(table: Any) -> Result:
+    starts = ("cold", "warm", "no compiler")
+    heads = [f"{what}, {start}" for what in ("Slowest", "All") for start in starts]
+    rows = [
+        [name, *(f"{row[start][what]:.2f}" for what in ("worst", "all") for start in starts)]
+        for name, row in table.items()
+    ]
+    ratios = {name: 1 / row["warm"]["all"] for name, row in table.items()}
+    return Result(markdown_table(["Service", *heads], rows), ratios)
 
-    def version(python: str, package: str) -> str:
-        return output(python, "-c", f"import {package}; print({package}.__version__)")
 
+PARTS = {
+    "training": Part(
+        "Training steps",
+        "`torch.compile`, fused optimizer",
+        "steps.py --runners=eager,torch,sot --memory --torch-python={torch}",
+        training,
+    ),
+    "serving": Part(
+        "Inference",
+        "ONNX Runtime or OpenVINO",
+        f"zoo/serving.py --runners={','.join(ENGINES)},{FROZEN} --engines-python={{engines}}",
+        serving,
+    ),
+    "decoding": Part(
+        "Text generation", "llama.cpp", "zoo/decoding.py --engines-python={engines}", decoding
+    ),
+    "startup": Part("A restarted service", "Eager Paddle", "zoo/startup.py", startup),
+}
+
+
+def describe_machine() -> str:
     cpuinfo = Path("/proc/cpuinfo").read_text()
     name = re.search(r"^model name\s*: (.*)$", cpuinfo, re.MULTILINE)
     vectors = "AVX-512" if "avx512f" in cpuinfo else "AVX2" if "avx2" in cpuinfo else "no AVX2"
-    compiler = output(*shlex.split(os.environ.get("CC") or "cc"), "--version").splitlines()[0]
-    return (
-        f"- {name[1] if name else platform.machine()}, {os.cpu_count()} cores, {vectors}. "
-        f"The measured FMA peak of one core is {peak_flops / 1e9:.0f} GFLOP/s.\n"
-        f"- Python {platform.python_version()}, Paddle {version(sys.executable, 'paddle')}, "
-        f"PyTorch {version(torch_python, 'torch')}, {compiler}."
-    )
+    return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores, {vectors}"
 
 
-def measure(torch_python: str, *arguments: str) -> dict[str, Row]:
-    table = speed.run(speed.parse(["--torch-python", torch_python, *arguments]))
-    for name, row in table.items():
-        for runner, figures in row.items():
-            if "failed" in figures:
-                sys.exit(f"{name} failed under {runner}: {figures['failed']}")
-    return table
-
-
-def speed_sections(torch_python: str) -> Sections:
-    table = measure(torch_python, f"--runners={TORCH},eager,sot", "--cold", "--memory", "--fma")
-    # The peak is the best that the core ever did, or a busy moment would flatter its row.
-    peak = max(row["sot"]["peak_flops"] for row in table.values())
-    for row in table.values():
-        row["sot"]["peak_flops"] = peak
-    panels = {
-        heading: {model: speedup([row], TORCH) for model, row in rows_of(table, mode).items()}
-        for mode, heading in MODES.items()
-    }
-    (DOCS / "performance.svg").write_text(bar_chart("SOT's speed over torch.compile's", panels))
-    return {
-        **{mode: step_table(rows_of(table, mode)) for mode in MODES},
-        "memory": memory_table(rows_of(table, "train")),
-        "machine": describe_machine(torch_python, peak),
-    }
-
-
-def thread_sections(torch_python: str) -> Sections:
-    arguments = f"--runners={TORCH},sot", f"--models={HEAVY_MODELS}", "--threads=2"
-    lines = [
-        [name, milliseconds(row, TORCH), milliseconds(row, "sot"), f"{speedup([row], TORCH):.2f}x"]
-        for name, row in measure(torch_python, *arguments).items()
-    ]
-    heads = ["Model", "`torch.compile`, ms", "SOT, ms", "Over `torch.compile`"]
-    return {"threads": markdown_table(heads, lines)}
-
-
-def cost_sections(torch_python: str) -> Sections:
-    lines = [
+def headline(results: dict[str, Result]) -> str:
+    rows = [
         [
-            getattr(costs, name).__doc__.rstrip("."),
-            *(f"{costs.measure(name, runner):.2f}" for runner in ("paddle-jit", "sot")),
+            PARTS[name].job,
+            PARTS[name].rival,
+            f"**{geometric_mean(result.ratios.values()):.2f}×**",
+            f"{min(result.ratios.values()):.2f}×",
         ]
-        for name in costs.LIMITS
+        for name, result in results.items()
     ]
-    return {"costs": markdown_table(["Cost", "`paddle.jit.sot`", "SOT"], lines)}
+    return markdown_table(["Job", "Against", "Geometric mean", "Lowest row"], rows)
 
 
-def fill(page: str, sections: Sections) -> str:
-    for name, text in sections.items():
+def fill(page: Path, sections: dict[str, str]) -> None:
+    text = page.read_text()
+    for name, section in sections.items():
         opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-        if opening not in page or closing not in page:
-            raise ValueError(f"the page lacks {opening} or {closing}")
-        page = f"{page.split(opening)[0]}{opening}\n{text}\n{closing}{page.split(closing)[1]}"
-    return page
+        if opening not in text or closing not in text:
+            raise ValueError(f"{page} lacks {opening} or {closing}")
+        text = f"{text.split(opening)[0]}{opening}\n{section}\n{closing}{text.split(closing)[1]}"
+    page.write_text(text)
 
 
-PARTS = {"speed": speed_sections, "threads": thread_sections, "costs": cost_sections}
+def write_pages(figures: Path, root: Path = ROOT) -> None:
+    results = {
+        name: part.describe(json.loads(path.read_text()))
+        for name, part in PARTS.items()
+        if (path := figures / f"{name}.json").exists()
+    }
+    machine = f"Measured on one thread ({describe_machine()})."
+    tables = {name: result.table for name, result in results.items()}
+    fill(root / "docs" / "performance.md", {**tables, "machine": machine})
+    fill(root / "README.md", {"headline": f"{headline(results)}\n\n{machine}"})
+    panels = {PARTS[name].job: each.ratios for name, each in results.items() if name != "startup"}
+    chart = bar_chart("SOT's speed over the best alternative's", panels)
+    (root / "docs" / "performance.svg").write_text(chart)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
-    parser.add_argument("--torch-python", default=sys.executable, help="a Python with PyTorch")
+    for name in ("zoo", "torch", "engines"):
+        parser.add_argument(f"--{name}-python", dest=name, default=sys.executable)
+    parser.add_argument("--figures", type=Path, default=ROOT / ".nox" / "figures")
+    parser.add_argument("--reuse", action="store_true", help="measure nothing")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"{unknown.pop()!r} is not one of {', '.join(PARTS)}")
-    page = DOCS / "performance.md"
-    for part in options.parts:
-        sections = PARTS[part](options.torch_python)
-        page.write_text(fill(page.read_text(), sections))
+    options.figures.mkdir(parents=True, exist_ok=True)
+    for name in () if options.reuse else options.parts:
+        script, *arguments = (word.format(**vars(options)) for word in PARTS[name].command.split())
+        output = f"--json={options.figures / name}.json"
+        subprocess.run([options.zoo, HERE / script, *arguments, output], check=True)
+    write_pages(options.figures)
 
 
 if __name__ == "__main__":

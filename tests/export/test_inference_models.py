@@ -272,6 +272,31 @@ def test_onnxruntime_runs_a_model_at_another_batch_size(onnxruntime, tmp_path):
         save_onnx(model, (x,), path)
 
 
+def masked(tokens, mask, extra):
+    return (tokens * mask).sum(1) + extra[0].sum()
+
+
+def test_inputs_can_carry_their_parameters_names(tmp_path):
+    args = paddle.ones([2, 3]), paddle.ones([2, 3]), [paddle.ones([4])]
+    program, weights = save_inference_model(masked, args, tmp_path / "model", named_inputs=True)
+    predictor = paddle.inference.create_predictor(
+        paddle.inference.Config(str(program), str(weights))
+    )
+    assert predictor.get_input_names() == ["tokens", "mask", "extra.0"]
+
+
+@pytest.mark.once
+def test_axes_that_are_the_same_share_a_name_in_onnx(onnxruntime, tmp_path):
+    args, axes = (
+        (paddle.ones([2, 3]), paddle.ones([2, 3]), [paddle.ones([4])]),
+        {0: [0, 1], 1: [0, 1]},
+    )
+    path = save_onnx(masked, args, tmp_path / "model.onnx", dynamic_axes=axes, named_inputs=True)
+    shapes = {i.name: i.shape for i in onnxruntime.InferenceSession(str(path)).get_inputs()}
+    both = ["tokens_axis_0", "tokens_axis_1"]
+    assert shapes == {"tokens": both, "mask": both, "extra.0": [4]}
+
+
 @pytest.mark.once
 def test_an_operator_that_onnx_lacks_is_named(onnxruntime, tmp_path):
     with pytest.raises(ExportError, match=r"(?s)paddle2onnx failed.*lgamma"):

@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 
 from sot_core import Value, agrees, leaves
-from sot_export.capture import Call, capture, free_axes, tensors_in
+from sot_export.capture import Call, argument_names, capture, free_axes, tensors_in
 from sot_export.errors import ExportError, check_arguments, summary
 from sot_export.files import PathLike, install, refuse_existing, staging
 from sot_export.source import symbol_names
@@ -29,6 +29,7 @@ def save_inference_model(
     *,
     dynamic_axes: Mapping[int, Sequence[int]] | None = None,
     overwrite: bool = False,
+    named_inputs: bool = False,
 ) -> list[Path]:
     """Saves ``fn`` as a static model, which is first loaded again and compared with ``fn``.
 
@@ -38,6 +39,7 @@ def save_inference_model(
         prefix: The files' path without a suffix, as ``paddle.jit.load`` takes it.
         dynamic_axes: For an argument's index, the axes whose size is free.
         overwrite: Whether a model of the same name is replaced.
+        named_inputs: Whether the inputs carry their parameters' names, or ``input_0`` and so on.
 
     Returns:
         The paths of the program and of its weights.
@@ -51,7 +53,7 @@ def save_inference_model(
         refuse_existing(*finals.values())
     calls = capture(fn, args, axes)
     with staging(target.parent) as scratch:
-        save_checked(calls, axes, scratch / "model")
+        save_checked(calls, input_names(fn, args, named_inputs), axes, scratch / "model")
         staged = {scratch / f"model{suffix}": final for suffix, final in finals.items()}
         moves = {path: final for path, final in staged.items() if path.exists()}
         install(moves, overwrite=overwrite)
@@ -61,9 +63,16 @@ def save_inference_model(
     return list(moves.values())[::-1]
 
 
-def save_checked(calls: Sequence[Call], axes: Sequence[tuple[int, int]], prefix: Path) -> None:
+def input_names(fn: Callable[..., Any], args: Sequence[Any], named_inputs: bool) -> list[str]:
+    names = argument_names(fn, args)
+    return names if named_inputs else [f"input_{index}" for index in range(len(names))]
+
+
+def save_checked(
+    calls: Sequence[Call], names: Sequence[str], axes: Sequence[tuple[int, int]], prefix: Path
+) -> None:
     try:
-        save_program(calls[-1], axes, prefix)
+        save_program(calls[-1], names, axes, prefix)
         model = paddle.jit.load(str(prefix))
     except (ExportError, OSError):
         raise

@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sot_export.capture import capture, free_axes
+from sot_export.capture import capture, free_axes, tensors_in
 from sot_export.errors import ExportError, check_arguments
 from sot_export.files import PathLike, install, refuse_existing, staging
-from sot_export.inference import save_checked, verify
-from sot_export.static_program import input_names
+from sot_export.inference import input_names, save_checked, verify
 
 _CONVERTER = Path(__file__).with_name("onnx_converter.py")
 _LINES_SHOWN = 8
@@ -27,6 +26,7 @@ def save_onnx(
     dynamic_axes: Mapping[int, Sequence[int]] | None = None,
     opset_version: int = 17,
     overwrite: bool = False,
+    named_inputs: bool = False,
 ) -> Path:
     """Like ``save_inference_model``, for one ONNX file. It needs the extra ``sot-export[onnx]``.
 
@@ -44,11 +44,12 @@ def save_onnx(
             )
     if not overwrite:
         refuse_existing(target)
-    calls = capture(fn, args, axes)
+    calls, names = capture(fn, args, axes), input_names(fn, args, named_inputs)
     with staging(target.parent) as scratch:
-        save_checked(calls, axes, scratch / "model")
+        save_checked(calls, names, axes, scratch / "model")
         converted = _convert(scratch, opset_version)
-        verify(calls, _runner(converted, input_names(calls[-1])), "the ONNX model")
+        _name_free_axes(converted, dict(zip(names, tensors_in(calls[-1].args))))
+        verify(calls, _runner(converted, names), "the ONNX model")
         install({converted: target}, overwrite=overwrite)
     return target
 
@@ -70,6 +71,20 @@ def _convert(folder: Path, opset_version: int) -> Path:
         telling = [line for line in lines if "[ERROR]" in line] or lines
         raise ExportError("\n".join(["paddle2onnx failed:", *telling[-_LINES_SHOWN:]]))
     return paths[2]
+
+
+def _name_free_axes(path: Path, inputs: Mapping[str, Any]) -> None:
+    """Capture gives the free axes different sizes, unless they have to be the same."""
+    import onnx
+
+    model = onnx.load(path, load_external_data=False)
+    names: dict[int, str] = {}
+    for each in model.graph.input:
+        for axis, size in enumerate(each.type.tensor_type.shape.dim):
+            if size.dim_value <= 0:
+                example = inputs[each.name].shape[axis]
+                size.dim_param = names.setdefault(example, f"{each.name}_axis_{axis}")
+    onnx.save(model, path)
 
 
 def _runner(model: Path, names: Sequence[str]) -> Callable[[Sequence[Any]], list[Any]]:

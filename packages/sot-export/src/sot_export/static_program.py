@@ -28,11 +28,7 @@ _ONEDNN_OPERATORS = (
 )  # fmt: skip
 
 
-def input_names(call: Call) -> list[str]:
-    return [f"input_{index}" for index in range(len(tensors_in(call.args)))]
-
-
-def save_program(call: Call, axes: Sequence[Axis], prefix: Path) -> None:
+def save_program(call: Call, names: Sequence[str], axes: Sequence[Axis], prefix: Path) -> None:
     """Writes the program and its weights. Every tensor that is no argument is a weight."""
     feeds = {id(real): real for real in tensors_in(call.args)}
     given = [*call.inputs, *(r for r, value in zip(call.results, call.outputs) if value is None)]
@@ -42,7 +38,7 @@ def save_program(call: Call, axes: Sequence[Axis], prefix: Path) -> None:
     place = paddle.CPUPlace()
     with _new_program() as (program, scope):
         known = {}
-        for name, (key, real) in zip(input_names(call), feeds.items()):
+        for name, (key, real) in zip(names, feeds.items()):
             shape = [-1 if (key, axis) in free else size for axis, size in enumerate(real.shape)]
             known[key] = paddle.static.data(name, shape, real.dtype)
 
