@@ -66,7 +66,9 @@ def observe(function, programs, sizes, is_hostile=False):
     return seen
 
 
-def _difference(ours, eagers, is_hostile):
+def _difference(ours, eagers, hostile):
+    """``hostile`` has the programs that were given hostile values."""
+    huge = tuple(f"p{program.seed}_" for program in hostile if program.hostility == "huge")
     if one_sided := ours.keys() ^ eagers.keys():
         return f"only one of the two has {', '.join(sorted(one_sided))}"
     for name, expected in eagers.items():
@@ -74,9 +76,11 @@ def _difference(ours, eagers, is_hostile):
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             return f"{name} is {found!r}, not {expected!r}"
         tolerance = {"float32": 1e-3, "float64": 1e-4}.get(expected.dtype.name, 0)
-        scale = abs(expected.astype(float)).max(initial=1, where=np.isfinite(expected))
+        # A small result may be what is left of huge terms, and so has their rounding.
+        least = 2**10 if name.startswith(huge) else 1
+        scale = abs(expected.astype(float)).max(initial=least, where=np.isfinite(expected))
         is_wrong = ~np.isclose(found, expected, 0, tolerance * scale, equal_nan=True)
-        if is_hostile and name.endswith(".grad"):
+        if hostile and name.endswith(".grad"):
             # Eager's formulas multiply by masks, and so give NaN for some slopes that do exist.
             is_wrong &= np.isfinite(expected)
         if is_wrong.any():
@@ -121,9 +125,8 @@ def fault_of(batch, backend, tally=None):
         warnings.simplefilter("always")
         for (sizes, is_hostile), wanted in calls:
             try:
-                fault = _difference(
-                    observe(translated, batch.programs, sizes, is_hostile), wanted, is_hostile
-                )
+                found = observe(translated, batch.programs, sizes, is_hostile)
+                fault = _difference(found, wanted, batch.programs if is_hostile else ())
             except Exception as error:
                 fault = f"it raises {error!r}"
             if sot_core.stats().demotions:
