@@ -40,16 +40,12 @@ def test_what_memory_held_before_does_not_mislead_the_search_for_a_nodes_fields(
 
 
 @pytest.mark.once
-def test_a_build_that_crashes_the_probe_is_remembered_and_trains_through_python(
-    run_script, tmp_path
-):
+def test_a_build_that_crashes_the_probe_trains_through_python(run_script, tmp_path):
     source = """
         import ctypes, os, numpy as np, paddle, pytest, sot_core
         from sot_core.backends.bridge import probe, tensors
-        tensors.find_layout = lambda: ctypes.string_at(0)
+        sound, tensors.find_layout = tensors.find_layout, lambda: ctypes.string_at(0)
         assert not probe.connect()
-        os.fork = None
-        assert probe._layouts() == {}
 
         def observe(jit):
             paddle.seed(0)
@@ -69,6 +65,11 @@ def test_a_build_that_crashes_the_probe_is_remembered_and_trains_through_python(
         with pytest.raises(Exception, match="twice"):
             y.sum().backward()
         assert sot_core.stats().native_ops == 2 and not sot_core.stats().demotions
+
+        tensors.find_layout = sound
+        assert len(probe._layouts()) == 2, "a failure is not remembered"
+        os.fork = None
+        assert len(probe._layouts()) == 2, "a pass is"
     """
     done = run_script(source, SOT_CACHE_DIR=str(tmp_path / "cache"))
     assert done.returncode == 0, done.stderr

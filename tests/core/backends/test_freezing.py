@@ -83,6 +83,20 @@ def test_training_and_moving_statistics_drop_the_copies():
     assert error(fast, model) < 1e-4
 
 
+def test_a_step_that_is_not_frozen_itself_drops_the_copies_too():
+    fast = freeze(model := network())
+    optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+
+    def step(x):
+        fast(x).square().mean().backward()
+        optimizer.step()
+
+    step = sot_core.symbolic_translate(step, wait=True)
+    for _ in range(3):
+        assert error(fast, model) < 1e-4
+        step(paddle.randn([2, 3, 8, 8]) + 3)
+
+
 @pytest.mark.parametrize(("weights", "limit"), [("bfloat16", 0.01), ("int8", 0.03), ("int4", 0.25)])
 def test_narrow_weights_are_near(weights, limit):
     model = network()

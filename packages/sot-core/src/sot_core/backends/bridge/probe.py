@@ -1,4 +1,4 @@
-"""Tries the quick route in a child process, where a crash is harmless, and keeps the answer."""
+"""Tries the quick route in a child process, where a crash is harmless, and remembers a pass."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import os
+import resource
 import signal
 import threading
 import warnings
@@ -66,13 +67,14 @@ def _layouts() -> dict[str, list[int]]:
     build = "bridge", paddle.__version__, paddle.version.commit, [f.stat().st_size for f in files]
     if answer := builds.remembers(*build):
         return dict(json.loads(answer))
-    layouts, is_final = _ask_a_child()
-    if is_final:
+    layouts = _ask_a_child()
+    # A failure may come from this process's state or mode, and must not slow down all later ones.
+    if len(layouts) == len(_PARTS):
         builds.remember(json.dumps(layouts).encode(), *build)
     return layouts
 
 
-def _ask_a_child() -> tuple[dict[str, list[int]], bool]:
+def _ask_a_child() -> dict[str, list[int]]:
     """A fork has Paddle loaded already. It may meet another thread's lock, and then times out."""
     reader, writer = os.pipe()
     try:
@@ -83,38 +85,32 @@ def _ask_a_child() -> tuple[dict[str, list[int]], bool]:
             _answer(writer)
     except OSError:
         os.close(reader)
-        return {}, False
+        return {}
     finally:
         os.close(writer)
     try:
         with open(reader, "rb") as pipe:
             lines = pipe.readlines()
     finally:
-        status = 0
         with contextlib.suppress(ChildProcessError):  # The program ignores SIGCHLD.
-            status = os.waitpid(child, 0)[1]
-    answers = dict(map(json.loads, lines))
-    has_crashed = os.WIFSIGNALED(status) and os.WTERMSIG(status) in _CRASHES
-    passed = {name: layout for name, layout in answers.items() if layout}
-    return passed, has_crashed or len(answers) == len(_PARTS)
+            os.waitpid(child, 0)
+    return dict(map(json.loads, lines))
 
 
 def _answer(pipe: int) -> None:
-    """Writes a line for each part, and never returns. Other errors may come from a passing mode."""
+    """Writes a line for each part that passes, and never returns."""
     try:
         silence = os.open(os.devnull, os.O_WRONLY)
         os.dup2(silence, 1)
         os.dup2(silence, 2)
         for each in (signal.SIGALRM, *_CRASHES):
             signal.signal(each, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.alarm(_SECONDS)
         for name, (module, test) in _PARTS.items():
             with contextlib.suppress(Exception), paddle.enable_grad():
-                try:
-                    module.bind(layout := module.find_layout())
-                    test()
-                except LookupError:
-                    layout = None
+                module.bind(layout := module.find_layout())
+                test()
                 os.write(pipe, json.dumps([name, layout]).encode() + b"\n")
     finally:
         os._exit(0)

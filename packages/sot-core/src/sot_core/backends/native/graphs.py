@@ -85,7 +85,8 @@ class NativeGraph:
         weights = {
             v: place for place, v in enumerate(graph.inputs) if isinstance(v, Value) and v.is_weight
         }
-        is_training = options.freeze and _changes_weights(graph)
+        # Also without `freeze`, since a step may inline a Layer that is frozen elsewhere.
+        is_training = _changes_weights(graph)
         self._frozen = weights.keys() if options.freeze and not is_training else set()
         self._thawed = list(weights.values()) if is_training else []
         self._use(self._run_meanwhile)
