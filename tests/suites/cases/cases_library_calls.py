@@ -214,3 +214,11 @@ def case_tree_walk_with_a_break_at_every_node(jit):
         return walk(x / 2, depth) + walk(x / 3, depth)
 
     return jit(walk)(paddle.full([1], 200.0), None)
+
+
+def case_numpy_product_of_sizes_in_a_shape(jit):
+    """whole
+    translations<=2
+    """
+    flattened = jit(lambda x: x.reshape([-1, np.prod(x.shape[1:])]) * 2)
+    return [flattened(wave(2, rows, 3)) for rows in range(4, 9)]
