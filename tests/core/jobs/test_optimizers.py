@@ -185,7 +185,7 @@ def test_a_subclass_is_captured_or_else_runs_as_one_call(cls, wraps):
         outcome.assert_whole()
 
 
-@pytest.mark.parametrize("kind", ["Momentum", "AdamW"])
+@pytest.mark.parametrize("kind", [pytest.param("Momentum", marks=once), "AdamW"])
 def test_a_translated_optimizer_is_compiled_in_an_eager_loop(kind):
     make = of_kind(kind, optimizer.lr.NoamDecay(4, 5), grad_clip=nn.ClipGradByGlobalNorm(0.1))
     outcome = compare(training(make, wraps="optimizer"))

@@ -16,7 +16,7 @@ def attempt(function, *args):
         return type(error).__name__
 
 
-@pytest.mark.parametrize("to_zero", [True, False])
+@pytest.mark.parametrize("to_zero", [True, pytest.param(False, marks=once)])
 def test_gradients_accumulate_across_eager_and_translated_calls(to_zero):
     def job(jit):
         model = network(3, 4, 1)
@@ -160,6 +160,7 @@ def test_the_history_of_a_returned_loss_is_used_up_unless_it_was_retained():
         for retains in (False, False, True, True):
             loss, twice = differentiate(noise(4, 3), retains)
             seen.append([loss, loss.is_leaf, attempt(twice.backward), state_of(model)])
+            seen.append([attempt(loss.backward) for _ in range(3)])
         return seen
 
     assert not compare(job).breaks
@@ -195,7 +196,9 @@ def history_from_outside(model, x, log):
     return x * model[2].bias
 
 
-@pytest.mark.parametrize("change", [hook_on_weight, reduce_hook, history_from_outside])
+@pytest.mark.parametrize(
+    "change", [hook_on_weight, reduce_hook, pytest.param(history_from_outside, marks=once)]
+)
 def test_what_lies_outside_the_graph_takes_part_in_the_backward_pass(change):
     def job(jit):
         model, log = network(3, 4, 1), []
@@ -259,6 +262,7 @@ def classifier():
     return model, paddle.optimizer.Momentum(0.1, parameters=model.parameters())
 
 
+@once
 @pytest.mark.parametrize("backend", ["auto", "replay"])
 def test_a_bad_label_leaves_everything_as_eager_does(backend):
     def job(jit):
@@ -318,6 +322,7 @@ def test_a_step_is_compiled_once_for_all_batch_sizes():
     assert len(outcome.graphs) == 3
 
 
+@once
 def test_third_derivatives_train_a_network():
     def job(jit):
         model = network(2, 6, 6, 1)

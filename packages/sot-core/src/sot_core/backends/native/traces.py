@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from sot_core.backends.bridge import autograd
 from sot_core.sir.graph import Statement, Value
 
 
@@ -28,26 +29,19 @@ def count_write(*tensors: Any) -> None:
 
 
 def free(*tensors: Any) -> None:
-    _Freed.apply(_freed_scalar(), _Box(tensors))
+    autograd.join(_FreedTape(), [_freed_scalar()], tensors)
 
 
-class _Box:
-    """Hides tensors from ``PyLayer``, which would take them for inputs."""
+class _FreedTape(autograd.Tape):
+    """It leads to a node of Paddle's that has been freed, whose error is then eager's own."""
 
-    __slots__ = ("tensors",)
+    __slots__ = ()
 
-    def __init__(self, tensors: tuple[Any, ...]) -> None:
-        self.tensors = tensors
-
-
-class _Freed(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(context: Any, freed: Any, box: _Box) -> Any:
-        return box.tensors
-
-    @staticmethod
-    def backward(context: Any, *seeds: Any) -> Any:
-        return _freed_scalar().detach()
+    def gradients(self, seeds: Sequence[Any], *, create_graph: bool) -> Sequence[Any]:
+        if not autograd.is_mended:
+            # A plain PyLayer's node crashes if it runs again after it has returned.
+            raise RuntimeError("A backward pass has freed this history. Set retain_graph=True.")
+        return [_freed_scalar().detach()]
 
 
 @functools.cache
