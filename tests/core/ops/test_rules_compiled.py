@@ -17,7 +17,7 @@ _EXPECTED_REPLAYS = {
     "its result shares storage with its argument": r"",  # A view that is returned is no work.
     "its gradient is not a float": r'astype\("(bool|int32)"',
     "the result is a leaf of the gradient": r'a\.to\("float64"\)',
-    "it has an empty tensor": r"a\[3:1\]",
+    "it has an empty tensor": r"a\[3:1\]|rows, 1:|\.slice\(",
 }
 """The reasons for which a statement may be replayed, each with the expressions that may have it."""
 
