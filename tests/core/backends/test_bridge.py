@@ -12,7 +12,7 @@ from paddle import nn
 
 import sot_core
 from sot_core.backends import interpreter
-from sot_core.backends.bridge import autograd, probe
+from sot_core.backends.bridge import autograd, probe, tensors
 from sot_core.backends.native import checking, runs
 
 pytestmark = pytest.mark.usefixtures("fresh_translator")
@@ -31,6 +31,11 @@ def test_this_build_of_paddle_passes_the_probe():
     assert probe.connect() == {"tensors", "nodes"}
 
 
+def test_what_only_looks_like_a_pointer_is_not_followed():
+    assert tensors._is_readable(id(tensors))
+    assert not any(map(tensors._is_readable, [0, 64, 1 << 62]))
+
+
 def test_what_memory_held_before_does_not_mislead_the_search_for_a_nodes_fields():
     generator, layout = np.random.default_rng(0), autograd.find_layout()
     for _ in range(200):
@@ -39,7 +44,6 @@ def test_what_memory_held_before_does_not_mislead_the_search_for_a_nodes_fields(
         assert autograd.find_layout() == layout
 
 
-@pytest.mark.once
 def test_a_build_that_crashes_the_probe_trains_through_python(run_script, tmp_path):
     source = """
         import ctypes, os, numpy as np, paddle, pytest, sot_core

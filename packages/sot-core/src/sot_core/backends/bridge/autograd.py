@@ -111,6 +111,7 @@ class _Witness(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, *inputs: Any) -> Any:
         context.count = len(inputs)
+        context.set_materialize_grads(False)  # Paddle 3.0 would crash in making the zero.
         return tensors.from_array([0.0])
 
     @staticmethod

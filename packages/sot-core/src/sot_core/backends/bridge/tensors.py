@@ -98,7 +98,12 @@ def find_layout() -> list[int]:
     for at in range(WORD, _LONGEST_TENSOR, WORD):
         pointers = [(word(each + at), word(each + at + WORD)) for each in (body, twin, stranger)]
         is_shared = pointers[0] == pointers[1] and set(pointers[0]).isdisjoint(pointers[2])
-        if is_shared and word(pointers[0][0] + WORD) == first.data_ptr():
+        # Unused sizes are not initialised, and may pass for a shared pointer.
+        if (
+            is_shared
+            and _is_readable(pointers[0][0])
+            and word(pointers[0][0] + WORD) == first.data_ptr()
+        ):
             strong = ctypes.c_int32.from_address(pointers[0][1] + WORD)
             with_view = strong.value
             del view
@@ -128,6 +133,18 @@ def exported(name: str) -> int:
 
 def word(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
+
+
+def _is_readable(address: int) -> bool:
+    """The kernel refuses an address at which the process would crash."""
+    reader, writer = os.pipe()
+    try:
+        return os.write(writer, (ctypes.c_size_t * 2).from_address(address)) == 2 * WORD
+    except OSError:
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
 
 
 def fields(contents: Mapping[int, int], size: int) -> Iterator[int]:
