@@ -82,6 +82,9 @@ class Functional:
         self.checks += results[len(run.outputs) :]
 
     def _add_statement(self, statement: Statement) -> None:
+        if statement.facts.sets_flag:  # A bundle has no gradients.
+            self.nodes.update((new, self._node(old, statement)) for old, new in statement.updates)
+            return
         reason = self._reasons.get(statement, "")
         if (
             not statement.mutates
