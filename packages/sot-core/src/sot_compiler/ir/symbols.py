@@ -122,7 +122,7 @@ def same(left: Any, right: Any) -> bool:
     if not (isinstance(left, Expr) or isinstance(right, Expr)):
         return bool(left == right)
     # Sizes that differ in the traced call cannot be equal always.
-    return bool(hint(left) == hint(right)) and (left == right) is True
+    return left is right or (bool(hint(left) == hint(right)) and (left == right) is True)
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -86,7 +86,10 @@ class Statement:
 
     @property
     def inputs(self) -> list[Value]:
-        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Value)]
+        found: list[Any] = []
+        _collect(self.args, found)
+        _collect(self.kwargs.values(), found)
+        return [leaf for leaf in found if isinstance(leaf, Value)]
 
     @property
     def outputs(self) -> list[Value]:
@@ -197,6 +200,10 @@ def renamed(statement: Statement, values: Mapping[Value, Value]) -> Statement:
     )
 
 
+# A failing `isinstance` is slow, and translation asks very often.
+_COMMON_LEAVES = frozenset({Value, int, bool, float, str, type(None)})
+
+
 def leaves(structure: Any) -> list[Any]:
     """Everything inside nested lists, tuples, dicts and slices."""
     found: list[Any] = []
@@ -206,7 +213,7 @@ def leaves(structure: Any) -> list[Any]:
 
 def _collect(items: Iterable[Any], found: list[Any]) -> None:
     for item in items:
-        if not isinstance(item, (list, tuple, dict, slice)):
+        if type(item) in _COMMON_LEAVES or not isinstance(item, (list, tuple, dict, slice)):
             found.append(item)
         elif isinstance(item, slice):
             _collect((item.start, item.stop, item.step), found)

@@ -49,6 +49,8 @@ def swap_last(x: Node) -> Node:
 
 def broadcast(x: Node, shape: Sequence[Size]) -> Node:
     """As NumPy's ``broadcast_to``. The node's input has its rank, with 1 where it repeats."""
+    if same_shape(x.shape, shape):
+        return x
     require(x.ndim <= len(shape), "the shapes do not broadcast")
     sizes = (1,) * (len(shape) - x.ndim) + x.shape
     kept = [not same(old, 1) and bool(old == new) for old, new in zip(sizes, shape)]
