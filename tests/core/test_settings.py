@@ -166,7 +166,7 @@ def peeks():
     ("function", "reason"),
     [
         (lambda x: x.item(), reasons.DataDependencyOperationBreak),
-        (lambda x: paddle.nonzero(x), reasons.DataDependencyDynamicShapeBreak),
+        (lambda x: paddle.nonzero(x).shape, reasons.DataDependencyDynamicShapeBreak),
         (lambda x: x.grad_fn, reasons.DygraphInconsistentWithStaticBreak),
         (lambda x: paddle.seed(1), reasons.UnsupportedPaddleAPIBreak),
         (lambda x: print(), reasons.SideEffectBreak),

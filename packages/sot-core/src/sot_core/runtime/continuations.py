@@ -53,6 +53,14 @@ class Context:
         self.break_depths: dict[Place, set[int]] = {}
         """At which depths of a recursion each place has broken the graph."""
         self._continuations: dict[tuple[tuple[Place, ...], Arrival], Continuation] = {}
+        self.has_own_backend = options.backend in ("auto", "native", "replay")
+        """Other backends know nothing of measured sizes and branches, so those break the graph."""
+        self.may_select, self._small_selections = True, 0
+
+    def note_small_selection(self) -> None:
+        """Each has CPython redo a segment. If that keeps happening, a break is quicker."""
+        self._small_selections += not self.options.full_graph
+        self.may_select = self._small_selections < budgets.SMALL_SELECTIONS
 
     @property
     def is_superseded(self) -> bool:
@@ -75,6 +83,7 @@ class Context:
         self._continuations.clear()
         self.recursions.clear()
         self.break_depths.clear()
+        self.may_select, self._small_selections = True, 0
 
 
 _shared: dict[tuple[Any, ...], Context] = {}

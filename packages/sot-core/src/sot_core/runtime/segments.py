@@ -17,6 +17,7 @@ from sot_core.runtime.rebuilding import Writer
 from sot_core.runtime.stops import Action, Stop
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph
+from sot_core.sir.selections import TooFewSelected
 from sot_core.tracer.frames import Author, Frame
 from sot_core.tracer.handlers.tensors import quicker_call
 from sot_core.tracer.interpreter import Tracer, pop_call
@@ -68,6 +69,7 @@ class Segment:
                 copies = "copies"
                 body.append(f"copies = {writer.call(_copied, *self._checkpoint)}")
             targets = ", ".join(writer.tensors.values())
+            redo = functools.partial(_redo, self._context)
             body += [
                 "try:",
                 f"    run = {writer.constant(compiled)}.run",
@@ -75,7 +77,7 @@ class Segment:
                 f"        run = {writer.call(_profiled, 'run', writer.constant(self.graph.name))}",
                 f"    [{targets}] = run({self._arguments})",
                 "except BaseException as error:",
-                f"    return {writer.call(_redo, 'error', repr(can_redo), seed, copies)}",
+                f"    return {writer.call(redo, 'error', repr(can_redo), seed, copies)}",
             ]
         # After a call with `*`, CPython runs signal handlers, which would lose the outcome.
         header = "def segment(loaded):"
@@ -170,12 +172,14 @@ def _copied(*tensors: Any) -> list[tuple[Any, Any]]:
     return [(tensor, tensor.numpy()) for tensor in tensors]
 
 
-def _redo(error: BaseException, can_redo: bool, seed: Any, copies: Any) -> Any:
+def _redo(context: Context, error: BaseException, can_redo: bool, seed: Any, copies: Any) -> Any:
     """CPython does the segment again, so that the error comes from its line, in its turn."""
     if is_from_signal(error):
         return Interruption(error)
     if isinstance(error, (SotError, MemoryError)) or not can_redo:
         raise error
+    if isinstance(error, TooFewSelected):
+        context.note_small_selection()
     for tensor, contents in copies:
         tensor.set_value(contents)
     if seed is not None:

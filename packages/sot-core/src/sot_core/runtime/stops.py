@@ -100,8 +100,8 @@ def stop_for(t: Tracer, failure: Exception) -> Stop:
 
 def at_birth(t: Tracer, born: int, cause: Stop | None) -> Stop:
     """Has the iterator or class that was made at that step made for real."""
-    if born in t.recorder.item_breaks:
-        return Stop(born, Action.CALL, *t.recorder.item_breaks[born])
+    if born in t.recorder.postponed:
+        return Stop(born, Action.CALL, *t.recorder.postponed[born])
     if cause and cause.reason:
         return replace(cause, step=born, action=Action.CALL, translates_callees=False)
     reason: BreakGraphReasonBase = UnsupportedIteratorBreak("a generator outlives the graph")

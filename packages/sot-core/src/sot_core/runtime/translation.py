@@ -26,6 +26,7 @@ from sot_core.tracer import (
     saved_tensors,
 )
 from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.recorder import Cut
 from sot_guards import Check, Guard
 
 
@@ -125,6 +126,10 @@ def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None =
         with symbols.recording() as assumed:
             t.assumed, t.context = assumed, continuation.context
             outcome = _attempt(t, continuation, state, stop)
+        if (born := t.recorder.selections.birth_in(assumed.values())) is not None:
+            stop = stops.at_birth(t, born, None)
+            t.release()
+            continue
         if isinstance(outcome, Stop):
             if (outcome.is_rejected_call or t.breaks_for_now) and not stop:
                 # Other arguments may well be accepted, and should not inherit the break.
@@ -165,8 +170,9 @@ def _attempt(
     stop = stop and stops.feasible(t, stop)
     try:
         return stop, Segment(t, continuation.context, stop)
-    except Unbuildable as iterator:
-        return stops.at_birth(t, iterator.born, stop)
+    except (Unbuildable, Cut) as unmade:
+        assert unmade.born is not None
+        return stops.at_birth(t, unmade.born, stop)
 
 
 def _guards(t: Tracer, assumed: dict[str, symbols.Expr]) -> list[Guard]:

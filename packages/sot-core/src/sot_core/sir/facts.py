@@ -41,6 +41,9 @@ class Facts(NamedTuple):
     rejects_floats: bool = False
     """It can fail on the contents of floats. Any operator may on those of integers."""
     is_shaped_by_contents: bool = False
+    selects_nonzeros: bool = False
+    selects_by_mask: bool = False
+    selects_distinct: bool = False
     integers_are_data: bool = False
     """No tensor of integers, however small, is one of its sizes or axes."""
     takes_arrays: bool = False
@@ -89,6 +92,9 @@ TABLE = {
         reindex_heter_graph graph_reindex sample_neighbors weighted_sample_neighbors
         graph_sample_neighbors graph_khop_sampler tdm_sampler decode_jpeg sequence_expand
         repeat_interleave_with_tensor_index index_elementwise_get sequence_mask""",
+    "selects_nonzeros": "nonzero argwhere",
+    "selects_by_mask": "masked_select",
+    "selects_distinct": "unique",
     "integers_are_data": f"""{_ARITHMETIC} ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack
         roi_align roi_pool psroi_pool yolo_box yolo_loss accuracy gather index_select index_fill
         take isin kron inner multiplex bucketize bitwise_left_shift bitwise_right_shift ldexp

@@ -79,6 +79,8 @@ class Statement:
     """It may do anything, such as print. It runs exactly once per call, in its turn."""
     filename: str = ""
     lineno: int = 0
+    measures: Symbol | None = None
+    """The first size of its results, if only running it tells. Only SOT's own backends get one."""
 
     @property
     def facts(self) -> Facts:
@@ -110,7 +112,7 @@ class Statement:
 class Graph:
     """A function from ``inputs`` to ``outputs``.
 
-    A symbol is an input of its own only if it is not a size of some input tensor.
+    A symbol is an input of its own only if it is not a size of some input tensor, or measured.
     """
 
     inputs: tuple[Value | Symbol, ...]
@@ -167,6 +169,8 @@ class Graph:
         for value in self.inputs:
             define(value)
         for statement in self.statements:
+            if statement.measures is not None:
+                define(statement.measures)
             use((statement.args, statement.kwargs, statement.shapes), statement)
             for value in statement.outputs:
                 define(value)

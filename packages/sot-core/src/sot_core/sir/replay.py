@@ -11,6 +11,7 @@ from paddle.base import core
 
 from sot_compiler.ir.symbols import Expr, symbols_in
 from sot_core.sir.graph import Graph, Value, leaves
+from sot_core.sir.selections import measure
 
 
 def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
@@ -50,6 +51,8 @@ def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
         body.append(
             f"{_target(statement.result)} = {render(statement.function)}({', '.join(parts)})"
         )
+        if statement.measures is not None:
+            body.append(f"{statement.measures} = {render(measure)}({statement.outputs[0]})")
         body += [f"{new} = {old}" for old, new in statement.updates]
         if dead:
             body.append(f"del {', '.join(dead)}")

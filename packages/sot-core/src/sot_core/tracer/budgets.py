@@ -24,6 +24,10 @@ ITEMS = 8_000
 """The longest container that is unpacked item by item."""
 TRANSLATIONS = 64
 """Of one function, or one place after a break."""
+SMALL_SELECTIONS = 4
+"""After so many selections of fewer than two elements, selections break the graph."""
+NESTED_BRANCHES = 4
+"""Each captured branch doubles the tracing of all that follows it in its function."""
 UNPAID_VALUES = 4
 """Of one guard, past which translations have to pay for themselves."""
 RECURSIVE_BREAKS = 32

@@ -20,7 +20,7 @@ from sot_core.runtime._hook import type_lookup
 from sot_core.tracer import folding
 from sot_core.tracer.containers import items_of, new_dict, table_of
 from sot_core.tracer.fields import get_field
-from sot_core.tracer.frames import Author, Frame, author_of, program_of
+from sot_core.tracer.frames import Author, Frame, author_of, note_markers, program_of
 from sot_core.tracer.polyfills.protocol import call_descriptor
 from sot_core.tracer.registry import SHORTCUTS, Handler, Outcome, handler_of
 from sot_core.tracer.values import (
@@ -222,6 +222,8 @@ def enter(
     author: Author,
 ) -> Frame:
     program = program_of(code)
+    if author is Author.USER and isinstance(function, Object):
+        note_markers(function.real)
     cells = items_of(t, get_field(t, function, "__closure__") or NONE) if code.co_freevars else []
     unbound = [NOTHING] * (len(program.slots) - len(parameters) - len(cells))
     return Frame(program, namespace, [*parameters, *unbound, *cells], author)

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import sysconfig
+import weakref
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -121,6 +122,20 @@ def forget_programs() -> None:
         if not program.code.co_filename.startswith(_OWN_PACKAGE):
             _programs.pop(key, None)
     _liveness.cache_clear()
+
+
+_capturing: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+
+def note_markers(function: Any) -> None:
+    """The marker only chooses between a graph and a break, so it needs no guard."""
+    options = getattr(function, "___jit_transform_options___", None)
+    if getattr(options, "_need_capture_control_flow", False):
+        _capturing.add(function.__code__)
+
+
+def captures_branches(frame: Frame) -> bool:
+    return frame.program.code in _capturing
 
 
 def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:

@@ -160,6 +160,15 @@ class Tracer(Heap):
         visible = self.visible_frames
         return visible[-1].place.location if visible else self.origin
 
+    def source_of(self, expr: symbols.Expr) -> Source:
+        if (born := self.recorder.selections.birth_in([expr])) is not None:
+            raise Cut(born)
+        return super().source_of(expr)
+
+    def leave_through(self, frame: Frame) -> None:
+        """Drops the frame and those above it. The step's result goes to the frame's caller."""
+        del self.frames[self.frames.index(frame) :]
+
     def count_work(self) -> None:
         if self.sealed:
             raise unsupported("tensor work")

@@ -19,7 +19,9 @@ from sot_core.ops.shapes import infer
 from sot_core.ops.shapes.contents import as_tensor
 from sot_core.ops.training import infer_update
 from sot_core.reasons import (
+    BreakGraphInlineCallBreak,
     BreakGraphReasonBase,
+    DataDependencyDynamicShapeBreak,
     DataDependencyOperationBreak,
     DygraphInconsistentWithStaticBreak,
     InferMetaBreak,
@@ -41,6 +43,7 @@ from sot_core.tracer.containers import (
 )
 from sot_core.tracer.folding import to_real, to_value
 from sot_core.tracer.known import contents_for
+from sot_core.tracer.selections import Selections
 from sot_core.tracer.values import Object, Symbolic, Tensor, Value, number
 from sot_guards import Source, holds, is_equal
 
@@ -107,8 +110,9 @@ class Recorder:
         """The step of the last statement that cannot be undone."""
         self._fresh_start: int | None = None
         """The step of the outermost call that has begun a forward pass since then."""
-        self.item_breaks: dict[int, tuple[BreakGraphReasonBase, tuple[CodeType, ...]]] = {}
-        """By step, what to report if an ``item()`` has to be called for real."""
+        self.selections = Selections(t)
+        self.postponed: dict[int, tuple[BreakGraphReasonBase, tuple[CodeType, ...]]] = {}
+        """By step, what to report if an ``item()`` or a selection has to be made for real."""
         self.unused_items: set[int] = set()
         self.aliases = Aliases()
         self.slots: dict[Tensor, Slot] = {}
@@ -181,12 +185,28 @@ class Recorder:
         tensors: dict[graph.Value, Tensor] = {}
         call = self.to_arguments(args, kwargs, tensors)
         self.reads_modes = True
-        statement = infer(
-            name, function, *call, grad_enabled=self.grad_enabled, contents=self.known
-        )
+        try:
+            statement = infer(
+                name, function, *call, grad_enabled=self.grad_enabled, contents=self.known
+            )
+        except BreakGraphError as error:
+            plain = Statement(name, function, *call, grad_enabled=self.grad_enabled)
+            is_shaped_by_data = isinstance(error.reason, DataDependencyDynamicShapeBreak)
+            if not (is_shaped_by_data and self.selections.infer(plain, error.reason)):
+                raise
+            statement = plain
         if is_opaque:
             statement.is_opaque = statement.is_fallible = True
         return self.append(statement, tensors)
+
+    def postpone(self, reason: BreakGraphReasonBase) -> int:
+        """Keeps the reason for a break that this step may turn out to need, and gives the step."""
+        t = self._t
+        places = [each.place.location for each in t.frames if each.is_users] or [t.location]
+        *calls, reason.location = places
+        wrapped = BreakGraphInlineCallBreak(reason, calls) if calls else reason
+        self.postponed[t.step - 1] = wrapped, tuple(frame.program.code for frame in t.frames)
+        return t.step - 1
 
     def update(self, function: Callable[..., Any], *args: Value, name: str = "") -> None:
         """Appends a call that changes tensors behind autograd's back, such as an optimizer's."""
@@ -211,6 +231,7 @@ class Recorder:
         self.last_step = self._t.step
         self.known.note(statement)
         self.aliases.note(statement)
+        self.selections.note(statement)
         for old, new in statement.updates:
             has_twin = tensors[old].source is not None or self.aliases.may_have_twin(old)
             self._t.must_end |= has_twin and not looks_alike(old, new)
@@ -368,6 +389,7 @@ class Recorder:
         sizes = {
             size.name for value in tensors for size in value.meta.shape if isinstance(size, Symbol)
         }
+        sizes |= {each.measures.name for each in statements if each.measures is not None}
         mentioned = [(each.args, each.kwargs, each.shapes) for each in statements]
         symbols = {
             s.name: s for leaf in leaves(mentioned) for s in symbols_in(leaf) if s.name not in sizes

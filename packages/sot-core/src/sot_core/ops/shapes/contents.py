@@ -41,6 +41,8 @@ class Contents:
         self._mutated: set[Value] = set()
         self._known: dict[tuple[Value, bool], Any] = {}
         self._inputs_are_intact = True
+        self.open_branches = 0
+        """While there are any, the statements may be ones that the traced call does not run."""
 
     def note(self, statement: Statement) -> None:
         self._statements.append(statement)
@@ -99,6 +101,8 @@ class Contents:
 
         Whatever is drawn at random is a draw that the program might have made.
         """
+        if self.open_branches:
+            return None
         statements = self._leading_to(wanted)
         if not all(operator_name(each.function) or each.facts.sets_flag for each in statements):
             return None

@@ -55,7 +55,7 @@ def _infer(call: Statement, contents: Contents) -> Statement:
     if not call.facts.is_operator:
         return _of_users_function(call, contents)
     try:
-        return _completed(call, _by_rule(call, contents))
+        return completed(call, _by_rule(call, contents))
     except NeedsContents as need:
         return _with_contents(call, need, contents)
     except DataDependent as cause:
@@ -133,12 +133,12 @@ def _with_constants(
     # The kernels that have rules take any floats and flags. Integers may be used as addresses.
     is_safe = rule_for(call.name) and all(category(v.meta.dtype) != 1 for v in unknown)
     operands = None if is_safe or not unknown else lambda: _real(call, contents)
-    return _completed(call, observe_without_rule(constant, known, operands))
+    return completed(call, observe_without_rule(constant, known, operands))
 
 
 def _of_users_function(call: Statement, contents: Contents) -> Statement:
     sizes = [v for v in call.inputs if may_be_sizes(v) and contents.of(v) is not None]
-    return _completed(call, observe_users_function(*_made_constant(call, contents, sizes)))
+    return completed(call, observe_users_function(*_made_constant(call, contents, sizes)))
 
 
 def _made_constant(
@@ -194,7 +194,7 @@ def _with_numbers_for(
     return respelled(changed, value)
 
 
-def _completed(call: Statement, seen: Observation) -> Statement:
+def completed(call: Statement, seen: Observation) -> Statement:
     inputs = distinct_inputs(call)
 
     def fresh(leaf: Any) -> Any:

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import paddle
 from paddle.base import core
 
-from sot_compiler.ir.symbols import symbols_in
 from sot_core.sir import custom, graph, tapes
 from sot_core.sir.aliases import looks_alike
-from sot_core.sir.graph import Graph, Statement, leaves, renamed
-from sot_core.tracer.containers import Table, items_of, new_dict
+from sot_core.sir.graph import Statement
+from sot_core.tracer.containers import items_of, new_dict
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.gradients import refusal
 from sot_core.tracer.handlers.tensors import dense_tensor
 from sot_core.tracer.polyfills import training as polyfills
 from sot_core.tracer.registry import Outcome, handles
+from sot_core.tracer.subgraphs import as_graph, reachable
 from sot_core.tracer.values import NONE, Constant, Object, Tensor, Unread, Value, new_tuple
 
 if TYPE_CHECKING:
@@ -94,7 +93,7 @@ def _begin_backward(
         tuple(place for place, each in enumerate(results) if each in constants),
         len(recorder.statements),
         len(t.effects),
-        {each: t.changes[each] for each in _reachable(context) if isinstance(each, Object)},
+        {each: t.changes[each] for each in reachable(context) if isinstance(each, Object)},
     )
     for result, node in zip(results, pending.attached):
         if result in copies and result in sources:
@@ -104,27 +103,13 @@ def _begin_backward(
         else:
             result.node = node
     del pending.changes[t.look(context)]  # type: ignore[arg-type]
-    _refuse_late_reads(t, set(_reachable(context)))
+    _refuse_late_reads(t, set(reachable(context)))
     seeds = new_tuple(*map(Tensor, pending.seeds))
     return new_tuple(Constant(pending), new_tuple(*items), seeds)
 
 
 def _is_float(tensor: Tensor) -> bool:
     return "float" in tensor.node.meta.dtype
-
-
-def _reachable(start: Value) -> Iterator[Value]:
-    """Through the objects that this trace has made."""
-    seen, stack = set(), [start]
-    while stack:
-        if (value := stack.pop()) not in seen:
-            seen.add(value)
-            yield value
-            if isinstance(value, Object) and not value.source:
-                contents = value.contents
-                if isinstance(contents, Table):
-                    stack += [item for _, item in contents.items()]
-                stack += [*value.fields.values(), *(contents if isinstance(contents, list) else ())]
 
 
 def _refuse_late_reads(t: Tracer, saved: set[Value]) -> None:
@@ -163,8 +148,8 @@ def _end_backward(t: Tracer, state: Value, name: Value, returned: Value, /) -> O
         raise _refusal("its backward pass does not return a gradient for each tensor")
     found += [None] * (len(pending.sources) - len(found))
     gradients = [gradient for gradient in found if gradient]
-    part, saved = _as_graph(
-        t.real_of(name), [*pending.seeds, *pending.attached], statements, gradients
+    part, saved = as_graph(
+        f"{t.real_of(name)}.backward", [*pending.seeds, *pending.attached], statements, gradients
     )
     rule = custom.Backward(part, tuple(each is not None for each in found), pending.constant)
     args = pending.results, pending.sources, saved, rule
@@ -190,28 +175,3 @@ def _are_pure(statements: Sequence[Statement]) -> bool:
         or any(value.storage not in made for value in each.mutates)
         for each in statements
     )
-
-
-def _as_graph(
-    name: str, given: list[graph.Value], statements: Sequence[Statement], outputs: list[graph.Value]
-) -> tuple[Graph, list[Any]]:
-    """With values of its own, and the tensors and symbols that it takes after the given ones."""
-    made = [value for each in statements for value in each.outputs]
-    used = dict.fromkeys([*(value for each in statements for value in each.inputs), *outputs])
-    known = {*given, *made}
-    saved = [value for value in used if value not in known]
-    own: dict[graph.Value, graph.Value] = {}
-    for place, value in enumerate((*given, *saved, *made)):
-        base = own.get(value.storage) if place >= len(given) + len(saved) else None
-        own[value] = graph.Value(value.meta, f"b{place}", base)
-    part = Graph(
-        tuple(own[value] for value in (*given, *saved)),
-        tuple(renamed(each, own) for each in statements),
-        tuple(own[value] for value in outputs),
-        f"{name}.backward",
-    )
-    mentioned = leaves([(each.args, each.kwargs, each.shapes) for each in statements])
-    sizes = part.size_symbols()
-    symbols = {s.name: s for leaf in mentioned for s in symbols_in(leaf) if s.name not in sizes}
-    inputs = (*part.inputs, *symbols.values())
-    return dataclasses.replace(part, inputs=inputs), [*saved, *symbols.values()]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from sot_compiler.ir.symbols import same
-from sot_core.reasons import BreakGraphInlineCallBreak, DataDependencyOperationBreak
+from sot_core.reasons import DataDependencyOperationBreak
 from sot_core.tracer.handlers import operators, tensors  # noqa: F401
 from sot_core.tracer.recorder import Cut, Unfetched
 from sot_core.tracer.registry import Outcome, handler_of, handles
@@ -43,15 +43,7 @@ def _item(read: Any, t: Tracer, owner: Value, /, *args: Value, **kwargs: Value) 
         return read(t, owner, *args, **kwargs)
     if len(recorder.unused_items) >= _MOST_UNUSED:
         raise Cut(min(recorder.unused_items))
-    born = t.step - 1
-    *calls, location = [each.place.location for each in t.frames if each.is_users] or [t.location]
-    reason = DataDependencyOperationBreak("a tensor's item needs its value")
-    reason.location = location
-    stack = tuple(frame.program.code for frame in t.frames)
-    recorder.item_breaks[born] = (
-        BreakGraphInlineCallBreak(reason, calls) if calls else reason,
-        stack,
-    )
+    born = recorder.postpone(DataDependencyOperationBreak("a tensor's item needs its value"))
     recorder.unused_items.add(born)
     number = _record(t, "reshape", _record(t, "Tensor.detach", tensor), ())
     if meta.dtype == "float64":

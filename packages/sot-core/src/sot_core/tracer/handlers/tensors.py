@@ -19,6 +19,7 @@ from sot_core.tracer import devices
 from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import new_dict
 from sot_core.tracer.folding import SIZE, to_real, to_value
+from sot_core.tracer.handlers.branches import fork_at
 from sot_core.tracer.handlers.process import observer
 from sot_core.tracer.handlers.sequences import unpack
 from sot_core.tracer.known import converts_to_number
@@ -152,6 +153,8 @@ SETTERS[_MEMBERS["stop_gradient"]] = _set_stop_gradient
 @handles(*methods((paddle.Tensor,), "__bool__", "__nonzero__"))
 def _truth(t: Tracer, tensor: Value, /) -> Outcome:
     if t.recorder.known.of(dense_tensor(t, tensor).node) is None:
+        if both_ways := fork_at(t, dense_tensor(t, tensor)):
+            return both_ways
         raise BreakGraphError(DataDependencyControlFlowBreak("a branch needs a tensor's value"))
     return _READERS["__bool__"](t, tensor)
 
