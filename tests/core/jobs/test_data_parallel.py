@@ -86,4 +86,4 @@ def test_collectives_keep_their_order(ranks):
 def test_the_ranks_leave_one_cache_of_whole_entries(ranks, folder):
     entries = list((folder / "cache").iterdir())
     assert {entry.suffix for entry in entries} == {".sot"}
-    assert all(DiskCache(str(folder / "cache")).read(entry.stem) for entry in entries)
+    assert None not in [DiskCache(str(folder / "cache")).read(entry.stem) for entry in entries]

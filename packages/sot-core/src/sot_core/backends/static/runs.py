@@ -16,7 +16,9 @@ from sot_core.backends.static.derivatives import StaticDerivatives
 from sot_core.backends.static.programs import Program, exact_passes
 from sot_core.backends.verification import Disagreement, Verification, eager_side
 from sot_core.ops.shapes.probe import silenced_warnings
+from sot_core.sir.aliases import Aliases
 from sot_core.sir.graph import Graph
+from sot_core.sir.tapes import tape_of
 
 
 class StaticRun:
@@ -25,14 +27,17 @@ class StaticRun:
         flags = [value.meta.stop_gradient for value in graph.outputs]
         self.output = flags.index(False) if graph.grad_enabled else None
         """The place of the output that needs a gradient."""
-        self.trained: list[int] = []
+        self.trained = [] if self.output is None else _reached(graph, self.output)
         """The places of the inputs that get one."""
+        self.unreached: set[int] = set()
+        """Those among them that eager's kernels leave without one."""
         self.program: Program | None = None
         self._verification = Verification(graph, "paddle")
+        self._backward_check = Verification(graph, "paddle")
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         self._verification.attempt(self._check, inputs)
-        if not self._verification.passed:
+        if not self._verification.passed or self._backward_check.passed is False:
             return self.graph.replay(*inputs)
         return self._verification.watch(self._run, inputs)
 
@@ -63,13 +68,27 @@ class StaticRun:
             map(is_close, found.outputs, expected.outputs)
         ):
             raise Disagreement("its first result disagreed with replay")
-        if self.output is not None:
-            seed = _varied_like(expected.outputs[self.output])
-            wanted, got = expected.gradients(seed), found.gradients(seed)
-            self.trained = [place for place, grad in enumerate(wanted) if grad is not None]
-            if not all(is_close(got[place], wanted[place]) for place in self.trained):
-                raise Disagreement("its first gradient disagreed with replay")
         self.program = program
+
+    def has_right_gradients(self, inputs: Sequence[Any]) -> bool:
+        """Asked in the program's own backward pass, since some of eager's kernels crash in one."""
+        self._backward_check.attempt(self._check_backward, inputs)
+        return bool(self._backward_check.passed)
+
+    def _check_backward(self, inputs: Sequence[Any]) -> None:
+        assert self.program and self.output is not None
+        with eager_side():
+            expected = _Attempt(self, self.graph.replay, inputs)
+            wanted = expected.gradients(seed := _varied_like(expected.outputs[self.output]))
+        got = _Attempt(self, self.program, inputs).gradients(seed)
+        self.unreached = {place for place in self.trained if wanted[place] is None}
+        if not all(is_close(got[at], wanted[at]) for at in {*self.trained} - self.unreached):
+            raise Disagreement("its first gradient disagreed with replay")
+
+
+def _reached(graph: Graph, output: int) -> list[int]:
+    tape = tape_of([graph.outputs[output]], graph.statements, Aliases(graph.statements))
+    return [place for place, value in enumerate(graph.inputs) if value in tape.sources]
 
 
 def _varied_like(tensor: Any) -> Any:
@@ -119,10 +138,13 @@ class _Tape(autograd.Tape):
             return run.derivatives(self.inputs, run.trained, seed)
         # A program's backward pass frees what it read, so a retained graph runs forward again.
         attempt, self.attempt = self.attempt or _Attempt(run, run.program, self.inputs), None
+        if not (any(changed[:-1]) or run.has_right_gradients(self.inputs)):
+            attempt = _Attempt(run, run.graph.replay, self.inputs)
         found = attempt.gradients(seed)
-        for place in run.trained:
-            found[place].stop_gradient = False  # As eager's operators leave it.
-        return tuple(found[place] for place in run.trained)
+        gradients = [None if place in run.unreached else found[place] for place in run.trained]
+        for gradient in (each for each in gradients if each is not None):
+            gradient.stop_gradient = False  # As eager's operators leave it.
+        return gradients
 
     def _versions(self) -> list[int]:
         return [tensor.inplace_version for tensor in (*self.inputs, self.result)]
