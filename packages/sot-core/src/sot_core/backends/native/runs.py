@@ -23,6 +23,7 @@ from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.programs import CompiledGradient, program
 from sot_core.backends.verification import Verification
+from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement
 
 _detach, _is_contiguous = core.eager.Tensor.detach, core.eager.Tensor.is_contiguous
@@ -70,9 +71,11 @@ class CompiledRun:
             whole, "native", functools.partial(self._settle, "backward")
         )
         if self.gradient:
-            self.backward = program(
-                loaded, "backward", request.symbols, [True] * len(self.gradient.reached)
-            )
+            # Eager's operators leave a gradient with `stop_gradient=False`, but a PyLayer does not.
+            custom = {v for each in run.statements if each.name == ATTACH for v in each.args[1]}
+            flags = [value not in custom for value in run.inputs]
+            flags = [flags[place] for place in self.gradient.reached]
+            self.backward = program(loaded, "backward", request.symbols, flags)
 
             def accelerate(function: Any, assumed: Sequence[Any], interpret: Runner) -> Runner:
                 higher = Request(function, request.symbols, (), assumed, request.options)
