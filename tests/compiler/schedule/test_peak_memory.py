@@ -11,10 +11,12 @@ from sot_compiler.passes.pipeline import optimize
 from sot_compiler.schedule import memory
 from sot_compiler.schedule.procedures import schedule
 
+SCALAR = ir.elementwise("exp", OFFSET := ir.placeholder([], "float32"))
 TERMS = {
     "running maximum": lambda x, w, n: ("maximum", x @ w),
     "ensemble": lambda x, w, n: ("add", ir.elementwise("tanh", x @ w)),
     "sum of products": lambda x, w, n: ("add", ir.swap_last(x * (n + 2)) @ x),
+    "with a computed scalar": lambda x, w, n: ("add", ir.swap_last(x * (n + 2) + SCALAR) @ x),
 }
 
 
@@ -27,6 +29,6 @@ def test_the_terms_are_not_in_memory_at_once(name, rows):
     with recording():
         ops, terms = zip(*(TERMS[name](x, w, n) for n, w in enumerate(weights)))
         total = functools.reduce(functools.partial(ir.elementwise, ops[0]), terms)
-        function = optimize(ir.Function((x, *weights), (total,)), (), Options()).forward
+        function = optimize(ir.Function((x, OFFSET, *weights), (total,)), (), Options()).forward
         slots = memory.shared(schedule(function)[0].calls)
     assert len({slot for buffer, slot in slots.items() if repr(buffer.size) == repr(x.size)}) <= 4

@@ -62,7 +62,7 @@ class _Fuser:
         if position is None:
             count = next(self.counter)
             position = _Position(step, (count,))
-            if isinstance(step, Loop) and is_free and latest and _is_small(step):
+            if isinstance(step, Loop) and is_free and latest and self._may_hurry(step, latest):
                 # Early, lest it come between two large loops that could be one.
                 position.place = (*latest.place, count)
             bisect.insort(self.positions, position)
@@ -119,6 +119,13 @@ class _Fuser:
                 position.step = merged
                 return position
         return None
+
+    def _may_hurry(self, loop: Loop, latest: _Position) -> bool:
+        """A loop that is small only for now must not have its result wait through kernels."""
+        may_grow = any(map(_is_large_temporary, loop.writes))
+        return _is_small(loop) and not (
+            may_grow and self._has_kernel_between(latest, self.positions[-1])
+        )
 
     def _is_large_result(self, buffer: Buffer) -> bool:
         is_kernels = buffer in self.writer and isinstance(self.writer[buffer].step, Call)
