@@ -10,6 +10,7 @@ from sot_compiler.ir import DTYPES, FLOATS, Node, require
 from sot_compiler.ir.symbols import evaluate
 from sot_core.ops.binding import call_rule
 from sot_core.ops.rules import Written
+from sot_core.sir.branches import COND
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
 
 
@@ -60,6 +61,7 @@ class Applied(NamedTuple):
 
 def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     """The statement in terms of its inputs' nodes. Call it inside ``symbols.recording()``."""
+    require(statement.name != COND, "it chooses between two graphs, which are compiled apart")
     require(not statement.is_opaque, f"{statement.name} has effects beyond its tensors")
     for value in (*statement.inputs, *statement.outputs):
         is_here = value.meta.place in ("cpu", "unset")
