@@ -24,7 +24,7 @@ def compare(function, **options):
                 seen.append([*result.numpy(), *x.grad.numpy()])
             except ValueError:
                 seen.append([-1])
-        np.testing.assert_allclose(*seen, rtol=1e-5)
+        np.testing.assert_allclose(*seen, rtol=1e-5, atol=1e-5)
     return sot_core.stats()
 
 

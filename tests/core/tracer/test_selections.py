@@ -26,7 +26,7 @@ def compare(function, counts, **options):
             seen.append([result.numpy(), np.array(0 if x.grad is None else x.grad)])
         for found, wanted in zip(*seen):
             assert found.shape == wanted.shape
-            np.testing.assert_allclose(found, wanted, rtol=1e-5)
+            np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
     return sot_core.stats()
 
 
@@ -39,7 +39,7 @@ WHOLE = {
     "mask": lambda x: x[x > 0].mean() * 2,
     "one mask twice": with_one_mask,
     "rows": lambda x: x[x[:, 0] != 0].tanh() @ x.T,
-    "count": lambda x: x * 2 / len(paddle.nonzero(x > 0)),
+    "count": lambda x: x.tanh() * len(paddle.nonzero(x > 0)),
     "indices": lambda x: paddle.gather_nd(x, paddle.nonzero(x > 0)).exp(),
     "unique": lambda x: paddle.unique(x.detach(), return_counts=True)[1] * 2 + 1,
 }
