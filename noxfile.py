@@ -100,7 +100,9 @@ class Environment:
                 self.install(PADDLES[mode], *editables, *GPT2_TOOLS, "sot-export[onnx]")
 
     def install(self, *requirements: str) -> None:
-        uv(self.session, "pip", "install", "--python", self.python, *requirements)
+        # An editable wheel fits any Python, so uv would share one build among sessions that race.
+        own_build = f"--config-setting=python={self.session.python}"
+        uv(self.session, "pip", "install", "--python", self.python, own_build, *requirements)
 
     def test(self, markers: str, *targets: str, **variables: str) -> None:
         selection = markers if self.is_main else f"({markers}) and not once"
