@@ -78,11 +78,15 @@ def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
     return Executable(*parts), procedures["forward"]
 
 
-@functools.cache
 def own_digest() -> str:
-    """Changes whenever the compiler does, released or not."""
+    return digest_of_package(__file__)
+
+
+@functools.cache
+def digest_of_package(file: str) -> str:
+    """Changes whenever the package with that file does, released or not."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*")):
+    for path in sorted(Path(file).parent.rglob("*")):
         if path.suffix in (".py", ".c", ".h"):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -11,11 +11,9 @@ import paddle
 from sot_core import backends, events
 from sot_core.backends import native
 from sot_core.options import Options
-from sot_core.runtime import (
-    hindsight,
-    recompute,  # noqa: F401
-)
+from sot_core.runtime import recompute  # noqa: F401
 from sot_core.runtime.continuations import clear_shared_contexts, shared_context
+from sot_core.runtime.persistence import keys
 from sot_core.runtime.wrappers import thaw_layer, wrap
 from sot_core.tracer.frames import forget_programs
 
@@ -105,7 +103,7 @@ def refresh(translated: Callable[..., Any]) -> None:
 def reset() -> None:
     """Empties the in-memory caches and the counters."""
     clear_shared_contexts()
-    hindsight.switch_off()
+    keys.switch_off()
     forget_programs()
     native.forget_pending()
     events.reset_counters()

@@ -111,6 +111,7 @@ def translates(function: Callable[..., Any]) -> Callable[[F], F]:
     def register(handler: F) -> F:
         @handles(function)
         def run(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+            t.is_portable = False  # The handler may read anything.
             translation = Translation(t)
             result = handler(translation, *args, **kwargs)
             return result.outcome if isinstance(result, _Pending) else translation._value(result)

@@ -16,7 +16,7 @@ from sot_guards.guards import (
     is_same,
     lacks,
 )
-from sot_guards.sources import Kind, Source, argument, pinned, result_of
+from sot_guards.sources import Kind, Source, argument, describe, pinned, result_of
 
 __all__ = [
     "Cache",
@@ -27,6 +27,7 @@ __all__ = [
     "Miss",
     "Source",
     "argument",
+    "describe",
     "distinct",
     "equals",
     "exists",

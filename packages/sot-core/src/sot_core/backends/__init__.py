@@ -9,7 +9,7 @@ from typing import Any, Protocol, Union
 
 from sot_core import events, settings
 from sot_core.backends.custom import CustomGraph
-from sot_core.backends.native import NativeGraph
+from sot_core.backends.native import Keeper, NativeGraph
 from sot_core.backends.native.frozen import thaw
 from sot_core.options import Options
 from sot_core.plugins import entry_point, entry_points
@@ -72,7 +72,9 @@ def resolve(backend: Choice) -> Choice:
     raise kind(f"backend must be a callable or one of {choices}, not {backend!r}")
 
 
-def compile_graph(graph: Graph, example_inputs: Sequence[Any], options: Options) -> Compiled:
+def compile_graph(
+    graph: Graph, example_inputs: Sequence[Any], options: Options, keep: Keeper | None = None
+) -> Compiled:
     backend = options.backend
     if callable(backend):
         return CustomGraph(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
@@ -86,7 +88,7 @@ def compile_graph(graph: Graph, example_inputs: Sequence[Any], options: Options)
         from sot_core.backends.static import compile_static
 
         return types.SimpleNamespace(run=compile_static(graph, example_inputs))
-    return NativeGraph(graph, options)
+    return NativeGraph(graph, options, keep=keep)
 
 
 def why_replayed(graph: Graph, backend: str) -> str | None:

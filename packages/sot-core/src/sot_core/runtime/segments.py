@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle import profiler
 from paddle.base import core
@@ -28,6 +28,20 @@ from sot_guards import Source
 # Enough for any stacklevel that a warning is given in practice.
 _CALLERS_SHOWN = 4
 _FILENAME = "<sot segment>"
+
+
+class Script(NamedTuple):
+    """A segment as Python."""
+
+    source: str
+    namespace: dict[str, Any]
+
+    def function(self, compiled: Any) -> Callable[..., Any]:
+        """``compiled.run`` runs the graph."""
+        namespace = {**self.namespace, "compiled": compiled}
+        exec(compile(self.source, _FILENAME, "exec"), namespace)
+        function: Callable[..., Any] = namespace.pop("segment")
+        return function
 
 
 class Segment:
@@ -54,8 +68,7 @@ class Segment:
         """What the function takes. All is loaded before any side effect can change it."""
         return list(self._writer.sources)
 
-    def function(self, compiled: Any) -> Callable[..., Any]:
-        """``compiled.run`` runs the graph."""
+    def script(self) -> Script:
         writer, body = self._writer, []
         if self.graph:
             statements, seed = self.graph.statements, "None"
@@ -72,7 +85,7 @@ class Segment:
             redo = functools.partial(_redo, self._context)
             body += [
                 "try:",
-                f"    run = {writer.constant(compiled)}.run",
+                "    run = compiled.run",
                 f"    if {writer.constant(profiler.utils)}._is_profiler_used:",
                 f"        run = {writer.call(_profiled, 'run', writer.constant(self.graph.name))}",
                 f"    [{targets}] = run({self._arguments})",
@@ -91,10 +104,7 @@ class Segment:
             f"    return {writer.call(finish, 'error')}",
             f"return {writer.call(reraise, 'outcome') if self._t.exception else 'outcome'}",
         ]
-        source = "\n    ".join([header, *body])
-        exec(compile(source, _FILENAME, "exec"), writer.namespace)
-        function: Callable[..., Any] = writer.namespace.pop("segment")
-        return function
+        return Script("\n    ".join([header, *body]), writer.namespace)
 
     def _result(self) -> str:
         ending = self._t.exception or self._t.result

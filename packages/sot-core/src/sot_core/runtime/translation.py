@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 from sot_compiler.ir import symbols
 from sot_core import events, settings, signals
 from sot_core.backends import Compiled, Runner, compile_graph
+from sot_core.backends.native import NativeGraph
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.reasons import InlineCallBreak
-from sot_core.runtime import hindsight, logs, stops
+from sot_core.runtime import logs, stops
 from sot_core.runtime.checks import compile_check
 from sot_core.runtime.continuations import Continuation
+from sot_core.runtime.persistence import hindsight, keys
+from sot_core.runtime.persistence.translations import Shelf, Translation
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
 from sot_core.runtime.stops import Action, Stop
@@ -27,7 +30,7 @@ from sot_core.tracer import (
 )
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.recorder import Cut
-from sot_guards import Check, Guard
+from sot_guards import Cache, Check, Guard
 
 
 class _Trace(NamedTuple):
@@ -38,6 +41,31 @@ class _Trace(NamedTuple):
 
 
 def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, Callable[..., Any]]:
+    shelf = Shelf(continuation, state) if keys.applies(continuation) else None
+    for translation, plan in shelf.offers(state) if shelf else ():
+        check = _check_for(translation)
+        if _passes(check, state):
+            assert translation.graph
+            events.count(translations=1, **translation.counts)
+            compiled = NativeGraph(translation.graph, continuation.context.options, plan=plan)
+            return check, translation.script.function(compiled)
+    return _translate_anew(continuation, state, shelf)
+
+
+def _check_for(translation: Translation) -> Check:
+    compiler = functools.partial(compile_check, implied=set(translation.implied))
+    return Check(translation.guards, translation.outputs, compiler)
+
+
+def _passes(check: Check, state: Sequence[Any]) -> bool:
+    trial: Cache[None] = Cache(reraises=signals.is_from_signal)
+    trial.add(check, None)
+    return trial.lookup(state) is not None
+
+
+def _translate_anew(
+    continuation: Continuation, state: Sequence[Any], shelf: Shelf | None
+) -> tuple[Check, Callable[..., Any]]:
     started = time.perf_counter()
     options, history = continuation.context.options, continuation.history
     events.count(translations=1)
@@ -52,11 +80,12 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
         trace.t.release()
         trace = _trace(continuation, state)
     t, stop, segment, guards = trace
-    if stop and stop.reason:
-        _report(continuation, stop)
+    counts = _report(continuation, stop) if stop and stop.reason else {}
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
-    check = Check(guards, segment.sources, functools.partial(compile_check, implied=t.implied))
+    script = segment.script()
+    translation = Translation(guards, [*t.implied], segment.sources, script, graph, counts)
+    check = _check_for(translation)
     if graph:
         hindsight.record(continuation, t, graph)
     t.release()
@@ -66,15 +95,19 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     with signals.released():
         events.emit(events.Translated(continuation.location, graph, inputs, seconds, on_run))
         if graph:
-            events.count(graphs=1, ops=len(graph.statements))
+            counts |= (own := {"graphs": 1, "ops": len(graph.statements)})
+            events.count(**own)
             if saved_tensors.hooks.are_set or devices.nan_check.value:
                 options = options._replace(backend="replay")
-            compiled = compile_graph(graph, inputs, options)
+            keep = None
+            if shelf and t.is_portable and len(graph.statements) >= keys.FEWEST_STATEMENTS:
+                keep = functools.partial(shelf.keep, translation)
+            compiled = compile_graph(graph, inputs, options, keep)
     if not on_run:
-        return check, segment.function(compiled)
+        return check, script.function(compiled)
     if compiled:
-        return check, segment.function(_Watched(on_run, compiled))
-    return check, functools.partial(_watched, on_run, segment.function(None))
+        return check, script.function(_Watched(on_run, compiled))
+    return check, functools.partial(_watched, on_run, script.function(None))
 
 
 def translate_prelude(
@@ -96,7 +129,7 @@ def translate_prelude(
     t, _, segment, _ = _trace(continuation, state, Stop(steps, Action.CUT))
     arguments = Check([], segment.sources).run(state)
     t.release()
-    return segment.function(None), arguments or ()
+    return segment.script().function(None), arguments or ()
 
 
 def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], loaded: Any) -> Any:
@@ -191,14 +224,16 @@ def _note_pins(t: Tracer, *, is_graph: bool) -> None:
                 t.history.pins[source] = f"{who} needs {source} as a constant"
 
 
-def _report(continuation: Continuation, stop: Stop) -> None:
-    reason = stop.reason
+def _report(continuation: Continuation, stop: Stop) -> dict[str, int]:
+    """Gives what it has counted."""
+    reason, counts = stop.reason, {}
     assert reason and reason.location
     if continuation.context.options.full_graph and not stop.is_rejected_call:
         raise BreakGraphError(reason)
     if stop.action is Action.FALL_BACK:
-        events.count(fallbacks=1)
+        events.count(fallbacks=counts.setdefault("fallbacks", 1))
         events.emit(events.FellBack(reason.location, reason.message, stop.stack))
     if stop.action is Action.CALL or (isinstance(reason, InlineCallBreak) and reason.calls):
-        events.count(breaks=1)
+        events.count(breaks=counts.setdefault("breaks", 1))
         events.emit(events.Broke(reason, stop.stack))
+    return counts

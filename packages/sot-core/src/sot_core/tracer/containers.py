@@ -165,6 +165,7 @@ def _compared_fields(t: Tracer, value: Object, methods: list[Any]) -> list[Any] 
     )
     if not is_generated or "__dataclass_fields__" not in own:
         return None
+    t.is_portable = False
     names = [field.name for field in dataclasses.fields(value.cls) if field.compare]
     fields = [t.call(Constant(getattr), value, Constant(name)) for name in names]
     return fields if all(isinstance(field, Value) for field in fields) else None

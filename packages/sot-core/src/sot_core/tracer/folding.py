@@ -18,6 +18,7 @@ from paddle.base import core
 
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
+from sot_core.sir.graph import leaves
 from sot_core.tracer import numpy_calls
 from sot_core.tracer.containers import (
     base_of,
@@ -139,6 +140,8 @@ def fold(
         if may_defer and (result := numpy_calls.deferred(t, function, args, kwargs)):
             return result
         raise
+    if function is hash or {set, frozenset} & {*map(type, leaves((real_args, real_kwargs)))}:
+        t.is_portable = False
     try:
         with np.errstate(all="raise"):
             result = function(*real_args, **real_kwargs)

@@ -20,7 +20,7 @@ from sot_core.sir.graph import Statement, map_leaves
 from sot_core.tracer import devices
 from sot_core.tracer.saved_tensors import hooks
 from sot_core.tracer.values import NONE, Constant, Tensor
-from sot_guards import Source, is_same
+from sot_guards import Source, is_equal
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -122,7 +122,7 @@ def _state(t: Tracer, tensor: Tensor) -> str:
         raise refusal("autograd", "this build of Paddle hides the hooks of its tensors")
     label = f"what {tensor.source} is to autograd"
     state = leaves.state_of(tensor.real)
-    t.guards.append(is_same(tensor.source.apply(leaves.state_of, label=label), state))
+    t.guards.append(is_equal(tensor.source.apply(leaves.state_of, label=label), state))
     return state
 
 

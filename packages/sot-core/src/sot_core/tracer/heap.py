@@ -73,6 +73,8 @@ class Heap:
         """NumPy views, and the arrays that they were taken of."""
         self.computed: dict[Value, set[Any]] = {}
         """What NumPy makes with the guards, each with the values of the symbols that go into it."""
+        self.is_portable = True
+        """Whether the guards would be enough in another process, where hashes differ."""
         self.must_end = False
         """Whether an effect has results that only the next segment can read."""
         self._identified: set[Object] = set()

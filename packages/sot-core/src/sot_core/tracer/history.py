@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from sot_guards import Kind, Source
 
@@ -23,6 +23,7 @@ class History:
         """The sizes that the program has declared to be changing."""
         self.recalled: set[str] = set()
         """The sizes and numbers, by name, that have changed in an earlier process."""
+        self._inherited: dict[str, set[Hashable]] = {}
         self.is_first = True
         """Whether the translation under way is the first."""
         self.dynamic: bool | None = None
@@ -70,8 +71,19 @@ class History:
             seen.append(weakref.ref(cls))
         return len(seen) > _CLASS_VERSIONS
 
+    def bequest(self) -> list[tuple[str, str]]:
+        """The sizes and numbers seen so far, by name, for a process that has not traced them."""
+        pairs = ((source, each) for source, versions in self._seen.items() for each in versions)
+        return sorted((str(source), each) for source, each in pairs if type(each) is str)
+
+    def inherit(self, bequest: Iterable[tuple[str, str]]) -> None:
+        for name, version in bequest:
+            self._inherited.setdefault(name, set()).add(version)
+
     def _note(self, source: Source, version: Hashable) -> int:
         versions = self._seen.setdefault(source, set())
+        if self._inherited and not versions:
+            versions.update(self._inherited.get(str(source), ()))
         versions.add(version)
         return len(versions)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Optional, TypeVar, Union
 
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.values import Value
+from sot_guards import describe
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -22,6 +23,8 @@ Shortcut = Callable[["Tracer", Frame], Optional[Value]]
 S = TypeVar("S", bound=Shortcut)
 
 _HANDLERS: dict[int, tuple[Any, Handler]] = {}
+HANDLED: set[str] = set()
+"""The names of the functions that have been given handlers."""
 SHORTCUTS: dict[int, Shortcut] = {}
 """By the identity of code that lives as long as the process."""
 _CODES: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
@@ -38,6 +41,7 @@ def handles(*functions: Any) -> Callable[[M], M]:
             except TypeError:
                 holder = function
             _HANDLERS[key] = holder, handler
+            HANDLED.add(describe(function))
             if type(function) is types.FunctionType:
                 _CODES.add(function.__code__)
         return handler

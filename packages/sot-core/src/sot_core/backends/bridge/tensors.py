@@ -34,6 +34,7 @@ _LONGEST_TENSOR = 512
 _DTYPES = {int(each): each for each in core.DataType.__members__.values()}
 _DTYPE_NUMBERS = {dtype_name(each): number for number, each in _DTYPES.items()}
 _CPU = core.CPUPlace()
+_descriptions: dict[int, tuple[Any, ...]] = {}
 
 WORD = ctypes.sizeof(ctypes.c_void_p)
 RETURNS_BY_POINTER = platform.machine() == "x86_64"
@@ -57,7 +58,14 @@ def matcher(
 def _matcher(shape: Sequence[int | None], dtype: str, stop_gradient: bool) -> _call.Matcher:
     sizes = [_ANY_SIZE if size is None else size for size in shape]
     words = array("q", [_DTYPE_NUMBERS[dtype], 0, len(shape), *sizes])
-    return _call.Matcher(words.tobytes(), not stop_gradient)
+    test = _call.Matcher(words.tobytes(), not stop_gradient)
+    _descriptions[id(test)] = shape, dtype, stop_gradient
+    return test
+
+
+def matched_by(test: _call.Matcher) -> tuple[Any, ...]:
+    """The arguments with which ``matcher`` has made it."""
+    return _descriptions[id(test)]
 
 
 def _allocate(shape: list[int], dtype: int, needs_gradient: int) -> tuple[Any, int]:

@@ -1,5 +1,6 @@
 """The fusing CPU compiler. docs/native.md follows a graph through it."""
 
-from sot_core.backends.native.graphs import NativeGraph, forget_pending, wait_until_compiled
+from sot_core.backends.native.graphs import Keeper, NativeGraph, forget_pending, wait_until_compiled
+from sot_core.backends.native.plans import Plan
 
-__all__ = ["NativeGraph", "forget_pending", "wait_until_compiled"]
+__all__ = ["Keeper", "NativeGraph", "Plan", "forget_pending", "wait_until_compiled"]

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, Optional
 
@@ -20,15 +20,15 @@ from sot_compiler.toolchain import BuildError, wait_all
 from sot_core import events
 from sot_core.backends.bridge import probe
 from sot_core.backends.native.frozen import thaw
-from sot_core.backends.native.partition import Run, partition_slowly
+from sot_core.backends.native.plans import Part, Plan, plan_slowly
 from sot_core.backends.native.profiles import profile
-from sot_core.backends.native.requests import request_for, subgraph
 from sot_core.backends.native.runs import CompiledRun, call_of
 from sot_core.backends.verification import demote, describe
 from sot_core.options import Options
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph, Statement, Value
 
+Keeper = Callable[[Plan], Iterator[None]]
 _Stages = Generator[Optional[Future[Any]], None, Callable[[], None]]
 """It yields wherever it can pause, with what it waits for, and returns what is to be reported."""
 
@@ -71,10 +71,20 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 class NativeGraph:
-    """``run`` is always the best function there is for the graph, so look it up for each call."""
+    """``run`` is always the best function there is for the graph, so look it up for each call.
 
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self._graph, self._options = graph, options
+    ``keep`` is shown the graph's plan, which a later process may give to skip lowering.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        *,
+        plan: Plan | None = None,
+        keep: Keeper | None = None,
+    ) -> None:
+        self._graph, self._options, self._plan, self._keep = graph, options, plan, keep
         self._settings, self._lock = contextvars.copy_context(), threading.RLock()
         self._stages: _Stages | None = None
         self._assumed: dict[str, symbols.Expr] = {}
@@ -92,7 +102,7 @@ class NativeGraph:
         self._use(self._run_meanwhile)
         _living.add(self)
         _unfinished.add(self)
-        if options.wait or self._was_built_before():
+        if options.wait or plan or self._was_built_before():
             self.advance(in_worker=not options.wait, wait=options.wait)
 
     def _use(self, function: Callable[..., Any]) -> None:
@@ -168,28 +178,27 @@ class NativeGraph:
 
     def _build(self) -> _Stages:
         graph, options = self._graph, self._options
-        pieces, reasons = yield from partition_slowly(graph)
+        if not self._plan:
+            self._plan = yield from plan_slowly(graph, self._assumed, self._frozen, options)
+        plan, reasons = self._plan, self._plan.reasons
+        requests = {part.key: part.request for part in plan.parts}
         yield None
-        parts, requests = {}, {}
-        for run in (piece for piece in pieces if isinstance(piece, Run)):
-            own = subgraph(run, graph)
-            request = request_for(run, own, self._assumed.values(), self._frozen, options)
-            yield None
-            parts[run] = own, request, (key := request.key())
-            requests[key] = request
-            yield None
         loaded = {key: each for key in requests if (each := builds.recall(key, requests[key]))}
+        build = None
         if missing := {key: requests[key] for key in requests if key not in loaded}:
             build = builds.build(missing, in_worker=self._in_worker)
             # The next process may use it, even if this one never calls the graph again.
             remember = functools.partial(builds.remember, b"", *self._identity())
             build.add_done_callback(lambda done: done.exception() or remember())
-            while not build.done():
-                yield build
-            loaded |= build.result()
+        if self._keep and requests:
+            yield from self._keep(plan)
+            self._keep = None
+        while build and not build.done():
+            yield build
+        loaded |= build.result() if build else {}
 
-        def compiled(run: Run) -> CompiledRun:
-            own, request, key = parts[run]
+        def compiled(part: Part) -> CompiledRun:
+            run, own, request, key = part
             on_verdict = functools.partial(
                 self._on_verdict, sum(s not in reasons for s in run.statements)
             )
@@ -198,14 +207,14 @@ class NativeGraph:
             )
 
         probe.connect()
-        self._pieces = [compiled(each) if isinstance(each, Run) else each for each in pieces]
+        self._pieces = [compiled(each) if isinstance(each, Part) else each for each in plan.pieces]
         self._assemble()
         _unfinished.discard(self)
         events.count(native_ops=len(graph.statements) - len(reasons))
 
         def report() -> None:
-            if parts:
-                probe.warn_of_losses(trains=any(run.differentiable for run in parts))
+            if requests:
+                probe.warn_of_losses(trains=any(part.run.differentiable for part in plan.parts))
             if events.has_listeners():
                 source = "\n".join(each.source for each in loaded.values())
                 timer = functools.partial(profile, graph, self._pieces)

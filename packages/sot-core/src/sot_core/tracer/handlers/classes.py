@@ -19,6 +19,7 @@ from sot_core.tracer.values import (
     Value,
     unsupported,
 )
+from sot_guards import pinned, result_of
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -68,9 +69,11 @@ def _is_subclass(t: Tracer, cls: type, expected: Value, hook: str, depth: int = 
         return _is_subclass(t, cls, get_field(t, t.look(expected), "__args__") or NONE, hook)
     check = type_lookup(t.type_of(expected), hook, None)
     if check is vars(abc.ABCMeta)[hook]:
-        # Registering a class with any ABC changes the token.
-        t.concrete(t.observe(abc.get_cache_token))
-    elif check is not vars(type)[hook] and type(check) is not types.MethodDescriptorType:
+        # A class may be registered with it later.
+        classes = cls, class_in(t, expected)
+        answer = t.read(issubclass(*classes), result_of(issubclass, *map(pinned, classes)))
+        return t.is_singleton(answer, True)
+    if check is not vars(type)[hook] and type(check) is not types.MethodDescriptorType:
         return None
     return issubclass(cls, class_in(t, expected))
 

@@ -146,6 +146,8 @@ def _iterate_set(t: Tracer, collection: Value, /) -> Outcome:
         if collection in t.written:
             raise unsupported("the order of a set that was changed")
         order = collection.order
+    elif len(order) > 1:
+        t.is_portable = False
     start = base_of(t.type_of(collection)).__iter__
     iterator = _over_snapshot(t, collection, start, order, members.__len__, value_of_key)
     if not collection.source:

@@ -1,0 +1,1 @@
+"""What translation keeps in the compile cache, so that a restart need not find it out again."""

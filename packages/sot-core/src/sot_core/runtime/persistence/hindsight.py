@@ -1,0 +1,33 @@
+"""Keeps on disk which sizes and numbers have become symbols.
+
+A restart that has to trace then begins with the graph whose code is in the compile cache. What is
+kept only chooses between a symbol and a constant, so a stale record cannot change a result.
+"""
+
+from __future__ import annotations
+
+from sot_compiler import builds
+from sot_core.runtime.continuations import Continuation
+from sot_core.runtime.persistence import keys
+from sot_core.sir.graph import Graph
+from sot_core.tracer.interpreter import Tracer
+
+
+def recall(continuation: Continuation) -> None:
+    if _applies(continuation):
+        stored = builds.remembers("symbols", keys.place_of(continuation)) or b""
+        continuation.history.recalled.update(stored.decode(errors="replace").splitlines())
+
+
+def record(continuation: Continuation, t: Tracer, graph: Graph) -> None:
+    history = continuation.history
+    names = {str(source) for _, source in t.symbols.values()}
+    is_new = not names <= history.recalled and len(graph.statements) >= keys.FEWEST_STATEMENTS
+    if is_new and _applies(continuation):
+        history.recalled |= names
+        text = "\n".join(sorted(history.recalled))
+        builds.remember(text.encode(errors="replace"), "symbols", keys.place_of(continuation))
+
+
+def _applies(continuation: Continuation) -> bool:
+    return continuation.history.dynamic is None and keys.applies(continuation)

@@ -1,0 +1,83 @@
+"""Keeps whole translations on disk, so that a restart neither traces nor lowers."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sot_compiler import builds
+from sot_core import events
+from sot_core.backends.native import Plan
+from sot_core.runtime.continuations import Continuation
+from sot_core.runtime.persistence import keys
+from sot_core.runtime.persistence.identities import Unkeepable
+from sot_core.runtime.persistence.tables import TableReader, TableWriter
+from sot_core.runtime.segments import Script
+from sot_core.signals import is_from_signal
+from sot_core.sir.graph import Graph
+from sot_guards import Guard, Source, describe
+
+_MOST_ENTRIES = 16
+
+
+class Translation(NamedTuple):
+    guards: list[Guard]
+    implied: list[Source]
+    outputs: list[Source]
+    script: Script
+    graph: Graph | None
+    counts: dict[str, int]
+    """What it adds to the counters."""
+
+
+class Shelf:
+    """The kept translations of one continuation, for arguments of the same classes."""
+
+    def __init__(self, continuation: Continuation, state: Sequence[Any]) -> None:
+        self._history = continuation.history
+        self._given = [
+            continuation.context,
+            *{id(p.program.code): p.program.code for p in continuation.places}.values(),
+        ]
+        classes = [describe(type(each)) for each in state]
+        self._key = keys.place_of(continuation), classes, keys.circumstances(continuation)
+
+    def offers(self, state: Sequence[Any]) -> Iterator[tuple[Translation, Plan]]:
+        """Those that may fit. Their guards have the last word."""
+        # A listener is to hear of each break, and of the line behind each compiled step.
+        for _, digest in () if events.has_listeners() else self._index():
+            try:
+                table = builds.remembers("translation", digest) or b""
+                translation, plan, seen = TableReader(self._given, state).read(table)
+            except Exception as error:
+                if is_from_signal(error):
+                    raise
+            else:
+                self._history.inherit(seen)
+                yield translation, plan
+
+    def keep(self, translation: Translation, plan: Plan) -> Iterator[None]:
+        """Pauses now and then."""
+        assert translation.graph
+        with contextlib.suppress(Unkeepable, RecursionError):
+            writer = TableWriter(self._given)
+            for item in (*translation.guards, *translation.graph.statements, *plan.nodes()):
+                writer.add(item)
+                yield
+            writer.add([translation, plan, self._history.bequest()])
+            digest = hashlib.sha256(table := writer.to_bytes()).hexdigest()
+            builds.remember(table, "translation", digest)
+            others = [entry for entry in self._index() if entry[1] != digest]
+            entries = [
+                (len(translation.graph.size_symbols()), digest),
+                *others[: _MOST_ENTRIES - 1],
+            ]
+            builds.remember(json.dumps(entries).encode(), "shelf", self._key)
+
+    def _index(self) -> list[Any]:
+        """Each entry's count of free sizes, and its digest. The most general comes first."""
+        entries = json.loads(builds.remembers("shelf", self._key) or b"[]")
+        return sorted(entries, key=lambda entry: -entry[0])
