@@ -16,7 +16,6 @@ from sot_core.backends.native import NativeGraph
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, stops
-from sot_core.runtime.checks import compile_check
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import hindsight, keys
 from sot_core.runtime.persistence.translations import Shelf, Translation
@@ -30,7 +29,7 @@ from sot_core.tracer import (
 )
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.recorder import Cut
-from sot_guards import Cache, Check, Guard
+from sot_guards import Check, Guard
 
 
 class _Trace(NamedTuple):
@@ -42,25 +41,13 @@ class _Trace(NamedTuple):
 
 def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, Callable[..., Any]]:
     shelf = Shelf(continuation, state) if keys.applies(continuation) else None
-    for translation, plan in shelf.offers(state) if shelf else ():
-        check = _check_for(translation)
-        if _passes(check, state):
-            assert translation.graph
-            events.count(translations=1, **translation.counts)
-            compiled = NativeGraph(translation.graph, continuation.context.options, plan=plan)
-            return check, translation.script.function(compiled)
-    return _translate_anew(continuation, state, shelf)
-
-
-def _check_for(translation: Translation) -> Check:
-    compiler = functools.partial(compile_check, implied=set(translation.implied))
-    return Check(translation.guards, translation.outputs, compiler)
-
-
-def _passes(check: Check, state: Sequence[Any]) -> bool:
-    trial: Cache[None] = Cache(reraises=signals.is_from_signal)
-    trial.add(check, None)
-    return trial.lookup(state) is not None
+    if not (shelf and (found := shelf.find(state))):
+        return _translate_anew(continuation, state, shelf)
+    translation, check, plan = found
+    assert translation.graph
+    events.count(translations=1, **translation.counts)
+    compiled = NativeGraph(translation.graph, continuation.context.options, plan=plan)
+    return check, translation.script.function(compiled)
 
 
 def _translate_anew(
@@ -85,7 +72,7 @@ def _translate_anew(
     inputs = [t.real_of(value) for value in segment.inputs]
     script = segment.script()
     translation = Translation(guards, [*t.implied], segment.sources, script, graph, counts)
-    check = _check_for(translation)
+    check = translation.check()
     if graph:
         hindsight.record(continuation, t, graph)
     t.release()

@@ -28,7 +28,7 @@ OWN_PACKAGES = ("sot_core", "sot_compiler", "sot_guards")
 _UNSHARED_MARSHAL = 2
 """Later formats share equal objects, and so depend on who else holds them."""
 _MADE_ON_DEMAND = ("__annotations__", "__slotnames__")
-_NAMED_BY_THEMSELVES = (type, types.FunctionType, types.BuiltinFunctionType)
+_NAMED_BY_THEMSELVES = (type, types.FunctionType, types.BuiltinFunctionType, type(np.sort))
 _class_dict = vars(type)["__dict__"].__get__
 
 
@@ -71,15 +71,18 @@ class Paths:
         elif kind is dict and type(module := target.get("__name__")) is str:
             yield module, "__dict__"
         elif issubclass(kind, _NAMED_BY_THEMSELVES):
-            yield (path := (str(target.__module__ or "builtins"), *target.__qualname__.split(".")))
+            module = str(getattr(target, "__module__", None) or "builtins")
+            yield (path := (module, *target.__qualname__.split(".")))
             yield *path, "__func__"
-            yield path[0], target.__name__
+            yield module, target.__name__
         if id(target) in self._listed:
             yield self._listed[id(target)]
 
 
 def _listed() -> Iterator[tuple[Any, Path]]:
     """What a trace can meet without a guard: our own objects, and operators under other names."""
+    yield sys.modules, ("sys", "modules")
+    yield from ((each, ("builtins", repr(each))) for each in (..., NotImplemented))
     own = [name for name in [*sys.modules] if name.partition(".")[0] in OWN_PACKAGES]
     for path in [*((name,) for name in (*own, "types", *NAMESPACES.split())), ("paddle", "Tensor")]:
         members = vars(follow(*path)) if path[0] in sys.modules else {}
@@ -98,7 +101,7 @@ def fingerprint(target: Any, *, has_path: bool) -> str:
         facts: Any = [*map(_class_facts, (kind, *target.__mro__))]
     elif kind is types.FunctionType:
         facts = str(target.__module__), target.__qualname__, digest_of_code(target.__code__)
-    elif kind is types.BuiltinFunctionType:
+    elif kind is types.BuiltinFunctionType or kind is type(np.sort):
         facts = target.__module__, target.__qualname__
     elif kind in DESCRIPTORS:
         facts = _class_facts(target.__objclass__), target.__name__

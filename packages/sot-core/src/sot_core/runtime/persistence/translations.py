@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -11,14 +12,14 @@ from typing import Any, NamedTuple
 from sot_compiler import builds
 from sot_core import events
 from sot_core.backends.native import Plan
+from sot_core.runtime.checks import compile_check
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import keys
-from sot_core.runtime.persistence.identities import Unkeepable
 from sot_core.runtime.persistence.tables import TableReader, TableWriter
 from sot_core.runtime.segments import Script
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph
-from sot_guards import Guard, Source, describe
+from sot_guards import Check, Guard, Source, describe
 
 _MOST_ENTRIES = 16
 
@@ -31,6 +32,10 @@ class Translation(NamedTuple):
     graph: Graph | None
     counts: dict[str, int]
     """What it adds to the counters."""
+
+    def check(self) -> Check:
+        compiler = functools.partial(compile_check, implied=set(self.implied))
+        return Check(self.guards, self.outputs, compiler)
 
 
 class Shelf:
@@ -45,24 +50,21 @@ class Shelf:
         classes = [describe(type(each)) for each in state]
         self._key = keys.place_of(continuation), classes, keys.circumstances(continuation)
 
-    def offers(self, state: Sequence[Any]) -> Iterator[tuple[Translation, Plan]]:
-        """Those that may fit. Their guards have the last word."""
+    def find(self, state: Sequence[Any]) -> tuple[Translation, Check, Plan] | None:
         # A listener is to hear of each break, and of the line behind each compiled step.
         for _, digest in () if events.has_listeners() else self._index():
-            try:
+            with _unless_it_fails():
                 table = builds.remembers("translation", digest) or b""
                 translation, plan, seen = TableReader(self._given, state).read(table)
-            except Exception as error:
-                if is_from_signal(error):
-                    raise
-            else:
-                self._history.inherit(seen)
-                yield translation, plan
+                if (check := translation.check()).run(state) is not None:
+                    self._history.inherit(seen)
+                    return translation, check, plan
+        return None
 
     def keep(self, translation: Translation, plan: Plan) -> Iterator[None]:
         """Pauses now and then."""
         assert translation.graph
-        with contextlib.suppress(Unkeepable, RecursionError):
+        with _unless_it_fails():
             writer = TableWriter(self._given)
             for item in (*translation.guards, *translation.graph.statements, *plan.nodes()):
                 writer.add(item)
@@ -81,3 +83,13 @@ class Shelf:
         """Each entry's count of free sizes, and its digest. The most general comes first."""
         entries = json.loads(builds.remembers("shelf", self._key) or b"[]")
         return sorted(entries, key=lambda entry: -entry[0])
+
+
+@contextlib.contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """What cannot be written or does not fit, whatever the cause, is simply translated again."""
+    try:
+        yield
+    except Exception as error:
+        if is_from_signal(error):
+            raise
