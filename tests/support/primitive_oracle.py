@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import paddle
 
 from sot_compiler.ir import ELEMENTWISE, topological
 from sot_compiler.ir.symbols import evaluate
@@ -173,6 +174,14 @@ def _attention_grad(shape, grad, output, statistics, query, key, value, mask=0, 
     return scores @ _for_each_head(key, query), summed(by_key), summed(by_value)
 
 
+def _rank(shape, x, method, descending):
+    """No library of NumPy's orders equal elements as eager Paddle does."""
+    rows = paddle.to_tensor(np.ascontiguousarray(x))
+    if method.startswith("top"):
+        return rows.topk(shape[-1], largest=descending, sorted=method == "top")[1].numpy()
+    return rows.argsort(descending=descending, stable=method == "stable").numpy()
+
+
 _OTHERS = {
     "constant": lambda shape, value: np.array(value),
     "iota": lambda shape: np.arange(*shape),
@@ -195,7 +204,7 @@ _OTHERS = {
         function.__name__[1:]: function
         for function in (
             _slice, _pad, _scatter, _conv, _conv_input_grad, _conv_weight_grad, _pool, _pool_grad,
-            _attention, _attention_grad,
+            _attention, _attention_grad, _rank,
         )
     },
 }  # fmt: skip

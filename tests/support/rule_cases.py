@@ -225,7 +225,9 @@ GENERAL = _lines("""
     V.roi_align(img, boxes.detach(), counts, 2, 1.0, 1, aligned=False)
     V.deform_conv2d(img, offsets[:, :18], filters, padding=1)
     V.deform_conv2d(img, offsets, grouped[..., :1].tile([1, 1, 1, 3]), gain, 1, 2, 2, 2, 2, shares)
-    paddle.searchsorted(p.cumsum(1), a * 3)
+    F.cosine_similarity(p * 1e15, u * 1e15) * 1e-11
+    paddle.searchsorted(p.cumsum(1), a * 3); ties.sort(0), ties.argsort(descending=True), k.sort()
+    paddle.topk(t, 1, 1, False), paddle.topk(ties, 1), C.argsort(d, -1, True, True)
     paddle.searchsorted(u.cumsum(1).round(), ties, True, True)
     paddle.bucketize(i, cols.cumsum(), right=True); a.clip(0.6, u.max() + 1)
     paddle.index_put(a, (paddle.arange(a.shape[0]), label), column[:, 0])

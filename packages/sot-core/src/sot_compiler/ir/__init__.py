@@ -31,6 +31,7 @@ from sot_compiler.ir.primitives.elementwise import (
 )
 from sot_compiler.ir.primitives.marks import detach, gradient_sources, same_elements, with_gradient
 from sot_compiler.ir.primitives.moves import concat, gather, pad, scatter
+from sot_compiler.ir.primitives.orders import rank
 from sot_compiler.ir.primitives.products import (
     attention,
     attention_grad,
@@ -128,6 +129,7 @@ __all__ = [
     "pool",
     "pool_grad",
     "power_slopes",
+    "rank",
     "reduce",
     "require",
     "reshape",

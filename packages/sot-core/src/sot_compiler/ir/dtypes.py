@@ -23,6 +23,18 @@ def _reinterpreted(source: str, target: str, value: str) -> str:
 
 
 _BITS = _reinterpreted("float", "uint32_t", "{0}")
+# The exponent's bias grows by 112, and that of an infinity or a NaN by twice as much.
+_REBIASED = "(({0} & 0x7fffu) << 13) + (112u << 23 << (({0} & 0x7c00) == 0x7c00))"
+_WIDEN_HALF = (
+    "({0} >> 15 ? -1 : 1) * (!({0} & 0x7c00) ? ({0} & 0x3ff) * 0x1p-24f"
+    f" : {_reinterpreted('uint32_t', 'float', _REBIASED)})"
+)
+_NARROW_HALF = (
+    f"({_BITS} >> 16 & 0x8000) | ({{0}} != {{0}} ? 0x7e00"
+    " : __builtin_fabsf({0}) >= 65520 ? 0x7c00"
+    " : __builtin_fabsf({0}) < 0x1p-14f ? (uint32_t)__builtin_rintf(__builtin_fabsf({0}) * 0x1p24f)"
+    f" : (({_BITS} & 0x7fffffff) - 0x38000000 + 0xfff + ({_BITS} >> 13 & 1)) >> 13)"
+)
 
 TABLE = {
     each.name: each
@@ -43,6 +55,7 @@ TABLE = {
             widen=_reinterpreted("uint32_t", "float", "(uint32_t){0} << 16"),
             narrow=f"{{0}} != {{0}} ? 0x7fc0 : ({_BITS} + 0x7fff + ({_BITS} >> 16 & 1)) >> 16",
         ),
+        DType("float16", 2, "uint16_t", "float32", _WIDEN_HALF, _NARROW_HALF),
     )
 }
 """An executable numbers them in this order, so a new one goes last."""

@@ -7,14 +7,16 @@ from typing import Any
 
 from sot_compiler.ir import Node
 from sot_compiler.ir.symbols import Expr, Number
-from sot_compiler.kernels import attention, conv, gemm, pool
+from sot_compiler.kernels import attention, conv, gemm, pool, sort
 from sot_compiler.kernels.calls import Code, Epilogue
 from sot_compiler.kernels.record import Kernel, Layouts, Site, channels_last, picture
 from sot_compiler.schedule.indexing import CHANNELS_LAST, View
 from sot_compiler.schedule.steps import Call
 
 KERNELS = {
-    kernel.name: kernel for family in (gemm, conv, pool, attention) for kernel in family.KERNELS
+    kernel.name: kernel
+    for family in (gemm, conv, pool, attention, sort)
+    for kernel in family.KERNELS
 }
 """Of those that apply to a node, the first is taken."""
 

@@ -170,6 +170,16 @@ typedef struct {
     sot_window h, w;
 } sot_pooling;
 
+/* places[row] = where the first `count` elements of x[row] are, once that is in order. */
+typedef struct {
+    const void *x;
+    int64_t *places;
+    int64_t rows, length, count;
+    enum { SOT_RANKS_FLOAT32, SOT_RANKS_FLOAT64, SOT_RANKS_INT64 } type;
+    enum { SOT_UNSTABLE, SOT_STABLE, SOT_TOP, SOT_TOP_UNSORTED } method;
+    int descending;
+} sot_ranking;
+
 #define SOT_FUTURE (-1e4f)
 
 typedef struct {

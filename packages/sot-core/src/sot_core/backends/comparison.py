@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import paddle
 
 _HALF_TOLERANCE = 5e-2
+_BLOCK = 1 << 16
 _FLIPS = 0.005
 """The share of comparisons, indices and the like that rounding may change."""
 
@@ -44,7 +46,8 @@ def agrees(
 def as_array(result: Any) -> Any:
     if not isinstance(result, paddle.Tensor):
         return result
-    return (result.astype("float32") if result.dtype == paddle.bfloat16 else result).numpy()
+    is_half = result.dtype in (paddle.bfloat16, paddle.float16)
+    return (result.astype("float32") if is_half else result).numpy()
 
 
 def error(found: Any, wanted: Any, floor: float, on_average: bool) -> float:
@@ -56,18 +59,32 @@ def error(found: Any, wanted: Any, floor: float, on_average: bool) -> float:
         return (flips if flips > _FLIPS else 0) if on_average else math.inf if flips else 0
     with np.errstate(all="ignore"):
         wanted = wanted.astype(found.dtype, copy=False)
-        difference = found - wanted
-    if not np.isfinite(difference).all():
-        is_odd = ~np.isfinite(difference)
-        if not np.array_equal(found[is_odd], wanted[is_odd], equal_nan=True):
-            return math.inf
-    return size(difference, on_average) / max(size(wanted, on_average), floor, 1e-30)
+        pairs = list(zip(_blocks(found), _blocks(wanted)))
+        for ours, theirs in pairs:
+            is_odd = ~np.isfinite(ours - theirs)
+            if is_odd.any() and not np.array_equal(ours[is_odd], theirs[is_odd], equal_nan=True):
+                return math.inf
+        gap = _size_of_all((ours - theirs for ours, theirs in pairs), on_average)
+    return gap / max(size(wanted, on_average), floor, 1e-30)
 
 
 def size(array: Any, on_average: bool) -> float:
     """Of the finite elements."""
-    finite = np.abs(array if np.isfinite(array).all() else array[np.isfinite(array)])
-    largest = float(finite.max(initial=0))
-    if not (on_average and largest):
-        return largest
-    return largest * float(np.sqrt(np.mean(np.square(finite / largest))))
+    return _size_of_all(_blocks(array), on_average)
+
+
+def _blocks(array: Any) -> list[Any]:
+    """Copies of a whole result would add to the first call's peak of memory."""
+    flat = array.ravel()
+    return [flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK)]
+
+
+def _size_of_all(blocks: Iterable[Any], on_average: bool) -> float:
+    count, largests, norms = 0, [0.0], []
+    for block in blocks:
+        finite = np.abs(block if np.isfinite(block).all() else block[np.isfinite(block)])
+        count += finite.size
+        largests.append(largest := float(finite.max(initial=0)))
+        if on_average and largest:
+            norms.append(largest * math.sqrt(np.square(finite / largest).sum()))
+    return math.hypot(*norms) / math.sqrt(count) if norms else max(largests)

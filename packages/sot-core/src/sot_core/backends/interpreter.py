@@ -196,6 +196,12 @@ def _pool(x: Any, *, shape: Any, kind: str, window: Window, **_: Any) -> Any:
     return _unfold(x, window, shape).sum(2)
 
 
+def _rank(x: Any, *, shape: Any, method: str, descending: bool, **_: Any) -> Any:
+    if method.startswith("top"):
+        return paddle.topk(x, shape[-1], largest=descending, sorted=method == "top")[1]
+    return paddle.argsort(x, descending=descending, stable=method == "stable")
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "constant": lambda *, dtype, value, **_: paddle.to_tensor(value, dtype),
     "iota": lambda *, shape, **_: paddle.arange(shape[0]),
@@ -217,4 +223,5 @@ _RULES: dict[str, Callable[..., Any]] = {
     "conv_input_grad": _conv_input_grad,
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,
+    "rank": _rank,
 }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from sot_compiler import ir
 from sot_compiler.ir import DTYPES, FLOATS, Node, require
 from sot_compiler.ir.symbols import evaluate
+from sot_core.ops import quirks
 from sot_core.ops.binding import call_rule
 from sot_core.ops.rules import Written
 from sot_core.sir.branches import COND
@@ -74,7 +75,8 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     with ir.attributed_to(statement):
         applied = apply_rule(statement, nodes)
     for node in (*applied.nodes, *(nodes[value] for value in statement.inputs)):
-        require(node.dtype in DTYPES, f"{node.dtype} is not compiled")
+        if node.dtype not in DTYPES:
+            _require_exact_in(node.dtype, statement)
         require(node.op != "opaque", f"{statement.name} has no lowering")
     require(applied.draws or not statement.is_random, f"{statement.name} draws random numbers")
     is_live = any(not value.meta.stop_gradient for value in statement.inputs)
@@ -110,6 +112,15 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
             require(value.meta.stop_gradient or not is_leaf, "the result is a leaf of the gradient")
             results[value] = fitted(value, node)
     return Lowered(results, writes, applied.draws, tuple(scratch))
+
+
+def _require_exact_in(dtype: str, statement: Statement) -> None:
+    """In half precision, rounding at other points than eager does would show."""
+    is_known = dtype == "bfloat16" or (dtype == "float16" and quirks.rounds_float16_to_nearest())
+    require(is_known, f"{dtype} is not compiled")
+    require(statement.facts.takes_halves, f"{statement.name} of {dtype} is not compiled")
+    is_recorded = not all(value.meta.stop_gradient for value in statement.outputs)
+    require(not is_recorded, f"a gradient of {dtype} is not compiled")
 
 
 def pair_up(result: Any, nodes: Any) -> list[tuple[Any, Any]]:

@@ -109,5 +109,17 @@ def meshgrid_heeds_indexing() -> bool:
     return list(paddle.meshgrid(_tensor(0), _tensor(0, 0), indexing="xy")[0].shape) == [2, 1]
 
 
+@functools.cache
+def rounds_float16_to_nearest() -> bool:
+    """Otherwise it drops the last bits."""
+    return float(_tensor(2049.5).astype("float16").astype("float32")[0]) == 2050
+
+
+@functools.cache
+def sorts_as_gnu_does() -> bool:
+    """Whether equal elements are shuffled as by GNU's C++ library, which our kernel follows."""
+    return bool(paddle.argsort(_tensor(*[0] * 20))[:3].tolist() == [10, 19, 18])
+
+
 def conventions() -> Conventions:
     return Conventions(maximum_splits_ties(), pow_has_slope_at_zero())

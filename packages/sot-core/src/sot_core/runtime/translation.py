@@ -213,7 +213,8 @@ def _note_pins(t: Tracer, *, is_graph: bool) -> None:
 
 def _report(continuation: Continuation, stop: Stop) -> dict[str, int]:
     """Gives what it has counted."""
-    reason, counts = stop.reason, {}
+    reason = stop.reason
+    counts: dict[str, int] = {}
     assert reason and reason.location
     if continuation.context.options.full_graph and not stop.is_rejected_call:
         raise BreakGraphError(reason)

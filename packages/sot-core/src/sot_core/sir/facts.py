@@ -34,6 +34,8 @@ class Facts(NamedTuple):
     """It reads no elements of a dense tensor."""
     divides: bool = False
     """An integer zero may end the process."""
+    ranks: bool = False
+    """One rounding in its operand can reorder its results."""
     ignores_a_label: bool = False
     """Its kernel writes out of bounds for each label that it is told to ignore."""
     needs_valid_integers: bool = False
@@ -44,10 +46,13 @@ class Facts(NamedTuple):
     selects_nonzeros: bool = False
     selects_by_mask: bool = False
     selects_distinct: bool = False
+    selects_boxes: bool = False
     integers_are_data: bool = False
     """No tensor of integers, however small, is one of its sizes or axes."""
     takes_arrays: bool = False
     """Its rule gives the shapes for a NumPy array too."""
+    takes_halves: bool = False
+    """For float16 and bfloat16 too, its rule gives eager's very bits."""
     takes_any_number: bool = False
     """Paddle checks nothing of its numbers that its rule does not check too."""
 
@@ -76,6 +81,7 @@ TABLE = {
         split_with_num split_with_sizes""",
     "takes_arrays": "to_tensor assign",
     "divides": _DIVISIONS,
+    "ranks": "argsort topk",
     "ignores_a_label": "nll_loss",
     "needs_valid_integers": """ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack roi_align
         roi_pool psroi_pool""",
@@ -95,6 +101,7 @@ TABLE = {
     "selects_nonzeros": "nonzero argwhere",
     "selects_by_mask": "masked_select",
     "selects_distinct": "unique",
+    "selects_boxes": "nms",
     "integers_are_data": f"""{_ARITHMETIC} ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack
         roi_align roi_pool psroi_pool yolo_box yolo_loss accuracy gather index_select index_fill
         take isin kron inner multiplex bucketize bitwise_left_shift bitwise_right_shift ldexp
@@ -104,6 +111,12 @@ TABLE = {
         masked_scatter cosine_embedding_loss multi_margin_loss hsigmoid_loss dice_loss
         adaptive_log_softmax_with_loss softmax_with_cross_entropy npair_loss edit_distance
         send_uv nll_loss put_along_axis take_along_axis index_add index_put embedding""",
+    "takes_halves": """astype cast type_as to half bfloat16 float16 float32 float64 float double
+        reshape view flatten squeeze unsqueeze transpose t expand broadcast_to tile flip roll concat
+        stack split chunk unbind slice strided_slice gather gather_nd index_select embedding assign
+        clone detach contiguous __getitem__ __setitem__ where zeros ones zeros_like ones_like
+        __lt__ __le__ __gt__ __ge__ less_than less_equal greater_than greater_equal __add__ __radd__
+        __sub__ __rsub__ __mul__ __rmul__ __neg__ add subtract multiply""",
     "takes_any_number": f"""{_ARITHMETIC} scale full full_like new_full fill to_tensor clip clamp
         arange linspace slice strided_slice narrow roll tril triu pad leaky_relu nan_to_num
         reshape view expand broadcast_to zeros ones""",

@@ -34,12 +34,14 @@ class Selections:
         if (most := estimate(selector.meta.shape)) < MIN_SIZE:
             return None
 
+        is_mask = not (call.facts.selects_distinct or call.facts.selects_boxes)
+
         def count() -> Symbol:
-            if selector in self._counts and not call.facts.selects_distinct:
+            if is_mask and selector in self._counts:
                 return self._counts[selector]
             call.measures = Symbol(f"u{len(self._births)}", max(most // 2, MIN_SIZE), MIN_SIZE)
             self._births[call.measures.name] = t.recorder.postpone(reason)
-            if not call.facts.selects_distinct:
+            if is_mask:
                 self._counts[selector] = call.measures
             return call.measures
 

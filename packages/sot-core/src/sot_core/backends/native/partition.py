@@ -23,6 +23,7 @@ from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement, Value, leaves
 
 _MOST_WEIGHTS = 1 << 21
+_FEW_RANKS = 16
 _MOST_DRAWS, _MOST_DRAWN = 8, 1 << 20
 """A run's random inputs are all made before it starts."""
 
@@ -118,6 +119,8 @@ class _Cutter:
             self._add(statement, nodes, lowered)
 
     def _must_end_before(self, statement: Statement, place: int) -> bool:
+        if not self.takers and self._ranks_many(statement):
+            return True
         # An autograd node needs a run's inputs as they were, so such a run updates none.
         if not (sinks := self.uses.sinks[statement]):
             if self.sinks and self._updates_an_input(statement):
@@ -126,6 +129,12 @@ class _Cutter:
         if self.sinks not in (0, sinks) or self.has_updates:
             return True
         return not self.takers and self._has_enough_weights(statement, place)
+
+    def _ranks_many(self, statement: Statement) -> bool:
+        """The check could not tell a swap of near ties from a fault, but for a given operand."""
+        if not (statement.facts.ranks and self.defined.keys() & statement.inputs):
+            return False
+        return estimate(statement.outputs[0].meta.shape) > _FEW_RANKS
 
     def _updates_an_input(self, statement: Statement) -> bool:
         is_update = training.is_update(statement) or self._is_unrecorded_write(statement)

@@ -20,6 +20,7 @@ from sot_core.ops.rules import (  # noqa: F401
     resizing,
     sampling,
     shapes_only,
+    sorting,
     volumes,
     windows,
 )

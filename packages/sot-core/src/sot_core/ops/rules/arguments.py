@@ -124,7 +124,9 @@ def promote(x: Any, y: Any) -> tuple[Node, Node]:
     return ir.cast(x, dtype), ir.cast(y, dtype)
 
 
-_WIDTHS = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+_WIDTHS = (
+    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64",
+)  # fmt: skip
 
 
 def along(vector: Node, axis: int, ndim: int) -> Node:

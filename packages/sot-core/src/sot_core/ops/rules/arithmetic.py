@@ -12,6 +12,7 @@ import numpy as np
 from sot_compiler import ir
 from sot_compiler.ir import FLOATS, Node, cast, constant, require, sum_to, where, with_gradient
 from sot_compiler.ir import elementwise as call
+from sot_compiler.ir.dtypes import is_float
 from sot_compiler.ir.symbols import Expr, hint
 from sot_core.ops import quirks
 from sot_core.ops.dtypes import dtype_name
@@ -135,7 +136,7 @@ def to(x: Node, *targets: Any, **options: Any) -> Node:
 
 def _arithmetic(op: str, x: Any, y: Any) -> Node:
     left, right = promote(x, y)
-    if not (isinstance(x, Node) and isinstance(y, Node)) and left.dtype not in FLOATS:
+    if not (isinstance(x, Node) and isinstance(y, Node)) and not is_float(left.dtype):
         # Paddle passes the number through a double.
         given = y if isinstance(x, Node) else x
         largest = 2**53 if left.dtype == "int64" else 2**31 - 1
@@ -156,7 +157,7 @@ def subtract(x: Any, y: Any, *, alpha: Any = 1) -> Node:
 @_binary("multiply mul", "mul")
 def multiply(x: Any, y: Any) -> Node:
     product = _arithmetic("mul", x, y)
-    is_scaling = not (isinstance(x, Node) and isinstance(y, Node)) and product.dtype in FLOATS
+    is_scaling = not (isinstance(x, Node) and isinstance(y, Node)) and is_float(product.dtype)
     return product + 0 if is_scaling else product
 
 

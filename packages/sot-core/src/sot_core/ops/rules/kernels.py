@@ -27,7 +27,7 @@ from sot_core.ops.rules import (
     reductions,
     resizing,
     sampling,
-    shapes_only,  # noqa: F401
+    sorting,  # noqa: F401
     volumes,
     windows,
 )

@@ -10,6 +10,7 @@ from sot_compiler.ir import Node, reduce, require, reshape, with_gradient
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import hint
 from sot_core.ops.rules.arguments import along, axes_of, axis_of, integers, resized
+from sot_core.ops.rules.arithmetic import clip
 from sot_core.ops.rules.rearranging import as_format, channels_first
 from sot_core.ops.rules.reductions import count, p_norm
 from sot_core.ops.rules.table import Written, lowers
@@ -162,4 +163,4 @@ def cosine_similarity(x1: Node, x2: Node, axis: Any = 1, eps: float = 1e-8) -> N
     both, first, second = (
         reduce("sum", a * b, axes, keepdim=False) for a, b in ((x1, x2), (x1, x1), (x2, x2))
     )
-    return both / call("sqrt", call("maximum", first * second, eps * eps))
+    return both / call("sqrt", clip(first * second, eps * eps))

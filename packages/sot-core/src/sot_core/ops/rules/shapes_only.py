@@ -13,7 +13,7 @@ from sot_core.sir.graph import leaves
 
 
 @lowers(
-    """sort argsort erfinv lgamma digamma logit i0 i1 sinc angle conj real imag signbit
+    """erfinv lgamma digamma logit i0 i1 sinc angle conj real imag signbit
     F.rrelu F.alpha_dropout F.gumbel_softmax rand_like randn_like
     fft.fftshift fft.ifftshift _C_ops.real _C_ops.imag incubate.softmax_mask_fuse_upper_triangle"""
 )
@@ -44,19 +44,6 @@ def nanmean(x: Node, axis: Any = None, keepdim: bool = False) -> Node:
         1 if each in axes else n for each, n in enumerate(x.shape) if keepdim or each not in axes
     ]
     return opaque(shape, x.dtype)
-
-
-@lowers("topk")
-def topk(x: Node, k: Any, axis: Any = None, largest: bool = True, sorted: bool = True) -> Any:
-    axis = axis_of(-1 if axis is None else axis, x.ndim)
-    require(0 < integer(k) <= x.shape[axis], "k is out of range")
-    shape = resized(x.shape, axis, k)
-    return opaque(shape, x.dtype), opaque(shape, "int64")
-
-
-@lowers("_C_ops.argsort")
-def sorted_with_places(x: Node, axis: int, is_descending: bool, is_stable: bool = False) -> Any:
-    return opaque(x.shape, x.dtype), opaque(x.shape, "int64")
 
 
 @lowers("multinomial")

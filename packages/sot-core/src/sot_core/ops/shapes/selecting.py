@@ -30,6 +30,8 @@ def selector_of(call: Statement) -> Value | None:
         return tensors[1] if len(data) == len(mask) and all(map(same, data, mask)) else None
     if call.facts.selects_nonzeros and len(tensors) == 1 and tensors[0].meta.shape:
         return tensors[0]
+    if call.facts.selects_boxes:
+        return tensors[0]
     # An inverse has the operand's size, and with an axis, the count is another size.
     is_flat = len(call.args) < 3 and not call.kwargs.get("return_inverse")
     is_flat &= call.kwargs.get("axis") is None

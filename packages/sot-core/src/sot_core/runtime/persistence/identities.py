@@ -19,7 +19,7 @@ import numpy as np
 import paddle
 
 from sot_core.ops.operators import NAMESPACES
-from sot_core.tracer.values import DESCRIPTORS, is_written_in_python
+from sot_core.tracer.values import DESCRIPTORS, SCALARS, is_written_in_python
 
 Path = tuple[str, ...]
 """A module, and then names in it."""
@@ -109,8 +109,10 @@ def fingerprint(target: Any, *, has_path: bool) -> str:
         facts = getattr(target, "__name__", None) or target.__reduce_ex__(1)[1]
     elif kind.__name__ == "instancemethod":
         facts = fingerprint(target.__func__, has_path=False)
+    elif issubclass(kind, enum.Enum) and type(target._value_) in SCALARS:
+        facts = _class_facts(kind), target._name_, target._value_
     elif has_path or _has_no_hidden_state(kind):
-        facts = _class_facts(kind), issubclass(kind, enum.Enum) and target._name_
+        facts = _class_facts(kind)
     else:
         raise Unkeepable(f"the identity of a {kind.__name__}")
     return _digest(repr((kind.__name__, facts)).encode(errors="replace"))

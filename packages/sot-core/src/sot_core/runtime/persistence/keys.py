@@ -47,5 +47,5 @@ def circumstances(continuation: Continuation) -> list[object]:
 
 @functools.cache
 def releases() -> list[str]:
-    own = [digest_of_package(each.__file__) for each in (settings, sot_guards)]  # type: ignore[arg-type]
+    own = [digest_of_package(each.__file__) for each in (settings, sot_guards)]
     return [*own, sys.version, np.__version__, paddle.__version__, paddle.version.commit]

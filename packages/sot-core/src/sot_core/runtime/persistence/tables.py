@@ -113,7 +113,7 @@ class TableWriter:
         if known := self._objects.get(id(target)):
             return known[0]
         if path := self._paths.of(target):
-            way = ["path", *path]
+            way: list[Any] = ["path", *path]
         elif id(target) in self._parts:
             way = ["part", *self._parts[id(target)]]
         elif source:
@@ -262,8 +262,8 @@ class TableReader:
     def read(self, table: bytes) -> Any:
         """The object of the last row. A guard that fails may raise anything, as may ``Misfit``."""
         objects = [*self._given]
-        makers = {**_MAKERS, "guard": self._guard}
-        makers |= {"path": self._at_path, "part": self._part, "subject": self._subject}
+        makers = _MAKERS.copy()
+        makers.update(guard=self._guard, path=self._at_path, part=self._part, subject=self._subject)
         operand = objects.__getitem__
         for line in table.splitlines():
             for row in json.loads(line):

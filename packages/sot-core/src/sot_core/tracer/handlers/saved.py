@@ -14,7 +14,6 @@ from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
 from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.values import NONE, Object, Value
-from sot_guards import is_object
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -37,7 +36,6 @@ def _run_program(t: Tracer, method: Value, layer: Value, /, *inputs: Value) -> O
     holder = layer.real._program_holder_dict.get(name)
     if holder is None:
         raise _left_to_paddle(f"it has no method {name}")
-    t.guards.append(is_object(layer.source.attribute("_program_holder_dict").item(name), holder))
     try:
         function = saved.function_for(layer.real, holder)
     except saved.Unwritable as cause:
@@ -45,7 +43,12 @@ def _run_program(t: Tracer, method: Value, layer: Value, /, *inputs: Value) -> O
     are_arrays = all(issubclass(t.type_of(each), (paddle.Tensor, np.ndarray)) for each in inputs)
     if len(inputs) != function.__code__.co_argcount - 1 or not are_arrays:
         raise _left_to_paddle("it is not given one tensor for each of its inputs")
-    return t.call(t.pin(saved.call), t.pin(function), method, layer, *inputs)
+    # Known by its code, like any function, so that another process can recognise it.
+    held = layer.source.attribute("_program_holder_dict").item(name)
+    written = t.read(
+        function, layer.source.apply(saved.function_for, held, label=f"the saved {name}")
+    )
+    return t.call(t.pin(saved.call), written, method, layer, *inputs)
 
 
 @handles(saved.ask_paddle)
