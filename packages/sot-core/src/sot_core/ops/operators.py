@@ -14,7 +14,7 @@ from typing import Any
 
 import paddle
 
-NAMESPACES = """paddle paddle.nn.functional paddle.linalg paddle.fft paddle.signal paddle.Tensor
+_NAMESPACES = """paddle paddle.nn.functional paddle.linalg paddle.fft paddle.signal paddle.Tensor
     paddle.vision.ops paddle.incubate.nn.functional paddle.incubate paddle.geometric paddle.compat
     paddle.compat.nn.functional paddle._C_ops paddle._legacy_C_ops paddle.special paddle.tensor
     paddle.metric"""
@@ -102,7 +102,7 @@ def _published() -> dict[Any, str]:
 
 
 def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
-    for name in NAMESPACES.split():
+    for name in _NAMESPACES.split():
         owner = paddle.Tensor if name == "paddle.Tensor" else sys.modules.get(name)
         if owner is not None:
             yield name, dict(vars(owner))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import os
 import threading
 import time
@@ -14,7 +13,7 @@ from typing import Any
 
 from paddle.base import framework
 
-from sot_core import events, settings, signals
+from sot_core import collector, events, settings, signals
 from sot_core.errors import BreakGraphError, SotError
 from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
@@ -37,7 +36,7 @@ def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
     """A segment and its arguments, as a cache hit gives them; or else a ``Pause``."""
     if not framework.in_dygraph_mode():
         return hand_over(continuation, state)
-    with _exclusively():
+    with _exclusively(continuation):
         if continuation.is_being_translated:
             # By this very thread, which a signal handler or a listener has borrowed.
             return hand_over(continuation, state)
@@ -55,7 +54,7 @@ def interrupt(continuation: Continuation, state: Sequence[Any], error: BaseExcep
     reaches a ``try`` that the segment would have entered before that.
     """
     has_arrived = continuation.arrival is Arrival.NOTHING or len(state) > continuation.frames_end
-    with _exclusively():
+    with _exclusively(continuation):
         found = has_arrived and call_hooked(None, translate_prelude, continuation, state)
     if found:
         return raising(found[0](found[1]), error)
@@ -65,21 +64,11 @@ def interrupt(continuation: Continuation, state: Sequence[Any], error: BaseExcep
 
 
 @contextlib.contextmanager
-def _exclusively() -> Iterator[None]:
-    with _translating, signals.held(), _collector_paused():
+def _exclusively(continuation: Continuation) -> Iterator[None]:
+    # Whoever waits has the compiler's passes run here too.
+    pause = collector.paused(leaves_garbage=continuation.context.options.wait)
+    with _translating, signals.held(), pause:
         yield
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes many objects and no garbage, and no finaliser should run in the midst of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:

@@ -6,18 +6,21 @@ import contextlib
 import dataclasses
 import functools
 import time
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler.ir import symbols
 from sot_core import events, settings, signals
 from sot_core.backends import Compiled, Runner, compile_graph
+from sot_core.backends.bridge import probe
 from sot_core.backends.native import NativeGraph
 from sot_core.errors import BreakGraphError, InnerError
+from sot_core.ops.rules import rule_for
 from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, stops
 from sot_core.runtime.continuations import Continuation
-from sot_core.runtime.persistence import hindsight, keys
+from sot_core.runtime.persistence import hindsight, identities, keys
 from sot_core.runtime.persistence.translations import Shelf, Translation
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
@@ -27,7 +30,9 @@ from sot_core.tracer import (
     handlers,  # noqa: F401
     saved_tensors,
 )
+from sot_core.tracer.frames import program_of
 from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.recorder import Cut
 from sot_guards import Check, Guard
 
@@ -37,6 +42,18 @@ class _Trace(NamedTuple):
     stop: Stop | None
     segment: Segment
     guards: list[Guard]
+
+
+@functools.cache
+def prepare() -> None:
+    """What the first translation would have to do, so that it is no part of a first request."""
+    keys.releases()
+    identities.listed()
+    rule_for("")
+    for polyfill in vars(protocol).values():
+        if type(polyfill) is types.FunctionType:
+            program_of(polyfill.__code__)
+    probe.connect()
 
 
 def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, Callable[..., Any]]:
@@ -75,6 +92,9 @@ def _translate_anew(
     check = translation.check()
     if graph:
         hindsight.record(continuation, t, graph)
+    keep = None
+    if shelf and graph and t.is_portable and len(graph.statements) >= keys.FEWEST_STATEMENTS:
+        keep = functools.partial(shelf.keep, translation)
     t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], Any]] = []
@@ -86,9 +106,6 @@ def _translate_anew(
             events.count(**own)
             if saved_tensors.hooks.are_set or devices.nan_check.value:
                 options = options._replace(backend="replay")
-            keep = None
-            if shelf and t.is_portable and len(graph.statements) >= keys.FEWEST_STATEMENTS:
-                keep = functools.partial(shelf.keep, translation)
             compiled = compile_graph(graph, inputs, options, keep)
     if not on_run:
         return check, script.function(compiled)
@@ -110,13 +127,15 @@ def translate_prelude(
             steps, handler = t.step, top.instructions[top.index].handler
             is_guarded = bool(handler) or any(frame.place.is_guarded for frame in callers)
             t.run(steps + 1)
+    has_frames = bool(t.frames)
     t.release()
-    if not (steps and t.frames and (is_guarded or continuation.is_guarded)):
+    if not (steps and has_frames and (is_guarded or continuation.is_guarded)):
         return None
     t, _, segment, _ = _trace(continuation, state, Stop(steps, Action.CUT))
     arguments = Check([], segment.sources).run(state)
+    function = segment.script().function(None)
     t.release()
-    return segment.script().function(None), arguments or ()
+    return function, arguments or ()
 
 
 def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], loaded: Any) -> Any:

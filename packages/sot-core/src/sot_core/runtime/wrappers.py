@@ -24,6 +24,7 @@ from sot_core.runtime import logs
 from sot_core.runtime.continuations import Context, shared_context
 from sot_core.runtime.driver import call
 from sot_core.runtime.optimizers import translated_optimizer
+from sot_core.runtime.translation import prepare
 
 _classes: weakref.WeakValueDictionary[tuple[int, bool], type] = weakref.WeakValueDictionary()
 
@@ -34,6 +35,8 @@ _LOADERS = ("set_state_dict", "set_dict", "load_dict")
 def wrap(original: Any, context: Context) -> Any:
     logs.refresh()
     Context.requests += 1
+    if in_dygraph_mode():
+        prepare()
     if isinstance(original, paddle.nn.Layer):
         return translated_layer(original, context)
     if isinstance(original, paddle.optimizer.Optimizer):

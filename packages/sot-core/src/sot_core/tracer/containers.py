@@ -232,6 +232,7 @@ class Table:
 
     def __init__(self, t: Tracer, owner: Object, prefix: str | None = None) -> None:
         self._t, self._owner, self._prefix = t, owner, prefix
+        t.tables.append(self)
         self._entries: dict[Hashable, Value | None] = {}
         """``None`` for a value that has not been loaded."""
         self._known: set[Hashable] | None = None

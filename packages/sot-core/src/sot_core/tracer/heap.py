@@ -77,6 +77,7 @@ class Heap:
         """Whether the guards would be enough in another process, where hashes differ."""
         self.must_end = False
         """Whether an effect has results that only the next segment can read."""
+        self.tables: list[Any] = []
         self._identified: set[Object] = set()
         self._fixed: set[Object] = set()
         self._objects: dict[int, Object] = {}
@@ -90,12 +91,15 @@ class Heap:
         return value
 
     def release(self) -> None:
-        """Lets go of the real objects at once. The trace itself has cycles, and so lingers."""
-        self.mortals.clear()
+        """Ends all use of the trace. Its cycles are cut, so that it is freed at once."""
         for value in self._values.values():
             value.real = None
             if isinstance(value.seen, Object):
-                value.seen.real = None
+                value.seen.real = value.seen.contents = None
+                value.seen.fields = {}
+        for table in self.tables:
+            vars(table).clear()
+        vars(self).clear()
 
     def observe(self, function: Callable[..., Any], *args: Any) -> Unread:
         """The result of a call that only reads the state of the process."""

@@ -106,6 +106,10 @@ class Tracer(Heap):
             if len(self.assumed) > len(self.assumers):
                 self._note_assumer()
 
+    def release(self) -> None:
+        vars(self.recorder).clear()
+        super().release()
+
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
         return calls.call(self, function, args, kwargs)
 

@@ -17,7 +17,7 @@ from typing import Any, Optional
 from sot_compiler import builds
 from sot_compiler.ir import symbols
 from sot_compiler.toolchain import BuildError, wait_all
-from sot_core import events
+from sot_core import collector, events
 from sot_core.backends.bridge import probe
 from sot_core.backends.native.frozen import thaw
 from sot_core.backends.native.plans import Part, Plan, plan_slowly
@@ -120,7 +120,8 @@ class NativeGraph:
             _unfinished.add(self)
         # Many graphs never run again, so the first call spends nothing on compiling.
         if self._budget and self in _unfinished:
-            self.advance(in_worker=True, seconds=self._budget)
+            with collector.paused():
+                self.advance(in_worker=True, seconds=self._budget)
             if self not in _unfinished:
                 return self.run(*inputs)
         started = time.perf_counter()

@@ -6,7 +6,9 @@ instructions, a class's bases, which function of Paddle's this is.
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import functools
 import hashlib
 import marshal
 import re
@@ -18,13 +20,13 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sot_core.ops.operators import NAMESPACES
 from sot_core.tracer.values import DESCRIPTORS, SCALARS, is_written_in_python
 
 Path = tuple[str, ...]
 """A module, and then names in it."""
 
 OWN_PACKAGES = ("sot_core", "sot_compiler", "sot_guards")
+_HOMES = (("builtins",), ("types",), ("paddle",), ("paddle", "Tensor"), ("paddle.nn.functional",))
 _UNSHARED_MARSHAL = 2
 """Later formats share equal objects, and so depend on who else holds them."""
 _MADE_ON_DEMAND = ("__annotations__", "__slotnames__")
@@ -47,50 +49,47 @@ def follow(module: str, *names: str) -> Any:
     return found
 
 
-class Paths:
-    """The paths of objects in this process."""
-
-    def __init__(self) -> None:
-        self._listed = {id(each): path for each, path in _listed()}
-
-    def of(self, target: Any) -> Path | None:
-        for path in self._guesses(target):
-            try:
-                if follow(*path) is target:
-                    return path
-            except (AttributeError, KeyError, TypeError):
-                continue
-        return None
-
-    def _guesses(self, target: Any) -> Iterator[Path]:
-        kind = type(target)
-        if kind in DESCRIPTORS and (owner := self.of(target.__objclass__)):
-            yield *owner, target.__name__
-        elif issubclass(kind, types.ModuleType):
-            yield (vars(target).get("__name__", ""),)
-        elif kind is dict and type(module := target.get("__name__")) is str:
-            yield module, "__dict__"
-        elif issubclass(kind, _NAMED_BY_THEMSELVES):
-            module = str(getattr(target, "__module__", None) or "builtins")
-            yield (path := (module, *target.__qualname__.split(".")))
-            yield *path, "__func__"
-            yield module, target.__name__
-        if id(target) in self._listed:
-            yield self._listed[id(target)]
+def path_of(target: Any) -> Path | None:
+    for path in _guesses(target):
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            if follow(*path) is target:
+                return path
+    return None
 
 
-def _listed() -> Iterator[tuple[Any, Path]]:
-    """What a trace can meet without a guard: our own objects, and operators under other names."""
-    yield sys.modules, ("sys", "modules")
-    yield from ((each, ("builtins", repr(each))) for each in (..., NotImplemented))
-    own = [name for name in [*sys.modules] if name.partition(".")[0] in OWN_PACKAGES]
-    for path in [*((name,) for name in (*own, "types", *NAMESPACES.split())), ("paddle", "Tensor")]:
-        members = vars(follow(*path)) if path[0] in sys.modules else {}
-        for name, member in [*members.items()]:
-            if path[0] in own or callable(member):
-                yield member, (*path, name)
-            if path[0] in own and type(member) is types.FunctionType:
-                yield member.__code__, (*path, name, "__code__")
+def _guesses(target: Any) -> Iterator[Path]:
+    kind = type(target)
+    if kind in DESCRIPTORS and (owner := path_of(target.__objclass__)):
+        yield *owner, target.__name__
+    elif issubclass(kind, types.ModuleType):
+        yield (vars(target).get("__name__", ""),)
+    elif kind is dict and type(module := target.get("__name__")) is str:
+        yield module, "__dict__"
+    elif issubclass(kind, _NAMED_BY_THEMSELVES):
+        module = str(getattr(target, "__module__", None) or "builtins")
+        yield (path := (module, *target.__qualname__.split(".")))
+        yield *path, "__func__"
+        yield module, target.__name__
+    elif kind is types.CodeType and (module := _own_modules().get(target.co_filename)):
+        yield module, target.co_name, "__code__"
+    if id(target) in listed():
+        yield listed()[id(target)]
+
+
+@functools.cache
+def _own_modules() -> dict[str, str]:
+    """By file."""
+    modules = [each for each in sys.modules.copy().items() if each[0].startswith(OWN_PACKAGES)]
+    return {module.__file__ or "": name for name, module in modules}
+
+
+@functools.cache
+def listed() -> dict[int, Path]:
+    """By address, what a trace can meet without a guard: our own objects, and Paddle's methods."""
+    paths: dict[int, Path] = {id(sys.modules): ("sys", "modules")}
+    for owner in [*((name,) for name in _own_modules().values()), *_HOMES]:
+        paths.update({id(each): (*owner, name) for name, each in vars(follow(*owner)).items()})
+    return paths
 
 
 def fingerprint(target: Any, *, has_path: bool) -> str:

@@ -29,10 +29,10 @@ from sot_core.runtime.checks import compile_check
 from sot_core.runtime.continuations import Context, Continuation
 from sot_core.runtime.persistence.identities import (
     OWN_PACKAGES,
-    Paths,
     Unkeepable,
     fingerprint,
     follow,
+    path_of,
 )
 from sot_core.tracer.devices import place_called, place_name
 from sot_core.tracer.folding import SIZE
@@ -60,7 +60,6 @@ class TableWriter:
         self._first = len(given)
         self._equal: dict[Any, int] = {}
         self._nodes: set[Node] = set()
-        self._paths = Paths()
         self._parts: dict[int, tuple[Any, int]] = {}
         for each in given:
             self._note_parts(each)
@@ -97,7 +96,7 @@ class TableWriter:
             for node in topological([item], self._nodes)[:-1]:  # Recursion would go too deep.
                 self.add(node)
             self._nodes.add(item)
-        if (kind in _MUTABLE and self._paths.of(item)) or not (recipe := _recipe(item)):
+        if (kind in _MUTABLE and path_of(item)) or not (recipe := _recipe(item)):
             return self._find(item)
         maker, *operands = recipe
         return self._row([maker, *map(self.add, operands)])
@@ -112,7 +111,7 @@ class TableWriter:
     def _find(self, target: Any, source: Source | None = None) -> int:
         if known := self._objects.get(id(target)):
             return known[0]
-        if path := self._paths.of(target):
+        if path := path_of(target):
             way: list[Any] = ["path", *path]
         elif id(target) in self._parts:
             way = ["part", *self._parts[id(target)]]
@@ -145,7 +144,7 @@ class TableWriter:
 def _parts_of(whole: Any) -> Sequence[Any]:
     if type(whole) is types.CodeType:
         return [each for each in whole.co_consts if type(each) is types.CodeType]
-    return (type(whole), *whole.__mro__[1:]) if issubclass(type(whole), type) else ()
+    return type(whole), *(whole.__mro__[1:] if issubclass(type(whole), type) else ())
 
 
 def _recipe(item: Any) -> tuple[Any, ...] | None:

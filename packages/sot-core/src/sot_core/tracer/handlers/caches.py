@@ -108,9 +108,9 @@ def _is_pure(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, An
                 return False
             trial.frames.append(frame)
             trial.run()
+        is_idle = not (trial.effects or trial.recorder.statements or trial.recorder.reads_modes)
+        return is_idle and trial.exception is None
     except Exception:
         return False
     finally:
         trial.release()
-    is_idle = not (trial.effects or trial.recorder.statements or trial.recorder.reads_modes)
-    return is_idle and trial.exception is None
