@@ -16,9 +16,11 @@ import re
 import sys
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 from graph_programs import Abandoned, function_of, write_program
 
 import sot_core
@@ -93,9 +95,14 @@ def _eagerly(batch):
 
     It is no reference either if a gradient has the wrong shape, as after ``detach().unsqueeze_``.
     """
-    function = function_of(batch.programs)[0]
+    function, softmax, calls = function_of(batch.programs)[0], F.softmax, []
     try:
-        calls = [observe(function, batch.programs, *call) for call in batch.calls]
+        for call in batch.calls:
+            with mock.patch.object(F, "softmax", wraps=softmax) as spy:
+                seen = observe(function, batch.programs, *call)
+            # Masked rows can turn into NaN on the way, which Paddle's softmax drops or not by place.
+            if not call[1] or all((each.args[0] < np.inf).all() for each in spy.call_args_list):
+                calls.append(seen)
     except Exception:
         return None
     shapes = [
@@ -137,6 +144,7 @@ def fault_of(batch, backend, tally=None):
         stats = sot_core.stats()
         tally["captured"] += len(batch.programs) * (not stats.breaks and not stats.fallbacks)
         tally["compared"] += len(batch.programs)
+        tally["hostile"] += len(batch.programs) * (len(expected) == len(batch.calls))
         tally["differentiated"] += len(batch.programs) * any(".grad" in key for key in expected[0])
         tally.update(ops=stats.ops, native_ops=stats.native_ops)
     return None

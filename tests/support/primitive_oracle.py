@@ -174,6 +174,23 @@ def _attention_grad(shape, grad, output, statistics, query, key, value, mask=0, 
     return scores @ _for_each_head(key, query), summed(by_key), summed(by_value)
 
 
+def _pool_regions(shape, x, spans, images, samples):
+    y = np.zeros(shape)
+    for region, row, column in np.ndindex(shape[0], *shape[2:]):
+        bins = zip(
+            spans[region, 1::-1], spans[region, :1:-1] / shape[2:], (row, column), x.shape[2:]
+        )
+        shares = []
+        for start, extent, index, size in bins:
+            count = samples or max(int(np.ceil(extent)), 0)
+            places = start + extent * (index + (np.arange(count) + 0.5) / count)
+            places = places[(places >= -1) & (places <= size)].clip(0, size - 1)
+            tents = (1 - abs(places[:, None] - np.arange(size))).clip(0)
+            shares.append(tents.sum(0) / np.float64(count))
+        y[region, :, row, column] = shares[0] @ x[images[region]] @ shares[1]
+    return y
+
+
 def _rank(shape, x, method, descending):
     """No library of NumPy's orders equal elements as eager Paddle does."""
     rows = paddle.to_tensor(np.ascontiguousarray(x))
@@ -204,7 +221,7 @@ _OTHERS = {
         function.__name__[1:]: function
         for function in (
             _slice, _pad, _scatter, _conv, _conv_input_grad, _conv_weight_grad, _pool, _pool_grad,
-            _attention, _attention_grad, _rank,
+            _attention, _attention_grad, _pool_regions, _rank,
         )
     },
 }  # fmt: skip

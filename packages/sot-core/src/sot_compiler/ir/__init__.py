@@ -71,6 +71,7 @@ from sot_compiler.ir.primitives.windows import (
     conv_weight_grad,
     pool,
     pool_grad,
+    pool_regions,
 )
 from sot_compiler.ir.printer import show
 from sot_compiler.ir.verifier import InvalidIR, verify
@@ -128,6 +129,7 @@ __all__ = [
     "placeholder",
     "pool",
     "pool_grad",
+    "pool_regions",
     "power_slopes",
     "rank",
     "reduce",

@@ -170,6 +170,15 @@ typedef struct {
     sot_window h, w;
 } sot_pooling;
 
+/* y[region] = the bins of x[images[region]] within spans[region]: left, top, width and height. */
+typedef struct {
+    const void *x, *spans;
+    const int64_t *images;
+    void *y;
+    int64_t count, channels, height, width, rows, columns;
+    int64_t samples; /* Along each side of a bin; 0 is one for each pixel. */
+} sot_regions;
+
 /* places[row] = where the first `count` elements of x[row] are, once that is in order. */
 typedef struct {
     const void *x;

@@ -196,6 +196,12 @@ def _pool(x: Any, *, shape: Any, kind: str, window: Window, **_: Any) -> Any:
     return _unfold(x, window, shape).sum(2)
 
 
+def _pool_regions(x: Any, spans: Any, images: Any, *, shape: Any, samples: int, **_: Any) -> Any:
+    boxes = paddle.concat([spans[:, :2], spans[:, :2] + spans[:, 2:]], 1) + 0.5
+    counts = paddle.bincount(images, minlength=x.shape[0]).astype("int32")
+    return paddle.vision.ops.roi_align(x, boxes, counts, tuple(shape[2:]), sampling_ratio=samples)
+
+
 def _rank(x: Any, *, shape: Any, method: str, descending: bool, **_: Any) -> Any:
     if method.startswith("top"):
         return paddle.topk(x, shape[-1], largest=descending, sorted=method == "top")[1]
@@ -223,5 +229,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "conv_input_grad": _conv_input_grad,
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,
+    "pool_regions": _pool_regions,
     "rank": _rank,
 }

@@ -110,6 +110,13 @@ def meshgrid_heeds_indexing() -> bool:
 
 
 @functools.cache
+def grid_rounds_to_even() -> bool:
+    """Whether the nearest of two pixels that are equally near is the one with an even index."""
+    line, middle = _tensor(0, 1).reshape([1, 1, 1, 2]), _tensor(0, 0).reshape([1, 1, 1, 2])
+    return not F.grid_sample(line, middle, "nearest").item()
+
+
+@functools.cache
 def rounds_float16_to_nearest() -> bool:
     """Otherwise it drops the last bits."""
     return float(_tensor(2049.5).astype("float16").astype("float32")[0]) == 2050

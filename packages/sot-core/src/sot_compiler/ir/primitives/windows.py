@@ -58,6 +58,16 @@ def pool_grad(kind: str, grad: Node, x: Node, window: Window) -> Node:
     return Node("pool_grad", inputs, x.shape, x.dtype, kind=kind, window=window)
 
 
+def pool_regions(x: Node, spans: Node, images: Node, bins: Sequence[Size], samples: int) -> Node:
+    """For each region, the mean of bilinear samples in each of its bins. It has no gradient.
+
+    A row of ``spans`` is a region's left, top, width and height in the image that ``images`` names.
+    A bin has so many ``samples`` along each side; for 0, one for each pixel.
+    """
+    shape = (spans.shape[0], x.shape[1], *bins)
+    return Node("pool_regions", (*ir.typed((x, spans)), images), shape, x.dtype, samples=samples)
+
+
 def _how(y: Node) -> tuple[Window, int]:
     return y.attrs["window"], y.attrs["groups"]
 
@@ -127,4 +137,10 @@ define(
     lambda y, grad, *image: sizes_of(y)[:2] == sizes_of(grad)[:2],
     None,
     expand=_expanded_pool_grad,
+)
+define(
+    "pool_regions",
+    Kind.KERNEL,
+    lambda y, x, spans, images: sizes_of(spans) == (*sizes_of(images), 4),
+    None,
 )

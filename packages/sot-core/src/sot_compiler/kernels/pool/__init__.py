@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from sot_compiler.kernels.calls import Code
+from sot_compiler.kernels.calls import Code, call, typed
 from sot_compiler.kernels.conv import size_of, window_of
 from sot_compiler.kernels.pool.calls import pool, pool_grad
-from sot_compiler.kernels.record import Kernel, Site, channels_last
+from sot_compiler.kernels.record import Kernel, Site, channels_last, row_major
 from sot_compiler.schedule.indexing import CHANNELS_LAST
 
 
@@ -17,7 +17,25 @@ def _write(site: Site) -> Code:
     return pool_grad(*head, image[0] if image else None, size_of(node), window_of(node))
 
 
+def _write_regions(site: Site) -> Code:
+    (x, spans, images), (y,) = site.inputs, site.results
+    fields = {
+        **{"x": x.data, "spans": spans.data, "images": images.data, "y": y.data},
+        **dict(zip(("count", "channels", "rows", "columns"), y.shape)),
+        **dict(zip(("height", "width"), x.shape[2:])),
+        "samples": site.node.attrs["samples"],
+    }
+    return call(typed("pool/regions", site.node.dtype), "sot_regions", fields)
+
+
 KERNELS = (
+    Kernel(
+        "regions",
+        "pool_regions",
+        _write_regions,
+        (channels_last, row_major, row_major),
+        CHANNELS_LAST,
+    ),
     Kernel("pool", "pool", _write, (channels_last,), CHANNELS_LAST),
     Kernel("pool_grad", "pool_grad", _write, (channels_last, channels_last), CHANNELS_LAST),
 )

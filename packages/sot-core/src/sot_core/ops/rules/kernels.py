@@ -107,8 +107,8 @@ _REORDERED: dict[str, Rule] = {
     ),
     "bce_loss": lambda x, label: losses.binary_cross_entropy(x, label, None, "none"),
     "huber_loss": lambda x, label, delta: losses.smooth_l1_loss(x, label, "none", delta),
-    "roi_align": lambda x, boxes, counts, height, width, *how: sampling.roi_align(
-        x, boxes, counts, [height, width], *how
+    "roi_align": lambda x, boxes, counts, height, width, *how, trained: sampling.roi_align(
+        x, boxes, counts, [height, width], *how, trained=trained
     ),
 }
 for _name, _rule in _REORDERED.items():

@@ -59,6 +59,9 @@ def interpolate(
             continue
         ratio, steps = _ratio(old, new, scale, align_corners), iota(new, "float32")
         is_centred = not align_corners and (align_mode == 0 or mode == "bicubic")
+        if is_centred and mode != "bicubic":
+            # As in Paddle, since the last bit decides which pixel gets a share of 0.
+            ratio, steps = cast(ratio, "float64"), cast(steps, "float64")
         places = ratio * (steps + 0.5) - 0.5 if is_centred else ratio * steps
         x = (_cubic if mode == "bicubic" else _linear)(x, axis, places)
     return as_format(x, data_format)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from typing import Any
 
 from sot_compiler import ir
@@ -21,10 +22,12 @@ from sot_compiler.ir import (
 )
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import Size
+from sot_core.ops import quirks
 from sot_core.ops.rules.arguments import along, integers, move_axis, per_axis
 from sot_core.ops.rules.products import matmul
 from sot_core.ops.rules.table import lowers
 
+_LARGEST_BOX = 1 << 16
 _Tap = tuple[Node, Node, Node]
 """An index along one axis, whether it counts, and its weight."""
 
@@ -39,20 +42,33 @@ def _neighbours(place: Node, size: Size) -> list[_Tap]:
     return taps
 
 
-def _blend(
-    pixels: Node, leading: Sequence[Node], rows: Sequence[_Tap], columns: Sequence[_Tap]
-) -> Node:
-    """``pixels`` is [*leading, height, width, channels]. The result has the channels last too."""
+def _nearest(place: Node, size: Size) -> list[_Tap]:
+    at = ir.detach(call("rint" if quirks.grid_rounds_to_even() else "round", place))
+    is_inside = (at >= 0) & (at <= size - 1)
+    # The grid gets a gradient all the same, of zeros.
+    one = ir.with_gradient(
+        ir.constant(1, at.dtype, at.shape), [place], lambda g: [ir.zeros_like(g)]
+    )
+    return [(cast(where(is_inside, at, 0), "int64"), is_inside, one)]
+
+
+def _blend(pixels: Node, leading: Sequence[Node], *axes: Sequence[_Tap]) -> Node:
+    """``pixels`` is [*leading, *axes, channels]. The result has the channels last too."""
     terms = []
-    for row, has_row, row_weight in rows:
-        for column, has_column, column_weight in columns:
-            values = ir.gather(pixels, [*leading, row, column], in_range=True)
-            is_inside, weight = (
-                reshape(each, (*each.shape, 1))
-                for each in (has_row & has_column, row_weight * column_weight)
-            )
-            terms.append(where(is_inside, values, 0) * weight)
+    for corner in itertools.product(*axes):
+        indices, are_inside, weights = zip(*corner)
+        values = ir.gather(pixels, [*leading, *indices], in_range=True)
+        is_inside = functools.reduce(Node.__and__, are_inside)
+        weight = functools.reduce(Node.__mul__, weights)
+        is_inside, weight = (reshape(each, (*each.shape, 1)) for each in (is_inside, weight))
+        terms.append(where(is_inside, values, 0) * weight)
     return functools.reduce(Node.__add__, terms)
+
+
+def _reflected(place: Node, low: float, span: Size) -> Node:
+    distance = abs(place - low)
+    rest = distance - ir.detach(call("floor", distance / (2 * span))) * (2 * span)
+    return where(rest > 2 * span - rest, 2 * span - rest, rest) + low
 
 
 def _part(x: Node, axis: int, index: int) -> Node:
@@ -68,19 +84,21 @@ def grid_sample(
     align_corners: bool = True,
 ) -> Node:
     require(x.size > 0 and x.shape[0] == grid.shape[0], "the grid does not fit")
-    if x.ndim != 4 or mode != "bilinear" or padding_mode == "reflection":
-        return ir.opaque((*x.shape[:2], *grid.shape[1:-1]), x.dtype)
 
     def taps(part: int, size: Size) -> list[_Tap]:
-        unit = _part(grid, 3, part) + 1
+        unit = _part(grid, x.ndim - 1, part) + 1
         place = unit * ((size - 1) * 0.5) if align_corners else unit * (size * 0.5) - 0.5
-        if padding_mode == "border":
+        if padding_mode == "reflection" and size > 1:
+            place = (
+                _reflected(place, 0, size - 1) if align_corners else _reflected(place, -0.5, size)
+            )
+        if padding_mode != "zeros":
             place = where(place <= 0, 0, where(place >= size - 1, size - 1, place))
-        return _neighbours(place, size)
+        return (_neighbours if mode == "bilinear" else _nearest)(place, size)
 
-    batch = along(iota(x.shape[0]), 0, 3)
-    y = _blend(move_axis(x, 1, -1), [batch], taps(1, x.shape[2]), taps(0, x.shape[3]))
-    return move_axis(y, -1, 1)
+    batch = along(iota(x.shape[0]), 0, x.ndim - 1)
+    axes = [taps(part, size) for part, size in enumerate(x.shape[:1:-1])]
+    return move_axis(_blend(move_axis(x, 1, -1), [batch], *axes[::-1]), -1, 1)
 
 
 @lowers("F.affine_grid")
@@ -108,13 +126,25 @@ def roi_align(
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = True,
+    *,
+    trained: Container[Node],
 ) -> Node:
     bins, count = per_axis(output_size, 2), boxes.shape[0]
     require(boxes_num.shape == x.shape[:1] and x.size > 0, "the counts do not fit the batch")
-    if sampling_ratio <= 0 or x.dtype not in FLOATS:
-        # Each box then takes as many samples as its size calls for.
+    # Without a ratio, each box takes as many samples as its size calls for, which needs the kernel.
+    if (sampling_ratio <= 0 and x in trained) or x.dtype not in FLOATS:
         return ir.opaque((count, x.shape[1], *bins), x.dtype, is_fallible=True)
-    corners, samples = ir.detach(boxes) * spatial_scale - 0.5 * aligned, int(sampling_ratio)
+    corners, samples = ir.detach(boxes) * spatial_scale - 0.5 * aligned, max(int(sampling_ratio), 0)
+    ends = ir.cumsum(cast(boxes_num, "int64"), 0)
+    is_past = cast(along(iota(count), 0, 2) >= along(ends, 1, 2), "int64")
+    images = call("minimum", reduce("sum", is_past, [1], keepdim=False), x.shape[0] - 1)
+    if x not in trained:
+        starts = narrow(corners, 1, 0, 2)
+        extents = narrow(corners, 1, 2, 2) - starts
+        extents = extents if aligned else call("maximum", extents, 1)
+        if not samples:
+            extents = ir.checked(extents, (extents > -1) & (extents < _LARGEST_BOX))
+        return ir.pool_regions(x, ir.concat([starts, extents], 1), images, bins, samples)
 
     def taps(part: int, size: Size, axis: int, is_widened: bool) -> list[_Tap]:
         """Shaped to broadcast to [box, bin row, bin column, sample row, sample column]."""
@@ -127,10 +157,6 @@ def roi_align(
         is_near = (place >= -1) & (place <= size)
         place = call("minimum", where(is_near & (place > 0), place, 0), size - 1)
         return [(at, is_in & is_near, weight) for at, is_in, weight in _neighbours(place, size)]
-
-    ends = ir.cumsum(cast(boxes_num, "int64"), 0)
-    is_past = cast(along(iota(count), 0, 2) >= along(ends, 1, 2), "int64")
-    images = call("minimum", reduce("sum", is_past, [1]), x.shape[0] - 1)
 
     def pooled(is_widened: bool) -> Node:
         rows, columns = taps(1, x.shape[2], 1, is_widened), taps(0, x.shape[3], 2, is_widened)
