@@ -100,7 +100,7 @@ def _eagerly(batch):
         for call in batch.calls:
             with mock.patch.object(F, "softmax", wraps=softmax) as spy:
                 seen = observe(function, batch.programs, *call)
-            # Masked rows can turn into NaN on the way, which Paddle's softmax drops or not by place.
+            # Masked rows can turn into NaN on the way, of which Paddle's softmax drops some.
             if not call[1] or all((each.args[0] < np.inf).all() for each in spy.call_args_list):
                 calls.append(seen)
     except Exception:
@@ -252,6 +252,7 @@ def main():
     print(
         f"{tally['graphs']} graphs in {time.perf_counter() - start:.0f} s: "
         f"{tally['compared']} agreed with eager, {tally['differentiated']} in gradients too, "
+        f"{tally['hostile']} on hostile values too, "
         f"{tally['captured'] / tally['graphs']:.1%} in batches captured whole, "
         f"{tally['native_ops'] / max(tally['ops'], 1):.1%} of {tally['ops']} statements compiled, "
         f"{tally['failures']} failures"
