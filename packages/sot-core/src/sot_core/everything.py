@@ -14,7 +14,7 @@ from paddle.optimizer import Optimizer
 
 from sot_core.runtime.continuations import Context
 from sot_core.runtime.driver import call
-from sot_core.runtime.wrappers import original_of
+from sot_core.runtime.twins import original_of
 from sot_core.tracer.registry import handles
 
 _OPTIMIZER_METHODS = ("step", "minimize", "clear_grad")

@@ -49,7 +49,7 @@ def prepare() -> None:
     """What the first translation would have to do, so that it is no part of a first request."""
     keys.releases()
     identities.listed()
-    rule_for("")
+    rule_for("")  # This finds the public names of all operators.
     for polyfill in vars(protocol).values():
         if type(polyfill) is types.FunctionType:
             program_of(polyfill.__code__)
@@ -77,7 +77,8 @@ def _translate_anew(
     history.fixed, history.dynamic = set(), options.dynamic
     if options.dynamic is None and not settings.ALLOW_DYNAMIC_SHAPE.get():
         history.dynamic = False
-    hindsight.recall(continuation)
+    if shelf:
+        hindsight.recall(continuation)
     trace = _trace(continuation, state)
     if history.fixed:
         # Sizes that the program needed as constants give better code as constants throughout.
@@ -90,11 +91,10 @@ def _translate_anew(
     script = segment.script()
     translation = Translation(guards, [*t.implied], segment.sources, script, graph, counts)
     check = translation.check()
-    if graph:
-        hindsight.record(continuation, t, graph)
     keep = None
-    if shelf and graph and t.is_portable and len(graph.statements) >= keys.FEWEST_STATEMENTS:
-        keep = functools.partial(shelf.keep, translation)
+    if shelf and graph and len(graph.statements) >= keys.FEWEST_STATEMENTS:
+        hindsight.record(continuation, t)
+        keep = functools.partial(shelf.keep, translation) if t.is_portable else None
     t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], Any]] = []

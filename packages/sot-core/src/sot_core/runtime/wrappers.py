@@ -11,7 +11,6 @@ import functools
 import inspect
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,13 +22,12 @@ from sot_core.options import Options
 from sot_core.runtime import logs
 from sot_core.runtime.continuations import Context, shared_context
 from sot_core.runtime.driver import call
-from sot_core.runtime.optimizers import translated_optimizer
 from sot_core.runtime.translation import prepare
-
-_classes: weakref.WeakValueDictionary[tuple[int, bool], type] = weakref.WeakValueDictionary()
-
+from sot_core.runtime.twins import original_of, twin_of
+from sot_core.tracer.polyfills.protocol import call_root
 
 _LOADERS = ("set_state_dict", "set_dict", "load_dict")
+_STEPS = ("step", "minimize", "clear_grad")
 
 
 def wrap(original: Any, context: Context) -> Any:
@@ -40,7 +38,7 @@ def wrap(original: Any, context: Context) -> Any:
     if isinstance(original, paddle.nn.Layer):
         return translated_layer(original, context)
     if isinstance(original, paddle.optimizer.Optimizer):
-        return translated_optimizer(original, context)
+        return twin_of(original_of(original), context, _optimizer_members)
     return translated_function(original, context)
 
 
@@ -69,23 +67,9 @@ def _plain_wrapper(function: Callable[..., Any], context: Context) -> Callable[.
 
 
 def translated_layer(layer: Any, context: Context) -> Any:
-    """A second face of the layer: it shares all attributes, and the layer itself stays eager."""
     layer = original_of(layer)
-    cls = type(layer)
-    wraps_call = cls.__call__ is not paddle.nn.Layer.__call__ or "forward" in vars(layer)
-    key = id(cls), wraps_call
-    twin: Any = object.__new__(
-        _classes.get(key) or _classes.setdefault(key, _twin_class(cls, wraps_call))
-    )
-    object.__setattr__(twin, "__dict__", vars(layer))
-    object.__setattr__(twin, "_sot_layer", layer)
-    object.__setattr__(twin, "_sot_context", context)
-    return twin
-
-
-def original_of(layer: Any) -> Any:
-    """The eager layer behind a translated one; any other layer itself."""
-    return layer._sot_layer if isinstance(layer, _Twin) else layer
+    is_plain = type(layer).__call__ is paddle.nn.Layer.__call__ and "forward" not in vars(layer)
+    return twin_of(layer, context, _layer_members if is_plain else _members_with_call)
 
 
 def thaw_layer(layer: Any) -> None:
@@ -137,39 +121,27 @@ class TranslatedCallable:
         return TranslatedCallable(copy.deepcopy(self.__wrapped__, memo), self._sot_context)
 
 
-class _Twin:
-    """The first base of each translated layer's class. The second is the layer's own."""
-
-    __slots__ = ()
-    _sot_layer: Any
-    _sot_context: Context
-
-    def __init_subclass__(cls) -> None:
-        """Keeps the layer's class from hearing of this subclass, which it might register."""
-
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        """``type(model)(...)`` builds an ordinary layer."""
-        return cls.__bases__[1](*args, **kwargs)
-
-    def __del__(self) -> None:
-        """The layer's finaliser runs once, for the layer."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _recipe(self._sot_layer, self._sot_context)
-
-    def __copy__(self) -> Any:
-        return translated_layer(copy.copy(self._sot_layer), self._sot_context)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        layer = copy.deepcopy(self._sot_layer, memo)
-        # The layer may refer to its twin, which has then been copied on the way.
-        return memo[id(self)] if id(self) in memo else translated_layer(layer, self._sot_context)
+def _copy_twin(twin: Any) -> Any:
+    return wrap(copy.copy(twin._sot_original), twin._sot_context)
 
 
-def _twin_class(cls: Any, wraps_call: bool) -> type:
+def _deepcopy_twin(twin: Any, memo: dict[int, Any]) -> Any:
+    original = copy.deepcopy(twin._sot_original, memo)
+    # The original may refer to its twin, which has then been copied on the way.
+    return memo[id(twin)] if id(twin) in memo else wrap(original, twin._sot_context)
+
+
+_COPYING = {
+    "__copy__": _copy_twin,
+    "__deepcopy__": _deepcopy_twin,
+    "__reduce_ex__": lambda twin, protocol: _recipe(twin._sot_original, twin._sot_context),
+}
+
+
+def _layer_members(cls: Any) -> dict[str, Any]:
     @_looks_like(cls.forward, updated=())
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        layer = self._sot_layer
+        layer = self._sot_original
         if "forward" in layer.__dict__:
             # Someone has wrapped this very method, and calling their wrapper would never end.
             method = types.MethodType(type(layer).forward, layer)
@@ -179,31 +151,40 @@ def _twin_class(cls: Any, wraps_call: bool) -> type:
             return call(self._sot_context, method, args, kwargs)
         return method(*args, **kwargs)
 
+    loaders = {name: _thawing(getattr(cls, name), name) for name in _LOADERS if hasattr(cls, name)}
+    return {**_COPYING, **loaders, "forward": forward}
+
+
+def _members_with_call(cls: Any) -> dict[str, Any]:
     def call_layer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if in_dygraph_mode():
-            return call(self._sot_context, self._sot_layer.__call__, args, kwargs)
+            return call(self._sot_context, self._sot_original.__call__, args, kwargs)
         return cls.__call__(self, *args, **kwargs)
 
-    members = {
-        **{name: _slot_of_original(name) for name in _slots(cls)},
-        **{name: _thawing(getattr(cls, name), name) for name in _LOADERS if hasattr(cls, name)},
-        "__slots__": ("_sot_layer", "_sot_context"),
-        # For code that says `super(self.__class__, self)`, as all does after paddle.jit's rewrite.
-        "__class__": cls,
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-        "__doc__": cls.__doc__,
-        "forward": forward,
-        **({"__call__": call_layer} if wraps_call else {}),
-    }
-    # Not through the metaclass, which may register or patch the classes that it makes.
-    return type.__new__(type(cls), cls.__name__, (_Twin, cls), members)
+    return {**_layer_members(cls), "__call__": call_layer}
+
+
+def _optimizer_members(cls: Any) -> dict[str, Any]:
+    return {**_COPYING, **{name: _stepping(getattr(cls, name), name) for name in _STEPS}}
+
+
+def _stepping(original: Any, name: str) -> Callable[..., Any]:
+    @functools.wraps(original, updated=())
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        optimizer = self._sot_original
+        function = getattr(type(optimizer), name)
+        if in_dygraph_mode():
+            # Not as the root itself: all that one decorator has wrapped shares its code.
+            return call(self._sot_context, call_root, (function, (optimizer, *args), kwargs), {})
+        return function(optimizer, *args, **kwargs)
+
+    return method
 
 
 def _thawing(loader: Any, name: str) -> Callable[..., Any]:
     @_looks_like(loader, updated=())
     def load(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        layer = self._sot_layer
+        layer = self._sot_original
         try:
             return getattr(type(layer), name)(layer, *args, **kwargs)
         finally:
@@ -221,18 +202,6 @@ def _looks_like(original: Any, **options: Any) -> Callable[[Any], Any]:
         return wrapper
 
     return decorate
-
-
-def _slots(cls: type) -> list[str]:
-    members = (each for base in cls.__mro__ for each in vars(base).items())
-    return [name for name, member in members if type(member) is types.MemberDescriptorType]
-
-
-def _slot_of_original(name: str) -> property:
-    return property(
-        lambda twin: getattr(twin._sot_layer, name),
-        lambda twin, value: setattr(twin._sot_layer, name, value),
-    )
 
 
 def _recipe(original: Any, context: Context) -> tuple[Any, ...]:

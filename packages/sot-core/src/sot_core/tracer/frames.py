@@ -146,7 +146,7 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
             "sot_core.tracer.polyfills",
             "sot_core.bytecode",
             "sot_core.runtime.wrappers",
-            "sot_core.runtime.optimizers",
+            "sot_core.runtime.twins",
             "sot_core.runtime.recompute",
         )
     ):

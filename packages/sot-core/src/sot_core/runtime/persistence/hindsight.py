@@ -9,25 +9,19 @@ from __future__ import annotations
 from sot_compiler import builds
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import keys
-from sot_core.sir.graph import Graph
 from sot_core.tracer.interpreter import Tracer
 
 
 def recall(continuation: Continuation) -> None:
-    if _applies(continuation):
+    if continuation.history.dynamic is None:
         stored = builds.remembers("symbols", keys.place_of(continuation)) or b""
         continuation.history.recalled.update(stored.decode(errors="replace").splitlines())
 
 
-def record(continuation: Continuation, t: Tracer, graph: Graph) -> None:
+def record(continuation: Continuation, t: Tracer) -> None:
     history = continuation.history
     names = {str(source) for _, source in t.symbols.values()}
-    is_new = not names <= history.recalled and len(graph.statements) >= keys.FEWEST_STATEMENTS
-    if is_new and _applies(continuation):
+    if history.dynamic is None and not names <= history.recalled:
         history.recalled |= names
         text = "\n".join(sorted(history.recalled))
         builds.remember(text.encode(errors="replace"), "symbols", keys.place_of(continuation))
-
-
-def _applies(continuation: Continuation) -> bool:
-    return continuation.history.dynamic is None and keys.applies(continuation)

@@ -43,16 +43,16 @@ class Shelf:
 
     def __init__(self, continuation: Continuation, state: Sequence[Any]) -> None:
         self._history = continuation.history
-        self._given = [
-            continuation.context,
-            *{id(p.program.code): p.program.code for p in continuation.places}.values(),
-        ]
+        programs = dict.fromkeys(place.program for place in continuation.places)
+        self._given = [continuation.context, *(program.code for program in programs)]
         classes = [describe(type(each)) for each in state]
         self._key = keys.place_of(continuation), classes, keys.circumstances(continuation)
 
     def find(self, state: Sequence[Any]) -> tuple[Translation, Check, Plan] | None:
+        """Of those that fit, the one with the most free sizes."""
         # A listener is to hear of each break, and of the line behind each compiled step.
-        for _, digest in () if events.has_listeners() else self._index():
+        entries = [] if events.has_listeners() else self._index()
+        for _, digest in sorted(entries, key=lambda entry: -entry[0]):
             with _unless_it_fails():
                 table = builds.remembers("translation", digest) or b""
                 translation, plan, seen = TableReader(self._given, state).read(table)
@@ -72,17 +72,13 @@ class Shelf:
             writer.add([translation, plan, self._history.bequest()])
             digest = hashlib.sha256(table := writer.to_bytes()).hexdigest()
             builds.remember(table, "translation", digest)
-            others = [entry for entry in self._index() if entry[1] != digest]
-            entries = [
-                (len(translation.graph.size_symbols()), digest),
-                *others[: _MOST_ENTRIES - 1],
-            ]
-            builds.remember(json.dumps(entries).encode(), "shelf", self._key)
+            entries = [(len(translation.graph.size_symbols()), digest)]
+            entries += [entry for entry in self._index() if entry[1] != digest]
+            builds.remember(json.dumps(entries[:_MOST_ENTRIES]).encode(), "shelf", self._key)
 
     def _index(self) -> list[Any]:
-        """Each entry's count of free sizes, and its digest. The most general comes first."""
-        entries = json.loads(builds.remembers("shelf", self._key) or b"[]")
-        return sorted(entries, key=lambda entry: -entry[0])
+        """Each entry's count of free sizes, and its digest. The newest comes first."""
+        return list(json.loads(builds.remembers("shelf", self._key) or b"[]"))
 
 
 @contextlib.contextmanager
