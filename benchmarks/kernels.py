@@ -27,7 +27,7 @@ from sot_compiler import toolchain
 from sot_compiler.kernels.attention.calls import Scores, attention, attention_grad
 from sot_compiler.kernels.calls import NO_EPILOGUE, Code, Operand
 from sot_compiler.kernels.conv.calls import (
-    Window,
+    Stepping,
     conv,
     conv_input_grad,
     conv_weight_grad,
@@ -91,7 +91,7 @@ def frozen_conv_work(sizes: Sequence[int], new: Memory) -> Work:
     if (size, stride) == (3, 1) and inputs >= 16:
         weights.append(new(36, *packed_shape("float32", inputs, outputs), is_weight=True))
     window, pointers = (
-        Window((stride, stride), (size // 2, size // 2)),
+        Stepping((stride, stride), (size // 2, size // 2)),
         (w.pointer for w in weights),
     )
     code = packed_conv(y, x, (size, size), window, NO_EPILOGUE, *pointers)
@@ -109,7 +109,7 @@ def conv_work(direction: str, sizes: Sequence[int], new: Memory) -> Work:
         "dx": (conv_input_grad, x, y, weight),
         "dw": (conv_weight_grad, weight, x, y),
     }[direction]
-    window = Window((stride, stride), (size // 2, size // 2))
+    window = Stepping((stride, stride), (size // 2, size // 2))
     count = batch * out_side**2 * math.prod(weight.shape)
     if direction == "y" and groups == inputs == outputs and out_side >= 7:
         return sliding_conv(y, x, (size, size), window, NO_EPILOGUE, weight.pointer, False), count

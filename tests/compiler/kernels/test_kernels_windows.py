@@ -8,7 +8,7 @@ import pytest
 from kernel_harness import Program, channels_last, machine  # noqa: F401
 
 from sot_compiler.kernels.conv.calls import (
-    Window,
+    Stepping,
     conv,
     conv_input_grad,
     conv_weight_grad,
@@ -118,7 +118,7 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
         case, x, weight, lambda shape: spoil(program.normal(shape, dtype))
     )
     dy = channels_last(dy)
-    how = Window(case.stride, case.padding, case.dilation), case.groups
+    how = Stepping(case.stride, case.padding, case.dilation), case.groups
 
     def image(array):
         return program.operand(array, static_axes=(1,))
@@ -172,7 +172,7 @@ def add_packed_conv(program, case, parts, layout=channels_last, winograd=False):
     out = program.image(want.shape)
     epilogue, apply = program.epilogue(parts.split(), out, 1)
     images = (program.operand(each, static_axes=(1,)) for each in (out, x))
-    window = Window(case.stride, case.padding, case.dilation)
+    window = Stepping(case.stride, case.padding, case.dilation)
     program.add(packed_conv(*images, case.size, window, epilogue, *weights))
     program.expect((case, parts), out, apply(want))
 
@@ -203,7 +203,7 @@ def test_sliding_depthwise_convolutions_match_numpy(size, stride):
     for shape, padding, is_packed in itertools.product(shapes, (0, size // 2, size), (False, True)):
         if shape[2] + 2 * padding < size:
             continue
-        channels, window = shape[1], Window((stride, stride), (padding, padding))
+        channels, window = shape[1], Stepping((stride, stride), (padding, padding))
         case = Conv(shape, channels, (size, size), window.stride, window.padding, groups=channels)
         x, weight = channels_last(program.normal(shape)), program.normal((channels, 1, size, size))
         want, filters = reference(case, x, weight, np.zeros)[0], program.pointer(weight)
@@ -290,7 +290,7 @@ def test_pooling_matches_eager_at_ties_nan_and_infinity(dtype):
         y.backward(paddle.to_tensor(dy))
         out, dx = program.image(y.shape, dtype), program.image(x.shape, dtype)
         x, dy = (program.operand(channels_last(array)) for array in (x, dy))
-        window = Window(stride, padding)
+        window = Stepping(stride, padding)
         program.add(pool(dtype, kind, program.operand(out), x, size, window))
         program.add(pool_grad(dtype, kind, program.operand(dx), dy, x, size, window))
         program.expect((kind, size), out, y.numpy(), 0 if kind == "max" else 1e-6)

@@ -188,3 +188,19 @@ def test_a_restart_knows_which_sizes_change(run_script, tmp_path):
     """
     runs = [run_script(source, SOT_CACHE_DIR=str(tmp_path / "cache")) for _ in range(2)]
     assert [each.stdout.strip() for each in runs] == ["2", "1"], runs[0].stderr
+
+
+def test_a_large_translation_leaves_no_work_for_the_cycle_collector(run_script):
+    done = run_script("""
+        import gc, paddle, sot_core
+        layers = [paddle.nn.TransformerEncoderLayer(8, 2, 8) for _ in range(6)]
+        fast = sot_core.symbolic_translate(paddle.nn.Sequential(*layers), "replay")
+        gc.collect()
+        gc.set_threshold(10**6)
+        fast(paddle.ones([1, 2, 8]))
+        young, garbage = len(gc.get_objects(0)), gc.collect()
+        gc.freeze()
+        fast(paddle.ones([1, 3, 8]))
+        print(young < 3000, garbage < 1000, gc.get_freeze_count() > 10**4, gc.isenabled())
+    """)
+    assert done.stdout.split() == ["True"] * 4, done.stderr

@@ -21,7 +21,7 @@ from sot_core.tracer import folding
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import Object, Tensor, Value, unsupported
+from sot_core.tracer.values import Object, Tensor, Variable, unsupported
 from sot_guards import is_object
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,7 +67,7 @@ class Translation:
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Goes on with a translated call. The handler must return the result as it is."""
-        callee = function if isinstance(function, Value) else self._t.pin(function)
+        callee = function if isinstance(function, Variable) else self._t.pin(function)
         return _Pending(self._t.call(callee, *map(self._value, args), **self._values(kwargs)))
 
     def record(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -86,15 +86,15 @@ class Translation:
         statement.grad_enabled, recorder.reads_modes = recorder.grad_enabled, True
         recorder.append(statement, tensors)
 
-    def _value(self, item: Any) -> Value:
-        return item if isinstance(item, Value) else folding.to_value(self._t, item)
+    def _value(self, item: Any) -> Variable:
+        return item if isinstance(item, Variable) else folding.to_value(self._t, item)
 
-    def _values(self, items: dict[str, Any]) -> dict[str, Value]:
+    def _values(self, items: dict[str, Any]) -> dict[str, Variable]:
         return {name: self._value(item) for name, item in items.items()}
 
 
 class _Pending:
-    def __init__(self, outcome: Value | Frame | None) -> None:
+    def __init__(self, outcome: Variable | Frame | None) -> None:
         self.outcome = outcome
 
 
@@ -110,7 +110,7 @@ def translates(function: Callable[..., Any]) -> Callable[[F], F]:
 
     def register(handler: F) -> F:
         @handles(function)
-        def run(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+        def run(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
             t.is_portable = False  # The handler may read anything.
             translation = Translation(t)
             result = handler(translation, *args, **kwargs)

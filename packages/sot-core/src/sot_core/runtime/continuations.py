@@ -25,7 +25,7 @@ from sot_core.tracer.fields import get_field
 from sot_core.tracer.frames import Author, Frame, Place, author_of, program_of
 from sot_core.tracer.history import History
 from sot_core.tracer.interpreter import Tracer
-from sot_core.tracer.values import NONE, Constant, Value
+from sot_core.tracer.values import NONE, Constant, Variable
 from sot_guards import Cache, argument
 
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -217,7 +217,7 @@ class FunctionEntry(Continuation):
         values = [t.read(real, argument(i, names[i])) for i, real in enumerate(state)]
         t.parameters = frozenset(values)
         function = t.look(values[0])
-        namespace: Value = Constant(state[0].__globals__)
+        namespace: Variable = Constant(state[0].__globals__)
         if author is not Author.TRANSLATOR:
             namespace = get_field(t, function, "__globals__", label="globals()") or NONE
         t.frames.append(calls.enter(t, function, code, values[1:], namespace, author))

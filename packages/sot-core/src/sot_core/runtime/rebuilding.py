@@ -22,7 +22,7 @@ from sot_core.tracer.values import (
     Object,
     Symbolic,
     Tensor,
-    Value,
+    Variable,
     is_constant,
     is_mutable_class,
 )
@@ -52,7 +52,7 @@ class Writer:
         self.tensors: dict[graph.Value, str] = {}
         self.containers_are_final = False
         """Whether the side effects are done, so that an iterator finds what the trace saw."""
-        self._objects: dict[Value, str] = {}
+        self._objects: dict[Variable, str] = {}
         self._constants: dict[int, str] = {}
         self._counter = itertools.count()
 
@@ -77,16 +77,16 @@ class Writer:
             self.unrepeatable.add(len(self.lines))
         self.lines.append(self.call(function, *arguments))
 
-    def values(self, values: Iterable[Value]) -> str:
+    def values(self, values: Iterable[Variable]) -> str:
         return f"({''.join([f'{self.value(value)}, ' for value in values])})"
 
-    def is_at_hand(self, value: Value) -> bool:
+    def is_at_hand(self, value: Variable) -> bool:
         """Whether naming the value costs no further work."""
         if value.source:
             return value.source not in self._t.stand_ins
         return not isinstance(value, Object) or value in self._objects
 
-    def value(self, value: Value) -> str:
+    def value(self, value: Variable) -> str:
         """The name under which the real object is known."""
         if value.source:
             return self.load(value.source)
@@ -109,7 +109,7 @@ class Writer:
             if type(operand) is Source:
                 self._refuse_stand_ins(operand)
 
-    def _assign(self, value: Value, expression: str) -> str:
+    def _assign(self, value: Variable, expression: str) -> str:
         name = self._objects[value] = expression
         if not expression.isidentifier():
             name = self._objects[value] = f"o{next(self._counter)}"
@@ -162,7 +162,7 @@ class Writer:
         if attributes := value.fields.get("__dict__"):
             self._fill_attributes(attributes, name)
 
-    def _fill_contents(self, value: Object, name: str, fields: dict[str, Value]) -> None:
+    def _fill_contents(self, value: Object, name: str, fields: dict[str, Variable]) -> None:
         base, contents = base_of(value.cls), value.contents
         if base is list and contents:
             self.perform(list.extend, name, self.values(contents))
@@ -180,7 +180,7 @@ class Writer:
                 else:
                     self.lines.append(self.call(base.__setitem__, name, key, item))
 
-    def _fill_attributes(self, attributes: Value, owner: str) -> None:
+    def _fill_attributes(self, attributes: Variable, owner: str) -> None:
         assert isinstance(attributes, Object)
         if self.is_at_hand(attributes) or attributes.cls is not dict:
             self.lines.append(self.call(_adopt_dict, owner, self.value(attributes)))

@@ -16,13 +16,13 @@ from sot_core.tracer.containers import new_dict
 from sot_core.tracer.gradients import refusal
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import NONE, Constant, Value, new_tuple
+from sot_core.tracer.values import NONE, Constant, Variable, new_tuple
 
 _OWN_KEYWORDS = ("preserve_rng_state", "use_reentrant", "offload_indices")
 
 
 def _recompute(
-    original: Any, t: Tracer, function: Value, /, *args: Value, **kwargs: Value
+    original: Any, t: Tracer, function: Variable, /, *args: Variable, **kwargs: Variable
 ) -> Outcome:
     t.recorder.reads_modes = True
     if not t.recorder.grad_enabled:
@@ -55,7 +55,7 @@ def _count_work(t: Tracer, /) -> Outcome:
 
 
 @handles(_for_real)
-def _break(t: Tracer, /, *args: Value) -> Outcome:
+def _break(t: Tracer, /, *args: Variable) -> Outcome:
     raise refusal("recompute", "it calls its function, translated, in the backward pass too")
 
 

@@ -22,7 +22,7 @@ from sot_core.tracer.frames import Author, Frame
 from sot_core.tracer.handlers.tensors import quicker_call
 from sot_core.tracer.interpreter import Tracer, pop_call
 from sot_core.tracer.stubs import reraise
-from sot_core.tracer.values import Constant, Generator, Value
+from sot_core.tracer.values import Constant, Generator, Variable
 from sot_guards import Source
 
 # Enough for any stacklevel that a warning is given in practice.
@@ -57,7 +57,7 @@ class Segment:
         writer.containers_are_final = True
         writer.lines.append(f"outcome = {self._pause(stop) if stop else self._result()}")
         self.graph: Graph | None = None
-        self.inputs: list[Value] = []
+        self.inputs: list[Variable] = []
         if t.recorder.statements:
             self.graph, self.inputs = t.recorder.finish(list(writer.tensors), t.origin.name)
         self._checkpoint = [writer.value(each) for each in t.recorder.checkpoint.values()]
@@ -152,7 +152,7 @@ class Segment:
             writer.values(
                 [*(frame.slots[slot] for slot in sorted(frame.live_slots())), *frame.stack]
             )
-        values: list[Value] = []
+        values: list[Variable] = []
         for frame in frames:
             # A local that is never read again may still be what keeps an object alive.
             slots = [each if writer.is_at_hand(each) else Constant(UNBOUND) for each in frame.slots]

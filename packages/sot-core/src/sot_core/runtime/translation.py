@@ -21,7 +21,7 @@ from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, stops
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import hindsight, identities, keys
-from sot_core.runtime.persistence.translations import Shelf, Translation
+from sot_core.runtime.persistence.translations import Capture, Shelf
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
 from sot_core.runtime.stops import Action, Stop
@@ -60,11 +60,11 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
     shelf = Shelf(continuation, state) if keys.applies(continuation) else None
     if not (shelf and (found := shelf.find(state))):
         return _translate_anew(continuation, state, shelf)
-    translation, check, plan = found
-    assert translation.graph
-    events.count(translations=1, **translation.counts)
-    compiled = NativeGraph(translation.graph, continuation.context.options, plan=plan)
-    return check, translation.script.function(compiled)
+    capture, check, plan = found
+    assert capture.graph
+    events.count(translations=1, **capture.counts)
+    compiled = NativeGraph(capture.graph, continuation.context.options, plan=plan)
+    return check, capture.script.function(compiled)
 
 
 def _translate_anew(
@@ -89,12 +89,12 @@ def _translate_anew(
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
     script = segment.script()
-    translation = Translation(guards, [*t.implied], segment.sources, script, graph, counts)
-    check = translation.check()
+    capture = Capture(guards, [*t.implied], segment.sources, script, graph, counts)
+    check = capture.check()
     keep = None
     if shelf and graph and len(graph.statements) >= keys.FEWEST_STATEMENTS:
         hindsight.record(continuation, t)
-        keep = functools.partial(shelf.keep, translation) if t.is_portable else None
+        keep = functools.partial(shelf.keep, capture) if t.is_portable else None
     t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], Any]] = []

@@ -13,7 +13,7 @@ from paddle.base import core
 from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.jit.translated_layer import TranslatedLayer
 
-from sot_core.saved.writer import Unwritable, Writer
+from sot_core.saved.writer import ProgramWriter, Unwritable
 from sot_core.signals import is_from_signal
 
 RUNNERS = [
@@ -58,7 +58,7 @@ def function_for(layer: Any, holder: Any) -> Callable[..., Any]:
     return found
 
 
-def _written(layer: Any, holder: Any) -> Writer:
+def _written(layer: Any, holder: Any) -> ProgramWriter:
     is_legacy = isinstance(layer, TranslatedLayer)
 
     def weight(name: str) -> str:
@@ -74,7 +74,7 @@ def _written(layer: Any, holder: Any) -> Writer:
     else:
         program, inputs, outputs = holder.infer_program, holder.input_vars, holder.output_vars
         leaves = [not value.stop_gradient for value in outputs]
-    writer = Writer(weight)
+    writer = ProgramWriter(weight)
     writer.function(program.global_block(), inputs, outputs, leaves)
     return writer
 
@@ -113,7 +113,7 @@ def _from_legacy(holder: Any) -> tuple[Any, list[Any], list[Any]]:
     return program, inputs, [op.operand_source(0) for op in ordered("pd_op.fetch")]
 
 
-def _define(writer: Writer) -> Callable[..., Any]:
+def _define(writer: ProgramWriter) -> Callable[..., Any]:
     filename, lines = f"<saved program {next(_numbers)}>", [f"{each}\n" for each in writer.lines]
     namespace = dict(writer.namespace)
     exec(compile("".join(lines), filename, "exec"), namespace)

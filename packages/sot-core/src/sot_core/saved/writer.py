@@ -32,7 +32,7 @@ class Unwritable(Exception):
     """Python cannot stand in for the program, for the reason given."""
 
 
-class Writer:
+class ProgramWriter:
     """``weight`` gives the expression for a parameter, by its name in the program."""
 
     def __init__(self, weight: Callable[[str], str]) -> None:
@@ -150,7 +150,7 @@ class Writer:
                 return [self._tensor(value) for value in op.operands_source()]
             name = _short_name(op)
             if name not in _IGNORED:
-                special = _SPECIAL.get(op.name()) or _SPECIAL.get(name, Writer._kernel)
+                special = _SPECIAL.get(op.name()) or _SPECIAL.get(name, ProgramWriter._kernel)
                 special(self, op)
         return []
 
@@ -243,23 +243,23 @@ class Writer:
         self._line(" = ".join([*targets, expression]))
 
 
-_SPECIAL: dict[str, Callable[[Writer, Any], None]] = {
-    "builtin.parameter": Writer._parameter,
-    "builtin.combine": Writer._combine,
-    "builtin.split": Writer._split,
-    "builtin.slice": Writer._item,
-    "full": Writer._constant,
-    "full_int_array": Writer._constant,
-    "assign_value": Writer._constant,
-    "assign_out": Writer._identity,
-    "if": Writer._if,
-    "while": Writer._while,
-    "select_input": Writer._select,
-    "assert": Writer._assert,
-    "arange": Writer._arange,
-    "argmax": Writer._place_of_extreme,
-    "argmin": Writer._place_of_extreme,
-    **dict.fromkeys(_IDENTITIES, Writer._identity),
+_SPECIAL: dict[str, Callable[[ProgramWriter, Any], None]] = {
+    "builtin.parameter": ProgramWriter._parameter,
+    "builtin.combine": ProgramWriter._combine,
+    "builtin.split": ProgramWriter._split,
+    "builtin.slice": ProgramWriter._item,
+    "full": ProgramWriter._constant,
+    "full_int_array": ProgramWriter._constant,
+    "assign_value": ProgramWriter._constant,
+    "assign_out": ProgramWriter._identity,
+    "if": ProgramWriter._if,
+    "while": ProgramWriter._while,
+    "select_input": ProgramWriter._select,
+    "assert": ProgramWriter._assert,
+    "arange": ProgramWriter._arange,
+    "argmax": ProgramWriter._place_of_extreme,
+    "argmin": ProgramWriter._place_of_extreme,
+    **dict.fromkeys(_IDENTITIES, ProgramWriter._identity),
 }
 
 

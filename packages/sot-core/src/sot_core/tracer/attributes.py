@@ -28,7 +28,7 @@ from sot_core.tracer.values import (
     Object,
     Symbolic,
     Tensor,
-    Value,
+    Variable,
     error,
     is_mutable_class,
     is_written_in_python,
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 GETTERS: dict[Any, Callable[[Tracer, Any], Outcome]] = {}
-SETTERS: dict[Any, Callable[[Tracer, Any, Value], Outcome]] = {}
+SETTERS: dict[Any, Callable[[Tracer, Any, Variable], Outcome]] = {}
 """Handlers of attributes that are computed in C, by descriptor."""
 
 MISSING: Any = object()
@@ -67,11 +67,11 @@ _ORDINARY_C_TYPES = (
 )
 
 
-def pinned_class(t: Tracer, cls: type) -> Value:
+def pinned_class(t: Tracer, cls: type) -> Variable:
     return t.pin(cls) if is_mutable_class(cls) else Constant(cls)
 
 
-def get_attribute(t: Tracer, owner: Value, name: str) -> Outcome:
+def get_attribute(t: Tracer, owner: Variable, name: str) -> Outcome:
     """``owner.name``, or ``MISSING`` if it is known without running any code that there is none."""
     if type(owner) is Constant and type(owner.value) is types.ModuleType:
         return Constant(getattr(owner.value, name))
@@ -80,7 +80,7 @@ def get_attribute(t: Tracer, owner: Value, name: str) -> Outcome:
     assert primary
     if type(primary) is Constant and type(primary.value) is types.WrapperDescriptorType:
         found = _find(t, primary.value.__objclass__, t.look(owner), name)
-        if isinstance(found, Value):
+        if isinstance(found, Variable):
             return found
         fallback = t.lookup(cls, "__getattr__")
         if fallback is None:
@@ -92,7 +92,7 @@ def get_attribute(t: Tracer, owner: Value, name: str) -> Outcome:
     return t.inline(protocol.get_with_fallback, owner, Constant(name))
 
 
-def builtin_getattribute(t: Tracer, base: type, owner: Value, name: str) -> Outcome:
+def builtin_getattribute(t: Tracer, base: type, owner: Variable, name: str) -> Outcome:
     """``base.__getattribute__(owner, name)``."""
     found = _find(t, base, t.look(owner), name)
     if found is MISSING:
@@ -100,7 +100,7 @@ def builtin_getattribute(t: Tracer, base: type, owner: Value, name: str) -> Outc
     return found() if callable(found) else found
 
 
-def no_attribute(t: Tracer, owner: Value, name: str) -> Exception:
+def no_attribute(t: Tracer, owner: Variable, name: str) -> Exception:
     owner, cls = t.look(owner), t.type_of(owner)
     if type(type_lookup(cls, name, None)) is types.MemberDescriptorType:
         return _refusal(t, owner, name, getattr, {"__slots__": (name,)})
@@ -115,7 +115,7 @@ def no_attribute(t: Tracer, owner: Value, name: str) -> Exception:
     return raised
 
 
-def _find(t: Tracer, base: type, owner: Value, name: str) -> Any:
+def _find(t: Tracer, base: type, owner: Variable, name: str) -> Any:
     """A value; ``MISSING``; or, if code has to run, a function that starts it."""
     cls = t.type_of(owner)
     if base is super:
@@ -146,7 +146,7 @@ def _find(t: Tracer, base: type, owner: Value, name: str) -> Any:
     return MISSING
 
 
-def _find_in_super(t: Tracer, proxy: Value, name: str) -> Any:
+def _find_in_super(t: Tracer, proxy: Variable, name: str) -> Any:
     start, owner, cls = (t.look(get_field(t, proxy, field) or NONE) for field in SUPER_FIELDS)
     assert isinstance(start, Constant) and isinstance(cls, Constant)
     order = cls.value.__mro__
@@ -157,14 +157,14 @@ def _find_in_super(t: Tracer, proxy: Value, name: str) -> Any:
     return bind(t, member, None if is_class else owner, cls.value)
 
 
-def _is_data_descriptor(t: Tracer, member: Value) -> bool:
+def _is_data_descriptor(t: Tracer, member: Variable) -> bool:
     kind = t.type_of(member)
     return bool(
         t.lookup(kind, "__get__") and (t.lookup(kind, "__set__") or t.lookup(kind, "__delete__"))
     )
 
 
-def bind(t: Tracer, member: Value, owner: Value | None, cls: type) -> Any:
+def bind(t: Tracer, member: Variable, owner: Variable | None, cls: type) -> Any:
     """``member.__get__(owner, cls)``, in the forms that ``_find`` returns."""
     kind = t.type_of(member)
     if kind is types.FunctionType:
@@ -201,12 +201,12 @@ def bind(t: Tracer, member: Value, owner: Value | None, cls: type) -> Any:
     raise unsupported(f"a {kind.__name__} as an attribute")
 
 
-def bound_method(function: Value, owner: Value) -> Object:
+def bound_method(function: Variable, owner: Variable) -> Object:
     fields = {"__func__": function, "__self__": owner}
     return Object(types.MethodType, fields=fields, recipe=(types.MethodType, function, owner))
 
 
-def _bound_builtin(member: Value, receiver: Value, owner_class: Value) -> Object:
+def _bound_builtin(member: Variable, receiver: Variable, owner_class: Variable) -> Object:
     assert isinstance(member, Constant)
     is_slot = type(member.value) is types.WrapperDescriptorType
     cls = types.MethodWrapperType if is_slot else types.BuiltinMethodType
@@ -220,7 +220,7 @@ def _bind_builtin(descriptor: Any, receiver: Any, cls: type) -> Any:
     return descriptor.__get__(None if receiver is cls else receiver, cls)
 
 
-def _get_member(t: Tracer, descriptor: Any, owner: Value) -> Any:
+def _get_member(t: Tracer, descriptor: Any, owner: Variable) -> Any:
     name, base = descriptor.__name__, descriptor.__objclass__
     if handler := GETTERS.get(descriptor):
         return handler(t, owner)
@@ -252,12 +252,12 @@ def _get_member(t: Tracer, descriptor: Any, owner: Value) -> Any:
     return found or MISSING
 
 
-def _array_fact(t: Tracer, array: Any, name: str) -> Value:
+def _array_fact(t: Tracer, array: Any, name: str) -> Variable:
     fact = getattr(array.real, name)
     return t.read(fact, array.source.attribute(name)) if array.source else Constant(fact)
 
 
-def set_attribute(t: Tracer, base: type, owner: Value, name: str, value: Value) -> Outcome:
+def set_attribute(t: Tracer, base: type, owner: Variable, name: str, value: Variable) -> Outcome:
     """``base.__setattr__(owner, name, value)``, or ``__delattr__`` if the value is ``NOTHING``."""
     owner, cls = t.look(owner), t.type_of(owner)
     if base.__module__.partition(".")[0] not in _ORDINARY_C_TYPES:
@@ -288,7 +288,7 @@ def set_attribute(t: Tracer, base: type, owner: Value, name: str, value: Value) 
     return NONE
 
 
-def _refusal(t: Tracer, owner: Value, name: str, action: Any, members: Any) -> Exception:
+def _refusal(t: Tracer, owner: Variable, name: str, action: Any, members: Any) -> Exception:
     """CPython's own error, which a class with the same name and these members gives too."""
     cls = t.type_of(owner)
     if all(is_written_in_python(each) or each in (object, tuple) for each in cls.__mro__):
@@ -303,11 +303,13 @@ def _refusal(t: Tracer, owner: Value, name: str, action: Any, members: Any) -> E
     return unsupported(f"the attribute {name} of this {cls.__name__}")
 
 
-def _change(value: Value) -> Any:
+def _change(value: Variable) -> Any:
     return delattr if value is NOTHING else lambda owner, name: setattr(owner, name, None)
 
 
-def _set_through(t: Tracer, member: Value, owner: Value, name: str, value: Value) -> Outcome:
+def _set_through(
+    t: Tracer, member: Variable, owner: Variable, name: str, value: Variable
+) -> Outcome:
     kind = t.type_of(member)
     args = [] if value is NOTHING else [value]
     if kind in _MEMBERS:
@@ -325,7 +327,7 @@ def _set_through(t: Tracer, member: Value, owner: Value, name: str, value: Value
     return t.inline(protocol.call_for_effect, method, new_tuple(owner, *args))
 
 
-def _is_named(real: property, name: str, value: Value) -> bool:
+def _is_named(real: property, name: str, value: Variable) -> bool:
     """Whether its refusal gives that name. One that was added to a class later has none."""
     messages = set()
     for each in (real, vars(type("Owner", (), {name: property()}))[name]):
@@ -359,7 +361,7 @@ _FIELD_TYPES: dict[type, dict[str, Any]] = {
 }
 
 
-def _set_member(t: Tracer, descriptor: Any, owner: Value, value: Value) -> Outcome:
+def _set_member(t: Tracer, descriptor: Any, owner: Variable, value: Variable) -> Outcome:
     name, base = descriptor.__name__, descriptor.__objclass__
     if handler := SETTERS.get(descriptor):
         return handler(t, owner, value)
@@ -381,7 +383,7 @@ def _set_member(t: Tracer, descriptor: Any, owner: Value, value: Value) -> Outco
     return NONE
 
 
-def special_method(t: Tracer, owner: Value, name: str) -> Outcome:
+def special_method(t: Tracer, owner: Variable, name: str) -> Outcome:
     """A method from the type alone, bound to the owner; or ``NOTHING``."""
     cls = t.type_of(owner)
     member = t.lookup(cls, name)
@@ -389,7 +391,7 @@ def special_method(t: Tracer, owner: Value, name: str) -> Outcome:
     return found() if callable(found) else found
 
 
-def name_of(t: Tracer, name: Value) -> str:
+def name_of(t: Tracer, name: Variable) -> str:
     name = t.look(name)
     if not isinstance(name, Constant) or type(name.value) is not str:
         raise unsupported("an attribute name that is no string")

@@ -30,7 +30,7 @@ from sot_core.tracer.values import (
     Constant,
     Generator,
     Object,
-    Value,
+    Variable,
     new_tuple,
     unsupported,
 )
@@ -39,9 +39,9 @@ from sot_guards import holds
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-Arguments = Sequence[Value]
-Keywords = dict[str, Value]
-Callee = tuple[Value, types.CodeType, Value, Author]
+Arguments = Sequence[Variable]
+Keywords = dict[str, Variable]
+Callee = tuple[Variable, types.CodeType, Variable, Author]
 """A function with what never changes about it: its code, its globals and its author."""
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -59,7 +59,7 @@ _OPERATIONS: dict[str, Any] = {
 _INPUT_AND_OUTPUT = ("print", "open", "input", "write", "warn", "flush")
 
 
-def call(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outcome:
+def call(t: Tracer, function: Variable, args: Arguments, kwargs: Keywords) -> Outcome:
     function = t.look(function)
     if isinstance(function, Constant):
         return _call_constant(t, function, args, kwargs)
@@ -86,7 +86,9 @@ def apply(t: Tracer, function: Any, args: Arguments) -> Outcome:
     return _run_handler(t, handler, function, args, {})
 
 
-def call_special(t: Tracer, owner: Value, name: str, args: Arguments, kwargs: Keywords) -> Outcome:
+def call_special(
+    t: Tracer, owner: Variable, name: str, args: Arguments, kwargs: Keywords
+) -> Outcome:
     """Calls a special method, which is looked up on the type alone."""
     cls = t.type_of(owner)
     method = t.lookup(cls, name)
@@ -99,7 +101,7 @@ def call_special(t: Tracer, owner: Value, name: str, args: Arguments, kwargs: Ke
 
 
 def call_method(
-    t: Tracer, method: Value, owner: Value, args: Arguments, kwargs: Keywords
+    t: Tracer, method: Variable, owner: Variable, args: Arguments, kwargs: Keywords
 ) -> Outcome:
     if is_plain_method(t.type_of(method)):
         return call(t, method, [owner, *args], kwargs)
@@ -159,7 +161,7 @@ def _run_handler(
     raise unsupported(f"{getattr(real, '__name__', 'a call')} with these arguments")
 
 
-def _split_method(t: Tracer, method: Object) -> tuple[Value, Value]:
+def _split_method(t: Tracer, method: Object) -> tuple[Variable, Variable]:
     receiver = get_field(t, method, "__self__") or NONE
     if method.cls is types.MethodType or not method.source:
         return get_field(t, method, "__func__") or NONE, receiver
@@ -179,7 +181,7 @@ def _split_method(t: Tracer, method: Object) -> tuple[Value, Value]:
     raise _cannot_look_inside(real)
 
 
-def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Outcome:
+def inline(t: Tracer, function: Variable, args: Arguments, kwargs: Keywords) -> Outcome:
     key = id(function.value) if type(function) is Constant else function
     if (callee := t.callees.get(key)) is None:
         code_value = t.look(get_field(t, function, "__code__") or NONE)
@@ -200,7 +202,7 @@ def inline(t: Tracer, function: Value, args: Arguments, kwargs: Keywords) -> Out
     return frame.generator
 
 
-def _callee(t: Tracer, function: Value, code: types.CodeType) -> Callee:
+def _callee(t: Tracer, function: Variable, code: types.CodeType) -> Callee:
     namespace = t.look(get_field(t, function, "__globals__") or NONE)
     real_namespace = namespace.value if isinstance(namespace, Constant) else namespace.real  # type: ignore[attr-defined]
     if real_namespace is None or code.co_flags & _ASYNC:
@@ -215,10 +217,10 @@ def _callee(t: Tracer, function: Value, code: types.CodeType) -> Callee:
 
 def enter(
     t: Tracer,
-    function: Value,
+    function: Variable,
     code: types.CodeType,
     parameters: Arguments,
-    namespace: Value,
+    namespace: Variable,
     author: Author,
 ) -> Frame:
     program = program_of(code)
@@ -230,7 +232,7 @@ def enter(
 
 
 def _bind(
-    t: Tracer, function: Value, code: types.CodeType, args: Arguments, kwargs: Keywords
+    t: Tracer, function: Variable, code: types.CodeType, args: Arguments, kwargs: Keywords
 ) -> Arguments:
     """The parameters' values. A wrong call is made for real, to get CPython's own error."""
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
@@ -268,7 +270,7 @@ def _wrong_call(code: types.CodeType) -> BreakGraphError:
     return unsupported(f"a call of {code.co_name} with the wrong arguments")
 
 
-def _default(t: Tracer, function: Value, name: str, from_end: int) -> Value | None:
+def _default(t: Tracer, function: Variable, name: str, from_end: int) -> Variable | None:
     defaults = get_field(t, function, "__defaults__" if from_end < 0 else "__kwdefaults__") or NONE
     if t.is_singleton(defaults, None):
         return None

@@ -20,7 +20,7 @@ from sot_core.tracer.values import (
     Object,
     Symbolic,
     Tensor,
-    Value,
+    Variable,
     new_tuple,
     unsupported,
 )
@@ -42,11 +42,11 @@ def base_of(cls: type) -> Any:
     return cls if cls in _BASES else next((base for base in _BASES if issubclass(cls, base)), None)
 
 
-class Appended(list[Value]):
+class Appended(list[Variable]):
     """What was appended to an existing list whose other items have not been needed yet."""
 
 
-def items_of(t: Tracer, sequence: Value) -> Any:
+def items_of(t: Tracer, sequence: Variable) -> Any:
     """The list or deque of values inside a sequence."""
     sequence = t.look(sequence)
     if isinstance(sequence, Constant):
@@ -76,7 +76,7 @@ def length_source(container: Object) -> Source:
     return container.source.apply(base.__len__, label=f"len({container.source})")
 
 
-def load_item(t: Tracer, sequence: Object, index: int) -> Value:
+def load_item(t: Tracer, sequence: Object, index: int) -> Variable:
     assert sequence.source
     base = base_of(sequence.cls)
     source = sequence.source.item(index)
@@ -85,7 +85,7 @@ def load_item(t: Tracer, sequence: Object, index: int) -> Value:
     return t.read(base.__getitem__(sequence.real, index), source)
 
 
-def scalar_of(t: Tracer, value: Value) -> Value:
+def scalar_of(t: Tracer, value: Variable) -> Variable:
     """The plain int, float or str inside an instance of a subclass; else the value itself."""
     value = t.look(value)
     if type(value) is not Object or (base := base_of(value.cls)) not in (int, float, str):
@@ -103,7 +103,7 @@ class _Compared:
     With a ``kind``, it equals only keys of that kind.
     """
 
-    def __init__(self, value: Value, contents: Hashable, kind: type | None = None) -> None:
+    def __init__(self, value: Variable, contents: Hashable, kind: type | None = None) -> None:
         self.value, self.contents, self.kind = value, contents, kind
 
     def __hash__(self) -> int:
@@ -115,14 +115,14 @@ class _Compared:
         return self.kind is None and self.contents == other
 
 
-def key_of(t: Tracer, value: Value) -> Hashable:
+def key_of(t: Tracer, value: Variable) -> Hashable:
     """What stands for a value in a table: constants themselves, and most objects by identity."""
     key = _key(t, value)
     _keep_addresses_apart(t, key)
     return key
 
 
-def _key(t: Tracer, value: Value) -> Hashable:
+def _key(t: Tracer, value: Variable) -> Hashable:
     value = t.concrete(value)
     if isinstance(value, Constant) and type(value.value) is types.FunctionType:
         # Only a polyfill sees a function as a constant. Among keys it is an object.
@@ -168,7 +168,7 @@ def _compared_fields(t: Tracer, value: Object, methods: list[Any]) -> list[Any] 
     t.is_portable = False
     names = [field.name for field in dataclasses.fields(value.cls) if field.compare]
     fields = [t.call(Constant(getattr), value, Constant(name)) for name in names]
-    return fields if all(isinstance(field, Value) for field in fields) else None
+    return fields if all(isinstance(field, Variable) for field in fields) else None
 
 
 def _keep_addresses_apart(t: Tracer, key: Any, path: tuple[int, ...] = ()) -> None:
@@ -181,12 +181,12 @@ def _keep_addresses_apart(t: Tracer, key: Any, path: tuple[int, ...] = ()) -> No
         raise unsupported("an id among keys that are numbers")
 
 
-def value_of_key(key: Hashable) -> Value:
+def value_of_key(key: Hashable) -> Variable:
     if type(key) is tuple:
         return new_tuple(*map(value_of_key, key))
     if type(key) is _Compared:
         return key.value
-    return key if isinstance(key, Value) else Constant(key)
+    return key if isinstance(key, Variable) else Constant(key)
 
 
 def _plain_key(key: Hashable) -> Hashable:
@@ -211,7 +211,7 @@ def _load_keys(t: Tracer, keys: tuple[Any, ...], source: Source, listing: Source
     return [key_of(t, t.read(key, listing.item(index))) for index, key in enumerate(keys)]
 
 
-def members_of(t: Tracer, collection: Value) -> Any:
+def members_of(t: Tracer, collection: Variable) -> Any:
     """The keys inside a set or frozenset."""
     collection = t.look(collection)
     if isinstance(collection, Constant):
@@ -233,7 +233,7 @@ class Table:
     def __init__(self, t: Tracer, owner: Object, prefix: str | None = None) -> None:
         self._t, self._owner, self._prefix = t, owner, prefix
         t.tables.append(self)
-        self._entries: dict[Hashable, Value | None] = {}
+        self._entries: dict[Hashable, Variable | None] = {}
         """``None`` for a value that has not been loaded."""
         self._known: set[Hashable] | None = None
         """The keys whose presence is settled, unless that is all of them."""
@@ -251,7 +251,7 @@ class Table:
             if prefix is None and (found := _LAYER_TABLE.search(str(owner.source))):
                 self._prefix = found.string[: found.start()]
 
-    def get(self, key: Hashable) -> Value | None:
+    def get(self, key: Hashable) -> Variable | None:
         present = key in self._entries
         if present and self._entries[key] is None:
             self._entries[key] = self._load(key)
@@ -259,7 +259,7 @@ class Table:
             self._guard_presence(key, False)
         return self._entries.get(key)
 
-    def set(self, key: Hashable, value: Value) -> None:
+    def set(self, key: Hashable, value: Variable) -> None:
         self.version += key not in self._entries
         self._entries[key] = value
         self._log("__setitem__", key, value)
@@ -283,7 +283,7 @@ class Table:
             self._settle_keys()
         return list(self._entries)
 
-    def length(self) -> Value:
+    def length(self) -> Variable:
         if self._known is None or self._owner in self._t.written:
             return Constant(len(self.keys()))
         return self._t.read(len(self._entries), length_source(self._owner))
@@ -295,10 +295,10 @@ class Table:
         self._known = None
         return True
 
-    def items(self) -> list[tuple[Value, Value]]:
+    def items(self) -> list[tuple[Variable, Variable]]:
         return [(value_of_key(key), self.get(key)) for key in self.keys()]  # type: ignore[misc]
 
-    def _log(self, method: str, key: Hashable, *values: Value) -> None:
+    def _log(self, method: str, key: Hashable, *values: Variable) -> None:
         if self._known is not None:
             self._known.add(key)
         if self._owner.source:
@@ -320,7 +320,7 @@ class Table:
             self._entries = {key: self._entries.get(key) for key in keys}
         self._known = None
 
-    def _load(self, key: Hashable) -> Value:
+    def _load(self, key: Hashable) -> Variable:
         owner = self._owner
         assert owner.source
         real_key, operand = self._real_keys.get(key) or (_plain_key(key),) * 2
@@ -353,7 +353,7 @@ class Table:
             self._t.guards.append(is_same(answer, present, shown="{0}"))
 
 
-def table_of(t: Tracer, mapping: Value, prefix: str | None = None) -> Table:
+def table_of(t: Tracer, mapping: Variable, prefix: str | None = None) -> Table:
     """``prefix`` makes entries read as names in messages: ``self.x`` for ``self.__dict__['x']``."""
     mapping = t.look(mapping)
     if isinstance(mapping, Constant):
@@ -365,7 +365,9 @@ def table_of(t: Tracer, mapping: Value, prefix: str | None = None) -> Table:
     return table
 
 
-def new_dict(t: Tracer, entries: Iterable[tuple[Hashable, Value]] = (), cls: type = dict) -> Object:
+def new_dict(
+    t: Tracer, entries: Iterable[tuple[Hashable, Variable]] = (), cls: type = dict
+) -> Object:
     mapping = Object(cls)
     table = table_of(t, mapping)
     for key, value in entries:
@@ -373,7 +375,7 @@ def new_dict(t: Tracer, entries: Iterable[tuple[Hashable, Value]] = (), cls: typ
     return mapping
 
 
-def index_of(t: Tracer, value: Value) -> Any:
+def index_of(t: Tracer, value: Variable) -> Any:
     """A subscript of a sequence, as a real int or slice."""
     value = t.concrete(scalar_of(t, value))
     if isinstance(value, Constant) and (
@@ -390,14 +392,14 @@ def index_of(t: Tracer, value: Value) -> Any:
     raise unsupported(f"a {t.type_of(value).__name__} as an index")
 
 
-def slice_parts(t: Tracer, value: Object) -> list[Value]:
+def slice_parts(t: Tracer, value: Object) -> list[Variable]:
     if value.source:
         names = ("start", "stop", "step")
         return [t.read(getattr(value.real, name), value.source.attribute(name)) for name in names]
     return list(value.fields.values())
 
 
-def number_of(value: Value) -> Any:
+def number_of(value: Variable) -> Any:
     """The int, float, bool or expression in a value that was looked at; else ``None``."""
     if type(value) is Symbolic:
         return value.expr

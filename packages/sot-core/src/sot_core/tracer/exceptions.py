@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from sot_core.tracer.fields import get_field, set_field
 from sot_core.tracer.frames import Author, Frame
 from sot_core.tracer.stubs import traceback_entry
-from sot_core.tracer.values import NONE, TRUE, Constant, Object, Value, error
+from sot_core.tracer.values import NONE, TRUE, Constant, Object, Variable, error
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 
-def being_handled(t: Tracer) -> Value:
+def being_handled(t: Tracer) -> Variable:
     handled = (frame.handled for frame in reversed(t.frames) if frame.handled is not NONE)
     return next(handled, t.callers_exception)
 
 
-def set_context(t: Tracer, exception: Value) -> None:
+def set_context(t: Tracer, exception: Variable) -> None:
     raised, context = t.look(exception), being_handled(t)
     assert isinstance(raised, Object)
     if context is t.callers_exception and not raised.source and "__context__" not in raised.fields:
@@ -44,7 +44,7 @@ def set_context(t: Tracer, exception: Value) -> None:
     set_field(t, raised, "__context__", context)
 
 
-def extend_traceback(t: Tracer, exception: Value, frame: Frame) -> None:
+def extend_traceback(t: Tracer, exception: Variable, frame: Frame) -> None:
     if frame.author is not Author.TRANSLATOR:
         raised = t.look(exception)
         rest = get_field(t, raised, "__traceback__")
@@ -52,7 +52,7 @@ def extend_traceback(t: Tracer, exception: Value, frame: Frame) -> None:
         set_field(t, raised, "__traceback__", Object(types.TracebackType, recipe=recipe))
 
 
-def name_attribute(exception: Value, owner: Value, name: str) -> None:
+def name_attribute(exception: Variable, owner: Variable, name: str) -> None:
     """From Python 3.10, an ``AttributeError`` learns what was asked for, for "Did you mean"."""
     if not isinstance(exception, Object) or exception.source:
         return
@@ -60,24 +60,24 @@ def name_attribute(exception: Value, owner: Value, name: str) -> None:
         exception.fields = {"name": Constant(name), "obj": owner, **exception.fields}
 
 
-def generator_leak(t: Tracer, stop: Value) -> Value:
+def generator_leak(t: Tracer, stop: Variable) -> Variable:
     leak = error(RuntimeError, "generator raised StopIteration").exception
     assert isinstance(leak, Object)
     leak.fields |= {"__cause__": stop, "__context__": stop, "__suppress_context__": TRUE}
     return leak
 
 
-def unbound(frame: Frame, slot: int) -> Value:
+def unbound(frame: Frame, slot: int) -> Variable:
     name = frame.program.slots[slot]
     is_free = name in frame.program.code.co_freevars
     return _as_cpython_raises(_read_unbound_free if is_free else _read_unbound_local, name)
 
 
-def undefined(name: str) -> Value:
+def undefined(name: str) -> Variable:
     return _as_cpython_raises(lambda: placeholder, name)  # type: ignore[name-defined]  # noqa: F821
 
 
-def _as_cpython_raises(mistake: Callable[[], Any], name: str) -> Value:
+def _as_cpython_raises(mistake: Callable[[], Any], name: str) -> Variable:
     """Makes the same mistake for real, as its wording differs between Pythons."""
     try:
         mistake()

@@ -16,7 +16,7 @@ from sot_core.tracer.values import (
     NOTHING,
     Constant,
     Object,
-    Value,
+    Variable,
     is_constant,
     is_mutable_class,
     unsupported,
@@ -30,7 +30,7 @@ _DEFAULTS = dict.fromkeys(("__cause__", "__context__", "__traceback__", "default
 _DEFAULTS["__suppress_context__"] = FALSE
 
 
-def get_field(t: Tracer, owner: Value, name: str, label: str = "") -> Value | None:
+def get_field(t: Tracer, owner: Variable, name: str, label: str = "") -> Variable | None:
     """The field, or ``None`` if it is empty."""
     if isinstance(owner, Constant):
         return _of_constant(t, owner, name)
@@ -46,7 +46,7 @@ def get_field(t: Tracer, owner: Value, name: str, label: str = "") -> Value | No
     return None if type(value) is Constant and value.value is UNBOUND else value
 
 
-def set_field(t: Tracer, owner: Value, name: str, value: Value) -> None:
+def set_field(t: Tracer, owner: Variable, name: str, value: Variable) -> None:
     """Setting ``NOTHING`` empties the field."""
     if not isinstance(owner, Object) or owner.recipe:
         raise unsupported(f"setting {name}")
@@ -62,7 +62,7 @@ def store_field(owner: Any, name: str, value: Any) -> None:
         descriptor.__delete__(owner)
 
 
-def instance_dict(t: Tracer, owner: Value) -> Object | None:
+def instance_dict(t: Tracer, owner: Variable) -> Object | None:
     cls = t.type_of(owner)
     if not cls.__dictoffset__ and not issubclass(cls, threading.local):
         return None
@@ -84,7 +84,7 @@ def instance_dict(t: Tracer, owner: Value) -> Object | None:
     return found
 
 
-def attributes_of(t: Tracer, owner: Value) -> Table | None:
+def attributes_of(t: Tracer, owner: Variable) -> Table | None:
     found = instance_dict(t, owner)
     if found is None:
         return None
@@ -114,7 +114,7 @@ def _load_field(real: Any, name: str) -> Any:
         return UNBOUND
 
 
-def _read(t: Tracer, real: Any, owner: Source, name: str, label: str) -> Value:
+def _read(t: Tracer, real: Any, owner: Source, name: str, label: str) -> Variable:
     found, cls = _load_field(real, name), type(real)
     label = label or f"{owner}.{name}"
     if found is UNBOUND or is_mutable_class(cls):
@@ -127,7 +127,7 @@ def _read(t: Tracer, real: Any, owner: Source, name: str, label: str) -> Value:
     return NOTHING if found is UNBOUND else t.read(found, source)
 
 
-def _of_constant(t: Tracer, owner: Constant, name: str) -> Value | None:
+def _of_constant(t: Tracer, owner: Constant, name: str) -> Variable | None:
     real = owner.value
     if isinstance(real, type) and is_mutable_class(real) and name != "__mro__":
         return _read(t, real, pinned(real), name, "")

@@ -41,7 +41,7 @@ from sot_core.tracer.values import (
     Object,
     Symbolic,
     Unread,
-    Value,
+    Variable,
     error,
     is_constant,
     is_numpy_scalar,
@@ -113,11 +113,11 @@ def is_pure(function: Any) -> bool:
 def fold(
     t: Tracer,
     function: Callable[..., Any],
-    args: Sequence[Value],
-    kwargs: dict[str, Value] | None = None,
+    args: Sequence[Variable],
+    kwargs: dict[str, Variable] | None = None,
     *,
     may_defer: bool = True,
-) -> Value:
+) -> Variable:
     """If it ``may_defer``, a NumPy call on changing values is left for the guards to make."""
     for defer in (_deferred_text, _deferred_number):
         if result := defer(t, function, args, kwargs):
@@ -162,7 +162,7 @@ def _is_numpys(function: Any) -> bool:
     return type(function) is np.ufunc or str(getattr(owner, "__module__", "")).startswith("numpy")
 
 
-def rejection(t: Tracer, function: Callable[..., Any], *operands: Value) -> Exception:
+def rejection(t: Tracer, function: Callable[..., Any], *operands: Variable) -> Exception:
     """The error of an operation for which no operand has a method, in CPython's own words."""
     try:
         function(*(_namesake(t, t.type_of(operand)) for operand in operands))
@@ -185,16 +185,18 @@ def _namesake(t: Tracer, cls: type) -> Any:
     return type(cls.__name__, (base,), {})()
 
 
-def to_real(t: Tracer, value: Value) -> Any:
+def to_real(t: Tracer, value: Variable) -> Any:
     """A real copy of a value that is made of constants, which guards all of it."""
     return _Copies(t).to_real(value)
 
 
-def to_value(t: Tracer, real: Any) -> Value:
+def to_value(t: Tracer, real: Any) -> Variable:
     return _Copies(t).to_value(real)
 
 
-def _deferred_text(t: Tracer, function: Any, args: Sequence[Value], kwargs: Any) -> Value | None:
+def _deferred_text(
+    t: Tracer, function: Any, args: Sequence[Variable], kwargs: Any
+) -> Variable | None:
     """Text made from changing values is computed with the guards, and so needs none itself."""
     if function in (operator.add, operator.mod) and t.type_of(args[0]) is str:
         if function is operator.mod and t.type_of(args[1]) is tuple:
@@ -206,7 +208,9 @@ def _deferred_text(t: Tracer, function: Any, args: Sequence[Value], kwargs: Any)
     return deferred(t, function, args) if _are_scalars(t, args) else None
 
 
-def _deferred_number(t: Tracer, function: Any, args: Sequence[Value], kwargs: Any) -> Value | None:
+def _deferred_number(
+    t: Tracer, function: Any, args: Sequence[Variable], kwargs: Any
+) -> Variable | None:
     """A number made from symbols is a symbol too, whichever pure function makes it."""
     is_numeric = getattr(function, "__objclass__", None) in (int, float) or (
         getattr(function, "__module__", None) == "math" or function in (round, pow, hash)
@@ -224,11 +228,11 @@ def _deferred_number(t: Tracer, function: Any, args: Sequence[Value], kwargs: An
     return result
 
 
-def _are_scalars(t: Tracer, args: Sequence[Value]) -> bool:
+def _are_scalars(t: Tracer, args: Sequence[Variable]) -> bool:
     return all(type(a) is not Address and t.type_of(a) in (str, int, float, bool) for a in args)
 
 
-def deferred(t: Tracer, function: Any, args: Sequence[Value]) -> Value | None:
+def deferred(t: Tracer, function: Any, args: Sequence[Variable]) -> Variable | None:
     """A pure call on scalars as a source of its own, if any of them can change and it succeeds."""
     reals, operands = zip(*[_real_and_operand(t, arg) for arg in args]) if args else ((), ())
     if not any(type(operand) is Source for operand in operands):
@@ -243,7 +247,7 @@ def deferred(t: Tracer, function: Any, args: Sequence[Value]) -> Value | None:
     return t.read(result, source)
 
 
-def _real_and_operand(t: Tracer, value: Value) -> tuple[Any, Any]:
+def _real_and_operand(t: Tracer, value: Variable) -> tuple[Any, Any]:
     if isinstance(value, Unread):
         return value.real, value.source
     if isinstance(value, Symbolic):
@@ -264,10 +268,10 @@ class _Copies:
 
     def __init__(self, t: Tracer) -> None:
         self._t = t
-        self._originals: dict[int, tuple[Any, Value]] = {}
-        self._open: set[Value] = set()
+        self._originals: dict[int, tuple[Any, Variable]] = {}
+        self._open: set[Variable] = set()
 
-    def to_real(self, value: Value) -> Any:
+    def to_real(self, value: Variable) -> Any:
         t = self._t
         value = t.concrete(value)
         if isinstance(value, Constant):
@@ -314,7 +318,9 @@ class _Copies:
             value.contents = True
         return array
 
-    def to_view(self, view: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Value:
+    def to_view(
+        self, view: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
+    ) -> Variable:
         """The call is made again on the real array, so that the two go on sharing storage."""
         if id(view) in self._originals or view.dtype.hasobject:
             return self.to_value(view)
@@ -329,7 +335,7 @@ class _Copies:
         self._t.shared_arrays.update([array, *operands])
         return array
 
-    def to_value(self, real: Any) -> Value:
+    def to_value(self, real: Any) -> Variable:
         t, kind = self._t, type(real)
         if id(real) in self._originals:
             return self._originals[id(real)][1]

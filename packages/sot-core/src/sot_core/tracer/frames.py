@@ -18,7 +18,7 @@ from sot_core.bytecode.instructions import Instruction, Program
 from sot_core.bytecode.liveness import live_slots
 from sot_core.bytecode.lowering import lower
 from sot_core.reasons import Location
-from sot_core.tracer.values import NONE, Generator, Value
+from sot_core.tracer.values import NONE, Generator, Variable
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
@@ -70,12 +70,14 @@ class Frame:
         "looks_up", "namespace", "program", "rounds", "slots", "stack", "work_before",
     )  # fmt: skip
 
-    def __init__(self, program: Program, namespace: Value, slots: list[Value], author: Author):
+    def __init__(
+        self, program: Program, namespace: Variable, slots: list[Variable], author: Author
+    ):
         self.program, self.namespace, self.slots, self.author = program, namespace, slots, author
         self.instructions: Sequence[Instruction] = program.instructions
         self.index = 0
-        self.stack: list[Value] = []
-        self.handled: Value = NONE
+        self.stack: list[Variable] = []
+        self.handled: Variable = NONE
         self.generator: Generator | None = None
         self.rounds = 0
         self.called_at: int | None = None
@@ -83,7 +85,7 @@ class Frame:
         self.work_before = 0
         self.is_indivisible = False
         """Whether no segment may end inside it, so that its call is made for real instead."""
-        self.looks_up: tuple[Value, str] | None = None
+        self.looks_up: tuple[Variable, str] | None = None
         """The object and the name, if it was called to find an attribute."""
 
     @property

@@ -33,7 +33,7 @@ def refusal(what: str, why: object) -> BreakGraphError:
     return BreakGraphError(UnsupportedPaddleAPIBreak(f"{what} runs only eagerly: {why}"))
 
 
-class Slot:
+class GradSlot:
     """The ``grad`` of one tensor. The segment stores what has changed, after the graph."""
 
     def __init__(self, t: Tracer, owner: Tensor) -> None:
@@ -103,7 +103,7 @@ class Slot:
 _is_contiguous = paddle.Tensor.is_contiguous
 
 
-def slot_of(t: Tracer, tensor: Tensor) -> Slot:
+def slot_of(t: Tracer, tensor: Tensor) -> GradSlot:
     slots, node = t.recorder.slots, tensor.node
     if tensor not in slots:
         if node.meta.place != "cpu":
@@ -111,7 +111,7 @@ def slot_of(t: Tracer, tensor: Tensor) -> Slot:
         is_subscript = not tensor.source and node.storage in t.recorder.aliases.subscripted
         if is_subscript and node.storage in t.recorder.inputs and not node.meta.stop_gradient:
             raise refusal("reading a gradient", "a subscript may share it with its source")
-        slots[tensor] = Slot(t, tensor)
+        slots[tensor] = GradSlot(t, tensor)
     return slots[tensor]
 
 

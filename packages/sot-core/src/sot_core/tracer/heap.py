@@ -26,7 +26,7 @@ from sot_core.tracer.values import (
     Object,
     Symbolic,
     Unread,
-    Value,
+    Variable,
     is_mutable_class,
     is_numpy_scalar,
     unsupported,
@@ -61,17 +61,17 @@ class Heap:
         """``(function, *values)`` for each change to an existing object, in order."""
         self.symbols: dict[str, tuple[Symbol, Source]] = {}
         self.written: set[Object] = set()
-        self.class_writes: dict[tuple[int, str], Value] = {}
-        self.addresses: dict[Value | int, Address] = {}
+        self.class_writes: dict[tuple[int, str], Variable] = {}
+        self.addresses: dict[Variable | int, Address] = {}
         self.numeric_keys: dict[tuple[int, ...], type] = {}
         """For each place in a key, what has been there: an ``Address``, or a large ``int``."""
         self.changes: collections.Counter[Object] = collections.Counter()
         """How often each object has been changed, be it new or not."""
         self.mortals: list[Any] = []
         """The real objects in the frames whose end the program can see."""
-        self.shared_arrays: set[Value] = set()
+        self.shared_arrays: set[Variable] = set()
         """NumPy views, and the arrays that they were taken of."""
-        self.computed: dict[Value, set[Any]] = {}
+        self.computed: dict[Variable, set[Any]] = {}
         """What NumPy makes with the guards, each with the values of the symbols that go into it."""
         self.is_portable = True
         """Whether the guards would be enough in another process, where hashes differ."""
@@ -82,7 +82,7 @@ class Heap:
         self._fixed: set[Object] = set()
         self._objects: dict[int, Object] = {}
         self._values: dict[Source, Unread] = {}
-        self._lookups: dict[tuple[int, str], Value | None] = {}
+        self._lookups: dict[tuple[int, str], Variable | None] = {}
 
     def read(self, real: Any, source: Source) -> Unread:
         value = self._values.get(source)
@@ -105,10 +105,10 @@ class Heap:
         """The result of a call that only reads the state of the process."""
         return self.read(function(*args), result_of(function, *args))
 
-    def pin(self, real: Any) -> Value:
+    def pin(self, real: Any) -> Variable:
         return self.look(self.read(real, pinned(real)))
 
-    def look(self, value: Value) -> Value:
+    def look(self, value: Variable) -> Variable:
         """The value as something to compute with: never ``Unread``."""
         if type(value) is not Unread:
             return value
@@ -116,12 +116,12 @@ class Heap:
             value.seen = self._open(value)
         return value.seen
 
-    def concrete(self, value: Value) -> Value:
+    def concrete(self, value: Variable) -> Variable:
         """Like ``look``, and never ``Symbolic`` either."""
         value = self.look(value)
         return Constant(specialize(value.expr)) if type(value) is Symbolic else value
 
-    def type_of(self, value: Value) -> type:
+    def type_of(self, value: Variable) -> type:
         if type(value) is Unread:
             if value.seen is None:
                 return self._guard_type(value) if value.cls is None else value.cls
@@ -130,7 +130,7 @@ class Heap:
             return value.cls
         return type(value.expr.hint if type(value) is Symbolic else value.value)  # type: ignore[attr-defined]
 
-    def is_singleton(self, value: Value, singleton: Any) -> bool:
+    def is_singleton(self, value: Variable, singleton: Any) -> bool:
         """``value is singleton``, for ``None``, ``True``, a marker and their like."""
         if type(value) is Unread and value.seen is None:
             answer = value.real is singleton
@@ -142,7 +142,7 @@ class Heap:
             return is_flag and bool(value.expr) is singleton
         return type(value) is Constant and value.value is singleton
 
-    def identify(self, *values: Value) -> None:
+    def identify(self, *values: Variable) -> None:
         """Notes that the program can tell whether these objects are other ones."""
         self._identified.update(each for each in values if isinstance(each, Object) and each.source)
 
@@ -153,14 +153,14 @@ class Heap:
             self._fixed.add(value)
             self.guards.append(is_object(value.source, value.real))
 
-    def write(self, target: Object, function: Callable[..., Any], *values: Value) -> None:
+    def write(self, target: Object, function: Callable[..., Any], *values: Variable) -> None:
         """Logs ``function(target, *values)``. A new object needs no log: it is built complete."""
         self.changes[target] += 1
         if target.source:
             self.written.add(target)
             self.effects.append((function, target, *values))
 
-    def lookup(self, cls: type, name: str) -> Value | None:
+    def lookup(self, cls: type, name: str) -> Variable | None:
         """An attribute of a class or its bases, as it is stored."""
         if self.class_writes and any(written == name for _, written in self.class_writes):
             return self.lookup_among(cls.__mro__, name)
@@ -171,7 +171,7 @@ class Heap:
             self._lookups[key] = self._class_member(cls, real, source)
         return self._lookups[key]
 
-    def lookup_among(self, classes: tuple[type, ...], name: str) -> Value | None:
+    def lookup_among(self, classes: tuple[type, ...], name: str) -> Variable | None:
         for cls in classes:
             if (id(cls), name) in self.class_writes:
                 return self.class_writes[id(cls), name]
@@ -197,7 +197,7 @@ class Heap:
         subject = self.source_of(next(symbols_in(condition)))
         return Guard(self.source_of(condition), subject)
 
-    def real_of(self, value: Value) -> Any:
+    def real_of(self, value: Variable) -> Any:
         """The object that a value stands for in this call, if that exists yet."""
         value = self.look(value)
         if isinstance(value, Object):
@@ -217,7 +217,7 @@ class Heap:
                 guards.append(distinct(*(each.source for each in group if each.source)))
         return guards
 
-    def _class_member(self, cls: type, real: Any, source: Source) -> Value | None:
+    def _class_member(self, cls: type, real: Any, source: Source) -> Variable | None:
         if not is_mutable_class(cls):
             return None if real is UNBOUND else Constant(real)
         if real is UNBOUND:
@@ -228,7 +228,7 @@ class Heap:
             return self.read(real, source)
         return self.look(self.read(real, source))
 
-    def _open(self, value: Unread) -> Value:
+    def _open(self, value: Unread) -> Variable:
         real, source = value.real, value.source
         kind = type(real)
         if kind is int or kind is float:

@@ -31,7 +31,7 @@ from sot_core.tracer.values import (
     Object,
     Raised,
     Unread,
-    Value,
+    Variable,
     error,
     unsupported,
 )
@@ -55,18 +55,18 @@ class Tracer(Heap):
         self.work = 0
         """Grows with each statement and user's frame: what a coarser break would lose."""
         self.advanced: list[Object] = []
-        self.result: Value | None = None
-        self.exception: Value | None = None
+        self.result: Variable | None = None
+        self.exception: Variable | None = None
         self.callers_exception = self.observe(_current_exception)
         self.origin = origin
         self.sealed: Frame | None = None
         """The outermost frame of a part of Paddle in which no work may be captured."""
-        self.parameters: frozenset[Value] = frozenset()
+        self.parameters: frozenset[Variable] = frozenset()
         self.births: dict[int, Location] = {}
         """Where each generator and class was made, by step."""
         self.stand_ins: dict[Source, int] = {}
         """The classes that were made at translation time, each with its step."""
-        self.callees: dict[Value | int, calls.Callee] = {}
+        self.callees: dict[Variable | int, calls.Callee] = {}
         """The functions that have been inlined. A constant is known by its address."""
         self.assumed: dict[str, symbols.Expr] = {}
         """The conditions on symbols that are being recorded for this trace."""
@@ -110,13 +110,15 @@ class Tracer(Heap):
         vars(self.recorder).clear()
         super().release()
 
-    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    def call(self, function: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
         return calls.call(self, function, args, kwargs)
 
-    def inline(self, polyfill: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Outcome:
+    def inline(
+        self, polyfill: Callable[..., Any], /, *args: Variable, **kwargs: Variable
+    ) -> Outcome:
         return calls.inline(self, Constant(polyfill), args, kwargs)
 
-    def throw(self, exception: Value, *, chain: bool) -> None:
+    def throw(self, exception: Variable, *, chain: bool) -> None:
         """Unwinds to the nearest handler."""
         if chain:
             exceptions.set_context(self, exception)
@@ -140,7 +142,7 @@ class Tracer(Heap):
                 exception = exceptions.generator_leak(self, exception)
         self.exception = exception
 
-    def resume(self, generator: Generator, sent: Value | None, *, wants_marker: bool) -> None:
+    def resume(self, generator: Generator, sent: Variable | None, *, wants_marker: bool) -> None:
         """Pushes a generator's frames; ``sent`` is ``None`` if an exception is to be thrown in."""
         if generator.running:
             raise error(ValueError, "generator already executing")
@@ -224,7 +226,7 @@ class Tracer(Heap):
             raise Raised(exceptions.unbound(frame, slot))
         frame.stack.append(value)
 
-    def is_unbound(self, value: Value) -> bool:
+    def is_unbound(self, value: Variable) -> bool:
         if type(value) is Unread:
             # Only a slot that was carried over from another segment can turn out to be empty.
             is_carried = not value.source.operands and value not in self.parameters
@@ -341,7 +343,9 @@ _HANDLERS: dict[Op, Callable[[Tracer, Frame, Any], None]] = {
 }
 
 
-def pop_call(frame: Frame, op: Op, argument: Any) -> tuple[Value, list[Value], dict[str, Value]]:
+def pop_call(
+    frame: Frame, op: Op, argument: Any
+) -> tuple[Variable, list[Variable], dict[str, Variable]]:
     """Takes the function and the arguments of an ``APPLY`` or ``CALL`` off the stack."""
     if op is Op.APPLY:
         function, count, constants = argument

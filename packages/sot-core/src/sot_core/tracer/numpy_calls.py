@@ -13,7 +13,7 @@ import numpy as np
 from sot_compiler.ir.symbols import MIN_SIZE
 from sot_core.tracer.containers import base_of, items_of, slice_parts
 from sot_core.tracer.heap import HIGHEST_SYMBOL
-from sot_core.tracer.values import Constant, Object, Symbolic, Unread, Value, is_numpy_scalar
+from sot_core.tracer.values import Constant, Object, Symbolic, Unread, Variable, is_numpy_scalar
 from sot_guards import exists, is_equal, result_of
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class _NoOperand(Exception):
     """A guard cannot compute with this value."""
 
 
-def is_changing(t: Tracer, value: Value) -> bool:
+def is_changing(t: Tracer, value: Variable) -> bool:
     """Whether it is, or is a short list with, a value that may differ in the next call."""
     cls = t.type_of(value)
     if cls is np.ndarray:
@@ -38,13 +38,13 @@ def is_changing(t: Tracer, value: Value) -> bool:
     return (cls in (int, float) or is_numpy_scalar(cls)) and _is_symbolic(t.look(value))
 
 
-def _is_symbolic(value: Value) -> bool:
+def _is_symbolic(value: Variable) -> bool:
     if type(value) is Unread:
         return value.seen is not None and _is_symbolic(value.seen)
     return type(value) is Symbolic or (type(value) is Object and is_numpy_scalar(value.cls))
 
 
-def as_size(t: Tracer, value: Value) -> Value:
+def as_size(t: Tracer, value: Variable) -> Variable:
     """In a list of sizes, an integer that NumPy has made of symbols is a symbol too."""
     value = t.look(value)
     if not (t.computed.get(value) and issubclass(t.type_of(value), np.integer)):
@@ -54,8 +54,8 @@ def as_size(t: Tracer, value: Value) -> Value:
 
 
 def deferred(
-    t: Tracer, function: Callable[..., Any], args: Sequence[Value], kwargs: dict[str, Value]
-) -> Value | None:
+    t: Tracer, function: Callable[..., Any], args: Sequence[Variable], kwargs: dict[str, Variable]
+) -> Variable | None:
     """The call's result, unless it fails or is given more than numbers and arrays of them."""
     operands = _Operands(t)
     try:
@@ -73,7 +73,7 @@ def deferred(
     return _result(t, t.read(result, source), operands.sizes)
 
 
-def _result(t: Tracer, value: Unread, sizes: set[int]) -> Value:
+def _result(t: Tracer, value: Unread, sizes: set[int]) -> Variable:
     real, source = value.real, value.source
     if value.seen is not None:
         return value
@@ -102,7 +102,7 @@ class _Operands:
         self.own_arrays: list[Any] = []
         """Those that the trace has made, and that all later calls will share."""
 
-    def convert(self, value: Value) -> tuple[Any, Any]:
+    def convert(self, value: Variable) -> tuple[Any, Any]:
         """The real value, and what stands for it in a guard."""
         t = self._t
         value = t.look(value)

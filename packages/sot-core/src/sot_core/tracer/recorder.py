@@ -44,11 +44,11 @@ from sot_core.tracer.containers import (
 from sot_core.tracer.folding import to_real, to_value
 from sot_core.tracer.known import contents_for
 from sot_core.tracer.selections import Selections
-from sot_core.tracer.values import Object, Symbolic, Tensor, Value, number
+from sot_core.tracer.values import Object, Symbolic, Tensor, Variable, number
 from sot_guards import Source, holds, is_equal
 
 if TYPE_CHECKING:
-    from sot_core.tracer.gradients import Slot
+    from sot_core.tracer.gradients import GradSlot
     from sot_core.tracer.interpreter import Tracer
 
 _LONGEST_SETTING = 64
@@ -115,7 +115,7 @@ class Recorder:
         """By step, what to report if an ``item()`` or a selection has to be made for real."""
         self.unused_items: set[int] = set()
         self.aliases = Aliases()
-        self.slots: dict[Tensor, Slot] = {}
+        self.slots: dict[Tensor, GradSlot] = {}
         self.freed: set[Statement] = set()
         """The statements whose autograd nodes a backward pass has used up."""
         self._made: dict[graph.Value, Tensor] = {}
@@ -173,11 +173,11 @@ class Recorder:
         self,
         name: str,
         function: Callable[..., Any],
-        args: Sequence[Value],
-        kwargs: dict[str, Value],
+        args: Sequence[Variable],
+        kwargs: dict[str, Variable],
         *,
         is_opaque: bool = False,
-    ) -> Value:
+    ) -> Variable:
         """Infers and appends a call of an operator, and returns its result."""
         if is_opaque and self._t.effects:
             # Effects come after the graph, and an unknown function might read what they change.
@@ -208,7 +208,7 @@ class Recorder:
         self.postponed[t.step - 1] = wrapped, tuple(frame.program.code for frame in t.frames)
         return t.step - 1
 
-    def update(self, function: Callable[..., Any], *args: Value, name: str = "") -> None:
+    def update(self, function: Callable[..., Any], *args: Variable, name: str = "") -> None:
         """Appends a call that changes tensors behind autograd's back, such as an optimizer's."""
         tensors: dict[graph.Value, Tensor] = {}
         name = name or f"{function.__module__}.{function.__name__}"
@@ -222,7 +222,7 @@ class Recorder:
             raise BreakGraphError(reason) from None
         self.append(statement, tensors)
 
-    def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Value:
+    def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Variable:
         self._t.count_work()
         self._refuse_writes_to_leaves(statement)
         self._keep_redoable(statement)
@@ -306,13 +306,16 @@ class Recorder:
                 raise BreakGraphError(InferMetaBreak("a leaf that needs a gradient is changed"))
 
     def to_arguments(
-        self, args: Sequence[Value], kwargs: dict[str, Value], tensors: dict[graph.Value, Tensor]
+        self,
+        args: Sequence[Variable],
+        kwargs: dict[str, Variable],
+        tensors: dict[graph.Value, Tensor],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments as a statement holds them. ``tensors`` receives those among them."""
         positional = tuple(self._to_argument(arg, tensors) for arg in args)
         return positional, {key: self._to_argument(arg, tensors) for key, arg in kwargs.items()}
 
-    def _to_argument(self, value: Value, tensors: dict[graph.Value, Tensor]) -> Any:
+    def _to_argument(self, value: Variable, tensors: dict[graph.Value, Tensor]) -> Any:
         t = self._t
         value = scalar_of(t, value)
         if isinstance(value, Tensor):
@@ -362,7 +365,7 @@ class Recorder:
             self.inputs[node] = array
         return self._arrays[array]
 
-    def _to_value(self, result: Any, tensors: dict[graph.Value, Tensor]) -> Value:
+    def _to_value(self, result: Any, tensors: dict[graph.Value, Tensor]) -> Variable:
         if isinstance(result, graph.Value):
             return tensors.get(result) or tensors.setdefault(result, Tensor(result))
         if isinstance(result, (list, tuple)):
@@ -376,13 +379,13 @@ class Recorder:
             raise BreakGraphError(DataDependencyOperationBreak(f"{purpose} needs its value"))
         return as_tensor(known, tensor.node)
 
-    def finish(self, outputs: Sequence[graph.Value], name: str) -> tuple[Graph, list[Value]]:
+    def finish(self, outputs: Sequence[graph.Value], name: str) -> tuple[Graph, list[Variable]]:
         """The graph, and the tracer's value for each of its inputs."""
         return self.graph_of(self.statements, outputs, name)
 
     def graph_of(
         self, statements: Sequence[Statement], outputs: Sequence[graph.Value], name: str
-    ) -> tuple[Graph, list[Value]]:
+    ) -> tuple[Graph, list[Variable]]:
         """The same for some of the statements. The values keep their names until the next call."""
         used = dict.fromkeys(value for each in statements for value in each.inputs)
         tensors = [value for value in used if value in self.inputs]

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Optional, TypeVar, Union
 
 from sot_core.tracer.frames import Frame
-from sot_core.tracer.values import Value
+from sot_core.tracer.values import Variable
 from sot_guards import describe
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-Outcome = Union[Value, Frame, None]
+Outcome = Union[Variable, Frame, None]
 """A result; a frame that will compute it; or ``None`` if frames were already pushed for that."""
 Handler = Callable[..., Outcome]
 M = TypeVar("M", bound=Handler)
-Shortcut = Callable[["Tracer", Frame], Optional[Value]]
+Shortcut = Callable[["Tracer", Frame], Optional[Variable]]
 S = TypeVar("S", bound=Shortcut)
 
 _HANDLERS: dict[int, tuple[Any, Handler]] = {}
@@ -54,7 +54,7 @@ def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def register(polyfill: Callable[..., Any]) -> Any:
         @handles(*functions)
-        def inline(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+        def inline(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
             return t.inline(polyfill, *args, **kwargs)
 
         return polyfill

@@ -10,10 +10,10 @@ from sot_compiler.ir.symbols import symbols_in
 from sot_core.sir import graph
 from sot_core.sir.graph import Graph, Statement, leaves, renamed
 from sot_core.tracer.containers import Table
-from sot_core.tracer.values import Object, Value
+from sot_core.tracer.values import Object, Variable
 
 
-def reachable(*roots: Value) -> Iterator[Value]:
+def reachable(*roots: Variable) -> Iterator[Variable]:
     """Through the objects that this trace has made."""
     seen, stack = set(), [*roots]
     while stack:

@@ -47,14 +47,14 @@ KNOWN_BY_IDENTITY = (
 )
 
 
-class Value:
+class Variable:
     """Stands for a Python object. With a ``source``, that object existed before the segment."""
 
     __slots__ = ("source",)
     source: Source | None
 
 
-class Constant(Value):
+class Constant(Variable):
     """An object that is the same, or cannot be told apart, in every call."""
 
     __slots__ = ("value",)
@@ -63,7 +63,7 @@ class Constant(Value):
         self.value, self.source = value, source
 
 
-class Symbolic(Value):
+class Symbolic(Variable):
     """An int, float or bool that may differ between calls."""
 
     __slots__ = ("expr",)
@@ -72,7 +72,7 @@ class Symbolic(Value):
         self.expr, self.source = expr, source
 
 
-class Unread(Value):
+class Unread(Variable):
     """An object that nothing has depended on yet, so that no guard mentions it."""
 
     __slots__ = ("cls", "real", "seen")
@@ -80,12 +80,12 @@ class Unread(Value):
 
     def __init__(self, real: Any, source: Source) -> None:
         self.real, self.source = real, source
-        self.seen: Value | None = None
+        self.seen: Variable | None = None
         self.cls: type | None = None
         """Its type, once a guard has fixed that."""
 
 
-class Object(Value):
+class Object(Variable):
     """An instance of any class. The real object is never changed while tracing."""
 
     __slots__ = ("cls", "contents", "fields", "maker", "order", "real", "recipe")
@@ -94,7 +94,7 @@ class Object(Value):
         self,
         cls: type,
         contents: Any = None,
-        fields: dict[str, Value] | None = None,
+        fields: dict[str, Variable] | None = None,
         recipe: tuple[Any, ...] | None = None,
     ) -> None:
         self.cls, self.source = cls, None
@@ -152,7 +152,7 @@ class Address(Object):
 
     __slots__ = ("target",)
 
-    def __init__(self, target: Value) -> None:
+    def __init__(self, target: Variable) -> None:
         super().__init__(int, recipe=(id, target))
         self.target = target
 
@@ -160,7 +160,7 @@ class Address(Object):
 class Raised(Exception):
     """The simulated program raises this exception."""
 
-    def __init__(self, exception: Value, thrown_into: Generator | None = None) -> None:
+    def __init__(self, exception: Variable, thrown_into: Generator | None = None) -> None:
         self.exception, self.thrown_into = exception, thrown_into
 
 
@@ -169,20 +169,20 @@ NOTHING, FINISHED = Constant(UNBOUND), Constant(EXHAUSTED)
 NOT_IMPLEMENTED = Constant(NotImplemented)
 
 
-def number(value: Any) -> Value:
+def number(value: Any) -> Variable:
     return Symbolic(value) if isinstance(value, Expr) else Constant(value)
 
 
-def new_tuple(*items: Value) -> Object:
+def new_tuple(*items: Variable) -> Object:
     return Object(tuple, list(items))
 
 
-def new_list(*items: Value) -> Object:
+def new_list(*items: Variable) -> Object:
     return Object(list, list(items))
 
 
 def error(cls: type[BaseException], *args: Any) -> Raised:
-    items = (arg if isinstance(arg, Value) else Constant(arg) for arg in args)
+    items = (arg if isinstance(arg, Variable) else Constant(arg) for arg in args)
     return Raised(Object(cls, fields={"args": new_tuple(*items)}))
 
 

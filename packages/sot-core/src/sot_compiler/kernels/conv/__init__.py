@@ -20,9 +20,9 @@ _WINOGRAD_CHANNELS = 16
 _SLIDING_TILE = 7
 
 
-def window_of(node: Node) -> calls.Window:
+def window_of(node: Node) -> calls.Stepping:
     stride, padding, dilation = ((int(h), int(w)) for h, w in node.attrs["window"][1:])
-    return calls.Window(stride, padding, dilation)
+    return calls.Stepping(stride, padding, dilation)
 
 
 def size_of(node: Node) -> tuple[int, int]:

@@ -31,7 +31,7 @@ _FEW_PIXELS_FOR_WEIGHT_GRAD = 64
 
 
 @dataclass(frozen=True)
-class Window:
+class Stepping:
     """``padding`` is at the top and the left; the rest follows from the output's shape."""
 
     stride: tuple[Size, Size] = (1, 1)
@@ -44,7 +44,7 @@ def conv(
     out: Operand,
     x: Operand,
     weight: Operand,
-    window: Window,
+    window: Stepping,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
     winograd: bool = False,
@@ -67,7 +67,7 @@ def conv_input_grad(
     dx: Operand,
     dy: Operand,
     weight: Operand,
-    window: Window,
+    window: Stepping,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
     winograd: bool = False,
@@ -87,7 +87,7 @@ def conv_weight_grad(
     dweight: Operand,
     x: Operand,
     dy: Operand,
-    window: Window,
+    window: Stepping,
     groups: int,
     winograd: bool = False,
 ) -> Code:
@@ -108,7 +108,7 @@ def packed_conv(
     out: Operand,
     x: Operand,
     size: tuple[int, int],
-    window: Window,
+    window: Stepping,
     epilogue: Epilogue,
     filters: str,
     planes: str | None = None,
@@ -130,7 +130,7 @@ def packed_conv(
     return how.if_dense(product, general)
 
 
-def slides(size: tuple[int, int], window: Window) -> bool:
+def slides(size: tuple[int, int], window: Stepping) -> bool:
     """Whether ``sliding_conv`` has a variant for the window."""
     is_usual = size in ((3, 3), (5, 5), (7, 7)) and window.stride in ((1, 1), (2, 2))
     return is_usual and window.dilation == (1, 1)
@@ -140,7 +140,7 @@ def sliding_conv(
     out: Operand,
     x: Operand,
     size: tuple[int, int],
-    window: Window,
+    window: Stepping,
     epilogue: Epilogue,
     filters: str,
     is_packed: bool,
@@ -160,7 +160,7 @@ class _Convolution:
     x: Operand
     weight: Operand
     y: Operand
-    window: Window
+    window: Stepping
     groups: int
     may_use_winograd: bool = False
 
@@ -283,7 +283,7 @@ def _filters(weight: Operand) -> Operand:
 
 
 def window_axes(
-    x: Operand, y: Operand, size: tuple[Size, ...], window: Window
+    x: Operand, y: Operand, size: tuple[Size, ...], window: Stepping
 ) -> dict[str, object]:
     axes = zip(x.shape[2:], y.shape[2:], size, window.stride, window.padding, window.dilation)
     return dict(zip(("h", "w"), axes))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from sot_compiler.kernels.calls import Code, Operand, Size, call, typed
-from sot_compiler.kernels.conv.calls import Window, window_axes
+from sot_compiler.kernels.conv.calls import Stepping, window_axes
 
 
 def pool(
-    dtype: str, kind: str, out: Operand, x: Operand, size: tuple[Size, Size], window: Window
+    dtype: str, kind: str, out: Operand, x: Operand, size: tuple[Size, Size], window: Stepping
 ) -> Code:
     """``kind`` is "max" or "sum"."""
     return _pool(dtype, kind, {"x": x.data, "y": out.data, **window_axes(x, out, size, window)}, x)
@@ -20,7 +20,7 @@ def pool_grad(
     dy: Operand,
     x: Operand | None,
     size: tuple[Size, Size],
-    window: Window,
+    window: Stepping,
 ) -> Code:
     """Overwrites ``dx``. Only the kind "max" reads ``x``."""
     fields = {"x": x and x.data, "y": dy.data, "dx": dx.data, **window_axes(dx, dy, size, window)}

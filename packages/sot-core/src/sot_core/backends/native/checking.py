@@ -40,7 +40,7 @@ class _Observed(NamedTuple):
 
 
 @dataclasses.dataclass
-class Check:
+class Trial:
     run: Run
     graph: Graph
     backward: bool = False

@@ -17,7 +17,7 @@ from sot_compiler.passes import packing
 from sot_core.backends.bridge import autograd
 from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.derivatives import Derivatives, InputTape, Runner, version_of
-from sot_core.backends.native.checking import NARROW_TOLERANCE, RESULT_TOLERANCE, Check
+from sot_core.backends.native.checking import NARROW_TOLERANCE, RESULT_TOLERANCE, Trial
 from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
@@ -117,14 +117,14 @@ class CompiledRun:
         rounded, rounding = list(arguments), self._loaded.executable.rounding
         for place, how in rounding:
             rounded[place] = from_array(packing.rounded(arguments[place].numpy(), how))
-        check = Check(
+        check = Trial(
             self.run, self.graph, False, NARROW_TOLERANCE if rounding else RESULT_TOLERANCE
         )
         return check(functools.partial(self.call, weights=arguments), arguments, rounded)
 
     def check_backward(self, arguments: Sequence[Any]) -> None:
         trusting = functools.partial(self.call, is_trusted=True)
-        self.backward_check.attempt(Check(self.run, self.graph, backward=True), trusting, arguments)
+        self.backward_check.attempt(Trial(self.run, self.graph, backward=True), trusting, arguments)
 
     def call(self, *arguments: Any, weights: Sequence[Any] = (), is_trusted: bool = False) -> Any:
         inputs, numbers = arguments[: self._count], arguments[self._count :]

@@ -24,7 +24,9 @@ from sot_guards import Check, Guard, Source, describe
 _MOST_ENTRIES = 16
 
 
-class Translation(NamedTuple):
+class Capture(NamedTuple):
+    """All that a trace leaves behind."""
+
     guards: list[Guard]
     implied: list[Source]
     outputs: list[Source]
@@ -48,31 +50,31 @@ class Shelf:
         classes = [describe(type(each)) for each in state]
         self._key = keys.place_of(continuation), classes, keys.circumstances(continuation)
 
-    def find(self, state: Sequence[Any]) -> tuple[Translation, Check, Plan] | None:
+    def find(self, state: Sequence[Any]) -> tuple[Capture, Check, Plan] | None:
         """Of those that fit, the one with the most free sizes."""
         # A listener is to hear of each break, and of the line behind each compiled step.
         entries = [] if events.has_listeners() else self._index()
         for _, digest in sorted(entries, key=lambda entry: -entry[0]):
             with _unless_it_fails():
                 table = builds.remembers("translation", digest) or b""
-                translation, plan, seen = TableReader(self._given, state).read(table)
-                if (check := translation.check()).run(state) is not None:
+                capture, plan, seen = TableReader(self._given, state).read(table)
+                if (check := capture.check()).run(state) is not None:
                     self._history.inherit(seen)
-                    return translation, check, plan
+                    return capture, check, plan
         return None
 
-    def keep(self, translation: Translation, plan: Plan) -> Iterator[None]:
+    def keep(self, capture: Capture, plan: Plan) -> Iterator[None]:
         """Pauses now and then."""
-        assert translation.graph
+        assert capture.graph
         with _unless_it_fails():
             writer = TableWriter(self._given)
-            for item in (*translation.guards, *translation.graph.statements, *plan.nodes()):
+            for item in (*capture.guards, *capture.graph.statements, *plan.nodes()):
                 writer.add(item)
                 yield
-            writer.add([translation, plan, self._history.bequest()])
+            writer.add([capture, plan, self._history.bequest()])
             digest = hashlib.sha256(table := writer.to_bytes()).hexdigest()
             builds.remember(table, "translation", digest)
-            entries = [(len(translation.graph.size_symbols()), digest)]
+            entries = [(len(capture.graph.size_symbols()), digest)]
             entries += [entry for entry in self._index() if entry[1] != digest]
             builds.remember(json.dumps(entries[:_MOST_ENTRIES]).encode(), "shelf", self._key)
 

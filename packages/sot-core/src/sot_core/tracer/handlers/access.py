@@ -23,7 +23,7 @@ from sot_core.tracer.values import (
     NOTHING,
     Constant,
     Object,
-    Value,
+    Variable,
     is_mutable_class,
     unsupported,
 )
@@ -39,7 +39,9 @@ _BASES = (
 
 
 @handles(getattr)
-def _getattr(t: Tracer, owner: Value, name: Value, default: Value | None = None, /) -> Outcome:
+def _getattr(
+    t: Tracer, owner: Variable, name: Variable, default: Variable | None = None, /
+) -> Outcome:
     if default and _may_run_code(t, owner, name_of(t, name)):
         return t.inline(protocol.get_or_default, owner, name, default)
     found = attributes.get_attribute(t, owner, name_of(t, name))
@@ -51,13 +53,13 @@ def _getattr(t: Tracer, owner: Value, name: Value, default: Value | None = None,
 
 
 @handles(hasattr)
-def _hasattr(t: Tracer, owner: Value, name: Value, /) -> Outcome:
+def _hasattr(t: Tracer, owner: Variable, name: Variable, /) -> Outcome:
     if _may_run_code(t, owner, name_of(t, name)):
         return t.inline(protocol.has_attribute, owner, name)
     return Constant(attributes.get_attribute(t, owner, name_of(t, name)) is not MISSING)
 
 
-def _may_run_code(t: Tracer, owner: Value, name: str) -> bool:
+def _may_run_code(t: Tracer, owner: Variable, name: str) -> bool:
     """Whether the look-up might call something, whose ``AttributeError`` has to be caught."""
     cls = t.type_of(owner)
     member = t.lookup(cls, name)
@@ -70,22 +72,22 @@ def _may_run_code(t: Tracer, owner: Value, name: str) -> bool:
 
 
 @handles(setattr)
-def _setattr(t: Tracer, owner: Value, name: Value, value: Value, /) -> Outcome:
+def _setattr(t: Tracer, owner: Variable, name: Variable, value: Variable, /) -> Outcome:
     return call_special(t, owner, "__setattr__", [name, value], {})
 
 
 @handles(delattr)
-def _delattr(t: Tracer, owner: Value, name: Value, /) -> Outcome:
+def _delattr(t: Tracer, owner: Variable, name: Variable, /) -> Outcome:
     return call_special(t, owner, "__delattr__", [name], {})
 
 
 def _register_attribute_slots(base: type) -> None:
     @handles(*methods((base,), "__getattribute__"))
-    def get(t: Tracer, owner: Value, name: Value, /) -> Outcome:
+    def get(t: Tracer, owner: Variable, name: Variable, /) -> Outcome:
         return attributes.builtin_getattribute(t, base, owner, name_of(t, name))
 
     @handles(*methods((base,), "__setattr__", "__delattr__"))
-    def put(t: Tracer, owner: Value, name: Value, value: Value = NOTHING, /) -> Outcome:
+    def put(t: Tracer, owner: Variable, name: Variable, value: Variable = NOTHING, /) -> Outcome:
         return attributes.set_attribute(t, base, owner, name_of(t, name), value)
 
 
@@ -94,12 +96,12 @@ for _base in _BASES:
 
 
 @handles(operations.find_special)
-def _find_special(t: Tracer, owner: Value, name: Value) -> Outcome:
+def _find_special(t: Tracer, owner: Variable, name: Variable) -> Outcome:
     return attributes.special_method(t, owner, name_of(t, name))
 
 
 @handles(*methods((types.FunctionType, property, classmethod, staticmethod), "__get__"))
-def _get(t: Tracer, member: Value, owner: Value, cls: Value = NONE, /) -> Outcome:
+def _get(t: Tracer, member: Variable, owner: Variable, cls: Variable = NONE, /) -> Outcome:
     if is_mutable_class(t.type_of(member)):
         if not issubclass(t.type_of(member), property) or t.is_singleton(owner, None):
             raise unsupported("the inherited __get__ of a descriptor")
@@ -110,12 +112,12 @@ def _get(t: Tracer, member: Value, owner: Value, cls: Value = NONE, /) -> Outcom
 
 
 @handles(vars)
-def _vars(t: Tracer, owner: Value | None = None, /) -> Outcome:
+def _vars(t: Tracer, owner: Variable | None = None, /) -> Outcome:
     return t.inline(protocol.own_variables, owner) if owner else t.call(Constant(locals))
 
 
 @handles(super)
-def _super(t: Tracer, start: Value | None = None, owner: Value | None = None, /) -> Outcome:
+def _super(t: Tracer, start: Variable | None = None, owner: Variable | None = None, /) -> Outcome:
     if start is None:
         try:
             return _super(t, *_implicit_super_arguments(t))
@@ -132,12 +134,12 @@ def _super(t: Tracer, start: Value | None = None, owner: Value | None = None, /)
     return Object(super, fields=fields, recipe=(super, start, owner))
 
 
-def _implicit_super_arguments(t: Tracer) -> tuple[Value, Value]:
+def _implicit_super_arguments(t: Tracer) -> tuple[Variable, Variable]:
     frame = t.frames[-1]
     code, names = frame.program.code, frame.program.slots
     if code.co_argcount and "__class__" in code.co_freevars:
         cls = get_field(t, t.look(frame.slots[names.index("__class__")]), "cell_contents")
-        owner: Value | None = frame.slots[0]
+        owner: Variable | None = frame.slots[0]
         if names[0] in code.co_cellvars:
             owner = get_field(t, t.look(frame.slots[0]), "cell_contents")
         if cls and owner and not t.is_unbound(owner):

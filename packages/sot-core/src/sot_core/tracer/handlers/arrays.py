@@ -10,7 +10,7 @@ from sot_core.tracer import folding
 from sot_core.tracer.handlers.iterators import indexed
 from sot_core.tracer.polyfills.iterators import SEQUENCE_ITERATOR
 from sot_core.tracer.registry import Outcome, handles, methods
-from sot_core.tracer.values import FINISHED, NONE, Constant, Object, Value, unsupported
+from sot_core.tracer.values import FINISHED, NONE, Constant, Object, Variable, unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -19,11 +19,11 @@ _WRITERS = "__setitem__ fill __iadd__ __isub__ __imul__ __itruediv__"
 
 
 @handles(np.ndarray.__iter__)
-def _iterate(t: Tracer, array: Value, /) -> Outcome:
+def _iterate(t: Tracer, array: Variable, /) -> Outcome:
     if not (shape := folding.to_real(t, array).shape):
         raise unsupported("iterating over an array without dimensions")
 
-    def item_at(index: int) -> Value:
+    def item_at(index: int) -> Variable:
         if index == shape[0]:
             return FINISHED
         return folding.fold(t, np.ndarray.__getitem__, [array, Constant(index)])
@@ -40,7 +40,7 @@ def _register_writer(method: Any) -> None:
     written.__name__ = method.__name__
 
     @handles(method)
-    def write(t: Tracer, array: Value, /, *args: Value) -> Outcome:
+    def write(t: Tracer, array: Variable, /, *args: Variable) -> Outcome:
         array = t.look(array)
         assert isinstance(array, Object)
         if array.source or array.cls is not np.ndarray or array in t.shared_arrays:

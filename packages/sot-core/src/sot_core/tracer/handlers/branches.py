@@ -25,7 +25,7 @@ from sot_core.tracer.frames import Frame, captures_branches
 from sot_core.tracer.polyfills import branches as polyfills
 from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.subgraphs import as_graph, reachable
-from sot_core.tracer.values import Constant, Object, Tensor, Value
+from sot_core.tracer.values import Constant, Object, Tensor, Variable
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -79,7 +79,7 @@ def fork_at(t: Tracer, condition: Tensor) -> Outcome:
 
 
 @handles(polyfills.follow)
-def _follow(t: Tracer, fork: Value, answer: Value, /) -> Outcome:
+def _follow(t: Tracer, fork: Variable, answer: Variable, /) -> Outcome:
     twin: Frame = copy.copy(t.real_of(fork).frame)
     twin.slots, twin.stack = [*twin.slots], [*twin.stack, answer]
     return twin
@@ -91,7 +91,7 @@ def _refuse_error(t: Tracer, /) -> Outcome:
 
 
 @handles(polyfills.end_way)
-def _end_way(t: Tracer, token: Value, result: Value, /) -> Outcome:
+def _end_way(t: Tracer, token: Variable, result: Variable, /) -> Outcome:
     fork: _Fork = t.real_of(token)
     statements = t.recorder.statements[fork.first_statement :]
     del t.recorder.statements[fork.first_statement :]
@@ -109,7 +109,7 @@ def _end_way(t: Tracer, token: Value, result: Value, /) -> Outcome:
 
 
 @handles(polyfills.join)
-def _join(t: Tracer, token: Value, first: Value, second: Value, /) -> Outcome:
+def _join(t: Tracer, token: Variable, first: Variable, second: Variable, /) -> Outcome:
     fork: _Fork = t.real_of(token)
     merged: dict[tuple[Tensor, Tensor], Tensor] = {}
     result = _merge(t, first, second, merged)
@@ -144,8 +144,8 @@ def _join(t: Tracer, token: Value, first: Value, second: Value, /) -> Outcome:
 
 
 def _merge(
-    t: Tracer, first: Value, second: Value, merged: dict[tuple[Tensor, Tensor], Tensor]
-) -> Value:
+    t: Tracer, first: Variable, second: Variable, merged: dict[tuple[Tensor, Tensor], Tensor]
+) -> Variable:
     first, second = t.look(first), t.look(second)
     if first is second:
         return first

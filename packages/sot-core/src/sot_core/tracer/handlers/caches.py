@@ -18,7 +18,7 @@ from sot_core.tracer.history import History
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import Object, Symbolic, Value, is_constant, unsupported
+from sot_core.tracer.values import Object, Symbolic, Variable, is_constant, unsupported
 from sot_guards import pinned, result_of
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -29,7 +29,7 @@ class _Absent(Exception):
 
 
 @handles(functools._lru_cache_wrapper.__call__)
-def _cached_call(t: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _cached_call(t: Tracer, cached: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     cached = t.look(cached)
     real = t.real_of(cached)
     if not kwargs and getattr(real, "__module__", None) == "typing":
@@ -61,7 +61,7 @@ def _can_be_stopped(function: Any) -> bool:
     return author_of(function.__code__, function.__globals__) is Author.USER
 
 
-def _key_part(t: Tracer, value: Value) -> tuple[Any, Any]:
+def _key_part(t: Tracer, value: Variable) -> tuple[Any, Any]:
     """The real argument, and what stands for it in a guard."""
     value = t.look(value)
     if isinstance(value, Symbolic):

@@ -12,7 +12,7 @@ from sot_core.reasons import BreakGraphReasonBase, BuiltinFunctionBreak
 from sot_core.tracer.budgets import BreakEarlier
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import NONE, Value
+from sot_core.tracer.values import NONE, Variable
 from sot_guards import Source, holds
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ def new_class_break() -> BreakGraphReasonBase:
 
 
 @handles(builtins.__build_class__)
-def _build_class(t: Tracer, body: Value, name: Value, /, *bases: Value, **kwargs: Value) -> Outcome:
+def _build_class(
+    t: Tracer, body: Variable, name: Variable, /, *bases: Variable, **kwargs: Variable
+) -> Outcome:
     frame = t.frames[-1]
     code = t.real_of(get_field(t, t.look(body), "__code__") or NONE)
     if not (bases or kwargs or code.co_freevars) and only_defines(code):
@@ -37,7 +39,7 @@ def _build_class(t: Tracer, body: Value, name: Value, /, *bases: Value, **kwargs
     raise BreakGraphError(new_class_break())
 
 
-def _stand_in(t: Tracer, body: types.FunctionType, name: str) -> Value:
+def _stand_in(t: Tracer, body: types.FunctionType, name: str) -> Variable:
     """One class, made now, serves every call as long as nothing of it leaves the segment."""
     try:
         cls = builtins.__build_class__(body, name)

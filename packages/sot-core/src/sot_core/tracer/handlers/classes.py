@@ -16,7 +16,7 @@ from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.values import (
     NONE,
     Constant,
-    Value,
+    Variable,
     unsupported,
 )
 from sot_guards import pinned, result_of
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _DEEPEST_TUPLE = 8
 
 
-def class_in(t: Tracer, value: Value) -> type:
+def class_in(t: Tracer, value: Variable) -> type:
     value = t.look(value)
     if not isinstance(value, Constant) or not isinstance(value.value, type):
         raise unsupported(f"a {t.type_of(value).__name__} in place of a class")
@@ -35,12 +35,12 @@ def class_in(t: Tracer, value: Value) -> type:
 
 
 @handles(type)
-def _type(t: Tracer, value: Value, /) -> Outcome:
+def _type(t: Tracer, value: Variable, /) -> Outcome:
     return pinned_class(t, t.type_of(value))
 
 
 @handles(isinstance)
-def _isinstance(t: Tracer, value: Value, expected: Value, /) -> Outcome:
+def _isinstance(t: Tracer, value: Variable, expected: Variable, /) -> Outcome:
     cls = t.type_of(value)
     answer = _is_subclass(t, cls, expected, "__instancecheck__")
     if answer is None:
@@ -51,14 +51,16 @@ def _isinstance(t: Tracer, value: Value, expected: Value, /) -> Outcome:
 
 
 @handles(issubclass)
-def _issubclass(t: Tracer, cls: Value, expected: Value, /) -> Outcome:
+def _issubclass(t: Tracer, cls: Variable, expected: Variable, /) -> Outcome:
     answer = _is_subclass(t, class_in(t, cls), expected, "__subclasscheck__")
     if answer is None:
         return t.inline(protocol.check_classes, cls, expected, Constant("__subclasscheck__"))
     return Constant(answer)
 
 
-def _is_subclass(t: Tracer, cls: type, expected: Value, hook: str, depth: int = 0) -> bool | None:
+def _is_subclass(
+    t: Tracer, cls: type, expected: Variable, hook: str, depth: int = 0
+) -> bool | None:
     """``None`` if a metaclass has to be asked."""
     if issubclass(t.type_of(expected), tuple):
         if depth > _DEEPEST_TUPLE:
@@ -79,7 +81,7 @@ def _is_subclass(t: Tracer, cls: type, expected: Value, hook: str, depth: int = 
 
 
 @handles(composites.exception_matches)
-def _exception_matches(t: Tracer, exception: Value, expected: Value) -> Outcome:
+def _exception_matches(t: Tracer, exception: Variable, expected: Variable) -> Outcome:
     is_tuple = issubclass(t.type_of(expected), tuple)
     classes = [class_in(t, item) for item in (items_of(t, expected) if is_tuple else [expected])]
     if not all(issubclass(cls, BaseException) for cls in classes):

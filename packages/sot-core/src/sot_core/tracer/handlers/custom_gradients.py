@@ -20,7 +20,7 @@ from sot_core.tracer.handlers.tensors import dense_tensor
 from sot_core.tracer.polyfills import training as polyfills
 from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.subgraphs import as_graph, reachable
-from sot_core.tracer.values import NONE, Constant, Object, Tensor, Unread, Value, new_tuple
+from sot_core.tracer.values import NONE, Constant, Object, Tensor, Unread, Variable, new_tuple
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -30,7 +30,7 @@ _UNCHANGING = (math.pi, math.e, math.inf, -math.inf)
 
 
 @handles(vars(core.eager.PyLayer)["apply"])
-def _apply(t: Tracer, layer: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _apply(t: Tracer, layer: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     parts = layer, new_tuple(*args), new_dict(t, kwargs.items())
     frame = t.inline(polyfills.apply_layer, *parts)
     assert isinstance(frame, Frame)
@@ -52,7 +52,7 @@ class _Pending(NamedTuple):
     """Of all that the context leads to."""
 
 
-def _tensors_among(t: Tracer, values: Iterable[Value]) -> list[Tensor]:
+def _tensors_among(t: Tracer, values: Iterable[Variable]) -> list[Tensor]:
     tensors = []
     for value in values:
         cls = t.type_of(value)
@@ -65,7 +65,13 @@ def _tensors_among(t: Tracer, values: Iterable[Value]) -> list[Tensor]:
 
 @handles(polyfills.begin_backward)
 def _begin_backward(
-    t: Tracer, context: Value, given: Value, returned: Value, constant: Value, copied: Value, /
+    t: Tracer,
+    context: Variable,
+    given: Variable,
+    returned: Variable,
+    constant: Variable,
+    copied: Variable,
+    /,
 ) -> Outcome:
     """Gives the results their history, and returns them with their seeds, if they need any."""
     recorder, items = t.recorder, list(items_of(t, returned))
@@ -112,11 +118,11 @@ def _is_float(tensor: Tensor) -> bool:
     return "float" in tensor.node.meta.dtype
 
 
-def _refuse_late_reads(t: Tracer, saved: set[Value]) -> None:
+def _refuse_late_reads(t: Tracer, saved: set[Variable]) -> None:
     """A setting that the context does not hold may change before the real backward pass runs."""
 
     def watching(method: Any) -> Any:
-        def watched(value: Value, *more: Any) -> Any:
+        def watched(value: Variable, *more: Any) -> Any:
             is_setting = type(value) is Unread and type(value.real) in (bool, int, float, str)
             if is_setting and value not in saved and value.real not in _UNCHANGING:  # type: ignore[attr-defined]
                 is_default = "defaults__" in str(value.source)
@@ -132,7 +138,7 @@ def _refuse_late_reads(t: Tracer, saved: set[Value]) -> None:
 
 
 @handles(polyfills.end_backward)
-def _end_backward(t: Tracer, state: Value, name: Value, returned: Value, /) -> Outcome:
+def _end_backward(t: Tracer, state: Variable, name: Variable, returned: Variable, /) -> Outcome:
     del vars(t)["look"], vars(t)["is_singleton"]
     pending, recorder = t.real_of(state), t.recorder
     statements = recorder.statements[pending.first_statement :]

@@ -17,7 +17,7 @@ from sot_core.tracer.values import (
     NONE,
     Constant,
     Object,
-    Value,
+    Variable,
     new_tuple,
     unsupported,
 )
@@ -27,19 +27,19 @@ if TYPE_CHECKING:
 
 
 @handles(callable)
-def _callable(t: Tracer, value: Value, /) -> Outcome:
+def _callable(t: Tracer, value: Variable, /) -> Outcome:
     return Constant(t.lookup(t.type_of(value), "__call__") is not None)
 
 
 @handles(types.MethodType)
-def _method(t: Tracer, function: Value, owner: Value, /) -> Outcome:
+def _method(t: Tracer, function: Variable, owner: Variable, /) -> Outcome:
     if t.type_of(function) is not types.FunctionType or t.is_singleton(owner, None):
         raise unsupported("this method")
     return attributes.bound_method(function, owner)
 
 
 @handles(operations.make_function)
-def _make_function(t: Tracer, code: Value, namespace: Value, closure: Value) -> Outcome:
+def _make_function(t: Tracer, code: Variable, namespace: Variable, closure: Variable) -> Outcome:
     assert isinstance(code, Constant)
     fields = {"__code__": code, "__globals__": namespace, "__closure__": closure}
     sample = types.FunctionType(code.value, {}, None, None, _empty_cells(code.value))
@@ -71,7 +71,7 @@ _register_function_default(
 
 
 @handles(operations.call_unpacked)
-def _call_unpacked(t: Tracer, function: Value, args: Value, kwargs: Value) -> Outcome:
+def _call_unpacked(t: Tracer, function: Variable, args: Variable, kwargs: Variable) -> Outcome:
     table = table_of(t, kwargs)
     if not all(type(name) is str for name in table.keys()):  # noqa: SIM118
         raise unsupported("keywords that are no strings")
@@ -80,7 +80,7 @@ def _call_unpacked(t: Tracer, function: Value, args: Value, kwargs: Value) -> Ou
 
 
 @handles(functools.partial)
-def _partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _partial(t: Tracer, function: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     cls = t.type_of(function)
     if cls is functools.partial and not t.look(function).source:
         return t.inline(protocol.extend_partial, function, *args, **kwargs)
@@ -94,7 +94,7 @@ def _partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Ou
 
 def _register_getter(cls: type, call: Any) -> None:
     @handles(cls)
-    def make(t: Tracer, /, *keys: Value, **keywords: Value) -> Outcome:
+    def make(t: Tracer, /, *keys: Variable, **keywords: Variable) -> Outcome:
         if not keys or (cls is not operator.itemgetter and t.type_of(keys[0]) is not str):
             raise unsupported(f"this {cls.__name__}")
         if keywords and cls is not operator.methodcaller:
@@ -106,7 +106,7 @@ def _register_getter(cls: type, call: Any) -> None:
         return Object(cls, list(keys), recipe=(cls, *keys))
 
     @handles(vars(cls)["__call__"])
-    def apply(t: Tracer, getter: Value, target: Value, /) -> Outcome:
+    def apply(t: Tracer, getter: Variable, target: Variable, /) -> Outcome:
         getter = t.look(getter)
         assert isinstance(getter, Object)
         if getter.source is None:

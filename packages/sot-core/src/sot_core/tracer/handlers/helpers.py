@@ -10,7 +10,7 @@ from sot_core.tracer.containers import items_of
 from sot_core.tracer.handlers.numbers import symbolic_call
 from sot_core.tracer.polyfills import builtins, for_real, give_up, itertools, library
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import Constant, Symbolic, Tensor, Value, unsupported
+from sot_core.tracer.values import Constant, Symbolic, Tensor, Variable, unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -20,12 +20,12 @@ _MERGED_FROM = 64
 
 
 @handles(give_up, for_real)
-def _give_up(t: Tracer, /, *args: Value) -> Outcome:
+def _give_up(t: Tracer, /, *args: Variable) -> Outcome:
     raise unsupported("a built-in function with these arguments")
 
 
 @handles(builtins.on_numbers)
-def _on_numbers(t: Tracer, function: Value, /, *args: Value) -> Outcome:
+def _on_numbers(t: Tracer, function: Variable, /, *args: Variable) -> Outcome:
     real = t.real_of(function)
     if real is sum and any(isinstance(t.look(item), Symbolic) for item in items_of(t, args[0])):
         return folding.deferred(t, _sum, [args[1], *items_of(t, args[0])])
@@ -37,7 +37,7 @@ def _sum(start: Any, *numbers: Any) -> Any:
 
 
 @handles(builtins.sort_order)
-def _sort_order(t: Tracer, ranks: Value, reverse: Value, /) -> Outcome:
+def _sort_order(t: Tracer, ranks: Variable, reverse: Variable, /) -> Outcome:
     try:
         return folding.fold(t, builtins.sort_order, [ranks, reverse])
     except BreakGraphError:
@@ -49,12 +49,12 @@ def _sort_order(t: Tracer, ranks: Value, reverse: Value, /) -> Outcome:
 
 
 @handles(library.has_plain_state)
-def _has_plain_state(t: Tracer, cls: Value) -> Outcome:
+def _has_plain_state(t: Tracer, cls: Variable) -> Outcome:
     return Constant(library.has_plain_state(t.real_of(cls)))
 
 
 @handles(itertools.index_patterns)
-def _index_patterns(t: Tracer, /, *args: Value) -> Outcome:
+def _index_patterns(t: Tracer, /, *args: Variable) -> Outcome:
     function, *pools = (folding.to_real(t, arg) for arg in args)
     try:
         patterns = [pattern for pattern, _ in zip(function(*pools), range(budgets.LOOP_ROUNDS))]

@@ -15,7 +15,7 @@ from sot_core.tracer.values import (
     Address,
     Constant,
     Object,
-    Value,
+    Variable,
     unsupported,
 )
 from sot_guards import result_of
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SINGLETONS = ("bool", "Marker", "ellipsis", "NotImplementedType")
 
 
-def are_identical(t: Tracer, left: Value, right: Value) -> bool:
+def are_identical(t: Tracer, left: Variable, right: Variable) -> bool:
     for one, other in ((left, right), (right, left)):
         if type(one) is Constant and (one.value is None or type(one.value).__name__ in _SINGLETONS):
             return t.is_singleton(other, one.value)
@@ -53,10 +53,10 @@ def are_identical(t: Tracer, left: Value, right: Value) -> bool:
     return False
 
 
-def _are_same_immutable(t: Tracer, left: Value, right: Value) -> bool:
+def _are_same_immutable(t: Tracer, left: Variable, right: Variable) -> bool:
     """Equal immutable values may or may not be one object: ask the real ones where they exist."""
     operands = [each.source or getattr(each, "value", each) for each in (left, right)]
-    if any(isinstance(operand, Value) for operand in operands):
+    if any(isinstance(operand, Variable) for operand in operands):
         are_objects = isinstance(left, Object) and isinstance(right, Object)
         # Only the empty tuple is shared by all who make one.
         if are_objects and (t.type_of(left) is types.MethodType or _has_parts(t, left)):
@@ -69,28 +69,28 @@ def _are_same_immutable(t: Tracer, left: Value, right: Value) -> bool:
     return t.is_singleton(answer, True)
 
 
-def _has_parts(t: Tracer, value: Value) -> bool:
+def _has_parts(t: Tracer, value: Variable) -> bool:
     cls = t.type_of(value)
     return cls in (tuple, frozenset) and bool((items_of if cls is tuple else members_of)(t, value))
 
 
 @handles(operator.is_)
-def _is(t: Tracer, left: Value, right: Value, /) -> Outcome:
+def _is(t: Tracer, left: Variable, right: Variable, /) -> Outcome:
     return Constant(are_identical(t, left, right))
 
 
 @handles(operator.is_not)
-def _is_not(t: Tracer, left: Value, right: Value, /) -> Outcome:
+def _is_not(t: Tracer, left: Variable, right: Variable, /) -> Outcome:
     return Constant(not are_identical(t, left, right))
 
 
 @handles(object.__eq__)
-def _object_equals(t: Tracer, left: Value, right: Value, /) -> Outcome:
+def _object_equals(t: Tracer, left: Variable, right: Variable, /) -> Outcome:
     return TRUE if are_identical(t, left, right) else NOT_IMPLEMENTED
 
 
 @handles(id)
-def _id(t: Tracer, value: Value, /) -> Outcome:
+def _id(t: Tracer, value: Variable, /) -> Outcome:
     value = t.look(value)
     t.identify(value)
     identity = id(value.value) if isinstance(value, Constant) else value

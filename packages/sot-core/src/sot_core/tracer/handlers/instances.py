@@ -19,7 +19,7 @@ from sot_core.tracer.values import (
     NONE,
     Constant,
     Object,
-    Value,
+    Variable,
     is_constant,
     is_mutable_class,
     new_tuple,
@@ -37,13 +37,13 @@ _EXCEPTIONS = tuple(
 
 
 @handles(vars(type)["__call__"])
-def _instantiate(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _instantiate(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     if t.lookup(class_in(t, cls), "__del__"):
         raise unsupported("making an object that has __del__")
     return t.inline(protocol.instantiate, cls, new_tuple(*args), new_dict(t, kwargs.items()))
 
 
-def _blank(t: Tracer, cls_value: Value, base: Any) -> Object:
+def _blank(t: Tracer, cls_value: Variable, base: Any) -> Object:
     """A new instance, if the real ``base.__new__`` would make one without looking further."""
     cls = class_in(t, cls_value)
     try:
@@ -57,7 +57,7 @@ def _blank(t: Tracer, cls_value: Value, base: Any) -> Object:
 
 
 @handles(object.__new__)
-def _new_object(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _new_object(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     real: Any = class_in(t, cls)
     if (args or kwargs) and (
         real.__new__ is not object.__new__ or real.__init__ is object.__init__
@@ -67,7 +67,7 @@ def _new_object(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outc
 
 
 @handles(object.__init__)
-def _init_object(t: Tracer, instance: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _init_object(t: Tracer, instance: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     cls: Any = t.type_of(instance)
     if (args or kwargs) and (cls.__init__ is not object.__init__ or cls.__new__ is object.__new__):
         raise unsupported("a call with surplus arguments")
@@ -76,7 +76,7 @@ def _init_object(t: Tracer, instance: Value, /, *args: Value, **kwargs: Value) -
 
 def _register_mutable_new(base: Any) -> None:
     @handles(base.__new__)
-    def new(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    def new(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
         instance = _blank(t, cls, base)
         if base in (list, set, collections.deque):
             instance.contents = base()
@@ -88,7 +88,7 @@ for _base in (dict, list, set, collections.deque, types.SimpleNamespace):
 
 
 @handles(tuple.__new__)
-def _new_tuple(t: Tracer, cls: Value, items: Value = Constant(()), /) -> Outcome:
+def _new_tuple(t: Tracer, cls: Variable, items: Variable = Constant(()), /) -> Outcome:
     if t.type_of(items) not in (tuple, list):
         return t.inline(protocol.new_tuple, cls, items)
     instance = _blank(t, cls, tuple)
@@ -98,7 +98,7 @@ def _new_tuple(t: Tracer, cls: Value, items: Value = Constant(()), /) -> Outcome
 
 def _register_scalar_new(base: Any) -> None:
     @handles(base.__new__)
-    def new(t: Tracer, cls: Value, value: Value, /) -> Outcome:
+    def new(t: Tracer, cls: Variable, value: Variable, /) -> Outcome:
         if t.type_of(value) is not base or class_in(t, cls) is base:
             raise unsupported(f"converting to a {base.__name__}")
         instance = _blank(t, cls, base)
@@ -111,14 +111,14 @@ for _scalar in (int, float, str):
 
 
 @handles(types.SimpleNamespace.__init__)
-def _init_namespace(t: Tracer, namespace: Value, /, **entries: Value) -> Outcome:
+def _init_namespace(t: Tracer, namespace: Variable, /, **entries: Variable) -> Outcome:
     for name, value in entries.items():
         attributes.set_attribute(t, object, namespace, name, value)
     return NONE
 
 
 @handles(*(cls.__new__ for cls in _EXCEPTIONS))
-def _new_exception(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _new_exception(t: Tracer, cls: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     real = class_in(t, cls)
     bases = [base for base in real.__mro__[:-1] if not is_mutable_class(base)]
     if not all(base in _EXCEPTIONS for base in bases):
@@ -135,7 +135,7 @@ def _new_exception(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> O
 
 
 @handles(*methods(_EXCEPTIONS, "__init__"))
-def _init_exception(t: Tracer, exception: Value, /, *args: Value) -> Outcome:
+def _init_exception(t: Tracer, exception: Variable, /, *args: Variable) -> Outcome:
     exception, cls = t.look(exception), t.type_of(exception)
     if exception.source:
         raise unsupported("this exception's arguments")
@@ -147,7 +147,7 @@ def _init_exception(t: Tracer, exception: Value, /, *args: Value) -> Outcome:
     return NONE
 
 
-def _sample(t: Tracer, cls: type, args: Sequence[Value]) -> Any:
+def _sample(t: Tracer, cls: type, args: Sequence[Variable]) -> Any:
     """A real exception, of a class that takes its arguments apart in ways that only it knows."""
     reals = [folding.to_real(t, arg) for arg in args]
     if cls in _EXCEPTIONS and is_constant(tuple(reals)):
@@ -157,7 +157,7 @@ def _sample(t: Tracer, cls: type, args: Sequence[Value]) -> Any:
     raise unsupported(f"making this {cls.__name__}")
 
 
-def _copy_fields(t: Tracer, exception: Value, sample: Any) -> None:
+def _copy_fields(t: Tracer, exception: Variable, sample: Any) -> None:
     set_field(t, exception, "args", Constant(sample.args))
     for base in type(sample).__mro__[:-3]:
         for name, member in vars(base).items():
@@ -175,14 +175,14 @@ attributes.GETTERS[vars(StopIteration)["value"]] = _stop_value
 
 
 @handles(BaseException.with_traceback)
-def _with_traceback(t: Tracer, exception: Value, traceback: Value, /) -> Outcome:
+def _with_traceback(t: Tracer, exception: Variable, traceback: Variable, /) -> Outcome:
     attributes.set_attribute(t, object, exception, "__traceback__", traceback)
     return exception
 
 
 def _register_exception_text(method: Any) -> None:
     @handles(method)
-    def text(t: Tracer, exception: Value, /) -> Outcome:
+    def text(t: Tracer, exception: Variable, /) -> Outcome:
         has_fields = t.look(exception).source or "filename" in t.look(exception).fields  # type: ignore[attr-defined]
         if has_fields and method.__objclass__ not in (BaseException, KeyError):
             raise unsupported("the text of an exception with fields")

@@ -19,7 +19,7 @@ from sot_core.tracer.folding import to_real
 from sot_core.tracer.frames import Author
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import Constant, Object, Value, unsupported
+from sot_core.tracer.values import Constant, Object, Variable, unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -55,24 +55,24 @@ def _locals(t: Tracer) -> Outcome:
 
 
 @handles(eval, exec, breakpoint)
-def _needs_the_frame(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def _needs_the_frame(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
     if len(args) > 1 and t.type_of(args[1]) is dict:
         raise unsupported("eval or exec")
     raise FallbackError("it looks at the real frame", recursive=True)
 
 
 @handles(sys.settrace, sys.setprofile, sys.setrecursionlimit)
-def _watches_frames(t: Tracer, /, *args: Value) -> Outcome:
+def _watches_frames(t: Tracer, /, *args: Variable) -> Outcome:
     raise FallbackError("it changes how CPython runs frames", recursive=True)
 
 
 @handles(dir)
-def _dir(t: Tracer, /, *args: Value) -> Outcome:
+def _dir(t: Tracer, /, *args: Variable) -> Outcome:
     raise unsupported("dir") if args else FallbackError("dir() looks at the real frame")
 
 
 @handles(sys._getframe, inspect.currentframe)
-def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:
+def _getframe(t: Tracer, depth: Variable = Constant(0), /) -> Outcome:
     if t.frames[-1].author is not Author.USER:
         # Libraries ask for their caller's module or line, which a break provides.
         raise unsupported("sys._getframe")
@@ -82,7 +82,7 @@ def _getframe(t: Tracer, depth: Value = Constant(0), /) -> Outcome:
 
 
 @handles(inspect.stack)
-def _stack(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def _stack(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
     raise _real_frames(t, len(t.frames))
 
 

@@ -13,7 +13,7 @@ from sot_core.reasons import DataDependencyOperationBreak
 from sot_core.tracer.handlers import operators, tensors  # noqa: F401
 from sot_core.tracer.recorder import Cut, Unfetched
 from sot_core.tracer.registry import Outcome, handler_of, handles
-from sot_core.tracer.values import Constant, Tensor, Value
+from sot_core.tracer.values import Constant, Tensor, Variable
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -28,13 +28,13 @@ _OPERATORS["Tensor.detach"], _OPERATORS["Tensor.clone"] = paddle.Tensor.detach, 
 
 
 def _record(t: Tracer, name: str, *args: Any) -> Tensor:
-    values = [arg if isinstance(arg, Value) else Constant(arg) for arg in args]
+    values = [arg if isinstance(arg, Variable) else Constant(arg) for arg in args]
     result = t.recorder.record(f"paddle.{name}", _OPERATORS[name], values, {})
     assert isinstance(result, Tensor)
     return result
 
 
-def _item(read: Any, t: Tracer, owner: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def _item(read: Any, t: Tracer, owner: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
     tensor = tensors.dense_tensor(t, owner)
     meta, recorder = tensor.node.meta, t.recorder
     is_plain = meta.dtype in (*_FLOATS, "int32", "int64") and meta.place == "cpu"
@@ -51,7 +51,7 @@ def _item(read: Any, t: Tracer, owner: Value, /, *args: Value, **kwargs: Value) 
     return Unfetched(_record(t, "cast", number, "float64"), born)
 
 
-def _arithmetic(name: str, usual: Any, t: Tracer, left: Value, right: Value, /) -> Outcome:
+def _arithmetic(name: str, usual: Any, t: Tracer, left: Variable, right: Variable, /) -> Outcome:
     if type(left) is not Unfetched and type(right) is not Unfetched:
         return usual(t, left, right)
     numbers = [each for each in (left, right) if isinstance(each, Unfetched)]

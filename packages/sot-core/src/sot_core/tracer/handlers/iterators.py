@@ -37,7 +37,7 @@ from sot_core.tracer.values import (
     Object,
     Raised,
     Tensor,
-    Value,
+    Variable,
     error,
     new_tuple,
     unsupported,
@@ -61,7 +61,7 @@ _COMPOUND = (enumerate, zip)
 
 
 def indexed(
-    t: Tracer, container: Value, cls: type, start: Any, item_at: Callable[[int], Outcome]
+    t: Tracer, container: Variable, cls: type, start: Any, item_at: Callable[[int], Outcome]
 ) -> Iterator:
     """An iterator that is made real by ``start(container)`` and skipping what it has given."""
 
@@ -75,12 +75,12 @@ def indexed(
     return iterator
 
 
-def _over(items: Callable[[], Any]) -> Callable[[int], Value]:
+def _over(items: Callable[[], Any]) -> Callable[[int], Variable]:
     return lambda index: items()[index] if index < len(items()) else FINISHED
 
 
 @handles(*methods((*SEQUENCES, str, bytes), "__iter__"))
-def _iterate_sequence(t: Tracer, sequence: Value, /) -> Outcome:
+def _iterate_sequence(t: Tracer, sequence: Variable, /) -> Outcome:
     base = base_of(t.type_of(sequence)) or bytes
     if base in (str, bytes) and t.type_of(sequence) is not base:
         raise unsupported("iterating over a subclass of str")
@@ -94,20 +94,20 @@ def _iterate_sequence(t: Tracer, sequence: Value, /) -> Outcome:
 
 
 @handles(collections.deque.__reversed__)
-def _reverse_deque(t: Tracer, queue: Value, /) -> Outcome:
+def _reverse_deque(t: Tracer, queue: Variable, /) -> Outcome:
     items = list(items_of(t, queue))[::-1]
     return _over_snapshot(t, queue, collections.deque.__reversed__, items, _changes(t, queue))
 
 
-def _changes(t: Tracer, container: Value) -> Callable[[], int]:
+def _changes(t: Tracer, container: Variable) -> Callable[[], int]:
     return lambda: t.changes[t.look(container)]  # type: ignore[index]
 
 
 @handles(range.__iter__)
-def _iterate_range(t: Tracer, numbers: Value, /) -> Outcome:
+def _iterate_range(t: Tracer, numbers: Variable, /) -> Outcome:
     real = t.look(numbers).value  # type: ignore[attr-defined]
 
-    def item_at(index: int) -> Value:
+    def item_at(index: int) -> Variable:
         return Constant(real[index]) if real[index:] else FINISHED
 
     return indexed(t, numbers, type(iter(real)), iter, item_at)
@@ -115,7 +115,7 @@ def _iterate_range(t: Tracer, numbers: Value, /) -> Outcome:
 
 def _over_snapshot(
     t: Tracer,
-    owner: Value,
+    owner: Variable,
     start: Any,
     items: list[Any],
     version: Callable[[], int],
@@ -123,7 +123,7 @@ def _over_snapshot(
 ) -> Iterator:
     expected = version()
 
-    def item_at(index: int) -> Value:
+    def item_at(index: int) -> Variable:
         if version() != expected:
             raise Cut(iterator.born)
         return FINISHED if index >= len(items) else load(items[index]) if load else items[index]
@@ -139,7 +139,7 @@ def _blank_for(start: Any) -> Any:
 
 
 @handles(*methods(SETS, "__iter__"))
-def _iterate_set(t: Tracer, collection: Value, /) -> Outcome:
+def _iterate_set(t: Tracer, collection: Variable, /) -> Outcome:
     collection, members = t.look(collection), members_of(t, collection)
     order = list(members)
     if isinstance(collection, Object) and collection.source:
@@ -158,10 +158,10 @@ def _iterate_set(t: Tracer, collection: Value, /) -> Outcome:
 
 def _register_table_iterator(method: Any, part: str) -> None:
     @handles(method)
-    def iterate(t: Tracer, owner: Value, /) -> Outcome:
+    def iterate(t: Tracer, owner: Variable, /) -> Outcome:
         table = table_of(t, viewed(t, owner) if method.__objclass__ in VIEWS else owner)
 
-        def load(key: Any) -> Value | None:
+        def load(key: Any) -> Variable | None:
             if part == "items":
                 return new_tuple(value_of_key(key), table.get(key))  # type: ignore[arg-type]
             return value_of_key(key) if part == "keys" else table.get(key)
@@ -178,7 +178,7 @@ for _view, (_, _part) in VIEWS.items():
 
 
 @handles(iter)
-def _iter(t: Tracer, iterable: Value, sentinel: Value | None = None, /) -> Outcome:
+def _iter(t: Tracer, iterable: Variable, sentinel: Variable | None = None, /) -> Outcome:
     if sentinel:
         if not t.lookup(t.type_of(iterable), "__call__"):
             raise unsupported("iter of what cannot be called")
@@ -210,7 +210,7 @@ def _iter(t: Tracer, iterable: Value, sentinel: Value | None = None, /) -> Outco
     return t.call(method, iterable)
 
 
-def disguised(t: Tracer, polyfill: Any, cls: type, *args: Value) -> Outcome:
+def disguised(t: Tracer, polyfill: Any, cls: type, *args: Variable) -> Outcome:
     """A generator that passes for an iterator of a built-in class."""
     generator = t.inline(polyfill, *args)
     assert isinstance(generator, Generator)
@@ -219,7 +219,7 @@ def disguised(t: Tracer, polyfill: Any, cls: type, *args: Value) -> Outcome:
 
 
 @handles(polyfills.disguise)
-def _disguise(t: Tracer, cls: Value, generator: Value) -> Outcome:
+def _disguise(t: Tracer, cls: Variable, generator: Variable) -> Outcome:
     if not isinstance(generator, Generator):
         return generator  # A segment ended inside the stand-in, so this is a real one.
     generator.cls = t.real_of(cls)
@@ -230,7 +230,7 @@ def _disguise(t: Tracer, cls: Value, generator: Value) -> Outcome:
 
 
 @handles(reversed)
-def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
+def _reversed(t: Tracer, sequence: Variable, /) -> Outcome:
     cls = t.type_of(sequence)
     if cls is range:
         return _iter(t, Constant(t.look(sequence).value[::-1]))  # type: ignore[attr-defined]
@@ -241,7 +241,7 @@ def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
         items = items_of(t, sequence)
         last = len(items) - 1
 
-        def item_at(index: int) -> Value:
+        def item_at(index: int) -> Variable:
             return items[last - index] if 0 <= last - index < len(items) else FINISHED
 
         iterator = indexed(t, sequence, type(reversed(base_of(cls)())), reversed, item_at)
@@ -251,7 +251,7 @@ def _reversed(t: Tracer, sequence: Value, /) -> Outcome:
 
 
 @handles(polyfills.compound)
-def _compound(t: Tracer, cls: Value, step: Value, state: Value) -> Outcome:
+def _compound(t: Tracer, cls: Variable, step: Variable, state: Variable) -> Outcome:
     function = t.real_of(step)
     return Iterator(
         t.real_of(cls),
@@ -262,7 +262,7 @@ def _compound(t: Tracer, cls: Value, step: Value, state: Value) -> Outcome:
 
 
 @handles(operations.advance)
-def _advance(t: Tracer, iterator: Value) -> Outcome:
+def _advance(t: Tracer, iterator: Variable) -> Outcome:
     iterator = t.look(iterator)
     if isinstance(iterator, Iterator):
         return iterator.step()
@@ -286,7 +286,7 @@ def _parts(iterator: Any) -> list[Any] | None:
     return None if None in inner else [leaf for part in inner for leaf in part or ()]
 
 
-def _peek(t: Tracer, iterator: Object) -> Value:
+def _peek(t: Tracer, iterator: Object) -> Variable:
     """The next item of a real iterator, which the segment then takes for real."""
     assert iterator.source
     changed = [each for each in t.written if base_of(each.cls) in (list, *MAPPINGS)]
@@ -338,7 +338,7 @@ def _twin(iterator: Any, twins: dict[int, Any]) -> Any:
 
 
 @handles(next)
-def _next(t: Tracer, iterator: Value, default: Value | None = None, /) -> Outcome:
+def _next(t: Tracer, iterator: Variable, default: Variable | None = None, /) -> Outcome:
     looked = t.look(iterator)
     method = t.lookup(t.type_of(looked), "__next__")
     if method is None:
@@ -361,7 +361,7 @@ handles(*methods((*_SIMPLE, *_COMPOUND, map, filter, types.GeneratorType), "__ne
 )
 
 
-def _simulated(t: Tracer, iterator: Value) -> Any:
+def _simulated(t: Tracer, iterator: Variable) -> Any:
     iterator = t.look(iterator)
     if not isinstance(iterator, (Generator, Iterator)):
         raise BreakGraphError(UnsupportedIteratorBreak("the iterator was made outside the graph"))
@@ -369,7 +369,7 @@ def _simulated(t: Tracer, iterator: Value) -> Any:
 
 
 @handles(types.GeneratorType.send)
-def _send(t: Tracer, generator: Value, value: Value, /) -> Outcome:
+def _send(t: Tracer, generator: Variable, value: Variable, /) -> Outcome:
     frames = _simulated(t, generator).frames
     if not frames:
         raise error(StopIteration)
@@ -380,7 +380,7 @@ def _send(t: Tracer, generator: Value, value: Value, /) -> Outcome:
 
 
 @handles(types.GeneratorType.throw)
-def _throw(t: Tracer, generator: Value, exception: Value, /, *details: Value) -> Outcome:
+def _throw(t: Tracer, generator: Variable, exception: Variable, /, *details: Variable) -> Outcome:
     simulated = _simulated(t, generator)
     if details or not issubclass(t.type_of(exception), BaseException):
         return t.inline(polyfills.throw, generator, exception, *details)
@@ -395,5 +395,5 @@ def _throw(t: Tracer, generator: Value, exception: Value, /, *details: Value) ->
 
 
 @handles(types.GeneratorType.close)
-def _close(t: Tracer, generator: Value, /) -> Outcome:
+def _close(t: Tracer, generator: Variable, /) -> Outcome:
     return t.inline(polyfills.close, _simulated(t, generator))

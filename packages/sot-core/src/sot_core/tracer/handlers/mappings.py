@@ -29,7 +29,7 @@ from sot_core.tracer.values import (
     TRUE,
     Constant,
     Object,
-    Value,
+    Variable,
     error,
     new_list,
     new_tuple,
@@ -47,19 +47,19 @@ VIEWS = {
 
 
 @handles(dict)
-def _dict(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def _dict(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
     if not args:
         return new_dict(t, kwargs.items())
     return t.call(Constant(vars(type)["__call__"]), Constant(dict), *args, **kwargs)
 
 
 @handles(composites.zip_dict)
-def _zip_dict(t: Tracer, keys: Value, values: Value) -> Outcome:
+def _zip_dict(t: Tracer, keys: Variable, values: Variable) -> Outcome:
     return new_dict(t, zip([key_of(t, key) for key in items_of(t, keys)], items_of(t, values)))
 
 
 @handles(dict.__getitem__)
-def _getitem(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+def _getitem(t: Tracer, mapping: Variable, key: Variable, /) -> Outcome:
     if found := table_of(t, mapping).get(key_of(t, key)):
         return found
     if missing := t.lookup(t.type_of(mapping), "__missing__"):
@@ -68,29 +68,31 @@ def _getitem(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
 
 
 @handles(dict.get)
-def _get(t: Tracer, mapping: Value, key: Value, default: Value = NONE, /) -> Outcome:
+def _get(t: Tracer, mapping: Variable, key: Variable, default: Variable = NONE, /) -> Outcome:
     return table_of(t, mapping).get(key_of(t, key)) or default
 
 
 @handles(dict.__contains__)
-def _contains(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+def _contains(t: Tracer, mapping: Variable, key: Variable, /) -> Outcome:
     return Constant(table_of(t, mapping).get(key_of(t, key)) is not None)
 
 
 @handles(*methods(MAPPINGS, "__setitem__"))
-def _setitem(t: Tracer, mapping: Value, key: Value, value: Value, /) -> Outcome:
+def _setitem(t: Tracer, mapping: Variable, key: Variable, value: Variable, /) -> Outcome:
     table_of(t, mapping).set(key_of(t, key), value)
     return NONE
 
 
 @handles(*methods(MAPPINGS, "__delitem__"))
-def _delitem(t: Tracer, mapping: Value, key: Value, /) -> Outcome:
+def _delitem(t: Tracer, mapping: Variable, key: Variable, /) -> Outcome:
     _pop(t, mapping, key)
     return NONE
 
 
 @handles(dict.pop)
-def _pop(t: Tracer, mapping: Value, key: Value, default: Value | None = None, /) -> Outcome:
+def _pop(
+    t: Tracer, mapping: Variable, key: Variable, default: Variable | None = None, /
+) -> Outcome:
     table = table_of(t, mapping)
     if found := table.get(key_of(t, key)):
         table.delete(key_of(t, key))
@@ -100,7 +102,7 @@ def _pop(t: Tracer, mapping: Value, key: Value, default: Value | None = None, /)
 
 
 @handles(collections.OrderedDict.move_to_end)
-def _move_to_end(t: Tracer, mapping: Value, /, key: Value, last: Value = TRUE) -> Outcome:
+def _move_to_end(t: Tracer, mapping: Variable, /, key: Variable, last: Variable = TRUE) -> Outcome:
     if t.type_of(last) is not bool:
         raise unsupported("move_to_end with these arguments")
     if not table_of(t, mapping).get(key_of(t, key)):
@@ -110,7 +112,7 @@ def _move_to_end(t: Tracer, mapping: Value, /, key: Value, last: Value = TRUE) -
 
 
 @handles(types.MappingProxyType)
-def _proxy(t: Tracer, mapping: Value, /) -> Outcome:
+def _proxy(t: Tracer, mapping: Variable, /) -> Outcome:
     if not issubclass(t.type_of(mapping), dict):
         raise unsupported("a proxy of this mapping")
     return Object(types.MappingProxyType, mapping, recipe=(types.MappingProxyType, mapping))
@@ -127,7 +129,7 @@ def _proxied(t: Tracer, proxy: Any) -> Outcome:
 
 
 @handles(dict.popitem)
-def _popitem(t: Tracer, mapping: Value, /) -> Outcome:
+def _popitem(t: Tracer, mapping: Variable, /) -> Outcome:
     mapping, table = t.look(mapping), table_of(t, mapping)
     if issubclass(t.type_of(mapping), collections.OrderedDict):
         raise unsupported("dict.popitem of an OrderedDict")
@@ -142,19 +144,19 @@ def _popitem(t: Tracer, mapping: Value, /) -> Outcome:
 
 
 @handles(dict.__len__)
-def _length(t: Tracer, mapping: Value, /) -> Outcome:
+def _length(t: Tracer, mapping: Variable, /) -> Outcome:
     return table_of(t, mapping).length()
 
 
 @handles(dict.copy)
-def _copy(t: Tracer, mapping: Value, /) -> Outcome:
+def _copy(t: Tracer, mapping: Variable, /) -> Outcome:
     table = table_of(t, mapping)
     return new_dict(t, [(key, table.get(key)) for key in table.keys()])  # type: ignore[misc]  # noqa: SIM118
 
 
 @handles(collections.defaultdict.__init__)
 def _init_default(
-    t: Tracer, mapping: Value, factory: Value = NONE, /, *args: Value, **kwargs: Value
+    t: Tracer, mapping: Variable, factory: Variable = NONE, /, *args: Variable, **kwargs: Variable
 ) -> Outcome:
     if not (t.is_singleton(factory, None) or t.lookup(t.type_of(factory), "__call__")):
         raise unsupported("a factory that cannot be called")
@@ -166,17 +168,17 @@ def _register_view(view: type, base: type, part: str) -> None:
     method = getattr(base, part)
 
     @handles(method)
-    def make(t: Tracer, mapping: Value, /) -> Outcome:
+    def make(t: Tracer, mapping: Variable, /) -> Outcome:
         return Object(view, t.look(mapping), recipe=(method, mapping))
 
     @handles(*methods((view,), "__len__"))
-    def length(t: Tracer, instance: Value, /) -> Outcome:
+    def length(t: Tracer, instance: Variable, /) -> Outcome:
         return table_of(t, viewed(t, instance)).length()
 
     if part == "keys":
 
         @handles(*methods((view,), "__contains__"))
-        def contains(t: Tracer, instance: Value, key: Value, /) -> Outcome:
+        def contains(t: Tracer, instance: Variable, key: Variable, /) -> Outcome:
             return _contains(t, viewed(t, instance), key)
 
 
@@ -184,33 +186,33 @@ for _view, (_base, _part) in VIEWS.items():
     _register_view(_view, _base, _part)
 
 
-def viewed(t: Tracer, view: Value) -> Value:
+def viewed(t: Tracer, view: Variable) -> Variable:
     view = t.look(view)
     if not isinstance(view, Object) or view.source:
         raise unsupported("a view of a dict that was made elsewhere")
-    mapping: Value = view.contents
+    mapping: Variable = view.contents
     return mapping
 
 
 @handles(*methods(SETS, "__len__"))
-def _set_length(t: Tracer, members: Value, /) -> Outcome:
+def _set_length(t: Tracer, members: Variable, /) -> Outcome:
     return Constant(len(members_of(t, members)))
 
 
 @handles(*methods(SETS, "__contains__"))
-def _set_contains(t: Tracer, members: Value, item: Value, /) -> Outcome:
+def _set_contains(t: Tracer, members: Variable, item: Variable, /) -> Outcome:
     return Constant(key_of(t, item) in members_of(t, members))
 
 
 @handles(frozenset)
-def _frozenset(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:
+def _frozenset(t: Tracer, iterable: Variable = Constant(()), /) -> Outcome:
     keys = _keys_in(t, iterable)
     if keys is None:
         return t.inline(polyfills.with_listed, Constant(frozenset), iterable)
     return Object(frozenset, frozenset(keys))
 
 
-def _keys_in(t: Tracer, iterable: Value) -> Any:
+def _keys_in(t: Tracer, iterable: Variable) -> Any:
     if base_of(t.type_of(iterable)) in SETS:
         return members_of(t, iterable)
     items = unpack(t, iterable)
@@ -234,7 +236,7 @@ def _register_set_method(method: Any) -> None:
     )
 
     @handles(method)
-    def apply(t: Tracer, target: Any, /, *args: Value) -> Outcome:
+    def apply(t: Tracer, target: Any, /, *args: Variable) -> Outcome:
         target = t.look(target)
         if is_operator and not all(base_of(t.type_of(arg)) in SETS for arg in args):
             return NOT_IMPLEMENTED

@@ -10,7 +10,7 @@ from sot_core.tracer import folding
 from sot_core.tracer.containers import base_of, items_of, number_of, scalar_of
 from sot_core.tracer.polyfills.builtins import join
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import Raised, Symbolic, Value, new_tuple, number, unsupported
+from sot_core.tracer.values import Raised, Symbolic, Variable, new_tuple, number, unsupported
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -19,7 +19,7 @@ _MEANT_ELSEWHERE = ("__getattribute__", "__iter__", "from_bytes", "fromhex")
 _NAMES = {function: name for name, function in symbols.FUNCTIONS.items()}
 
 
-def symbolic_call(t: Tracer, function: Any, *args: Value) -> Value | None:
+def symbolic_call(t: Tracer, function: Any, *args: Variable) -> Variable | None:
     """The result as an expression, if an argument is a symbol and the function keeps it one."""
     if not all(t.type_of(arg) in (int, float, bool) for arg in args):
         return None
@@ -42,7 +42,7 @@ def symbolic_call(t: Tracer, function: Any, *args: Value) -> Value | None:
 
 def _register_math(function: Any) -> None:
     @handles(function)
-    def apply(t: Tracer, /, *args: Value) -> Outcome:
+    def apply(t: Tracer, /, *args: Variable) -> Outcome:
         args = tuple(scalar_of(t, arg) for arg in args)
         return symbolic_call(t, function, *args) or folding.fold(t, function, args)
 
@@ -59,7 +59,7 @@ def _register_inherited(method: Any) -> None:
     function = symbols.FUNCTIONS.get(name[1:] if is_reflected else name)
 
     @handles(method)
-    def apply(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    def apply(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
         if method is str.join and t.type_of(args[-1]) not in (list, tuple, str):
             return t.inline(join, *args)
         is_subclass = t.type_of(args[0]) is not method.__objclass__

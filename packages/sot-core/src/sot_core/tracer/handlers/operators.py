@@ -24,7 +24,7 @@ from sot_core.tracer.values import (
     Constant,
     Tensor,
     Unread,
-    Value,
+    Variable,
     is_mutable_class,
     new_tuple,
     unsupported,
@@ -58,7 +58,7 @@ _TAKE_ANYTHING = (
 )
 
 
-def is_foldable(t: Tracer, value: Value) -> bool:
+def is_foldable(t: Tracer, value: Variable) -> bool:
     """Whether all that can be done with the value is compiled code without side effects."""
     cls = t.type_of(value)
     if cls in SCALARS or issubclass(cls, DTYPES):
@@ -69,7 +69,7 @@ def is_foldable(t: Tracer, value: Value) -> bool:
     )
 
 
-def _declines(t: Tracer, method: Value, name: str, other: type) -> bool:
+def _declines(t: Tracer, method: Variable, name: str, other: type) -> bool:
     real = getattr(method, "value", None)
     owner = getattr(real, "__objclass__", None)
     if owner is object:
@@ -94,7 +94,7 @@ def _register_binary(
     is_comparison = not reflected.startswith("__r")
 
     @handles(function)
-    def binary(t: Tracer, left: Value, right: Value, /) -> Outcome:
+    def binary(t: Tracer, left: Variable, right: Variable, /) -> Outcome:
         kinds = t.type_of(left), t.type_of(right)
         if type(left) is type(right) is Address and symbol in ("==", "!="):
             return Constant(are_identical(t, left.target, right.target) == (symbol == "=="))
@@ -131,7 +131,7 @@ def _register_binary(
         return t.inline(protocol.binary, attempts, Constant(symbol), left, right)
 
 
-def _always_answers(t: Tracer, method: Value, owner: Value, other: Value) -> bool:
+def _always_answers(t: Tracer, method: Variable, owner: Variable, other: Variable) -> bool:
     """Whether the method cannot return ``NotImplemented`` here, so that nothing comes after it."""
     if isinstance(t.look(owner), Tensor) and is_plain_method(t.type_of(method)):
         return isinstance(t.look(other), Tensor) or t.type_of(other) in (int, float, bool)
@@ -152,13 +152,13 @@ for _name, (_mirror, _symbol) in _COMPARISONS.items():
 
 
 @handles(pow)
-def _pow(t: Tracer, /, *args: Value) -> Outcome:
+def _pow(t: Tracer, /, *args: Variable) -> Outcome:
     return t.call(Constant(operator.pow), *args) if len(args) == 2 else folding.fold(t, pow, args)
 
 
 def _register_unary(function: Any, name: str, result_type: type | None = None) -> None:
     @handles(function)
-    def unary(t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    def unary(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
         if result := not kwargs and symbolic_call(t, function, *args):
             return result
         if not args or is_foldable(t, args[0]):
@@ -191,7 +191,7 @@ for _conversion, _type in _CONVERSIONS.items():
 
 
 @handles(operator.truth, bool)
-def truth(t: Tracer, value: Value = NONE, /) -> Outcome:
+def truth(t: Tracer, value: Variable = NONE, /) -> Outcome:
     cls = t.type_of(value)
     if cls is bool:
         return value
@@ -217,14 +217,14 @@ def truth(t: Tracer, value: Value = NONE, /) -> Outcome:
 
 
 @handles(operator.not_)
-def _not(t: Tracer, value: Value, /) -> Outcome:
+def _not(t: Tracer, value: Variable, /) -> Outcome:
     if t.type_of(value) is bool:
         return symbolic_call(t, operator.not_, value) or Constant(t.is_singleton(value, False))
     return t.inline(protocol.is_false, value)
 
 
 @handles(len)
-def _len(t: Tracer, value: Value, /) -> Outcome:
+def _len(t: Tracer, value: Variable, /) -> Outcome:
     method = t.lookup(t.type_of(value), "__len__")
     if method is None or isinstance(method, Constant) or isinstance(t.look(value), Tensor):
         return call_special(t, value, "__len__", [], {})
@@ -232,7 +232,7 @@ def _len(t: Tracer, value: Value, /) -> Outcome:
 
 
 @handles(operator.getitem)
-def _getitem(t: Tracer, container: Value, key: Value, /) -> Outcome:
+def _getitem(t: Tracer, container: Variable, key: Variable, /) -> Outcome:
     cls = t.type_of(container)
     if issubclass(cls, type) and not t.lookup(cls, "__getitem__"):
         if is_mutable_class(t.real_of(container)):
@@ -248,16 +248,16 @@ def _getitem(t: Tracer, container: Value, key: Value, /) -> Outcome:
 
 
 @handles(operator.setitem)
-def _setitem(t: Tracer, container: Value, key: Value, value: Value, /) -> Outcome:
+def _setitem(t: Tracer, container: Variable, key: Variable, value: Variable, /) -> Outcome:
     return _for_effect(t, container, "__setitem__", key, value)
 
 
 @handles(operator.delitem)
-def _delitem(t: Tracer, container: Value, key: Value, /) -> Outcome:
+def _delitem(t: Tracer, container: Variable, key: Variable, /) -> Outcome:
     return _for_effect(t, container, "__delitem__", key)
 
 
-def _for_effect(t: Tracer, owner: Value, name: str, *args: Value) -> Outcome:
+def _for_effect(t: Tracer, owner: Variable, name: str, *args: Variable) -> Outcome:
     method = t.lookup(t.type_of(owner), name)
     if method is None or t.type_of(method) is not types.FunctionType:
         return call_special(t, owner, name, args, {})
@@ -265,7 +265,7 @@ def _for_effect(t: Tracer, owner: Value, name: str, *args: Value) -> Outcome:
 
 
 @handles(operator.contains)
-def _contains(t: Tracer, container: Value, item: Value, /) -> Outcome:
+def _contains(t: Tracer, container: Variable, item: Variable, /) -> Outcome:
     method = t.lookup(t.type_of(container), "__contains__")
     if isinstance(method, Constant) and method.value is not None:
         return t.call(method, container, item)
@@ -273,7 +273,7 @@ def _contains(t: Tracer, container: Value, item: Value, /) -> Outcome:
 
 
 @handles(hash)
-def _hash(t: Tracer, value: Value, /) -> Outcome:
+def _hash(t: Tracer, value: Variable, /) -> Outcome:
     if t.type_of(t.lookup(t.type_of(value), "__hash__") or NONE) is types.FunctionType:
         return t.inline(protocol.hash_by_method, value)
     return folding.fold(t, hash, [value])

@@ -23,7 +23,7 @@ from sot_core.tracer.lifetimes import is_held
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.stubs import called_from
-from sot_core.tracer.values import NONE, Constant, Object, Value, unsupported
+from sot_core.tracer.values import NONE, Constant, Object, Variable, unsupported
 from sot_guards import result_of
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def observer(*functions: Any) -> None:
         handles(function)(functools.partial(observe, function))
 
 
-def observe(function: Any, t: Tracer, /, *args: Value) -> Value:
+def observe(function: Any, t: Tracer, /, *args: Variable) -> Variable:
     reals, operands = [], []
     for arg in map(t.look, args):
         existed = isinstance(arg, Object) and arg.source
@@ -53,18 +53,18 @@ observer(threading.get_ident, sys.getrecursionlimit, os.getpid, type.mro)
 
 
 @handles(os.getenv)
-def _getenv(t: Tracer, /, key: Value, default: Value = NONE) -> Outcome:
+def _getenv(t: Tracer, /, key: Variable, default: Variable = NONE) -> Outcome:
     return observe(os.getenv, t, key, default)
 
 
 @handles(functools.singledispatch(len).dispatch.__code__)
-def _dispatch(t: Tracer, dispatch: Value, cls: Value, /) -> Outcome:
+def _dispatch(t: Tracer, dispatch: Variable, cls: Variable, /) -> Outcome:
     """Asked again with the guards, which so notice a new registration."""
     return observe(protocol.call_for_answer, t, dispatch, cls)
 
 
 @handles(logging.getLogger)
-def _get_logger(t: Tracer, /, name: Value = NONE) -> Outcome:
+def _get_logger(t: Tracer, /, name: Variable = NONE) -> Outcome:
     logger = observe(_existing_logger, t, name)
     if t.is_singleton(logger, None):
         t.breaks_for_now = True
@@ -83,9 +83,9 @@ def _existing_logger(name: str | None) -> logging.Logger | None:
 def _warn(
     t: Tracer,
     /,
-    message: Value,
-    category: Value = NONE,
-    stacklevel: Value = Constant(1),
+    message: Variable,
+    category: Variable = NONE,
+    stacklevel: Variable = Constant(1),
 ) -> Outcome:
     """A warning that is only shown is a side effect like any other."""
     frames, level, kind = t.visible_frames, max(to_real(t, stacklevel), 1), to_real(t, category)
@@ -116,11 +116,11 @@ def _warn_from(place: Place, namespace: dict[str, Any], *args: Any) -> None:
 @handles(builtins.__import__)
 def _import(
     t: Tracer,
-    name: Value,
-    scope: Value = NONE,
-    _: Value = NONE,
-    names: Value = NONE,
-    level: Value = Constant(0),
+    name: Variable,
+    scope: Variable = NONE,
+    _: Variable = NONE,
+    names: Variable = NONE,
+    level: Variable = Constant(0),
     /,
 ) -> Outcome:
     """An import of what is already loaded only reads ``sys.modules``."""
@@ -139,12 +139,12 @@ def _import(
 
 
 @handles(importlib.import_module)
-def _import_module(t: Tracer, /, name: Value) -> Outcome:
+def _import_module(t: Tracer, /, name: Variable) -> Outcome:
     return _import(t, name, NONE, NONE, Constant(("__name__",)))
 
 
 @handles(contextvars.ContextVar.get)
-def _context_variable(t: Tracer, variable: Value, default: Value | None = None, /) -> Outcome:
+def _context_variable(t: Tracer, variable: Variable, default: Variable | None = None, /) -> Outcome:
     variable = t.look(variable)
     assert isinstance(variable, Object) and variable.source
     try:
@@ -157,7 +157,7 @@ def _context_variable(t: Tracer, variable: Value, default: Value | None = None, 
 
 
 @handles(weakref.ref.__call__)
-def _dereference(t: Tracer, reference: Value, /) -> Outcome:
+def _dereference(t: Tracer, reference: Variable, /) -> Outcome:
     reference = t.look(reference)
     if not (isinstance(reference, Object) and reference.source):
         raise unsupported("a new weak reference")

@@ -13,7 +13,7 @@ from sot_core.reasons import UnsupportedPaddleAPIBreak
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import NONE, Object, Value
+from sot_core.tracer.values import NONE, Object, Variable
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -26,7 +26,7 @@ def _left_to_paddle(cause: str) -> BreakGraphError:
 
 
 @handles(*saved.RUNNERS)
-def _run_program(t: Tracer, method: Value, layer: Value, /, *inputs: Value) -> Outcome:
+def _run_program(t: Tracer, method: Variable, layer: Variable, /, *inputs: Variable) -> Outcome:
     layer = t.look(layer)
     if not isinstance(layer, Object) or not layer.source:
         raise _left_to_paddle("it was loaded inside the translated code")
@@ -52,5 +52,5 @@ def _run_program(t: Tracer, method: Value, layer: Value, /, *inputs: Value) -> O
 
 
 @handles(saved.ask_paddle)
-def _ask_paddle(t: Tracer, /, *args: Value) -> Outcome:
+def _ask_paddle(t: Tracer, /, *args: Variable) -> Outcome:
     raise _left_to_paddle("one of its operators has raised an error")

@@ -29,7 +29,7 @@ from sot_core.tracer.values import (
     TRUE,
     Constant,
     Object,
-    Value,
+    Variable,
     error,
     new_list,
     new_tuple,
@@ -44,7 +44,7 @@ deque = collections.deque
 _PLAIN = (type, str, int, bool, type(None), *DTYPES)
 
 
-def unpack(t: Tracer, iterable: Value) -> list[Value] | None:
+def unpack(t: Tracer, iterable: Variable) -> list[Variable] | None:
     """All the items, if no code has to run to get them."""
     cls = t.type_of(iterable)
     if cls in (*SEQUENCES, SIZE):
@@ -56,7 +56,7 @@ def unpack(t: Tracer, iterable: Value) -> list[Value] | None:
     return None
 
 
-def _after_unloaded(sequence: Value) -> list[Value] | None:
+def _after_unloaded(sequence: Variable) -> list[Variable] | None:
     """What has been appended to a sequence whose own items have not been needed; else ``None``."""
     if not isinstance(sequence, Object):
         return None
@@ -66,23 +66,23 @@ def _after_unloaded(sequence: Value) -> list[Value] | None:
 
 
 @handles(operations.build_tuple)
-def _build_tuple(t: Tracer, *items: Value) -> Outcome:
+def _build_tuple(t: Tracer, *items: Variable) -> Outcome:
     return new_tuple(*items)
 
 
 @handles(operations.build_list)
-def _build_list(t: Tracer, *items: Value) -> Outcome:
+def _build_list(t: Tracer, *items: Variable) -> Outcome:
     return new_list(*items)
 
 
 @handles(list)
-def _list(t: Tracer, iterable: Value | None = None, /) -> Outcome:
+def _list(t: Tracer, iterable: Variable | None = None, /) -> Outcome:
     items = unpack(t, iterable) if iterable else []
     return t.inline(polyfills.to_list, iterable) if items is None else new_list(*items)  # type: ignore[arg-type]
 
 
 @handles(tuple)
-def _tuple(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:
+def _tuple(t: Tracer, iterable: Variable = Constant(()), /) -> Outcome:
     if t.type_of(iterable) is tuple:
         return iterable
     items = unpack(t, iterable)
@@ -90,7 +90,7 @@ def _tuple(t: Tracer, iterable: Value = Constant(()), /) -> Outcome:
 
 
 @handles(composites.unpack)
-def _unpack(t: Tracer, iterable: Value, count: Any) -> Outcome:
+def _unpack(t: Tracer, iterable: Variable, count: Any) -> Outcome:
     items = unpack(t, iterable)
     if items is None or len(items) != count.value:
         return t.inline(composites.unpack, iterable, count)
@@ -98,7 +98,9 @@ def _unpack(t: Tracer, iterable: Value, count: Any) -> Outcome:
 
 
 @handles(slice)
-def _slice(t: Tracer, first: Value, second: Value | None = None, step: Value = NONE, /) -> Outcome:
+def _slice(
+    t: Tracer, first: Variable, second: Variable | None = None, step: Variable = NONE, /
+) -> Outcome:
     parts = (first, second, step) if second else (NONE, first, NONE)
     return Object(slice, fields=dict(zip(("start", "stop", "step"), parts)), recipe=(slice, *parts))
 
@@ -114,7 +116,7 @@ def _length(t: Tracer, sequence: Any, /) -> Outcome:
 
 
 @handles(*methods(SEQUENCES, "__getitem__"))
-def _getitem(t: Tracer, sequence: Any, key: Value, /) -> Outcome:
+def _getitem(t: Tracer, sequence: Any, key: Variable, /) -> Outcome:
     sequence, index, base = t.look(sequence), index_of(t, key), base_of(t.type_of(sequence))
     if type(index) is slice:
         if base is deque or index.step == 0:
@@ -139,7 +141,7 @@ def _getitem(t: Tracer, sequence: Any, key: Value, /) -> Outcome:
 
 
 @handles(*methods(SEQUENCES, "__contains__"))
-def _contains(t: Tracer, sequence: Value, item: Value, /) -> Outcome:
+def _contains(t: Tracer, sequence: Variable, item: Variable, /) -> Outcome:
     wanted = t.look(item)
     for each in items_of(t, sequence):
         if not (_is_plain(t, wanted) and _is_plain(t, t.look(each))):
@@ -149,13 +151,13 @@ def _contains(t: Tracer, sequence: Value, item: Value, /) -> Outcome:
     return FALSE
 
 
-def _is_plain(t: Tracer, value: Value) -> bool:
+def _is_plain(t: Tracer, value: Variable) -> bool:
     """Whether it is a constant that ``==`` alone compares, without running a user's code."""
     return isinstance(value, Constant) and t.type_of(value) in _PLAIN
 
 
 @handles(list.append)
-def _append(t: Tracer, sequence: Any, item: Value, /) -> Outcome:
+def _append(t: Tracer, sequence: Any, item: Variable, /) -> Outcome:
     sequence = t.look(sequence)
     if sequence.contents is None:
         sequence.contents = Appended()
@@ -165,7 +167,7 @@ def _append(t: Tracer, sequence: Any, item: Value, /) -> Outcome:
 
 
 @handles(list.extend, composites.extend_list)
-def _extend(t: Tracer, sequence: Value, iterable: Value, /) -> Outcome:
+def _extend(t: Tracer, sequence: Variable, iterable: Variable, /) -> Outcome:
     items = unpack(t, iterable)
     if items is None:
         return t.inline(polyfills.extend, sequence, iterable)
@@ -178,7 +180,7 @@ def _register_rearranging(method: Any, indices: int) -> None:
     """A method that only moves items about, and so can run on the list of values itself."""
 
     @handles(method)
-    def rearrange(t: Tracer, sequence: Any, /, *args: Value) -> Outcome:
+    def rearrange(t: Tracer, sequence: Any, /, *args: Variable) -> Outcome:
         sequence = t.look(sequence)
         positions = [index_of(t, arg) for arg in args[:indices]]
         values: list[Any] = list(args[indices:])
@@ -206,12 +208,12 @@ for _method in (*methods((list, deque), "reverse", "clear", "appendleft", "pople
 
 
 @handles(list.copy)
-def _copy(t: Tracer, sequence: Value, /) -> Outcome:
+def _copy(t: Tracer, sequence: Variable, /) -> Outcome:
     return new_list(*items_of(t, sequence))
 
 
 @handles(list.__add__, tuple.__add__)
-def _concatenate(t: Tracer, left: Value, right: Value, /) -> Outcome:
+def _concatenate(t: Tracer, left: Variable, right: Variable, /) -> Outcome:
     base = base_of(t.type_of(left))
     if base_of(t.type_of(right)) is not base:
         raise unsupported("joining different kinds of sequence")
@@ -219,7 +221,7 @@ def _concatenate(t: Tracer, left: Value, right: Value, /) -> Outcome:
 
 
 @handles(*methods((list, tuple), "__mul__", "__rmul__"))
-def _repeat(t: Tracer, sequence: Value, count: Value, /) -> Outcome:
+def _repeat(t: Tracer, sequence: Variable, count: Variable, /) -> Outcome:
     items, times = items_of(t, sequence), index_of(t, count)
     if type(times) is slice or len(items) * times > budgets.ITEMS:
         raise unsupported("so long a repetition")
@@ -230,7 +232,7 @@ def _repeat(t: Tracer, sequence: Value, count: Value, /) -> Outcome:
 
 @handles(deque.__init__)
 def _init_deque(
-    t: Tracer, queue: Any, /, iterable: Value = Constant(()), maxlen: Value = NONE
+    t: Tracer, queue: Any, /, iterable: Variable = Constant(()), maxlen: Variable = NONE
 ) -> Outcome:
     limit = None if t.is_singleton(maxlen, None) else index_of(t, maxlen)
     if t.look(queue).source or not (limit is None or (type(limit) is int and limit >= 0)):

@@ -23,7 +23,7 @@ from sot_core.tracer.fields import attributes_of
 from sot_core.tracer.polyfills import containers as polyfills
 from sot_core.tracer.polyfills import paddle as paddle_polyfills
 from sot_core.tracer.registry import Outcome, handles, shortens
-from sot_core.tracer.values import NONE, SCALARS, Constant, Object, Value, new_tuple
+from sot_core.tracer.values import NONE, SCALARS, Constant, Object, Variable, new_tuple
 
 if TYPE_CHECKING:
     from sot_core.tracer.frames import Frame
@@ -35,21 +35,21 @@ _HOOK_TABLES = ("_forward_pre_hooks", "_forward_post_hooks")
 
 
 @handles(composites.star_arguments)
-def _star_arguments(t: Tracer, function: Value, items: Value) -> Outcome:
+def _star_arguments(t: Tracer, function: Variable, items: Variable) -> Outcome:
     if t.type_of(items) is tuple:
         return items
     return t.inline(composites.star_arguments, function, items)
 
 
 @handles(composites.merge_keywords)
-def _merge_keywords(t: Tracer, function: Value, target: Value, source: Value) -> Outcome:
+def _merge_keywords(t: Tracer, function: Variable, target: Variable, source: Variable) -> Outcome:
     if t.type_of(source) is dict and not table_of(t, target).keys():
         return _copy_entries(t, target, source)
     return t.inline(composites.merge_keywords, function, target, source)
 
 
 @shortens(composites.context_methods)
-def _context_methods(t: Tracer, frame: Frame) -> Value | None:
+def _context_methods(t: Tracer, frame: Frame) -> Variable | None:
     manager = frame.slots[0]
     members = [t.lookup(t.type_of(manager), name) for name in ("__enter__", "__exit__")]
     functions = [each for each in members if each and t.type_of(each) is types.FunctionType]
@@ -59,30 +59,30 @@ def _context_methods(t: Tracer, frame: Frame) -> Value | None:
 
 
 @shortens(paddle_polyfills._getitem)
-def _size_item(t: Tracer, frame: Frame) -> Value | None:
+def _size_item(t: Tracer, frame: Frame) -> Variable | None:
     size, key = frame.slots[:2]
     if type(key) is Constant and type(key.value) is int:
-        items: list[Value] = items_of(t, size)
+        items: list[Variable] = items_of(t, size)
         return items[key.value] if -len(items) <= key.value < len(items) else None
     return None
 
 
 @shortens(polyfills.update)
-def _update(t: Tracer, frame: Frame) -> Value | None:
+def _update(t: Tracer, frame: Frame) -> Variable | None:
     target, source, keywords = frame.slots[:3]
     if not t.type_of(target) is t.type_of(source) is dict or table_of(t, keywords).keys():
         return None
     return _copy_entries(t, target, source)
 
 
-def _copy_entries(t: Tracer, target: Value, source: Value) -> Value:
+def _copy_entries(t: Tracer, target: Variable, source: Variable) -> Variable:
     for key, value in table_of(t, source).items():
         table_of(t, target).set(key_of(t, key), value)
     return NONE
 
 
 @shortens(composites.pair_up)
-def _pair_up(t: Tracer, frame: Frame) -> Value | None:
+def _pair_up(t: Tracer, frame: Frame) -> Variable | None:
     items = items_of(t, frame.slots[0])
     if not all(t.type_of(key) is str for key in items[::2]):
         return None
@@ -102,7 +102,7 @@ def _shortens_paddles(function: Any, names: str) -> Any:
     framework.get_flags,
     "isinstance list tuple _global_flags is_public update ValueError str TypeError",
 )
-def _get_flags(t: Tracer, frame: Frame) -> Value | None:
+def _get_flags(t: Tracer, frame: Frame) -> Variable | None:
     given = frame.slots[0]
     parts = items_of(t, given) if t.type_of(given) in (list, tuple) else [given]
     names = [_name_in(t, each) for each in parts]
@@ -146,7 +146,7 @@ def _start_of_forward(program: Program) -> int:
     """__dict__ _parameters in_to_static_mode _convert_into_variable _sub_layers _buffers object
     __getattribute__""",
 )
-def _get_member(t: Tracer, frame: Frame) -> Value | None:
+def _get_member(t: Tracer, frame: Frame) -> Variable | None:
     layer, name = frame.slots[0], _name_in(t, frame.slots[1])
     for kind in _MEMBER_TABLES if name else ():
         table = _table_in(t, layer, kind)
@@ -165,7 +165,7 @@ def _get_member(t: Tracer, frame: Frame) -> Value | None:
     __name__ Layer _parameters core eager Tensor _non_persistable_buffer_names_set add unique_name
     generate Variable assign in_to_static_mode RuntimeError""",
 )
-def _set_plain(t: Tracer, frame: Frame) -> Value | None:
+def _set_plain(t: Tracer, frame: Frame) -> Variable | None:
     """A number, a string or their like goes where it would in any other object."""
     layer, name, value = frame.slots[0], _name_in(t, frame.slots[1]), frame.slots[2]
     if name is None or t.type_of(value) not in SCALARS or t.lookup(t.type_of(layer), name):
@@ -179,12 +179,12 @@ def _set_plain(t: Tracer, frame: Frame) -> Value | None:
     return NONE
 
 
-def _name_in(t: Tracer, value: Value) -> str | None:
+def _name_in(t: Tracer, value: Variable) -> str | None:
     value = t.look(value)
     return value.value if type(value) is Constant and type(value.value) is str else None
 
 
-def _table_in(t: Tracer, layer: Value, name: str) -> Table | None:
+def _table_in(t: Tracer, layer: Variable, name: str) -> Table | None:
     """``layer.name``, if that is a plain dict which takes no code to find."""
     layer, cls = t.look(layer), t.type_of(layer)
     is_plain = type(layer) is Object and type(t.lookup(cls, "__getattribute__")) is Constant

@@ -32,7 +32,7 @@ from sot_core.tracer.values import (
     Constant,
     Object,
     Tensor,
-    Value,
+    Variable,
     number,
     unsupported,
 )
@@ -45,7 +45,7 @@ _MEMBERS = vars(paddle.Tensor)
 _SAMPLE = paddle.to_tensor([0], place=paddle.CPUPlace())
 
 
-def dense_tensor(t: Tracer, value: Value) -> Tensor:
+def dense_tensor(t: Tracer, value: Variable) -> Tensor:
     value = t.look(value)
     if not isinstance(value, Tensor) or value.node.meta.place == devices.UNSET:
         raise unsupported("a sparse, distributed or uninitialised tensor")
@@ -66,12 +66,12 @@ def _shape(t: Tracer, tensor: Tensor) -> Object:
 
 
 @_getter("ndim")
-def _ndim(t: Tracer, tensor: Tensor) -> Value:
+def _ndim(t: Tracer, tensor: Tensor) -> Variable:
     return Constant(len(tensor.node.meta.shape))
 
 
 @_getter("size")
-def _size(t: Tracer, tensor: Tensor) -> Value:
+def _size(t: Tracer, tensor: Tensor) -> Variable:
     count, cls = number(math.prod(tensor.node.meta.shape)), type(_SAMPLE.size)
     if cls is int:
         return count
@@ -81,28 +81,28 @@ def _size(t: Tracer, tensor: Tensor) -> Value:
 
 
 @_getter("dtype")
-def _dtype(t: Tracer, tensor: Tensor) -> Value:
+def _dtype(t: Tracer, tensor: Tensor) -> Variable:
     name = tensor.node.meta.dtype
     return Constant(getattr(paddle, name))
 
 
 @_getter("stop_gradient")
-def _stop_gradient(t: Tracer, tensor: Tensor) -> Value:
+def _stop_gradient(t: Tracer, tensor: Tensor) -> Variable:
     return Constant(tensor.node.meta.stop_gradient)
 
 
 @_getter("place")
-def _place(t: Tracer, tensor: Tensor) -> Value:
+def _place(t: Tracer, tensor: Tensor) -> Variable:
     return Constant(devices.place_called(tensor.node.meta.place))
 
 
 @_getter("type")
-def _type(t: Tracer, tensor: Tensor) -> Value:
+def _type(t: Tracer, tensor: Tensor) -> Variable:
     return Constant(_SAMPLE.type)
 
 
 @_getter("data")
-def _data(t: Tracer, tensor: Tensor) -> Value:
+def _data(t: Tracer, tensor: Tensor) -> Variable:
     """The tensor itself in older releases."""
     if _SAMPLE.data is _SAMPLE:
         return tensor
@@ -110,7 +110,7 @@ def _data(t: Tracer, tensor: Tensor) -> Value:
 
 
 @_getter("name")
-def _name(t: Tracer, tensor: Tensor) -> Value:
+def _name(t: Tracer, tensor: Tensor) -> Variable:
     if tensor.source:
         return t.read(tensor.real.name, tensor.source.attribute("name"))
     # Paddle makes a name up when first asked. Its own code only passes that on, or tests for one.
@@ -125,7 +125,7 @@ class _PendingName:
     """Stands in for a string that exists only once the graph has run."""
 
 
-def _set_stop_gradient(t: Tracer, owner: Value, flag: Value) -> Outcome:
+def _set_stop_gradient(t: Tracer, owner: Variable, flag: Variable) -> Outcome:
     tensor, value = dense_tensor(t, owner), to_real(t, flag)
     if type(value) is not bool:
         raise unsupported("a stop_gradient that is no bool")
@@ -151,7 +151,7 @@ SETTERS[_MEMBERS["stop_gradient"]] = _set_stop_gradient
 
 
 @handles(*methods((paddle.Tensor,), "__bool__", "__nonzero__"))
-def _truth(t: Tracer, tensor: Value, /) -> Outcome:
+def _truth(t: Tracer, tensor: Variable, /) -> Outcome:
     if t.recorder.known.of(dense_tensor(t, tensor).node) is None:
         if both_ways := fork_at(t, dense_tensor(t, tensor)):
             return both_ways
@@ -159,7 +159,7 @@ def _truth(t: Tracer, tensor: Value, /) -> Outcome:
     return _READERS["__bool__"](t, tensor)
 
 
-def quicker_call(t: Tracer, function: Value, args: list[Value]) -> Value:
+def quicker_call(t: Tracer, function: Variable, args: list[Variable]) -> Variable:
     """What to call for real at a branch on a tensor. Paddle's ``__bool__`` is ten times slower."""
     asks_truth = isinstance(function, Constant) and (
         function.value is bool or function.value is operator.truth
@@ -182,7 +182,7 @@ def _read_flag(tensor: Any) -> Any:
 def _reader(name: str) -> Any:
     method = _MEMBERS[name]
 
-    def read(t: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    def read(t: Tracer, tensor: Variable, /, *args: Variable, **kwargs: Variable) -> Outcome:
         node = dense_tensor(t, tensor).node
         numbers = t.recorder.known.of(node)
         if numbers is not None and name in _CONVERSIONS and not converts_to_number(node):
@@ -210,14 +210,14 @@ for _name_of_reader, _read in _READERS.items():
 
 
 @handles(_MEMBERS["__len__"])
-def _length(t: Tracer, tensor: Value, /) -> Outcome:
+def _length(t: Tracer, tensor: Variable, /) -> Outcome:
     shape = dense_tensor(t, tensor).node.meta.shape
     if not shape:
         raise unsupported("the length of a tensor without dimensions")
     return number(shape[0])
 
 
-def _constant_answer(answer: Value, *names: str) -> None:
+def _constant_answer(answer: Variable, *names: str) -> None:
     handles(*methods((paddle.Tensor,), *names))(
         lambda t, tensor: dense_tensor(t, tensor) and answer
     )
@@ -230,21 +230,21 @@ _constant_answer(
 
 
 @handles(_MEMBERS["_is_initialized"])
-def _is_initialized(t: Tracer, tensor: Value, /) -> Outcome:
+def _is_initialized(t: Tracer, tensor: Variable, /) -> Outcome:
     if not all(dense_tensor(t, tensor).node.meta.shape):
         raise unsupported("whether an empty tensor is initialised")
     return TRUE
 
 
 @handles(_MEMBERS["element_size"])
-def _element_size(t: Tracer, tensor: Value, /) -> Outcome:
+def _element_size(t: Tracer, tensor: Variable, /) -> Outcome:
     return Constant(core.size_of_dtype(getattr(paddle, dense_tensor(t, tensor).node.meta.dtype)))
 
 
 if SIZE is not list:
 
     @handles(SIZE)
-    def _new_size(t: Tracer, items: Value = Constant(()), /) -> Outcome:
+    def _new_size(t: Tracer, items: Variable = Constant(()), /) -> Outcome:
         sizes = unpack(t, items)
         if sizes is None or not all(t.type_of(size) is int for size in sizes):
             raise unsupported("a paddle.Size of anything but ints")
@@ -258,7 +258,7 @@ def _has_grad(t: Tracer) -> Outcome:
 
 
 @handles(core._set_has_grad)
-def _set_has_grad(t: Tracer, mode: Value, /) -> Outcome:
+def _set_has_grad(t: Tracer, mode: Variable, /) -> Outcome:
     if t.type_of(mode) is not bool:
         raise unsupported("a gradient mode that is no bool")
     t.recorder.reads_modes = True
@@ -266,7 +266,7 @@ def _set_has_grad(t: Tracer, mode: Value, /) -> Outcome:
     return NONE
 
 
-def _mode_answer(answer: Value, *functions: Any) -> None:
+def _mode_answer(answer: Variable, *functions: Any) -> None:
     @handles(*functions)
     def ask(t: Tracer) -> Outcome:
         t.recorder.reads_modes = True
@@ -280,7 +280,9 @@ handles(framework.name_struct)(lambda t, *args: t.inline(polyfills.no_context))
 
 
 @handles(paddle.amp.auto_cast, paddle.amp.amp_guard)
-def _auto_cast(t: Tracer, /, enable: Value = TRUE, *args: Value, **kwargs: Value) -> Outcome:
+def _auto_cast(
+    t: Tracer, /, enable: Variable = TRUE, *args: Variable, **kwargs: Variable
+) -> Outcome:
     t.recorder.reads_modes = True
     if devices.is_autocast_on() or not t.is_singleton(enable, False):
         raise unsupported("a change of paddle.amp.auto_cast")

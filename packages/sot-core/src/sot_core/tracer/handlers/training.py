@@ -28,7 +28,7 @@ from sot_core.tracer.values import (
     Symbolic,
     Tensor,
     Unread,
-    Value,
+    Variable,
     new_list,
     new_tuple,
     unsupported,
@@ -43,30 +43,32 @@ _KERNELS |= {"adadelta_": 4, "rmsprop_": 5, "lamb_": 6}
 """With the number of their results, which optimizers unpack and drop."""
 
 
-def _flag(t: Tracer, value: Value) -> bool:
+def _flag(t: Tracer, value: Variable) -> bool:
     if t.type_of(value) is not bool:
         raise unsupported("a flag that is no bool")
     return t.is_singleton(value, True)
 
 
-def _tensors(t: Tracer, sequence: Value) -> list[Tensor]:
+def _tensors(t: Tracer, sequence: Variable) -> list[Tensor]:
     if t.type_of(sequence) not in (list, tuple):
         raise unsupported("tensors that are not in a list")
     return [dense_tensor(t, item) for item in items_of(t, sequence)]
 
 
-def _seeds(t: Tracer, sequence: Value, count: int) -> list[Tensor | None]:
+def _seeds(t: Tracer, sequence: Variable, count: int) -> list[Tensor | None]:
     items = items_of(t, sequence) or [NONE] * count
     return [None if t.is_singleton(item, None) else dense_tensor(t, item) for item in items]
 
 
-def _require_nones(t: Tracer, *values: Value) -> None:
+def _require_nones(t: Tracer, *values: Variable) -> None:
     if not all(t.is_singleton(value, None) for value in values):
         raise unsupported("a backward pass that draws its graph")
 
 
 @handles(core.eager.run_backward)
-def _backward(t: Tracer, roots: Value, seeds: Value, retain: Value, /, *more: Value) -> Outcome:
+def _backward(
+    t: Tracer, roots: Variable, seeds: Variable, retain: Variable, /, *more: Variable
+) -> Outcome:
     _require_nones(t, *more)
     tensors = _tensors(t, roots)
     gradients.backward(t, tensors, _seeds(t, seeds, len(tensors)), _flag(t, retain))
@@ -74,7 +76,9 @@ def _backward(t: Tracer, roots: Value, seeds: Value, retain: Value, /, *more: Va
 
 
 @handles(core.eager.run_partial_grad)
-def _grad(t: Tracer, roots: Value, targets: Value, seeds: Value, /, *options: Value) -> Outcome:
+def _grad(
+    t: Tracer, roots: Variable, targets: Variable, seeds: Variable, /, *options: Variable
+) -> Outcome:
     # Whatever `retain_graph` says, Paddle walks a copy of the nodes and leaves them usable.
     _, create_graph, _, allow_unused, no_grad_vars, *more = options
     _require_nones(t, *more)
@@ -93,7 +97,7 @@ def _grad(t: Tracer, roots: Value, targets: Value, seeds: Value, /, *options: Va
 
 
 @handles(_MEMBERS["_grad_ivar"])
-def _read_grad(t: Tracer, owner: Value, /) -> Outcome:
+def _read_grad(t: Tracer, owner: Variable, /) -> Outcome:
     return slot_of(t, dense_tensor(t, owner)).gradient or NONE
 
 
@@ -103,7 +107,7 @@ stands_for(core.eager.get_all_grads)(polyfills.all_gradients)
 
 
 @handles(_MEMBERS["clear_gradient"])
-def _clear_gradient(t: Tracer, owner: Value, to_zero: Value = TRUE, /) -> Outcome:
+def _clear_gradient(t: Tracer, owner: Variable, to_zero: Variable = TRUE, /) -> Outcome:
     slot = slot_of(t, dense_tensor(t, owner))
     if slot.state in (leaves.HOOKED, leaves.DERIVED):
         raise refusal("clear_gradient", f"the tensor is {slot.state}")
@@ -111,7 +115,7 @@ def _clear_gradient(t: Tracer, owner: Value, to_zero: Value = TRUE, /) -> Outcom
     return NONE
 
 
-def _set_grad(t: Tracer, owner: Value, given: Value) -> Outcome:
+def _set_grad(t: Tracer, owner: Variable, given: Variable) -> Outcome:
     """Paddle copies into the tensor that is there."""
     if t.is_singleton(given, None) and _grad_can_be_none():
         return _clear_gradient(t, owner, Constant(False))
@@ -142,7 +146,7 @@ SETTERS[_MEMBERS["grad"]] = _set_grad
 
 def _overwriter(name: str) -> None:
     @handles(_MEMBERS[name])
-    def overwrite(t: Tracer, tensor: Value, source: Value, /, *more: Value) -> Outcome:
+    def overwrite(t: Tracer, tensor: Variable, source: Variable, /, *more: Variable) -> Outcome:
         target = dense_tensor(t, tensor)
         is_leaf = target.source and slot_of(t, target).state is not leaves.DERIVED
         if target.node.base or not (is_leaf or target.node.meta.stop_gradient):
@@ -163,7 +167,7 @@ def _kernel(name: str, results: int) -> None:
     assert path in UPDATES
 
     @handles(function)
-    def update(t: Tracer, /, *args: Value) -> Outcome:
+    def update(t: Tracer, /, *args: Variable) -> Outcome:
         if not any(frame.is_indivisible for frame in t.frames):
             raise refusal(path, "it is called outside an optimizer's step")
         t.recorder.update(function, *args, name=path)
@@ -175,7 +179,7 @@ for _name, _results in _KERNELS.items():
 
 
 @handles(polyfills.indivisibly)
-def _indivisibly(t: Tracer, function: Value, /, *args: Value) -> Outcome:
+def _indivisibly(t: Tracer, function: Variable, /, *args: Variable) -> Outcome:
     original = t.pin(t.real_of(function))
     frame = calls.inline(t, original, args, {})
     # Or its next call would be inlined too, and pass its handler by.
@@ -186,14 +190,14 @@ def _indivisibly(t: Tracer, function: Value, /, *args: Value) -> Outcome:
 
 
 @handles(polyfills.attempt)
-def _attempt(t: Tracer, /, *args: Value) -> Outcome:
+def _attempt(t: Tracer, /, *args: Variable) -> Outcome:
     t.effects.append((polyfills.attempt, *args))
     t.must_end = True
     return NONE
 
 
 @handles(polyfills.set_rate)
-def _set_rate(t: Tracer, tensor: Value, rate: Value, /) -> Outcome:
+def _set_rate(t: Tracer, tensor: Variable, rate: Variable, /) -> Outcome:
     if t.type_of(rate) not in (int, float):
         rate = t.call(Constant(float), rate)  # type: ignore[assignment]
     elif isinstance(rate, Unread) and rate.seen is None:
@@ -206,7 +210,7 @@ def _set_rate(t: Tracer, tensor: Value, rate: Value, /) -> Outcome:
 def _through(polyfill: Callable[..., Any], functions: list[Any], count: int) -> None:
     """Registers a polyfill that is given the original, and that many arguments."""
 
-    def handler(original: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    def handler(original: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
         if len(args) != count or kwargs:
             raise refusal(original.__qualname__, "it has these arguments")
         return t.inline(polyfill, Constant(original), *args)
@@ -226,7 +230,7 @@ _through(polyfills.step, methods(_OPTIMIZERS, "step"), 1)
 _through(polyfills.minimize, methods(_OPTIMIZERS, "minimize"), 2)
 
 
-def _schedule_step(original: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def _schedule_step(original: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
     """It only computes numbers, which would make each step's trace another one."""
     if kwargs:
         raise refusal(original.__qualname__, "it has keyword arguments")
@@ -238,7 +242,7 @@ for _step in methods(_classes(lr, lr.LRScheduler), "step"):
 
 
 @handles(paddle.static.program_guard)
-def _program_guard(t: Tracer, /, *programs: Value) -> Outcome:
+def _program_guard(t: Tracer, /, *programs: Variable) -> Outcome:
     if not any(frame.is_indivisible for frame in t.frames):
         raise unsupported("program_guard")
     return t.inline(no_context)
