@@ -90,18 +90,24 @@ def _difference(ours, eagers, hostile):
     return None
 
 
+def _spy(name):
+    return mock.patch.object(F, name, wraps=getattr(F, name))
+
+
 def _eagerly(batch):
     """``None`` if eager Paddle raises, as it does when backward needs what was overwritten.
 
     It is no reference either if a gradient has the wrong shape, as after ``detach().unsqueeze_``.
     """
-    function, softmax, calls = function_of(batch.programs)[0], F.softmax, []
+    function, calls = function_of(batch.programs)[0], []
     try:
         for call in batch.calls:
-            with mock.patch.object(F, "softmax", wraps=softmax) as spy:
+            with _spy("softmax") as softmax, _spy("scaled_dot_product_attention") as attention:
                 seen = observe(function, batch.programs, *call)
             # Masked rows can turn into NaN on the way, of which Paddle's softmax drops some.
-            if not call[1] or all((each.args[0] < np.inf).all() for each in spy.call_args_list):
+            scores = [each.args[0] for each in softmax.call_args_list]
+            scores += [part.abs() for each in attention.call_args_list for part in each.args[:2]]
+            if not call[1] or all((each < np.inf).all() for each in scores):
                 calls.append(seen)
     except Exception:
         return None

@@ -65,6 +65,7 @@ ELEMENTWISE = [
     a ** 2; a ** 0.5; a ** -1.5; a ** 0; d ** 0.1; p ** u; 2 ** u; a // 2, a // b; a % 2.5; a % b
     paddle.maximum(a, b); paddle.minimum(a, row); paddle.atan2(a, p); paddle.lerp(a, b, 0.25)
     a.clip(0, 1); a.clip(min=0); a.clip(max=0.5); a.clip(s - 1, s + 1); d.clip(-0.1, 0.1)
+    F.binary_cross_entropy_with_logits(a, u.detach(), reduction="none") * 2
     a.scale(2.0, 1.0); a.scale(2.0, 1.0, bias_after_scale=False); paddle.add_n([a, b, a])
     paddle.where(mask, a, row); paddle.where(mask, a, d); a.masked_fill(mask, -1e9)
     a.astype("float64"), a.astype("bool"), a.to("float64")

@@ -83,8 +83,11 @@ def with_logits(
 ) -> Node:
     _alike(logit, label)
     emphasis = 1 if pos_weight is None else label * (pos_weight - 1) + 1
-    surprise = call("log", call("exp", -abs(logit)) + 1) + call("maximum", -logit, 0)
-    loss, is_ignored = (1 - label) * logit + surprise * emphasis, label.eq(ignored)
+    tail, is_ignored = call("log", call("exp", -abs(logit)) + 1), label.eq(ignored)
+    if pos_weight is None:
+        loss = call("maximum", logit, 0) - logit * label + tail
+    else:
+        loss = (1 - label) * logit + (tail + call("maximum", -logit, 0)) * emphasis
 
     def backward(g: Node) -> list[Node]:
         slope = 1 - label - call("sigmoid", -logit) * emphasis
