@@ -84,6 +84,12 @@ def vector(op: str, dtype: str, result: str) -> str | None:
     return _OPERATORS.get(op) or (_ON_FLOAT_VECTORS.get(op) if dtype == "float32" else None)
 
 
+def splat(dtype: str, element: str) -> str:
+    if dtype in _HALVES:
+        return f"SPLAT_WIDE({dtype}, {_HALVES[dtype]}, {element})"
+    return f"SPLAT({dtype}, {'-' * (dtype == 'bool')}{element})"
+
+
 def _cast(source: str, result: str) -> str | None:
     if TABLE[source].computed_as or TABLE[result].computed_as:
         return None

@@ -43,9 +43,12 @@ DEFINE_VECTOR(uint8);
         else LANES(count) (p)[l * (step)] = stored[l];                           \
     })
 
-/* gcc takes comparisons of vectors wider than a register apart lane by lane, so these use halves. */
+/* gcc takes splats and comparisons of vectors wider than a register apart lane by lane,
+ * so these use halves. */
 #define EVEN_LANE(i, unused) (2 * (i))
 #define DOUBLED_LANE(i, first) ((first) + (i) / 2)
+#define SPLAT_WIDE(T, Half, x) \
+    ((union { Half half[2]; v_##T whole; }){{Half##_splat(x), Half##_splat(x)}}).whole
 #define HALVES(T, Half, v) ((union { v_##T whole; Half half[2]; }){v})
 #define COMPARE_WIDE(T, Half, a, op, b)                                               \
     VF_SHUFFLE((vi)(HALVES(T, Half, a).half[0] op HALVES(T, Half, b).half[0]),        \

@@ -209,7 +209,7 @@ class _Writer:
         for number in reducers:
             each = self.code[number]
             start = _identity(each.op, each.dtype)
-            start = _splat(each.dtype, start) if is_vector else start
+            start = expressions.splat(each.dtype, start) if is_vector else start
             totals[number] = self._define(self.scopes[-1], each.dtype, is_vector, start)
 
         def body() -> None:
@@ -217,7 +217,7 @@ class _Writer:
                 each, scope = self.code[number], self.scopes[-1]
                 term = self._as(each.args[0], is_vector)
                 if self.lanes != "VF" and self.loop.reduced[-1]:
-                    neutral = _splat(each.dtype, _identity(each.op, each.dtype))
+                    neutral = expressions.splat(each.dtype, _identity(each.op, each.dtype))
                     operands = ["(vi_iota() < lanes)", term, neutral]
                     chosen = _apply(
                         "where", ["bool", each.dtype, each.dtype], each.dtype, operands, True
@@ -264,7 +264,7 @@ class _Writer:
             return name
         scope, dtype = self._home(number), self.code[number].dtype
         if name not in scope.names:
-            scope.names[name] = self._define(scope, dtype, True, _splat(dtype, name))
+            scope.names[name] = self._define(scope, dtype, True, expressions.splat(dtype, name))
         return scope.names[name]
 
     def _value(self, number: int) -> str:
@@ -372,10 +372,6 @@ def _lane(dtype: str, name: str) -> str:
 def _lane_by_lane(dtype: str, element: str, count: str) -> str:
     element = f"-(s_bool)({element})" if dtype == "bool" else element
     return f"({{ v_{dtype} each = {{0}}; LANES({count}) each[l] = {element}; each; }})"
-
-
-def _splat(dtype: str, name: str) -> str:
-    return f"SPLAT({dtype}, -{name})" if dtype == "bool" else f"SPLAT({dtype}, {name})"
 
 
 def _identity(op: str, dtype: str) -> str:
