@@ -12,6 +12,8 @@ from test_rules import UNCOMPARED
 import sot_core
 from sot_core.sir.graph import leaves
 
+pytestmark = pytest.mark.usefixtures("fresh_translator")
+
 _GROUP = 16
 _EXPECTED_REPLAYS = {
     "its result shares storage with its argument": r"",  # A view that is returned is no work.

@@ -38,10 +38,14 @@ _ON_FLOAT_VECTORS = {name: f"vf_{name}({{0}})" for name in (*_IN_VMATH, "abs")} 
 
 def scalar(op: str, dtype: str, result: str) -> str:
     """A template for operands of ``dtype``."""
+    if op == "cast" and dtype == result:
+        return "{0}"
     if op == "cast":
-        return (
-            "{0} != 0" if result == "bool" else TABLE[dtype].widen or TABLE[result].narrow or "{0}"
-        )
+        if widen := TABLE[dtype].widen:
+            return f"({widen.format('vi_splat({0})')})[0]"
+        if narrow := TABLE[result].narrow:
+            return f"({narrow.format('vf_splat({0})')})[0]"
+        return "{0} != 0" if result == "bool" else "{0}"
     if dtype == "bool":
         return "!{0}" if op == "not" else _ON_INTEGERS[_ON_BOOL.get(op, op)]
     if dtype not in FLOATS:
@@ -66,7 +70,7 @@ def scalar(op: str, dtype: str, result: str) -> str:
 def vector(op: str, dtype: str, result: str) -> str | None:
     """``None`` if the work has to be done lane by lane."""
     if op == "cast":
-        return _cast(dtype, result)
+        return "{0}" if dtype == result else _cast(dtype, result)
     if dtype in _HALVES and op == "where":
         return f"SELECT_WIDE({dtype}, {_HALVES[dtype]}, {{0}}, {{1}}, {{2}})"
     if dtype in _HALVES and op in COMPARISONS:
@@ -79,6 +83,8 @@ def vector(op: str, dtype: str, result: str) -> str | None:
         return _OPERATORS[op] if op in ("and", "or", "xor", "not", "eq", "ne") else None
     if op in COMPARISONS:
         return f"CONVERT({_OPERATORS[op]}, bool)"
+    if dtype == "int32" and op in ("maximum", "minimum"):
+        return f"vi_select({{0}} {'>' if op == 'maximum' else '<'} {{1}}, {{0}}, {{1}})"
     if dtype in FLOATS and op == "div":
         return "{0} / {1}"
     return _OPERATORS.get(op) or (_ON_FLOAT_VECTORS.get(op) if dtype == "float32" else None)
@@ -91,8 +97,10 @@ def splat(dtype: str, element: str) -> str:
 
 
 def _cast(source: str, result: str) -> str | None:
-    if TABLE[source].computed_as or TABLE[result].computed_as:
-        return None
+    if widen := TABLE[source].widen:
+        return widen.format("CONVERT({0}, int32)")
+    if narrow := TABLE[result].narrow:
+        return f"CONVERT({narrow}, {result})"
     if source in ("bool", "uint8"):
         number = "-{0}" if source == "bool" else "widened({0})"
         return f"{number} != 0" if result == "bool" else f"CONVERT({number}, {result})"
@@ -101,4 +109,4 @@ def _cast(source: str, result: str) -> str | None:
     if result == "bool":
         return "CONVERT({0} != 0, bool)"
     is_narrowing = source in FLOATS and result in ("int8", "uint8", "int16")
-    return None if is_narrowing else f"CONVERT({{0}}, {result})"
+    return f"CONVERT({'CONVERT({0}, int32)' if is_narrowing else '{0}'}, {result})"

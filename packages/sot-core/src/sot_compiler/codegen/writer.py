@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from sot_compiler.codegen import expressions
 from sot_compiler.ir import FLOATS, PRIMITIVES
+from sot_compiler.ir.dtypes import item_bytes
 from sot_compiler.ir.symbols import Expr, Size, divides, hint, product, same, surely
 from sot_compiler.schedule.indexing import Index
 from sot_compiler.schedule.loops import REDUCERS, SCANS, STORES, Instruction, Loop, cost
@@ -73,6 +74,10 @@ class _Writer:
                 return False
         if any(each.dtype == "float32" and not each.buffer for each in varying):
             return True
+        if loop.reduced[-1] and any(
+            e.op in REDUCERS and item_bytes(e.dtype) > 4 for e in self.code
+        ):
+            return False  # A total that is wider than a register would stay in memory.
         is_narrow = all(each.dtype in ("float32", "int32", "bool") for each in varying)
         return is_narrow or (hint(loop.sizes[-1]) >= 64 and all(map(self._has_vectors, varying)))
 

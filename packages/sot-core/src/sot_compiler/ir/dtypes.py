@@ -13,28 +13,22 @@ class DType(NamedTuple):
     computed_as: str = ""
     """The dtype in which its arithmetic is done, if that is another one."""
     widen: str = ""
-    """C that turns a stored element into one of that dtype."""
+    """C that turns a vector of stored elements, one in each int32, into one of that dtype."""
     narrow: str = ""
     """C that rounds the other way."""
 
 
-def _reinterpreted(source: str, target: str, value: str) -> str:
-    return f"((union {{{{ {source} from; {target} to; }}}}){{{{{value}}}}}).to"
-
-
-_BITS = _reinterpreted("float", "uint32_t", "{0}")
 # The exponent's bias grows by 112, and that of an infinity or a NaN by twice as much.
-_REBIASED = "(({0} & 0x7fffu) << 13) + (112u << 23 << (({0} & 0x7c00) == 0x7c00))"
-_WIDEN_HALF = (
-    "({0} >> 15 ? -1 : 1) * (!({0} & 0x7c00) ? ({0} & 0x3ff) * 0x1p-24f"
-    f" : {_reinterpreted('uint32_t', 'float', _REBIASED)})"
-)
-_NARROW_HALF = (
-    f"({_BITS} >> 16 & 0x8000) | ({{0}} != {{0}} ? 0x7e00"
-    " : __builtin_fabsf({0}) >= 65520 ? 0x7c00"
-    " : __builtin_fabsf({0}) < 0x1p-14f ? (uint32_t)__builtin_rintf(__builtin_fabsf({0}) * 0x1p24f)"
-    f" : (({_BITS} & 0x7fffffff) - 0x38000000 + 0xfff + ({_BITS} >> 13 & 1)) >> 13)"
-)
+_WIDEN_HALF = """(vf)(({0} & 0x8000) << 16 | vi_select(({0} & 0x7c00) == 0,
+    (vi)(vf_from_vi({0} & 0x3ff) * 0x1p-24f),
+    (({0} & 0x7fff) << 13) + (112 << 23) + ((({0} & 0x7c00) == 0x7c00) & 112 << 23)))"""
+# Adding 0.5 rounds a subnormal number at its last bit.
+_NARROW_HALF = """(((vi){0} >> 16 & 0x8000) | vi_select({0} != {0}, vi_splat(0x7e00),
+    vi_select(vf_abs({0}) >= 65520, vi_splat(0x7c00),
+    vi_select(vf_abs({0}) < 0x1p-14f, (vi)(vf_abs({0}) + 0.5f) - 0x3f000000,
+    ((vi)vf_abs({0}) - (112 << 23) + 0xfff + ((vi){0} >> 13 & 1)) >> 13))))"""
+_NARROW_BRAIN = """vi_select({0} != {0}, vi_splat(0x7fc0),
+    ((vi){0} + 0x7fff + ((vi){0} >> 16 & 1)) >> 16)"""
 
 TABLE = {
     each.name: each
@@ -47,14 +41,7 @@ TABLE = {
         DType("int32", 4, "int32_t"),
         DType("int64", 8, "int64_t"),
         DType("bool", 1, "uint8_t"),
-        DType(
-            "bfloat16",
-            2,
-            "uint16_t",
-            computed_as="float32",
-            widen=_reinterpreted("uint32_t", "float", "(uint32_t){0} << 16"),
-            narrow=f"{{0}} != {{0}} ? 0x7fc0 : ({_BITS} + 0x7fff + ({_BITS} >> 16 & 1)) >> 16",
-        ),
+        DType("bfloat16", 2, "uint16_t", "float32", "(vf)({0} << 16)", _NARROW_BRAIN),
         DType("float16", 2, "uint16_t", "float32", _WIDEN_HALF, _NARROW_HALF),
     )
 }

@@ -158,7 +158,7 @@ def _check_indices(node: Node) -> Node | None:
 def _first_extreme(node: Node) -> Node | None:
     (x,), (axis,) = node.inputs, node.attrs["axes"]
     length = x.shape[axis]
-    dtype = "int32" if surely(length < 1 << 31) else "int64"
+    dtype = "int32" if length < 1 << 31 else "int64"
     places = ir.reshape(ir.iota(length, dtype), [length] + [1] * (x.ndim - axis - 1))
     is_extreme = x.eq(ir.reduce(node.op[3:], x, [axis])) | x.ne(x)
     return ir.cast(ir.reduce("min", ir.where(is_extreme, places, length), [axis]), "int64")
