@@ -98,6 +98,18 @@ def serve(jit):
     return [*(step(paddle.rand([6, 4])) for _ in range(4)), *model.parameters()]
 """
 
+SLOPES = """
+import paddle
+from paddle import nn
+
+def serve(jit):
+    model = nn.Sequential(*(each for _ in range(9) for each in (nn.Linear(4, 4), nn.Tanh())))
+    x = paddle.rand([3, 4])
+    x.stop_gradient = False
+    (slope,) = paddle.grad(jit(model)(x), x, create_graph=True)
+    return [slope, *paddle.grad(slope, x)]
+"""
+
 SAVED = """
 import os, paddle
 from paddle import nn
@@ -146,7 +158,9 @@ def test_a_size_that_differs_from_the_kept_one_becomes_a_symbol_at_once(restarts
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("source", "small_graphs"), [(TRAINING, 1), (SAVED, 0)], ids=["step", "saved"]
+    ("source", "small_graphs"),
+    [(TRAINING, 1), (SLOPES, 0), (SAVED, 0)],
+    ids=["step", "slopes", "saved"],
 )
 def test_whole_jobs_are_kept(restarts, source, small_graphs):
     cold, warm = restarts(source, source)

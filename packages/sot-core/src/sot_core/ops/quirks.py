@@ -20,11 +20,15 @@ def _tensor(*numbers: float, dtype: str = "float32") -> Any:
 
 
 def _slope(function: Callable[[Any], Any], *point: float) -> float:
-    """The gradient for the first element."""
+    """The gradient for the first element.
+
+    It may be asked within the user's ``paddle.grad``, whose nodes a nested one would free.
+    """
     x = _tensor(*point)
     x.stop_gradient = False
     with paddle.enable_grad():
-        return float(paddle.grad(function(x), x)[0][0])
+        paddle.autograd.backward([function(x)])
+    return float(x.grad[0])
 
 
 @functools.cache
