@@ -31,6 +31,8 @@ _UNSHARED_MARSHAL = 2
 """Later formats share equal objects, and so depend on who else holds them."""
 _MADE_ON_DEMAND = ("__annotations__", "__slotnames__")
 _NAMED_BY_THEMSELVES = (type, types.FunctionType, types.BuiltinFunctionType, type(np.sort))
+_NoneType, _EllipsisType, _NotImplementedType = type(None), type(...), type(NotImplemented)
+"""CPython 3.9 has no names for these, so ``listed`` finds them here."""
 _class_dict = vars(type)["__dict__"].__get__
 
 
