@@ -74,7 +74,8 @@ def main():
         print(f"[{title}: {prompt.size / (first - start):.0f} tokens/s in the prompt{decoding}]\n")
 
     answer("eager")
-    model = sot_core.symbolic_translate(model, freeze=True, weights=options.weights)
+    # Without `wait`, a first run would time the replay that answers until the code is compiled.
+    model = sot_core.symbolic_translate(model, wait=True, freeze=True, weights=options.weights)
     for _ in range(2):
         generate(4)
     answer(f"SOT, {options.weights or 'float32'}")
