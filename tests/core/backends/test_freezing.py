@@ -46,7 +46,7 @@ def test_two_models_share_a_translation_but_no_weights_and_free_their_own():
     assert (sot_core.stats().translations, len(frozen._shared)) == (1, 2 * copies) and copies
     del first
     gc.collect()
-    assert len(frozen._shared) == copies
+    assert len(frozen._shared) == copies and error(freeze(second), second) < 1e-4
 
 
 def test_the_graphs_of_one_model_share_its_copies():

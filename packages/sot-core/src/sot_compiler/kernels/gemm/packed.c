@@ -54,6 +54,9 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
         for (; at < end - 3; at += 4, b += words_in(4) * GROUP) {
             __asm__("" : "+r"(at)); /* Or the compiler steps a pointer for each row. */
             if (rows > 2) EACH_VECTOR if (j * VF % GROUP == 0) fetch_next(&ahead);
+            if (rows <= 2) EACH_VECTOR if (j * VF % GROUP == 0)
+                SOT_UNROLL for (int word = 0; word < words_in(4); word++)
+                    fetch_ahead(b + WORD_OFFSET(j, words) + word * GROUP);
             STEP(0);
             STEP(1);
             STEP(2);

@@ -78,6 +78,8 @@ SOT_INLINE void multiply_tile(const sot_product *p, fetcher *fetching, int64_t t
             SOT_UNROLL for (int field = 0; field < FIELDS; field++) {
                 const int64_t place = (word - 1) * FIELDS + field;
                 if (rows == 1) {
+                    if (!field) EACH_VECTOR if (j * VF % GROUP == 0)
+                        fetch_ahead(b + WORD_OFFSET(j, words) + word * GROUP);
                     const vi pair = vi_splat(a[0][block].pairs[place]);
                     EACH_VECTOR sums[0][j] = vi_dot_pairs(sums[0][j], pair, CODES, extended);
                     continue;

@@ -36,6 +36,9 @@ SOT_INLINE void fetch_next(fetcher *f) {
     f->next += f->step;
 }
 
+/* A tile that streams asks for each line a little before the processor would. */
+SOT_INLINE void fetch_ahead(const int32_t *words) { __builtin_prefetch(words + 16 * GROUP); }
+
 /* The columns from a tile's first to its vector j, if its groups are `spread` columns apart. */
 #define OFFSET(j) ((j) * VF / GROUP * spread + (j) * VF % GROUP)
 /* The same in words, given those of a group. */

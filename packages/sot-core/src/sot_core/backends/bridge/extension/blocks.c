@@ -1,11 +1,12 @@
-/* The arena of a call, and the blocks that carry values from a forward pass to its backward pass.
+/* The arena of a call, the blocks that carry values to a backward pass, and frozen constants.
  *
- * Both are reused, because the kernel would otherwise clear each of their pages on every step.
+ * The first two are reused, because the kernel would otherwise clear their pages on every step.
  */
 #include "extension.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20, SMALLEST_SPARE = 64 << 10, MOST_SPARES = 256 };
 
@@ -16,14 +17,39 @@ static int spare_count;
 enum { PATIENCE = 256, WORTH_FREEING = 8 << 20 };
 static int scratch_idle, blocks_idle;
 
+static void prefer_huge_pages(char *data, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    if (bytes >= HUGE_PAGE) madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+}
+
 static Memory allocate(int64_t bytes) {
     Memory memory = {NULL, bytes ? bytes : 1};
     if (posix_memalign((void **)&memory.data, bytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE, memory.bytes))
         return (Memory){NULL, 0};
-#ifdef MADV_HUGEPAGE
-    if (bytes >= HUGE_PAGE) madvise(memory.data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-#endif
+    prefer_huge_pages(memory.data, bytes);
     return memory;
+}
+
+/* Each call reads all frozen weights, which is quicker from huge pages. Most are smaller than one,
+ * so they are cut side by side from a larger mapping. Each is still unmapped by itself. */
+enum { SMALLEST_CUT = 64 << 10, MAPPING = 64 << 20 };
+
+static Memory cut_lasting(int64_t bytes) {
+    static Memory rest;
+    if (bytes < SMALLEST_CUT) return allocate(bytes);
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    bytes = (bytes + page - 1) / page * page;
+    if (rest.bytes < bytes) {
+        char *fresh = mmap(NULL, bytes + MAPPING, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (fresh == MAP_FAILED) return (Memory){NULL, 0};
+        if (rest.bytes) munmap(rest.data, rest.bytes);
+        rest = (Memory){fresh, bytes + MAPPING};
+        prefer_huge_pages(rest.data, rest.bytes);
+    }
+    const Memory cut = {rest.data, bytes};
+    rest.data += bytes, rest.bytes -= bytes;
+    return cut;
 }
 
 static void free_spare_blocks(void) {
@@ -86,14 +112,17 @@ PyObject *block_new(int64_t bytes, bool is_recycled) {
     Block *block = PyObject_New(Block, &BlockType);
     if (!block) return NULL;
     block->is_recycled = is_recycled;
-    if ((block->memory = is_recycled ? take_block(bytes) : allocate(bytes)).data) return (PyObject *)block;
+    if ((block->memory = is_recycled ? take_block(bytes) : cut_lasting(bytes)).data) return (PyObject *)block;
     Py_DECREF(block);
     return PyErr_NoMemory();
 }
 
 static void block_dealloc(PyObject *self) {
     Memory memory = ((Block *)self)->memory;
-    if (((Block *)self)->is_recycled && memory.bytes >= SMALLEST_SPARE && spare_count < MOST_SPARES)
+    const bool is_recycled = ((Block *)self)->is_recycled;
+    if (!is_recycled && memory.bytes >= SMALLEST_CUT)
+        munmap(memory.data, memory.bytes);
+    else if (is_recycled && memory.bytes >= SMALLEST_SPARE && spare_count < MOST_SPARES)
         spare_blocks[spare_count++] = memory;
     else
         free(memory.data);
