@@ -93,7 +93,7 @@ def startup(table: Any) -> Result:
     starts = ("cold", "warm", "no compiler")
     heads = [f"{what}, {start}" for what in ("Slowest", "All") for start in starts]
     rows = [
-        [name, *(f"{row[start][what]:.2f}" for what in ("worst", "all") for start in starts)]
+        [name, *(f"{max(row[at][what], 0):.2f}" for what in ("worst", "all") for at in starts)]
         for name, row in table.items()
     ]
     ratios = {name: 1 / row["warm"]["all"] for name, row in table.items()}
