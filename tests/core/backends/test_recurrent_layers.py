@@ -1,5 +1,7 @@
 """Recurrent layers compile once for every length, and their steps can be profiled."""
 
+import copy
+
 import numpy as np
 import paddle
 import pytest
@@ -41,6 +43,13 @@ def test_one_translation_serves_all_lengths_forward_and_backward(kind, direction
     stats = sot_core.stats()
     assert (stats.translations, stats.demotions, stats.breaks) == (1, 0, 0)
     assert stats.native_ops >= stats.ops - 2
+
+
+def test_a_copied_layer_is_translated():
+    layer, x = copy.deepcopy(nn.SimpleRNN(5, 20)), paddle.randn([3, 4, 5])
+    found, _ = sot_core.symbolic_translate(layer, backend="replay")(x)
+    np.testing.assert_array_equal(found.numpy(), layer(x)[0].numpy())
+    assert sot_core.stats().graphs and not sot_core.stats().fallbacks
 
 
 @once

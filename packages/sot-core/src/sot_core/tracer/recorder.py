@@ -129,7 +129,7 @@ class Recorder:
         is_weight = source in self.buffers or isinstance(real, paddle.base.framework.EagerParamBase)
         first_guard = len(t.guards)
         shape = self._open_shape(real.shape, source, is_weight)
-        place = devices.place_name(real.place)
+        place = devices.place_of(real)
         if not real._is_initialized() and 0 not in shape:
             t.guards.append(holds("not {}._is_initialized()", source))
             place = devices.UNSET
