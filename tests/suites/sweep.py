@@ -139,6 +139,7 @@ def observe(run, function, args, kwargs, trained):
     tensors = [each for each in flatten(run(function, args, kwargs)) if paddle.is_tensor(each)]
     seen = [*tensors, paddle.rand([1])]
     roots = [each for each in tensors if not each.stop_gradient and each.is_floating_point()]
+    roots.reverse()  # Paddle 3.0 wants sources before what is made of them: docs/differences.md.
     state = [*function.state_dict().values()] if isinstance(function, paddle.nn.Layer) else []
     if trained and roots:
         seeds = [np.random.default_rng(0).uniform(1, 2, each.shape) for each in roots]

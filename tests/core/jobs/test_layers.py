@@ -42,7 +42,7 @@ def model(request):
 
 
 def pickled(value):
-    if isinstance(value, nn.Layer) and value.parameters() and paddle.__version__ < "3.1":
+    if isinstance(value, nn.Layer) and value.parameters() and paddle.__version__ < "3.3":
         pytest.skip("this Paddle cannot pickle a parameter")
     return pickle.loads(pickle.dumps(value))
 
