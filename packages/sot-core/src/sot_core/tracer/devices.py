@@ -46,13 +46,6 @@ def place_name(place: Any) -> str:
     return str(place)[len("Place(") : -1]
 
 
-def place_of(tensor: Any) -> str:
-    try:
-        return place_name(tensor.place)
-    except RuntimeError:  # Paddle 3.0 has none for a copy of a tensor without storage.
-        return UNSET
-
-
 def place_called(name: str) -> Any:
     """The object that a tensor on that device has as its ``place``."""
     return paddle.to_tensor(0, place=name).place

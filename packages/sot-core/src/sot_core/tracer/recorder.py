@@ -17,6 +17,7 @@ from sot_core.ops import Unlowerable
 from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.shapes import infer
 from sot_core.ops.shapes.contents import as_tensor
+from sot_core.ops.shapes.probe import place_of
 from sot_core.ops.training import infer_update
 from sot_core.reasons import (
     BreakGraphInlineCallBreak,
@@ -129,7 +130,7 @@ class Recorder:
         is_weight = source in self.buffers or isinstance(real, paddle.base.framework.EagerParamBase)
         first_guard = len(t.guards)
         shape = self._open_shape(real.shape, source, is_weight)
-        place = devices.place_of(real)
+        place = place_of(real)
         if not real._is_initialized() and 0 not in shape:
             t.guards.append(holds("not {}._is_initialized()", source))
             place = devices.UNSET

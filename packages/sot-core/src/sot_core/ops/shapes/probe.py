@@ -168,13 +168,17 @@ def _fingerprint(tensor: Any) -> tuple[Any, ...]:
     return tensor.inplace_version, _meta_of(tensor), contents
 
 
-def _meta_of(tensor: Any) -> Meta:
+def place_of(tensor: Any) -> str:
     try:
-        place = re.sub(r"Place\((.*)\)", r"\1", str(tensor.place))
-    except RuntimeError as error:
+        return re.sub(r"Place\((.*)\)", r"\1", str(tensor.place))
+    except RuntimeError as error:  # Paddle 3.0 may have none for a tensor without storage.
         if is_from_signal(error) or tensor._is_initialized():
             raise
-        place = "unset"
+        return "unset"
+
+
+def _meta_of(tensor: Any) -> Meta:
+    place = place_of(tensor)
     place = "unset" if place.startswith("undefined") else place
     return Meta(tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stop_gradient, place)
 
