@@ -13,3 +13,5 @@ class Options(NamedTuple):
     """Whether to avoid algorithms, such as Winograd's, that spread one term's error to others."""
     weights: str | None = None
     """How frozen weights are stored, if not as they are."""
+    precision: str | None = None
+    """To what products may round their operands."""

@@ -30,6 +30,7 @@ def symbolic_translate(
     *,
     freeze: bool = ...,
     weights: str | None = ...,
+    precision: str | None = ...,
     exact: bool = ...,
 ) -> F: ...
 
@@ -43,6 +44,7 @@ def symbolic_translate(
     wait: bool = ...,
     freeze: bool = ...,
     weights: str | None = ...,
+    precision: str | None = ...,
     exact: bool = ...,
 ) -> Callable[[F], F]: ...
 
@@ -56,6 +58,7 @@ def symbolic_translate(
     *,
     freeze: bool = False,
     weights: str | None = None,
+    precision: str | None = None,
     exact: bool = False,
 ) -> Any:
     """A function, method or Layer that behaves as ``fn`` does, and runs as compiled graphs.
@@ -71,11 +74,14 @@ def symbolic_translate(
         freeze: A promise that parameters and buffers stay as they are until ``refresh``, so that
             calls which need no gradient may use copies that are packed and folded once.
         weights: How frozen weights are stored: "bfloat16", "int8" or "int4". It implies ``wait``.
+        precision: "bfloat16" or "int8", to which products and convolutions may round their
+            operands. It implies ``wait``, and "int8" needs ``freeze``.
         exact: Whether to avoid algorithms, such as Winograd's, whose error at an output can come
             from terms that this output does not depend on.
     """
-    backend = backends.resolve(backend)
-    options = Options(backend, full_graph, dynamic, wait, freeze, weights, exact).validated()
+    options = Options(
+        backends.resolve(backend), full_graph, dynamic, wait, freeze, weights, exact, precision
+    ).validated()
     if fn is ...:
         return functools.partial(symbolic_translate, **options._asdict())
     if isinstance(fn, (staticmethod, classmethod)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 WEIGHT_FORMATS = ("bfloat16", "int8", "int4")
+PRECISIONS = ("bfloat16", "int8")
 
 
 class Options(NamedTuple):
@@ -16,6 +17,7 @@ class Options(NamedTuple):
     freeze: bool = False
     weights: str | None = None
     exact: bool = False
+    precision: str | None = None
 
     def validated(self) -> Options:
         """The options with all that they imply. A wrong one raises ``ValueError``."""
@@ -23,10 +25,13 @@ class Options(NamedTuple):
             _check_choice(name, getattr(self, name), (True, False))
         _check_choice("dynamic", self.dynamic, (None, True, False))
         _check_choice("weights", self.weights, (None, *WEIGHT_FORMATS))
-        if self.weights is None:
-            return self
-        if not self.freeze:
+        _check_choice("precision", self.precision, (None, *PRECISIONS))
+        if self.weights and not self.freeze:
             raise ValueError(f"weights={self.weights!r} needs freeze=True")
+        if self.precision == "int8" and not self.freeze:
+            raise ValueError("precision='int8' needs freeze=True")
+        if not (self.weights or self.precision):
+            return self
         # Replaying meanwhile would make results switch from one precision to another.
         return self._replace(wait=True)
 

@@ -40,6 +40,7 @@ def install(
     wait: bool = False,
     freeze: bool = False,
     weights: str | None = None,
+    precision: str | None = None,
     exact: bool = False,
     everything: bool = False,
 ) -> None:
@@ -51,7 +52,9 @@ def install(
     """
     if type(everything) is not bool:
         raise ValueError(f"everything must be one of True, False, not {everything!r}")
-    options = Options(backends.resolve(backend), False, dynamic, wait, freeze, weights, exact)
+    options = Options(
+        backends.resolve(backend), False, dynamic, wait, freeze, weights, exact, precision
+    )
     translate = symbolic_translate(**options._asdict())
     redirect(translate)
     if everything:

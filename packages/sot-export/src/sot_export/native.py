@@ -29,6 +29,7 @@ def save_native(
     *,
     dynamic_axes: Mapping[int, Sequence[int]] | None = None,
     weights: str | None = None,
+    precision: str | None = None,
     targets: Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -40,6 +41,7 @@ def save_native(
         directory: The bundle's folder, which must be new or empty.
         dynamic_axes: For an argument's index, the axes whose size is free.
         weights: "bfloat16", "int8" or "int4", to store large weights in that format.
+        precision: "bfloat16" or "int8", to which products may round their operands.
         targets: Processor levels of one architecture, such as ``["aarch64"]``. The best one is
             chosen when the bundle is loaded. On x86-64, the default is x86-64-v3 and x86-64-v4.
         overwrite: Whether a bundle in that folder is replaced.
@@ -60,7 +62,9 @@ def save_native(
         (staged := scratch / "bundle").mkdir()
         try:
             bundled = [_bundled(call, names, free) for call, free in variants]
-            run = write_bundle(bundled, staged, weights=weights, targets=targets)
+            run = write_bundle(
+                bundled, staged, weights=weights, precision=precision, targets=targets
+            )
         except BundleError as error:
             problem = f"it cannot be saved as a bundle: {error}"
             raise (
@@ -72,7 +76,7 @@ def save_native(
             lambda tensors: [*run(*map(as_array, tensors))],
             "the bundle",
             is_exact=False,
-            compares_values=not weights,
+            compares_values=not (weights or precision),
         )
         if is_replaced:
             # Whatever else the folder holds is the user's.

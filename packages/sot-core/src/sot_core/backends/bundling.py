@@ -52,6 +52,7 @@ def write_bundle(
     folder: Path,
     *,
     weights: str | None = None,
+    precision: str | None = None,
     targets: Sequence[str] | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
     """Fills the folder, and gives a function that runs the same executables on this machine.
@@ -59,10 +60,12 @@ def write_bundle(
     The bundle has code for each call, and uses the first that fits its inputs. That code has been
     compared with the graph's replay. Raises ``BundleError`` if a graph cannot be compiled whole.
     """
-    options.Options(freeze=True, weights=weights).validated()
+    options.Options(freeze=True, weights=weights, precision=precision).validated()
     levels, store = _levels(targets), _Weights()
     try:
-        parts = [_Part(call, weights, store) for call in calls]
+        parts = [
+            _Part(call, Options(weights=weights, precision=precision), store) for call in calls
+        ]
         variants = [part.variant for part in parts]
         bundle = bundles.Bundle(parts[0].inputs, parts[0].outputs, variants, store.arrays)
         bundles.write(bundle, folder, levels)
@@ -111,7 +114,7 @@ class _Weights:
 class _Part:
     """The variant for one call."""
 
-    def __init__(self, call: BundledCall, weights: str | None, store: _Weights) -> None:
+    def __init__(self, call: BundledCall, how: Options, store: _Weights) -> None:
         self._call = call
         symbols = _symbols_of(call)
         shapes = _shapes_of(call, symbols)
@@ -125,7 +128,7 @@ class _Part:
         inputs = *arguments.values(), *whole.constants
         function = ir.Function(inputs, tuple(outputs), checks=tuple(whole.checks))
         conditions = [*call.graph.assumptions, *assumed.values()]
-        request = Request(function, symbols, (), conditions, Options(weights=weights))
+        request = Request(function, symbols, (), conditions, how)
         executable = compile_function(request)
         if extra := executable.parameters[len(symbols) :]:
             raise BundleError(f"a bundle cannot compute {extra[0].text} from its sizes")

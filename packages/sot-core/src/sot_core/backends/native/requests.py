@@ -55,5 +55,5 @@ def request_for(
         symbols,
         [place for place, value in enumerate(run.outputs) if value in run.differentiable],
         [each for each in assumed if all(symbol.name in names for symbol in symbols_in(each))],
-        compiler.Options(quirks.conventions(), options.exact, options.weights),
+        compiler.Options(quirks.conventions(), options.exact, options.weights, options.precision),
     )
