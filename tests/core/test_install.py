@@ -168,7 +168,13 @@ def test_a_program_cannot_tell_the_launcher_from_python(target, ending, status, 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [([], "a script or module is needed"), (["no.py"], "cannot open 'no.py'"), (["-x"], "-x")],
+    [
+        ([], "a script or module is needed"),
+        (["no.py"], "cannot open 'no.py'"),
+        (["-x"], "-x"),
+        (["--all", "--precision=int4", "no.py"], "bfloat16, int8, not 'int4'"),
+        (["--weights", "int8", "no.py"], "need --freeze"),
+    ],
 )
 def test_the_launcher_names_what_is_wrong(arguments, cause, tmp_path):
     status, _, message = python("-m", "sot_core", *arguments, cwd=tmp_path)
@@ -325,3 +331,25 @@ def test_the_launcher_reaches_the_script_and_the_processes_that_it_spawns(run_sc
     """
     done = run_script(source, "-m", "sot_core")
     assert done.stdout.splitlines() == ["2", "3.0 1 False", "3.0 1 False"], done.stderr
+
+
+def test_a_spawned_process_starts_without_paddle_and_returns_the_scripts_own_objects(run_script):
+    source = """
+        import multiprocessing, sys
+
+        class Answer:
+            has_paddle = None
+
+        def work(queue):
+            answer = Answer()
+            answer.has_paddle = "paddle" in sys.modules
+            queue.put(answer)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            queue = context.Queue()
+            context.Process(target=work, args=(queue,)).start()
+            print(queue.get(timeout=60).has_paddle)
+    """
+    done = run_script(source, "-m", "sot_core", "--all")
+    assert done.stdout == "False\n", done.stderr

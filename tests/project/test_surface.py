@@ -22,9 +22,8 @@ pytestmark = pytest.mark.once
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = "sot_guards sot_core sot_core.events sot_core.reasons sot_export sot_psdb"
-LAYERS = """settings options reasons errors signals collector events plugins launching bytecode sir
-    ops saved backends tracer runtime api extension everything paddle_sot paddle_jit __init__
-    __main__"""
+LAYERS = """settings options reasons errors signals collector events plugins bytecode sir
+    ops saved backends tracer runtime api extension launcher __init__ __main__"""
 # The frame hook imports nothing.
 ANYONE_MAY_USE = ("sot_core.runtime._hook",)
 NEEDS = {

@@ -1,6 +1,6 @@
 """A JIT for PaddlePaddle: ``model = symbolic_translate(model)``."""
 
-from sot_core.launching import is_launching as _is_launching
+from sot_core.launcher.imports import is_launching as _is_launching
 
 # A program that `python -m sot_core` runs must be the first to import Paddle.
 if not _is_launching():
@@ -19,7 +19,7 @@ if not _is_launching():
         translate_afresh,
         translates,
     )
-    from sot_core.paddle_jit import install
+    from sot_core.launcher.paddle_jit import install
     from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
     from sot_core.sir.graph import Graph, Meta, Statement, Value, leaves, map_leaves
 

@@ -15,9 +15,9 @@ from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStat
 
 from sot_core import backends
 from sot_core.api import symbolic_translate
-from sot_core.everything import translate_everything
+from sot_core.launcher.everything import translate_everything
+from sot_core.launcher.paddle_sot import redirect
 from sot_core.options import Options
-from sot_core.paddle_sot import redirect
 from sot_core.runtime.continuations import shared_context
 from sot_core.tracer.registry import stands_for
 
@@ -55,6 +55,12 @@ def install(
     options = Options(
         backends.resolve(backend), False, dynamic, wait, freeze, weights, exact, precision
     )
+    if everything and not freeze:
+        # What needs frozen weights is then meant for predictors alone.
+        options._replace(freeze=True).validated()
+        options = options._replace(weights=None)
+        if precision == "int8":
+            options = options._replace(precision=None)
     translate = symbolic_translate(**options._asdict())
     redirect(translate)
     if everything:

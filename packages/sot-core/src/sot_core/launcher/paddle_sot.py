@@ -6,14 +6,14 @@ A program may have imported them before ``install()``, so each function is redir
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 from sot_core.extension import disable
-from sot_core.launching import after_import
+from sot_core.launcher.imports import after_import
+from sot_core.plugins import entry_point
 from sot_core.tracer.registry import handles
 
 _DEBUGGER = """assert_true breakgraph breakpoint check_no_breakgraph check_no_fallback fallback
@@ -33,11 +33,11 @@ def redirect(translate: Callable[..., Any]) -> None:
 def _redirect_package(package: types.ModuleType) -> None:
     _forward(package, "symbolic_translate", _symbolic_translate)
     try:
-        debugger = vars(importlib.import_module("sot_psdb"))
+        debugger = entry_point("sot_core.debuggers", "psdb")
     except ImportError:
-        debugger = dict.fromkeys(_DEBUGGER.split(), _lacks_debugger)
+        debugger = None
     for name in _DEBUGGER.split():
-        _forward(package.psdb, name, debugger[name])
+        _forward(package.psdb, name, getattr(debugger, name, _lacks_debugger))
     # What `paddle.jit.marker.force_dynamic` calls, and has filled so far.
     marked = package.utils.paddle_api_config
     _forward(marked, "add_break_graph_function", disable)

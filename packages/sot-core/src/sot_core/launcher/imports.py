@@ -8,14 +8,19 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+STARTING_CHILD = "__sot_child__"
+"""The name of the namespace in which a spawned process imports the launcher."""
+
 
 def is_launching() -> bool:
-    """Whether ``python -m sot_core`` is importing the package only to get at ``__main__``."""
-    return sys.argv[:1] == ["-m"] and any(
-        frame.f_globals.get("__name__") == "runpy"
-        and frame.f_locals.get("mod_name") == "sot_core.__main__"
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    """Whether the package is being imported only to get at the launcher."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__")
+        if module == STARTING_CHILD:
+            return "paddle" not in sys.modules
+        if module == "runpy" and frame.f_locals.get("mod_name") == "sot_core.__main__":
+            return sys.argv[:1] == ["-m"]
+    return False
 
 
 def after_import(name: str, action: Callable[[types.ModuleType], Any]) -> None:
@@ -47,7 +52,8 @@ class _Watcher:
         def execute_and_act(module: types.ModuleType) -> None:
             execute(module)
             # One loader may serve many modules, as a zip file's does.
-            if module.__name__ == name:
+            if module.__name__ == name and self in sys.meta_path:
+                sys.meta_path.remove(self)
                 self._action(module)
 
         spec.loader.exec_module = execute_and_act
