@@ -24,6 +24,8 @@ PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = "sot_guards sot_core sot_core.events sot_core.reasons sot_export sot_psdb"
 LAYERS = """settings options reasons errors signals collector events plugins bytecode sir
     ops saved backends tracer runtime api extension launcher __init__ __main__"""
+COMPILER_LAYERS = """ir options views kernels passes schedule codegen runtime toolchain compiler
+    worker builds arrays profiling bundles __init__"""
 # The frame hook imports nothing.
 ANYONE_MAY_USE = ("sot_core.runtime._hook",)
 NEEDS = {
@@ -99,12 +101,13 @@ def test_packages_import_only_the_public_names_of_what_they_need(package):
             assert not rest or rest.partition(".")[0] in public, (file, name)
 
 
-def test_layers_import_only_upward():
-    order = LAYERS.split()
+@pytest.mark.parametrize("package", ["sot_core"])
+def test_layers_import_only_upward(package):
+    order = (LAYERS if package == "sot_core" else COMPILER_LAYERS).split()
     wrong = [
         (str(file), name)
-        for file, name in imports("sot_core")
-        if name.startswith("sot_core.") and not name.startswith(ANYONE_MAY_USE)
+        for file, name in imports(package)
+        if name.startswith(f"{package}.") and not name.startswith(ANYONE_MAY_USE)
         if order.index(name.split(".")[1]) > order.index(Path(file.parts[0]).stem)
     ]
     assert wrong == []

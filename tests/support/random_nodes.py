@@ -6,9 +6,9 @@ import random
 import numpy as np
 
 from sot_compiler import ir
+from sot_compiler.arrays import ArrayRunner
 from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir.symbols import MIN_SIZE, Symbol, hint, same
-from sot_compiler.runtime.arrays import Runner
 
 SIZES = 1, 2, 3, 4, 5, 8, 16, 17, 32, 70
 
@@ -141,7 +141,7 @@ _STEPS = [getattr(RandomNodes, name) for name, weight in _WEIGHTS.items() for _ 
 
 def compiled(function, symbols=(), **request):
     """A function of NumPy arrays, and of the symbols' values by name."""
-    return Runner(compile_function(Request(function, symbols, **request)))
+    return ArrayRunner(compile_function(Request(function, symbols, **request)))
 
 
 def random_array(shape, dtype, seed):

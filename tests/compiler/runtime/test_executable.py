@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from sot_compiler import ir
+from sot_compiler.arrays import ArrayRunner, Declined
 from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir.symbols import Symbol, apply, evaluate, recording
-from sot_compiler.runtime.arrays import Declined, Runner
 from sot_compiler.runtime.executable import Executable
 from sot_compiler.schedule import memory
 from sot_compiler.schedule.procedures import schedule
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.once
 
 
 def runner(function, *symbols, **request):
-    return Runner(compile_function(Request(function, symbols, **request)))
+    return ArrayRunner(compile_function(Request(function, symbols, **request)))
 
 
 def test_a_saved_executable_runs_where_paddle_cannot_be_imported(tmp_path):
@@ -31,10 +31,10 @@ def test_a_saved_executable_runs_where_paddle_cannot_be_imported(tmp_path):
     source = """
 import pathlib, sys, numpy as np
 sys.modules.update(paddle=None, sot_core=None)
-from sot_compiler.runtime.arrays import Runner
+from sot_compiler.arrays import ArrayRunner
 from sot_compiler.runtime.executable import Executable
 x, weight = np.linspace(0, 1, 21, dtype="f").reshape(7, 3), np.ones([3, 2], "f")
-(found,) = Runner(Executable.from_bytes(pathlib.Path("saved").read_bytes()))(x, weight, rows=7)
+(found,) = ArrayRunner(Executable.from_bytes(pathlib.Path("saved").read_bytes()))(x, weight, rows=7)
 np.testing.assert_allclose(found, np.tanh(x @ weight) / 7, rtol=1e-5)
 """
     subprocess.run([sys.executable, "-c", source], cwd=tmp_path, check=True)
@@ -58,7 +58,7 @@ def test_the_executor_computes_numbers_as_python_does():
     outputs = tuple(ir.constant(number, "float64") for number in numbers)
     executable = compile_function(Request(ir.Function((), outputs), [n, r]))
     assert [each.text for each in executable.parameters] == ["n", "r", "abs(r)", "math.cos(r)"]
-    run = Runner(executable)
+    run = ArrayRunner(executable)
     for values in ({"n": 5, "r": 0.5}, {"n": -3, "r": -2.5}, {"n": 4, "r": 0.25}):
         assert run(**values) == [evaluate(number, values) for number in numbers]
     for values in ({"n": 0, "r": 1.0}, {"n": 2**40, "r": 1.0}):

@@ -5,10 +5,10 @@ import primitive_oracle
 import pytest
 from random_nodes import RandomNodes, random_array
 
+from sot_compiler.arrays import ArrayRunner
 from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir import Function, symbols
 from sot_compiler.passes import autodiff
-from sot_compiler.runtime.arrays import Runner
 
 
 def compare(seed, trains):
@@ -20,7 +20,7 @@ def compare(seed, trains):
         seeded, read, reached = executable.gradient or ((), (), ())
         slopes, _ = autodiff.derivative(function, seeded, reached, autodiff.Conventions())
     assert bool(reached) == trains
-    runner = Runner(executable)
+    runner = ArrayRunner(executable)
 
     for values in ({"s0": 19}, {"s0": 2}, {"s0": 33}):
         if not all(eval(text, values.copy()) for text in (*assumed, *executable.assumptions)):

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sot_compiler.passes.autodiff import Conventions
+
+class Conventions(NamedTuple):
+    """What a gradient is where calculus gives none. Paddle's releases differ in this."""
+
+    splits_ties: bool = True
+    """Otherwise the second operand of ``maximum`` or ``minimum`` gets the whole gradient."""
+    pow_has_slope_at_zero: bool = True
+    """Whether ``0 ** y`` has a gradient of 0 for ``y``, and ``x ** 0`` for ``x``, and not NaN."""
 
 
 class Options(NamedTuple):

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from sot_compiler import toolchain
 from sot_compiler.ir import Kind, Node, topological
 from sot_compiler.ir.symbols import Size, evaluate
-from sot_compiler.schedule.indexing import Buffer
 from sot_compiler.schedule.procedures import Procedure
+from sot_compiler.views import Buffer
 
 _Parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
 _PEAK = """

@@ -10,7 +10,7 @@ from sot_compiler.bundles.contents import Bundle, Variant
 from sot_compiler.bundles.weights import Placement
 from sot_compiler.ir.dtypes import TABLE
 from sot_compiler.kernels.routines import THREADS, Routine
-from sot_compiler.runtime.arrays import executor_source
+from sot_compiler.runtime.executable import executor_source
 from sot_compiler.toolchain import processes, targets
 from sot_compiler.toolchain.builder import builder_for
 from sot_compiler.toolchain.compiler import COMPILE_SECONDS

@@ -10,9 +10,9 @@ from sot_compiler.codegen import expressions
 from sot_compiler.ir import FLOATS, PRIMITIVES
 from sot_compiler.ir.dtypes import item_bytes
 from sot_compiler.ir.symbols import Expr, Size, divides, hint, product, same, surely
-from sot_compiler.schedule.indexing import Index
 from sot_compiler.schedule.loops import REDUCERS, SCANS, STORES, Instruction, Loop, cost
 from sot_compiler.schedule.steps import Call
+from sot_compiler.views import Index
 
 _WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
 _CHUNK = 64

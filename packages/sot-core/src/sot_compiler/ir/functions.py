@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,11 @@ class Function:
         outputs, results = len(self.outputs), len(self.outputs) + len(self.updates)
         updates = zip((target for target, _ in self.updates), roots[outputs:results])
         return Function(self.inputs, tuple(roots[:outputs]), tuple(updates), tuple(roots[results:]))
+
+    def with_measures(self) -> Function:
+        """With each node that sets a size among its checks, since no edge leads to one."""
+        measures = [node for node in topological(self.roots) if node.attrs.get("measures")]
+        return dataclasses.replace(self, checks=(*self.checks, *measures)) if measures else self
 
     def __call__(self, *arguments: Node) -> list[Node]:
         """The outputs, inlined."""

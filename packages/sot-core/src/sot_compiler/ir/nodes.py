@@ -34,6 +34,9 @@ class Kind(enum.Enum):
     MARK = "it is its first input, with another gradient"
 
 
+_INLINED = (Kind.SOURCE, Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVE)
+
+
 @dataclass(frozen=True)
 class Primitive:
     name: str
@@ -48,6 +51,10 @@ class Primitive:
     """For a reduction or a scan, the elementwise primitive that joins two terms."""
     expand: Callable[..., Sequence[Node]] | None = None
     """``expand(node, *node.inputs)`` gives the node's results in simpler primitives."""
+    has_effect: bool = False
+    """It may fail or set a size, so it is computed even if nothing uses its value."""
+    bodies: tuple[str, ...] = ()
+    """The attributes that hold functions which it runs."""
 
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -121,6 +128,16 @@ class Node:
     @property
     def primitive(self) -> Primitive:
         return PRIMITIVES[self.op]
+
+    @property
+    def is_always_stored(self) -> bool:
+        """Otherwise a loop that needs the node can compute it."""
+        return self.kind not in _INLINED or self.primitive.has_effect
+
+    @property
+    def bodies(self) -> dict[str, ir.Function]:
+        """The functions that it runs, by the names of their attributes."""
+        return {name: self.attrs[name] for name in self.primitive.bodies}
 
     @property
     def ndim(self) -> int:

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Optional, Protocol
+from typing import NamedTuple, Optional, Protocol, Union
 
 from sot_compiler.ir import Node, Shape
 from sot_compiler.ir.symbols import Number, same
 from sot_compiler.kernels.calls import Code, Epilogue, Operand
-from sot_compiler.schedule.indexing import CHANNELS_LAST, View
+from sot_compiler.views import CHANNELS_LAST, View
 
 Order = Optional[Sequence[int]]
 """The axes from the outermost in memory; row-major if ``None``."""
+
+
+Result = Union[tuple[Shape, Order], tuple[Shape, Order, str]]
+"""With a dtype, if that is not the node's."""
 
 
 class Layouts(Protocol):
@@ -77,7 +81,7 @@ class Kernel:
     """Optional inputs may be missing at the end."""
     order: Order = None
     """Of its result."""
-    results: Callable[[Node], Sequence[tuple[Shape, Order]]] | None = None
+    results: Callable[[Node], Sequence[Result]] | None = None
     """In place of ``order``, if it has several."""
     applies: Callable[[Node], bool] = lambda node: True
     pack: Callable[[Node], Sequence[Node]] | None = None

@@ -8,16 +8,19 @@ from typing import NamedTuple
 from sot_compiler import ir
 from sot_compiler.ir import Function, Kind, Node, topological, where
 from sot_compiler.ir.nodes import Rule
+from sot_compiler.options import Conventions
 from sot_compiler.passes.attention import fuse_attention
 
 
-class Conventions(NamedTuple):
-    """What a gradient is where calculus gives none. Paddle's releases differ in this."""
+class Gradient(NamedTuple):
+    """What a backward pass takes and gives, as places among the function's inputs and outputs."""
 
-    splits_ties: bool = True
-    """Otherwise the second operand of ``maximum`` or ``minimum`` gets the whole gradient."""
-    pow_has_slope_at_zero: bool = True
-    """Whether ``0 ** y`` has a gradient of 0 for ``y``, and ``x ** 0`` for ``x``, and not NaN."""
+    seeded: Sequence[int]
+    """The outputs whose gradients it takes."""
+    read: Sequence[int]
+    """The inputs that it reads where they are."""
+    reached: Sequence[int]
+    """The inputs whose gradients it gives."""
 
 
 class MissingGradient(Exception):

@@ -14,7 +14,6 @@ from sot_compiler import ir
 from sot_compiler.ir import Node, Users, beneath_views, rewrite
 from sot_compiler.ir.symbols import same
 from sot_compiler.passes.simplify import constant_value
-from sot_compiler.schedule.materialize import is_always_stored
 
 _PRODUCTS = ("matmul", "conv", "conv_input_grad")
 _STEPS = ("bias", "scale", "shift", "addend")
@@ -84,7 +83,7 @@ def _is_stored(node: Node, axis: int, users: Users) -> bool:
         value, column = source.inputs
         is_step = _per_column(column, axis) is not None and users.only(value) is source
         return is_step and _ends_in_product(value)
-    return is_always_stored(source) or source.op == "input" or len(users[source]) > 1
+    return source.is_always_stored or source.op == "input" or len(users[source]) > 1
 
 
 def _ends_in_product(node: Node) -> bool:

@@ -11,12 +11,12 @@ from sot_compiler.ir import Function, Node, rewrite, topological, verify
 from sot_compiler.options import Options
 from sot_compiler.passes import autodiff, rematerialize
 from sot_compiler.passes.attention import fuse_attention
+from sot_compiler.passes.autodiff import Gradient
 from sot_compiler.passes.epilogues import fold_epilogues
 from sot_compiler.passes.packing import narrow_weights, pack_weights, rounded_inputs
 from sot_compiler.passes.simplify import simplify
 from sot_compiler.passes.sums import merge_sums, transpose_products
 from sot_compiler.passes.winograd import allow_winograd
-from sot_compiler.runtime.executable import Gradient
 
 
 class Optimized(NamedTuple):
@@ -58,10 +58,10 @@ def optimize(function: Function, differentiable: Sequence[int], options: Options
 def _simplified(
     function: Function, options: Options, *, trains: bool, gradients: int = 0
 ) -> Function:
-    """Afterwards, its checks are the "checked" nodes of all but the gradients."""
-    function = _apply(simplify, function)
+    """Afterwards, its checks are the nodes with an effect, of all but the gradients."""
+    function = _apply(simplify, function.with_measures())
     own = dataclasses.replace(function, outputs=function.outputs[: -gradients or None])
-    checks = tuple(node for node in topological(own.roots) if node.op == "checked")
+    checks = tuple(node for node in topological(own.roots) if node.primitive.has_effect)
     function = dataclasses.replace(function, checks=checks)
     function = _apply(lambda roots: merge_sums(roots, trains=trains), function)
     function = function if options.exact else _apply(allow_winograd, function)
@@ -69,12 +69,11 @@ def _simplified(
 
 
 def _with_bodies_optimized(roots: Sequence[Node], options: Options) -> list[Node]:
-    scans = {
-        node: node.with_inputs(node.inputs, body=optimize(node.attrs["body"], (), options).forward)
-        for node in topological(roots)
-        if node.op == "scan"
-    }
-    return rewrite(roots, scans)
+    def optimized(node: Node) -> Node:
+        bodies = {name: optimize(body, (), options).forward for name, body in node.bodies.items()}
+        return node.with_inputs(node.inputs, **bodies)
+
+    return rewrite(roots, {node: optimized(node) for node in topological(roots) if node.bodies})
 
 
 def _for_kernels(function: Function, options: Options) -> Function:

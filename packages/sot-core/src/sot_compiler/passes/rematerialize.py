@@ -20,7 +20,6 @@ from sot_compiler.ir import (
 )
 from sot_compiler.ir.symbols import estimate
 from sot_compiler.passes.simplify import simplify
-from sot_compiler.schedule.materialize import is_always_stored
 
 _MOST_CYCLES, _CYCLES_OF_A_STORE, _CYCLES_OF_A_MOVE = 96, 12, 16
 _LARGE_OPERAND = 1 << 14
@@ -87,7 +86,7 @@ def _choose_saved(
     wanted = [node for node in (*forward, *late) if node in needed or node in operands]
     direct = {node for node in wanted if node.op == "input" and (node in read or node in draws)}
 
-    saved = dict.fromkeys(node for node in wanted if is_always_stored(node))
+    saved = dict.fromkeys(node for node in wanted if node.is_always_stored)
     recomputed: list[Node] = []
     for node in wanted:
         if node in saved or node in direct:
@@ -155,7 +154,7 @@ def _sources(node: Node, saved: Container[Node]) -> tuple[list[Node], int]:
         each = pending.pop()
         is_work = each.kind in (Kind.ELEMENTWISE, Kind.MOVE)
         is_small = is_work and 16 * estimate(each.shape) <= estimate(node.shape)
-        if each in saved or is_always_stored(each) or each.op == "input" or is_small:
+        if each in saved or each.is_always_stored or each.op == "input" or is_small:
             sources.append(each)
             continue
         if is_work:

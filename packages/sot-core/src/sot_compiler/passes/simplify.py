@@ -13,7 +13,7 @@ from sot_compiler import ir
 from sot_compiler.ir import FLOATS, Kind, Node, beneath_views, same_shape, topological
 from sot_compiler.ir.dtypes import arithmetic
 from sot_compiler.ir.symbols import Expr, estimate, same, surely
-from sot_compiler.schedule.inlining import SHORT_AXIS
+from sot_compiler.views import SHORT_AXIS
 
 Rule = Callable[[Node], "Node | None"]
 

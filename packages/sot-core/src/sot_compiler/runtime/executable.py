@@ -6,9 +6,11 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sot_compiler.kernels.routines import Routine
+from sot_compiler.passes.autodiff import Gradient
 from sot_compiler.runtime.formulas import Parameter
 
 FORMAT = 1
@@ -27,17 +29,6 @@ class Step(NamedTuple):
         """Its symbol, which profilers show."""
         words = "_".join(self.title.split()[:6])
         return f"sot_{words}_{hashlib.sha256(self.code.encode()).hexdigest()[:16]}"
-
-
-class Gradient(NamedTuple):
-    """What a backward pass takes and gives, as places among the function's inputs and outputs."""
-
-    seeded: Sequence[int]
-    """The outputs whose gradients it takes."""
-    read: Sequence[int]
-    """The inputs that it reads where they are."""
-    reached: Sequence[int]
-    """The inputs whose gradients it gives."""
 
 
 class Constant(NamedTuple):
@@ -95,3 +86,10 @@ def routine_to_json(routine: Routine) -> list[Any]:
 def routine_from_json(fields: Sequence[Any]) -> Routine:
     file, variants, needs = fields
     return Routine(file, tuple(variants), tuple(map(routine_from_json, needs)))
+
+
+def executor_source() -> str:
+    header, body = (
+        Path(__file__).with_name(name).read_text("utf-8") for name in ("executable.h", "executor.c")
+    )
+    return body.replace('#include "executable.h"', header)

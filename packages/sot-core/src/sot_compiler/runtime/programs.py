@@ -13,9 +13,9 @@ from sot_compiler.ir.symbols import Expr
 from sot_compiler.runtime.executable import FORMAT
 from sot_compiler.runtime.formulas import Parameter, Registers
 from sot_compiler.schedule import memory
-from sot_compiler.schedule.indexing import Buffer, View
 from sot_compiler.schedule.procedures import Procedure
 from sot_compiler.schedule.steps import Call
+from sot_compiler.views import Buffer, View
 
 _HEADER_WORDS, _BLOCK, _MAX_RANK = 11, -1, 16
 _STEP_COUNT = 6

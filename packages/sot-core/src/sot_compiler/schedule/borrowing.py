@@ -14,8 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sot_compiler.ir.symbols import product, same
 from sot_compiler.schedule.fuse import Step
-from sot_compiler.schedule.indexing import Buffer, Index
 from sot_compiler.schedule.loops import SMALL_LOOP, Instruction, Loop
+from sot_compiler.views import Buffer, Index
 
 
 def borrow_cleared(steps: Sequence[Step], targets: Mapping[Buffer, Buffer]) -> list[Step]:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Union
 
 from sot_compiler.ir.symbols import Size, divides, estimate, hint, product, same
-from sot_compiler.schedule.indexing import Buffer, may_be_large
 from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Loop, cost
 from sot_compiler.schedule.reductions import block_of, in_blocks
 from sot_compiler.schedule.steps import Call
+from sot_compiler.views import Buffer, may_be_large
 
 Step = Union[Loop, Call]
 

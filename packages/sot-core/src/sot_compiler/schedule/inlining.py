@@ -13,11 +13,9 @@ from typing import NamedTuple, Protocol
 
 from sot_compiler.ir import ELEMENTWISE, Node, Shape
 from sot_compiler.ir.symbols import Size, divides, estimate, hint, same, surely
-from sot_compiler.schedule.indexing import Index, View, dense_strides, flatten
 from sot_compiler.schedule.loops import Instruction, Loop
+from sot_compiler.views import SHORT_AXIS, Index, View, dense_strides, flatten
 
-SHORT_AXIS = 4
-"""An innermost loop up to this long is unrolled, so that the next one can be vectorised."""
 _MOST_REGIONS = 24
 
 

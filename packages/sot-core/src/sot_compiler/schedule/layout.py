@@ -17,15 +17,16 @@ from sot_compiler.ir import (
     topological,
 )
 from sot_compiler.ir.symbols import estimate, hint, same
-from sot_compiler.kernels.choice import emit, has_kernel, images
+from sot_compiler.kernels.choice import has_kernel, images
 from sot_compiler.kernels.copy import copy
 from sot_compiler.schedule.fuse import Step, fuse
-from sot_compiler.schedule.indexing import CHANNELS_LAST, Index, View, dense_strides
 from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
+from sot_compiler.schedule.kernel_calls import emit
 from sot_compiler.schedule.loops import Instruction, Loop
-from sot_compiler.schedule.materialize import is_always_stored, materialized, merges_axes
+from sot_compiler.schedule.materialize import materialized, merges_axes
 from sot_compiler.schedule.scans import emit_scan
 from sot_compiler.schedule.steps import Call
+from sot_compiler.views import CHANNELS_LAST, Index, View, dense_strides
 
 _FEWEST_CHANNELS = 8
 _LARGE_COPY, _TRANSPOSED_TILE = 1024, 16
@@ -300,5 +301,5 @@ def _by_depth(roots: Sequence[Node], given: Mapping[Node, View]) -> list[Node]:
     depths: dict[Node, int] = {}
     for node in topological(roots, given):
         deepest = max((depths.get(each, 0) for each in node.inputs), default=0)
-        depths[node] = deepest + is_always_stored(node)
+        depths[node] = deepest + node.is_always_stored
     return topological(sorted(roots, key=lambda root: depths.get(root, 0)), given)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Optional
 
 from sot_compiler.ir import PRIMITIVES, Kind
 from sot_compiler.ir.symbols import Size, estimate, hint, same
-from sot_compiler.schedule.indexing import Buffer, Index
+from sot_compiler.views import Buffer, Index
 
 REDUCERS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.REDUCTION)
 SCANS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.SCAN)

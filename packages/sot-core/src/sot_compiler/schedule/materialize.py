@@ -8,17 +8,12 @@ from typing import NamedTuple
 
 from sot_compiler.ir import Kind, Node, beneath_views
 from sot_compiler.ir.symbols import estimate, same
-from sot_compiler.schedule.indexing import may_be_large
+from sot_compiler.views import may_be_large
 
 _CHEAP_TO_REPEAT, _LONGEST_EXPRESSION = 5, 40
 _MOST_INLINED_PARTS = 4
 _MANY_TIMES = 8
 _MOST_TEMPORARIES = 3
-_INLINED = (Kind.SOURCE, Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVE)
-
-
-def is_always_stored(node: Node) -> bool:
-    return node.kind not in _INLINED or node.op == "checked"
 
 
 def merges_axes(node: Node) -> bool:
@@ -32,7 +27,7 @@ def merges_axes(node: Node) -> bool:
 
 def materialized(nodes: Sequence[Node], required: set[Node]) -> set[Node]:
     """The nodes that cannot be inlined, and those that would be computed too often if they were."""
-    stored = {node for node in nodes if node in required or is_always_stored(node)}
+    stored = {node for node in nodes if node in required or node.is_always_stored}
     operands, repeats = _demand(nodes, stored)
     inlined: dict[Node, _Expression] = {}
     for node in nodes:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from sot_compiler.ir.symbols import Size, hint
-from sot_compiler.schedule.indexing import Buffer
 from sot_compiler.schedule.steps import Call
+from sot_compiler.views import Buffer
 
 _ALIGNMENT = 64
 _IN_THE_ARENA = ("scratch", "pending")

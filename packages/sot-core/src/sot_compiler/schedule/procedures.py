@@ -10,10 +10,10 @@ from sot_compiler.codegen.writer import generate
 from sot_compiler.ir import Function, Node
 from sot_compiler.schedule.borrowing import borrow_cleared
 from sot_compiler.schedule.fuse import fuse
-from sot_compiler.schedule.indexing import Buffer, View
 from sot_compiler.schedule.layout import Schedule
 from sot_compiler.schedule.steps import Call
 from sot_compiler.schedule.updates import in_place
+from sot_compiler.views import Buffer, View
 
 
 class Procedure(NamedTuple):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sot_compiler.ir.symbols import estimate, hint, product, same
-from sot_compiler.schedule.indexing import Buffer, Index, dense_strides
 from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Instruction, Loop
+from sot_compiler.views import Buffer, Index, dense_strides
 
 _WIDE_ROW = 64
 _COLUMN_BLOCK, _ROW_BLOCK = 32, 8192

@@ -13,8 +13,8 @@ from sot_compiler.codegen.writer import generate
 from sot_compiler.ir import Node, item_bytes
 from sot_compiler.ir.symbols import Size
 from sot_compiler.schedule.fuse import Step
-from sot_compiler.schedule.indexing import Buffer, View
 from sot_compiler.schedule.steps import Call
+from sot_compiler.views import Buffer, View
 
 
 class Scheduler(Protocol):

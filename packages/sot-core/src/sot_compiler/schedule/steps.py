@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sot_compiler.ir.symbols import Number, Size
 from sot_compiler.kernels.calls import Code, Operand
 from sot_compiler.kernels.routines import Routine
-from sot_compiler.schedule.indexing import Buffer, View
+from sot_compiler.views import Buffer, View
 
 
 class Argument(NamedTuple):

@@ -15,8 +15,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from sot_compiler.ir.symbols import product, same
 from sot_compiler.schedule.fuse import Step
-from sot_compiler.schedule.indexing import Buffer, Index, dense_strides
 from sot_compiler.schedule.loops import Instruction, Loop
+from sot_compiler.views import Buffer, Index, dense_strides
 
 
 def in_place(steps: Sequence[Step], targets: Mapping[Buffer, Buffer]) -> list[Step]:

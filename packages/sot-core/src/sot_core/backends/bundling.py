@@ -14,11 +14,11 @@ import numpy as np
 import paddle
 
 from sot_compiler import bundles, ir
+from sot_compiler.arrays import ArrayRunner, Declined
 from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir.symbols import Symbol, recording, symbols_in
 from sot_compiler.options import Options
 from sot_compiler.passes import packing
-from sot_compiler.runtime.arrays import Declined, Runner
 from sot_compiler.runtime.programs import Layout
 from sot_compiler.toolchain import BuildError, targets
 from sot_core import options
@@ -142,7 +142,7 @@ class _Part:
             is_used = uses[place].is_used and real is not None
             make = functools.partial(as_array, real)
             operands.append(store.add("", [real], labels[place], make) if is_used else None)
-        runner = Runner(executable) if executable.constants else None
+        runner = ArrayRunner(executable) if executable.constants else None
         for name, places in executable.constants:
             sources, label = (
                 [self._reals[p] for p in places],

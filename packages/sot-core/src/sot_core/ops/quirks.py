@@ -12,7 +12,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import _C_ops
 
-from sot_compiler.passes.autodiff import Conventions
+from sot_compiler.options import Conventions
 
 
 def _tensor(*numbers: float, dtype: str = "float32") -> Any:

@@ -150,7 +150,7 @@ _CHOICES = _family(
     # As in eager mode, a gradient passes through a cast to integers and back.
     cast=lambda g, y, x: [cast(g, x.dtype)],
     where=lambda g, y, condition, a, b: [None, where(condition, g, 0), where(condition, 0, g)],
-    checked=lambda g, y, x, is_valid: [g],
 )
+define("checked", Kind.ELEMENTWISE, _fits, lambda g, y, x, is_valid: [g], cost=1, has_effect=True)
 
-ELEMENTWISE = FLOAT_FUNCTIONS | _ARITHMETIC | COMPARISONS | _CHOICES
+ELEMENTWISE = FLOAT_FUNCTIONS | _ARITHMETIC | COMPARISONS | _CHOICES | {"checked"}

@@ -61,4 +61,4 @@ def _fits(y: Node, *inputs: Node) -> bool:
 
 
 # Its gradient is another scan, which passes/autodiff.py makes from the body's.
-define("scan", Kind.KERNEL, _fits, None)
+define("scan", Kind.KERNEL, _fits, None, bodies=("body",))

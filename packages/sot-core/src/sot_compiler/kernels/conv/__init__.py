@@ -11,7 +11,7 @@ from sot_compiler.kernels.calls import Code
 from sot_compiler.kernels.conv import calls
 from sot_compiler.kernels.gemm import pack
 from sot_compiler.kernels.record import Kernel, Site, channels_last, picture, row_major
-from sot_compiler.schedule.indexing import CHANNELS_LAST
+from sot_compiler.views import CHANNELS_LAST
 
 _POINTS = (0.625, -0.625, 1.5, -1.5)  # As in winograd.h.
 # Transformed filters are four times as large. Fewer pixels than this would wait for them.

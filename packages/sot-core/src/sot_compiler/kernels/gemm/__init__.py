@@ -8,7 +8,7 @@ from sot_compiler.kernels.calls import Code, product
 from sot_compiler.kernels.gemm import packed
 from sot_compiler.kernels.gemm.calls import matmul
 from sot_compiler.kernels.record import Kernel, Layouts, Site, in_rows, row_major, strided
-from sot_compiler.schedule.indexing import View
+from sot_compiler.views import View
 
 _OFTEN = 4
 

@@ -6,7 +6,7 @@ from sot_compiler.kernels.calls import Code, call, typed
 from sot_compiler.kernels.conv import size_of, window_of
 from sot_compiler.kernels.pool.calls import pool, pool_grad
 from sot_compiler.kernels.record import Kernel, Site, channels_last, row_major
-from sot_compiler.schedule.indexing import CHANNELS_LAST
+from sot_compiler.views import CHANNELS_LAST
 
 
 def _write(site: Site) -> Code:

@@ -20,7 +20,7 @@ from paddle.base import libpaddle
 
 from sot_compiler import builds
 from sot_compiler.runtime.programs import without_steps
-from sot_compiler.schedule.indexing import View
+from sot_compiler.views import View
 from sot_core.backends.bridge import _call, autograd, tensors
 from sot_core.backends.bridge.tensors import from_array
 

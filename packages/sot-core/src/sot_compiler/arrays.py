@@ -6,14 +6,13 @@ import ctypes
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sot_compiler import toolchain
 from sot_compiler.ir.dtypes import TABLE
-from sot_compiler.runtime.executable import Executable
+from sot_compiler.runtime.executable import Executable, executor_source
 from sot_compiler.runtime.programs import Layout
 from sot_compiler.toolchain.builder import builders
 from sot_compiler.toolchain.units import Units
@@ -25,7 +24,7 @@ class Declined(Exception):
     """The program does not apply to these sizes, or an index or a divisor was bad."""
 
 
-class Runner:
+class ArrayRunner:
     """A dtype that NumPy lacks is held as unsigned integers, and a block as bytes."""
 
     def __init__(self, executable: Executable) -> None:
@@ -87,13 +86,6 @@ def _empty(dtype: Any, shape: Sequence[int]) -> Any:
 
 def _address(array: Any) -> ctypes.c_void_p:
     return ctypes.c_void_p(array.ctypes.data)
-
-
-def executor_source() -> str:
-    header, body = (
-        Path(__file__).with_name(name).read_text("utf-8") for name in ("executable.h", "executor.c")
-    )
-    return body.replace('#include "executable.h"', header)
 
 
 @functools.cache

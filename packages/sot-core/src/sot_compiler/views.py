@@ -10,6 +10,8 @@ from sot_compiler.ir import Node, Shape, item_bytes
 from sot_compiler.ir.symbols import Size, hint, product, same
 
 CHANNELS_LAST = (0, 2, 3, 1)
+SHORT_AXIS = 4
+"""An innermost loop up to this long is unrolled, so that the next one can be vectorised."""
 _LARGE = 1 << 18
 
 
