@@ -9,7 +9,7 @@ from paddle.static import InputSpec
 
 import sot_core
 from sot_core import events
-from sot_core.saved import writer
+from sot_core.saved import reader
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -108,20 +108,11 @@ def test_branches_and_loops_follow_the_values(saved):
 
 
 @pytest.mark.once
-def test_in_training_mode_paddle_runs_the_program(saved):
-    loaded = saved(nn.Sequential(nn.Linear(3, 2), nn.Tanh()), [None, 3])
-    fast, x = sot_core.symbolic_translate(loaded, wait=True), paddle.ones([2, 3])
-    fast(x)
-    fast.train()
-    assert "training mode" in reasons_while(lambda: assert_same(fast(x), loaded(x)))
-
-
-@pytest.mark.once
 def test_an_operator_without_an_eager_form_leaves_the_program_to_paddle(saved, monkeypatch):
-    monkeypatch.delitem(writer._SPECIAL, "while")
+    monkeypatch.delitem(reader._SPECIAL, "while")
     loaded = saved(Doubler(), [None], [1])
     fast, inputs = sot_core.symbolic_translate(loaded), (paddle.ones([2]), paddle.full([1], 50.0))
-    assert "pd_op.while" in reasons_while(lambda: assert_same(fast(*inputs), loaded(*inputs)))
+    assert "while has no" in reasons_while(lambda: assert_same(fast(*inputs), loaded(*inputs)))
 
 
 @pytest.mark.once

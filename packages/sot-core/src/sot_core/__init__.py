@@ -19,7 +19,9 @@ if not _is_launching():
         translate_afresh,
         translates,
     )
+    from sot_core.inference import PredictorPool, create_predictor
     from sot_core.launcher.paddle_jit import install
+    from sot_core.saved.layers import load_model
     from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
     from sot_core.sir.graph import Graph, Meta, Statement, Value, leaves, map_leaves
 
@@ -32,6 +34,7 @@ __all__ = [
     "Graph",
     "InnerError",
     "Meta",
+    "PredictorPool",
     "Statement",
     "Stats",
     "Symbol",
@@ -40,12 +43,14 @@ __all__ = [
     "agrees",
     "allow_dynamic_shape_guard",
     "allow_in_graph",
+    "create_predictor",
     "disable",
     "events",
     "get_backend",
     "install",
     "leaves",
     "listen",
+    "load_model",
     "map_leaves",
     "min_graph_size_guard",
     "reasons",

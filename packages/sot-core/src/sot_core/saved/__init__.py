@@ -1,5 +1,1 @@
-"""Turns a program that ``paddle.jit.load`` has read into a Python function for the tracer."""
-
-from sot_core.saved.programs import RUNNERS, Unwritable, ask_paddle, call, function_for
-
-__all__ = ["RUNNERS", "Unwritable", "ask_paddle", "call", "function_for"]
+"""Saved programs: read from their files, run with eager kernels, and turned into SIR."""

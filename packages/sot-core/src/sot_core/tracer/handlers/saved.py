@@ -1,19 +1,26 @@
-"""A layer from ``paddle.jit.load`` is traced as the Python that its program amounts to."""
+"""Layers that run a static program: those that were loaded, and those under ``to_static``."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
 
-from sot_core import saved
 from sot_core.errors import BreakGraphError
+from sot_core.ops.shapes import Contents
 from sot_core.reasons import UnsupportedPaddleAPIBreak
+from sot_core.saved import layers
+from sot_core.saved.emitter import Emitter
+from sot_core.saved.operations import Unsupported
+from sot_core.tracer import devices
+from sot_core.tracer.containers import table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
+from sot_core.tracer.polyfills import saved as polyfills
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.values import NONE, Object, Variable
+from sot_core.tracer.values import NONE, Constant, Object, Tensor, Variable, new_list, new_tuple
+from sot_guards import Source, holds
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -25,32 +32,90 @@ def _left_to_paddle(cause: str) -> BreakGraphError:
     return BreakGraphError(reason)
 
 
-@handles(*saved.RUNNERS)
-def _run_program(t: Tracer, method: Variable, layer: Variable, /, *inputs: Variable) -> Outcome:
+@handles(*layers.METHODS)
+def _call_method(t: Tracer, function: Variable, layer: Variable, /, *inputs: Variable) -> Outcome:
+    name = to_real(t, get_field(t, function, "__name__") or NONE)
+    method, _ = _method_of(t, name, layer)
+    are_arrays = all(issubclass(t.type_of(each), (paddle.Tensor, np.ndarray)) for each in inputs)
+    if len(inputs) != len(method.program.inputs) or not are_arrays:
+        raise _left_to_paddle("it is not given one tensor for each of its inputs")
+    t.recorder.reads_modes = True
+    if devices.is_autocast_on():
+        raise _left_to_paddle("it is called under auto_cast")
+    return t.inline(polyfills.call, Constant(name), t.pin(t.context), function, layer, *inputs)
+
+
+def _method_of(t: Tracer, name: str, layer: Variable) -> tuple[layers.Method, Source]:
     layer = t.look(layer)
     if not isinstance(layer, Object) or not layer.source:
         raise _left_to_paddle("it was loaded inside the translated code")
-    if not t.is_singleton(t.read(layer.real._is_test, layer.source.attribute("_is_test")), True):
-        raise _left_to_paddle("it is in training mode")
-    name = to_real(t, get_field(t, method, "__name__") or NONE)
-    holder = layer.real._program_holder_dict.get(name)
-    if holder is None:
+    real, source = layer.real, layer.source
+    flag = "training" if isinstance(real, layers.SavedLayer) else "_is_test"
+    mode = t.look(get_field(t, layer, "__dict__") or NONE)
+    is_set = t.is_singleton(table_of(t, mode).get(flag) or NONE, True)
+    is_test = is_set != (flag == "training")
+    if (holder := real._program_holder_dict.get(name)) is None:
         raise _left_to_paddle(f"it has no method {name}")
     try:
-        function = saved.function_for(layer.real, holder)
-    except saved.Unwritable as cause:
+        method = layers.method_of(real, holder, is_test)
+    except Unsupported as cause:
         raise _left_to_paddle(str(cause)) from None
-    are_arrays = all(issubclass(t.type_of(each), (paddle.Tensor, np.ndarray)) for each in inputs)
-    if len(inputs) != function.__code__.co_argcount - 1 or not are_arrays:
-        raise _left_to_paddle("it is not given one tensor for each of its inputs")
-    # Known by its code, like any function, so that another process can recognise it.
-    held = layer.source.attribute("_program_holder_dict").item(name)
-    written = t.read(
-        function, layer.source.apply(saved.function_for, held, label=f"the saved {name}")
-    )
-    return t.call(t.pin(saved.call), written, method, layer, *inputs)
+    held = source.attribute("_program_holder_dict").item(name)
+    return method, source.apply(layers.method_of, held, is_test, label=f"the saved {name}")
 
 
-@handles(saved.ask_paddle)
-def _ask_paddle(t: Tracer, /, *args: Variable) -> Outcome:
-    raise _left_to_paddle("one of its operators has raised an error")
+@handles(polyfills.record)
+def _record(t: Tracer, name: Variable, layer: Variable, /, *inputs: Variable) -> Outcome:
+    method, source = _method_of(t, to_real(t, name), layer)
+    program, recorder = method.program, t.recorder
+    t.guards.append(holds("{}.digest == {}", source, method.digest))
+    given = [t.look(each) for each in (*inputs, *_weights_of(t, method, source, layer))]
+    if not all(isinstance(each, Tensor) for each in given):
+        raise _left_to_paddle("one of its tensors is not dense")
+    tensors = {each.node: each for each in given if isinstance(each, Tensor)}
+    values: list[Any] = [each.node for each in given]  # type: ignore[attr-defined]
+    for slot, value in zip(program.inputs, values):
+        if value.meta.dtype != slot.dtype:
+            raise _left_to_paddle(f"{slot.name} is {value.meta.dtype}, and not {slot.dtype}")
+
+    known = recorder.known
+    contents = Contents(lambda value: (known.real([value]) or [None])[0], known.sizes_in)
+    grad_enabled = method.trains and recorder.grad_enabled
+    emitter = Emitter(program, contents, trains=method.trains, grad_enabled=grad_enabled)
+    try:
+        outputs = emitter.run_program(values)
+    except BreakGraphError as error:
+        if not (t.context and t.context.has_own_backend):
+            raise
+        t.count_work()  # Or the break would move out to the Layer's method, which is Paddle's.
+        return Constant(f"at its {error.reason.location.name}, {error.reason.message}")  # type: ignore[union-attr]
+    for statement in emitter.statements:
+        recorder.append(statement, tensors)
+    made = [tensors.get(value) or Tensor(value) for value in outputs]
+    marked = [
+        tensor
+        for tensor, slot in zip(made, program.outputs)
+        if method.marks_outputs and tensor.node.meta.stop_gradient and not slot.stop_gradient
+    ]
+    return new_tuple(new_list(*made), new_list(*marked))
+
+
+def _weights_of(
+    t: Tracer, method: layers.Method, source: Source, layer: Variable
+) -> list[Variable]:
+    own = table_of(t, t.look(get_field(t, t.look(layer), "__dict__") or NONE))
+    found = [table_of(t, t.look(own.get(table) or NONE)).get(key) for table, key in method.weights]
+    if not all(found):
+        raise _left_to_paddle("one of its weights has been removed")
+    constants = source.attribute("program").attribute("constants")
+    for place, real in enumerate(method.program.constants):
+        t.recorder.buffers.add(constants.item(place))
+        found.append(t.read(real, constants.item(place)))
+    return [each for each in found if each]
+
+
+@handles(polyfills.run_apart)
+def _run_apart(t: Tracer, cause: Variable, /, *args: Variable) -> Outcome:
+    reason = UnsupportedPaddleAPIBreak(f"a saved program needs several graphs: {to_real(t, cause)}")
+    reason.hint = "Its parts are compiled, apart from the caller's graph."
+    raise BreakGraphError(reason)
