@@ -43,8 +43,8 @@ np.testing.assert_allclose(found, np.tanh(x @ weight) / 7, rtol=1e-5)
 def test_another_format_is_refused():
     x = ir.placeholder([3], "float32")
     saved = compile_function(Request(ir.Function((x,), (-x,)))).to_bytes()
-    with pytest.raises(ValueError, match="format 2"):
-        Executable.from_bytes(saved.replace(b'"format": 1', b'"format": 2'))
+    with pytest.raises(ValueError, match="format 99"):
+        Executable.from_bytes(saved.replace(b'"format": 2', b'"format": 99'))
 
 
 def test_the_executor_computes_numbers_as_python_does():
@@ -89,7 +89,7 @@ class TestUpdates:
         faster = speed * 0.9 + grad
         updates = (weight, weight - faster), (speed, faster), (grad, ir.zeros_like(grad))
         function = ir.Function((weight, speed, grad), (), updates)
-        calls = schedule(function)[0].calls
+        calls = schedule(function)[0].commands
         assert len(calls) == 1 and not memory.shared(calls)
         wanted = w - (s * np.float32(0.9) + g), s * np.float32(0.9) + g, 0 * g
         runner(function)(w, s, g)

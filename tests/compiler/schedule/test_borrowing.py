@@ -6,6 +6,7 @@ from sot_compiler import ir
 from sot_compiler.ir.symbols import recording
 from sot_compiler.schedule import memory
 from sot_compiler.schedule.procedures import schedule
+from sot_compiler.views import Home
 
 pytestmark = pytest.mark.once
 
@@ -26,12 +27,12 @@ def scheduled(*, reads_old=False, is_checked=False):
 
 def test_the_gradient_needs_no_memory_and_its_clearing_no_pass_of_its_own():
     procedure = scheduled()
-    assert not memory.shared(procedure.calls)
-    assert len(procedure.calls) == 2
+    assert not memory.shared(procedure.steps)
+    assert len(procedure.steps) == 2
 
 
 @pytest.mark.parametrize("how", [{"reads_old": True}, {"is_checked": True}])
 def test_an_input_is_not_lent_if_it_is_read_or_a_check_may_still_fail(how):
     procedure = scheduled(**how)
-    (product,) = (call for call in procedure.calls if call.name == "matmul")
-    assert [buffer.home for buffer in product.writes] == ["scratch"]
+    (product,) = (call for call in procedure.steps if call.name == "matmul")
+    assert [buffer.home for buffer in product.writes] == [Home.SCRATCH]

@@ -30,5 +30,5 @@ def test_the_terms_are_not_in_memory_at_once(name, rows):
         ops, terms = zip(*(TERMS[name](x, w, n) for n, w in enumerate(weights)))
         total = functools.reduce(functools.partial(ir.elementwise, ops[0]), terms)
         function = optimize(ir.Function((x, OFFSET, *weights), (total,)), (), Options()).forward
-        slots = memory.shared(schedule(function)[0].calls)
+        slots = memory.shared(schedule(function)[0].commands)
     assert len({slot for buffer, slot in slots.items() if repr(buffer.size) == repr(x.size)}) <= 4

@@ -13,15 +13,31 @@ import numpy as np
 from sot_compiler import toolchain
 from sot_compiler.ir.dtypes import TABLE
 from sot_compiler.runtime.executable import Executable, executor_source
-from sot_compiler.runtime.programs import Layout
+from sot_compiler.runtime.programs import Port, Use, read
 from sot_compiler.toolchain.builder import builders
 from sot_compiler.toolchain.units import Units
 
 _ALIGNMENT = 64
+_FAULTS = {
+    1: "an index or a divisor was bad",
+    2: "the program does not apply to a size that it has computed",
+    3: "there is no memory for a size that the program has computed",
+}
+"""By ``sot_status``."""
 
 
 class Declined(Exception):
     """The program does not apply to these sizes, or an index or a divisor was bad."""
+
+
+class _Frame(ctypes.Structure):
+    """A ``sot_frame``."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("registers", "bases", "capacities")),
+        ("rounds", ctypes.c_int64),
+        *((name, ctypes.c_void_p) for name in ("is_interrupted", "context")),
+    )
 
 
 class ArrayRunner:
@@ -42,32 +58,46 @@ class ArrayRunner:
 
     def run(self, name: str, inputs: Sequence[Any], symbols: Mapping[str, Any] | None) -> list[Any]:
         words, executor = self._executable.programs[name], _executor()
-        layout = Layout.of(words)
+        header, ports = read(words)
         numbers = np.zeros(len(self._executable.parameters) + 1, np.int64)
         for place, (text, is_real) in enumerate(self._executable.parameters if symbols else ()):
             numbers.view(np.float64 if is_real else np.int64)[place] = eval(
                 text, {"math": math}, symbols
             )
-        room = np.zeros(layout.registers + 1, np.int64)
+        room = np.zeros(header.constants + header.formulas + 1, np.int64)
         if not (registers := executor.sot_bind(words, _address(numbers), _address(room))):
             raise Declined(f"the program does not apply to {symbols}")
 
         def value(register: int) -> int:
-            return int(room[layout.constants + register])
+            return int(room[header.constants + register])
 
-        kinds = [(numpy_dtype(each.dtype), (*map(value, each.sizes),)) for each in layout.operands]
-        for place, (array, (dtype, shape)) in enumerate(zip(inputs, kinds)):
-            is_fit = (array.dtype, array.shape) == (dtype, shape) and array.flags.c_contiguous
-            if layout.operands[place].is_used and not is_fit:
+        def kind(port: Port) -> tuple[Any, tuple[int, ...]]:
+            return numpy_dtype(port.dtype), (*map(value, port.sizes),)
+
+        if len(inputs) != header.inputs:
+            raise TypeError(f"the program takes {header.inputs} inputs, not {len(inputs)}")
+        for place, (array, port) in enumerate(zip(inputs, ports)):
+            is_fit = (array.dtype, array.shape) == kind(port) and array.flags.c_contiguous
+            if port.use is not Use.UNUSED and not is_fit:
+                dtype, shape = kind(port)
                 raise TypeError(f"input {place} must be a dense {dtype}{list(shape)}")
-        if len(inputs) != layout.inputs:
-            raise TypeError(f"the program takes {layout.inputs} inputs, not {len(inputs)}")
-        outputs = [_empty(*kind) for kind in kinds[layout.inputs :]]
-        arrays = _empty(np.dtype("uint8"), (value(layout.arena),)), *inputs, *outputs
-        bases = np.array([array.ctypes.data for array in arrays], np.uintp)
-        arguments = words, self._code, ctypes.c_void_p(registers), _address(bases), None, None
-        if executor.sot_execute(*arguments):
-            raise Declined("an index or a divisor was bad")
+        made = ports[header.inputs :]
+        outputs = [None if port.use is Use.LATE else _empty(*kind(port)) for port in made]
+        arena = _empty(np.dtype("uint8"), (value(header.arena),))
+        arrays = arena, *inputs, *outputs, *[None] * header.slots
+        bases = np.array([0 if each is None else each.ctypes.data for each in arrays], np.uintp)
+        capacities = np.zeros(len(bases), np.int64)
+        frame = _Frame(registers, bases.ctypes.data, capacities.ctypes.data, 2**63 - 1)
+        try:
+            if status := executor.sot_execute(words, self._code, ctypes.byref(frame)):
+                raise Declined(_FAULTS.get(status, "memory ran out"))
+            for place, port in enumerate(made):
+                if port.use is Use.LATE:
+                    late = outputs[place] = _empty(*kind(port))
+                    source = int(bases[1 + header.inputs + place])
+                    ctypes.memmove(late.ctypes.data, source, late.nbytes)
+        finally:
+            executor.sot_release(words, ctypes.byref(frame))
         return outputs
 
 

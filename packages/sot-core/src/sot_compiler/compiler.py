@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from sot_compiler.codegen import render
 from sot_compiler.ir import Function, show
-from sot_compiler.ir.symbols import Expr, Symbol, recording
+from sot_compiler.ir.symbols import Expr, Symbol, recording, symbols_in
 from sot_compiler.options import Options
 from sot_compiler.passes.freeze import freeze
 from sot_compiler.passes.pipeline import optimize
@@ -17,6 +19,7 @@ from sot_compiler.runtime.executable import Constant, Executable, Step
 from sot_compiler.runtime.formulas import Parameter
 from sot_compiler.runtime.programs import encode
 from sot_compiler.schedule.procedures import Procedure, schedule, schedule_both
+from sot_compiler.schedule.verifier import verify
 
 
 class Request(NamedTuple):
@@ -58,22 +61,26 @@ def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
             procedures["forward"], procedures["backward"] = schedule_both(forward, backward, saved)
         else:
             procedures["forward"], _ = schedule(forward)
+        if os.environ.get("SOT_VERIFY_IR"):
+            for procedure in procedures.values():
+                verify(procedure)
+        calls = {step: render(step) for each in procedures.values() for step in each.steps}
 
     steps = {
         call.code: Step(call.name, call.code, tuple(sorted(call.routines, key=repr)))
-        for procedure in procedures.values()
-        for call in procedure.calls
+        for call in calls.values()
     }
     functions = {code: number for number, code in enumerate(steps)}
     parameters = [Parameter(each.name, type(each.hint) is float) for each in request.symbols]
     conditions = [*request.assumptions, *assumed.values()]
     programs = {
-        name: encode(procedure, functions, parameters, conditions)
+        name: encode(procedure, calls, functions, parameters, conditions)
         if name in ("forward", "backward")
-        else encode(procedure, functions, [], ())
+        else encode(procedure, calls, functions, [], ())
         for name, procedure in procedures.items()
     }
-    texts = [condition.text for condition in conditions]
+    given = {symbol.name for symbol in request.symbols}
+    texts = [each.text for each in conditions if all(s.name in given for s in symbols_in(each))]
     parts = programs, [*steps.values()], parameters, texts, gradient, constants, rounding
     return Executable(*parts), procedures["forward"]
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from sot_compiler import toolchain
 from sot_compiler.ir import Kind, Node, topological
-from sot_compiler.ir.symbols import Size, evaluate
+from sot_compiler.ir.symbols import Size, evaluate, symbols_in
 from sot_compiler.schedule.procedures import Procedure
+from sot_compiler.schedule.tree import KernelCall
 from sot_compiler.views import Buffer
 
 _Parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
@@ -34,29 +35,36 @@ SOT_EXPORT int threads(void) { return sot_threads(); }
 _ROUNDS = 2_000_000
 
 
+class _Arguments(ctypes.Structure):
+    """The start of a ``sot_arguments``."""
+
+    _fields_ = ("pointers", ctypes.c_void_p), ("numbers", ctypes.c_void_p), ("step", ctypes.c_int64)
+
+
 class Work(NamedTuple):
     name: str
     origins: tuple[Any, ...]
     """Of the nodes that the step computes."""
     flops: float
-    """Those of its products. Other work is bound by memory."""
+    """Those of its products, each time that it runs. Other work is bound by memory."""
 
 
 def work_of(procedure: Procedure, symbols: Mapping[str, Any]) -> Iterator[Work]:
     """For each step, in order."""
-    written = {buffer for call in procedure.calls for buffer in call.writes}
+    written = {buffer for step in procedure.steps for buffer in step.writes}
     stored: dict[Buffer, list[Node]] = collections.defaultdict(list)
     for node, view in procedure.contents.items():
         if view.buffer in written and node.kind is not Kind.VIEW:
             stored[view.buffer].append(node)
     known = {node for nodes in stored.values() for node in nodes}
-    for call in procedure.calls:
-        roots = dict.fromkeys(node for buffer in call.writes for node in stored[buffer])
+    for step in procedure.steps:
+        roots = dict.fromkeys(node for buffer in step.writes for node in stored[buffer])
         parts = topological((each for root in roots for each in root.inputs), known)
         nodes = [node for node in (*parts, *roots) if node.kind not in (Kind.SOURCE, Kind.VIEW)]
         origins = dict.fromkeys(node.origin for node in nodes if node.origin is not None)
-        flops = sum(evaluate(_flops(node), symbols) for node in roots if node.op == call.name)
-        yield Work(call.name, tuple(origins), flops)
+        flops = _flops(step.node) if isinstance(step, KernelCall) and step.node.inputs else 0
+        is_known = all(symbol.name in symbols for symbol in symbols_in(flops))
+        yield Work(step.name, tuple(origins), evaluate(flops, symbols) if is_known else 0)
 
 
 def _flops(node: Node) -> Size:
@@ -72,24 +80,22 @@ def _flops(node: Node) -> Size:
     if node.op in ("attention", "attention_grad"):
         query, key = node.inputs[:2] if node.op == "attention" else node.inputs[3:5]
         return (4 if node.op == "attention" else 10) * query.size * key.shape[2]
-    if node.op == "scan":
-        inner = (each for each in topological(node.attrs["body"].roots) if each.kind is Kind.KERNEL)
-        return sum(map(_flops, inner)) * node.inputs[node.attrs["states"]].shape[0]
     return 0
 
 
 class Stopwatch:
-    """``code`` is a ``sot_code`` that notes each step's ``seconds``."""
+    """``code`` is a ``sot_code`` that notes the ``seconds`` of each run of each step, by number."""
 
     def __init__(self, code: bytes) -> None:
-        self.seconds: list[float] = []
+        self.seconds: dict[int, list[float]] = collections.defaultdict(list)
         words = array("Q", code)
         parallel = _Parallel(words[0])
 
         def timed(*arguments: Any) -> None:
             started = time.perf_counter()
             parallel(*arguments)
-            self.seconds.append(time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            self.seconds[_Arguments.from_address(arguments[-1]).step].append(seconds)
 
         self._callback = _Parallel(timed)
         words[0] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0

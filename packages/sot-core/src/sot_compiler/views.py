@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,15 +21,33 @@ def may_be_large(size: Size) -> bool:
     return not isinstance(size, int) or size >= _LARGE
 
 
+class Home(enum.Enum):
+    SCRATCH = "it lives from its first use to its last"
+    PENDING = "scratch that waits to be written to an input"
+    CARRIED = "a loop's state or a branch's result, whose memory is handed from buffer to buffer"
+    SAVED = "a part of the block that goes from the forward pass to the backward pass"
+    TENSOR = "an input or an output"
+
+
 @dataclass(eq=False)
 class Buffer:
     dtype: str
     size: Size
-    home: str = "scratch"
-    """Either "scratch", "pending" (scratch that waits to be written to an input), "saved" from
-    forward to backward, or a "tensor" of its own."""
+    home: Home = Home.SCRATCH
     plane: Size = 0
     """The stride of a short axis whose elements were written one by one, if there is one."""
+    lies_in: Buffer | None = None
+    """The buffer whose memory it uses, from ``start`` on, if it has none of its own."""
+    start: Size = 0
+
+    @property
+    def root(self) -> Buffer:
+        """The buffer that has the memory."""
+        return self.lies_in.root if self.lies_in else self
+
+    @property
+    def start_in_root(self) -> Size:
+        return self.start + self.lies_in.start_in_root if self.lies_in else 0
 
     @property
     def bytes(self) -> Size:
@@ -84,13 +103,19 @@ class View(NamedTuple):
 
     @classmethod
     def allocate(
-        cls, shape: Shape, dtype: str, order: Sequence[int] | None = None, home: str = "scratch"
+        cls, shape: Shape, dtype: str, order: Sequence[int] | None = None, home: Home = Home.SCRATCH
     ) -> View:
         return cls(Buffer(dtype, product(shape), home), shape, dense_strides(shape, order))
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         triples = zip(self.shape, self.strides, dense_strides(self.shape, order))
         return all(same(size, 1) or same(mine, wanted) for size, mine, wanted in triples)
+
+    def order_if_whole(self) -> list[int] | None:
+        """The order of its axes in memory, if it has each element of its buffer once."""
+        order = sorted(range(len(self.shape)), key=lambda axis: -hint(self.strides[axis]))
+        is_whole = same(self.offset, 0) and same(product(self.shape), self.buffer.size)
+        return order if is_whole and self.is_dense(order) else None
 
     def innermost(self) -> int | None:
         """The axis along which elements are neighbours."""

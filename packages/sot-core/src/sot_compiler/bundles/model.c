@@ -92,8 +92,7 @@ SOT_EXPORT int64_t sot_tensor_bytes(const sot_tensor *tensor) {
 typedef struct {
     const variant *variant;
     const sot_program *program;
-    const sot_number *registers;
-    sot_number *room;
+    sot_number *registers, *room;
 } binding;
 
 static bool read_sizes(const variant *variant, const sot_tensor *given, sot_number *free_sizes) {
@@ -181,7 +180,9 @@ static void return_arena(sot_model *model, arena *used) {
 static int execute(sot_model *model, const binding *bound, const sot_tensor *given, const sot_tensor *outputs) {
     const sot_program *program = bound->program;
     sot_tensor wanted[SOT_OUTPUTS];
-    char *bases[1 + program->inputs + SOT_OUTPUTS];
+    char *bases[sot_base_count(program)];
+    int64_t capacities[sot_base_count(program)];
+    memset(capacities, 0, sizeof capacities);
     describe_outputs(bound, wanted);
     for (int i = 0; i < SOT_OUTPUTS; i++) {
         if (!outputs[i].data || outputs[i].dtype != wanted[i].dtype || outputs[i].rank != wanted[i].rank ||
@@ -200,7 +201,9 @@ static int execute(sot_model *model, const binding *bound, const sot_tensor *giv
     bases[0] = (char *)scratch + ALIGNMENT;
     const sot_code *code = model->target->codes[bound->variant - variants];
     errno = 0;
-    enum sot_status status = sot_execute(program, code, bound->registers, bases, NULL, NULL);
+    sot_frame frame = {bound->registers, bases, capacities, INT64_MAX};
+    enum sot_status status = sot_execute(program, code, &frame);
+    sot_release(program, &frame);
     bool lacked_memory = errno == ENOMEM;
     return_arena(model, scratch);
     if (status == SOT_DONE) return SOT_OK;

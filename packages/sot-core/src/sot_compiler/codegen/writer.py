@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from sot_compiler.codegen import expressions
+from sot_compiler.codegen.calls import Call
 from sot_compiler.ir import FLOATS, PRIMITIVES
 from sot_compiler.ir.dtypes import item_bytes
 from sot_compiler.ir.symbols import Expr, Size, divides, hint, product, same, surely
 from sot_compiler.schedule.loops import REDUCERS, SCANS, STORES, Instruction, Loop, cost
-from sot_compiler.schedule.steps import Call
-from sot_compiler.views import Index
+from sot_compiler.views import Home, Index
 
 _WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
 _CHUNK = 64
@@ -23,7 +23,7 @@ _PREFIXES = {"float32": "vf", "int32": "vi"}
 _FOLD = {"sum": "vf_sum", "max": "vf_maximum_lane", "min": "vf_minimum_lane"}
 
 
-def generate(loop: Loop) -> Call:
+def write_loop(loop: Loop) -> Call:
     return _Writer(loop).call
 
 
@@ -39,8 +39,7 @@ class _Scope:
 class _Writer:
     def __init__(self, loop: Loop) -> None:
         self.loop, self.code = loop, loop.code
-        ops = dict.fromkeys(each.op for each in loop.code if each.op not in ("load", "constant"))
-        self.call = call = Call(" ".join(ops))
+        self.call = call = Call(loop.name)
         self.sweeps, self.dependence = loop.sweeps(), loop.dependence()
         self.last = len(loop.sizes) - 1
         self.vector_bit = 1 << self.last if self._suits_vectors() else 0
@@ -60,7 +59,10 @@ class _Writer:
         call.cycles = product(loop.sizes) * work // (8 if self.vector_bit else 1)
         lines = [*self.declarations.values(), "int failed = 0;", *self.scopes[0].lines]
         call.code = "\n".join([*lines, "return failed;"])
-        call.overwrites = loop.overwritable()
+        # Loads are hoisted out of inner loops, so an empty nest must not even begin.
+        call.work = [product(loop.sizes[variable] for variable in outer)]
+        indirect = (e.buffer for e in loop.code if e.buffer and len(e.args) > (e.op in STORES))
+        call.needs = [(product(loop.sizes), buffer.size) for buffer in indirect]
 
     def _suits_vectors(self) -> bool:
         loop = self.loop
@@ -121,7 +123,7 @@ class _Writer:
         return f"n{place}"
 
     def _constant(self, each: Instruction) -> str:
-        value, is_real = each.value, each.dtype in FLOATS
+        value, is_real = each.number, each.dtype in FLOATS
         if not isinstance(value, Expr) and value in (0, 1, -1, 0.5, 2):
             if each.dtype == "bool":
                 return str(int(value != 0))
@@ -140,7 +142,7 @@ class _Writer:
 
     def _address(self, each: Instruction) -> str:
         assert each.buffer and each.index
-        place = self.call.pointer(each.buffer, each.index.offset, write=each.op != "load")
+        place = self.call.pointer(each.buffer, each.index.offset)
         self.declarations[f"p{place}"] = f"s_{each.dtype} *const p{place} = p[{place}];"
         return f"p{place} + {self._offset(each.index)}"
 
@@ -190,7 +192,7 @@ class _Writer:
         inner_bits = sum(1 << variable for variable in inner)
         effects = self.loop.effects()
         # An update in place must not be stored before the old contents have been loaded.
-        written = {buffer for buffer in self.loop.writes if buffer.home == "tensor"}
+        written = {buffer for buffer in self.loop.writes if buffer.home is Home.TENSOR}
         for number, each in enumerate(self.code if not inner else ()):
             if each.op == "load" and each.buffer in written:
                 self._value(number)
@@ -295,8 +297,8 @@ class _Writer:
         if each.op in ("maximum", "minimum") and each.dtype == "float32" and is_vector:
             for fixed, other in (0, 1), (1, 0):
                 bound = self.code[each.args[fixed]]
-                is_known = bound.op == "constant" and not isinstance(bound.value, Expr)
-                if is_known and not math.isnan(bound.value):
+                is_known = bound.op == "constant" and not isinstance(bound.number, Expr)
+                if is_known and not math.isnan(bound.number):
                     return f"vf_{each.op[:3]}({operands[fixed]}, {operands[other]})"
         return _apply(each.op, dtypes, each.dtype, operands, is_vector)
 
@@ -338,14 +340,14 @@ class _Writer:
         if each.op == "accumulate":
             loaded = self._load(each._replace(op="load"), each.args[1:], is_vector)
             old = self._define(self.scopes[-1], dtype, is_vector, loaded)
-            value = _apply("add", [dtype] * 2, dtype, [old, value], is_vector)
+            value = _apply(each.combine, [dtype] * 2, dtype, [old, value], is_vector)
         if not is_vector:
             self._line(f"*({address}) = {value};")
             return
         step = self._integer(each.index.strides[-1])
         if dtype in _PREFIXES and step == "1":
             store = f"{_PREFIXES[dtype]}_{self._for_lanes('store', address, value)};"
-            if each.value == "if changed" and each.buffer and each.buffer.home == "tensor":
+            if each.if_changed and each.buffer and each.buffer.home is Home.TENSOR:
                 store = f"if (vi_any((vi){self._load(each, (), True)} != (vi){value})) {store}"
             self._line(store)
             return

@@ -1,7 +1,7 @@
 """The IR: tensors defined by a few pure primitives. docs/architecture.md has an example."""
 
 from sot_compiler.ir.dtypes import DTYPES, FLOATS, INTEGERS, is_float, item_bytes
-from sot_compiler.ir.functions import Function, Users, rewrite, substitute
+from sot_compiler.ir.functions import Function, Users, rewrite, substitute, symbols_of
 from sot_compiler.ir.nodes import (
     PRIMITIVES,
     Kind,
@@ -16,6 +16,7 @@ from sot_compiler.ir.nodes import (
     sizes_of,
     topological,
 )
+from sot_compiler.ir.primitives.control import after, cond, measure, measured_sizes, while_loop
 from sot_compiler.ir.primitives.elementwise import (
     COMPARISONS,
     ELEMENTWISE,
@@ -94,6 +95,7 @@ __all__ = [
     "Unlowerable",
     "Users",
     "Window",
+    "after",
     "aligned",
     "attention",
     "attention_grad",
@@ -104,6 +106,7 @@ __all__ = [
     "cast",
     "checked",
     "concat",
+    "cond",
     "constant",
     "conv",
     "conv_input_grad",
@@ -121,6 +124,8 @@ __all__ = [
     "item_bytes",
     "lies_within",
     "matmul",
+    "measure",
+    "measured_sizes",
     "narrow",
     "opaque",
     "pack",
@@ -149,11 +154,13 @@ __all__ = [
     "substitute",
     "sum_to",
     "swap_last",
+    "symbols_of",
     "topological",
     "typed",
     "unpack",
     "verify",
     "where",
+    "while_loop",
     "with_gradient",
     "zeros_like",
 ]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sot_compiler.ir.nodes import Node, topological
+from sot_compiler.ir.symbols import Expr, Symbol, symbols_in
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,6 +20,8 @@ class Function:
     """Its state: inputs, each with the contents that it is left with."""
     checks: tuple[Node, ...] = ()
     """Work that may fail, and so is done even if nothing uses it."""
+    assumptions: tuple[Expr, ...] = ()
+    """For a branch or a loop's body, the conditions on sizes that must hold whenever it runs."""
 
     @property
     def roots(self) -> list[Node]:
@@ -28,11 +31,16 @@ class Function:
         """The function with other nodes in the places of its ``roots``."""
         outputs, results = len(self.outputs), len(self.outputs) + len(self.updates)
         updates = zip((target for target, _ in self.updates), roots[outputs:results])
-        return Function(self.inputs, tuple(roots[:outputs]), tuple(updates), tuple(roots[results:]))
+        return dataclasses.replace(
+            self,
+            outputs=tuple(roots[:outputs]),
+            updates=tuple(updates),
+            checks=tuple(roots[results:]),
+        )
 
     def with_measures(self) -> Function:
         """With each node that sets a size among its checks, since no edge leads to one."""
-        measures = [node for node in topological(self.roots) if node.attrs.get("measures")]
+        measures = [node for node in topological(self.roots) if node.measures]
         return dataclasses.replace(self, checks=(*self.checks, *measures)) if measures else self
 
     def __call__(self, *arguments: Node) -> list[Node]:
@@ -48,15 +56,21 @@ class Function:
             for node in nodes
         ]
         parts = self.inputs, self.outputs, [*sum(self.updates, ())], self.checks
-        return _from_rows, (rows, [[place[node] for node in part] for part in parts])
+        return _from_rows, (
+            rows,
+            [[place[node] for node in part] for part in parts],
+            self.assumptions,
+        )
 
 
-def _from_rows(rows: Sequence[Any], parts: Sequence[Sequence[int]]) -> Function:
+def _from_rows(
+    rows: Sequence[Any], parts: Sequence[Sequence[int]], assumptions: tuple[Expr, ...]
+) -> Function:
     nodes: list[Node] = []
     for op, operands, shape, dtype, attrs in rows:
         nodes.append(Node(op, [nodes[place] for place in operands], shape, dtype, **attrs))
     inputs, outputs, pairs, checks = (tuple(nodes[place] for place in part) for part in parts)
-    return Function(inputs, outputs, tuple(zip(pairs[::2], pairs[1::2])), checks)
+    return Function(inputs, outputs, tuple(zip(pairs[::2], pairs[1::2])), checks, assumptions)
 
 
 def closed_over(parameters: Sequence[Node], results: Sequence[Node]) -> tuple[Function, list[Node]]:
@@ -65,6 +79,15 @@ def closed_over(parameters: Sequence[Node], results: Sequence[Node]) -> tuple[Fu
     used = [*results, *(part for node in topological(results, older) for part in node.inputs)]
     closure = {node: Node("input", (), node.shape, node.dtype) for node in used if node in older}
     return Function((*parameters, *closure.values()), (*substitute(results, closure),)), [*closure]
+
+
+def symbols_of(node: Node) -> Iterator[Symbol]:
+    """Those in its shape, its attributes and its bodies."""
+    yield from symbols_in((node.shape, *node.attrs.values()))
+    for body in node.bodies.values():
+        yield from symbols_in(body.assumptions)
+        for inner in topological([*body.inputs, *body.roots]):
+            yield from symbols_of(inner)
 
 
 class _OlderThan:

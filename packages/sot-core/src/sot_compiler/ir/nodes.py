@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Optional, Union
 
 from sot_compiler import ir
-from sot_compiler.ir.symbols import Number, Size, hint, same
+from sot_compiler.ir.symbols import Number, Size, Symbol, hint, same
 
 Shape = tuple[Size, ...]
 Operand = Union["Node", Number]
@@ -53,6 +53,8 @@ class Primitive:
     """``expand(node, *node.inputs)`` gives the node's results in simpler primitives."""
     has_effect: bool = False
     """It may fail or set a size, so it is computed even if nothing uses its value."""
+    takes_empty: bool = False
+    """Its kernel copes with an empty operand. Other kernels only ever see sizes of 1 or more."""
     bodies: tuple[str, ...] = ()
     """The attributes that hold functions which it runs."""
 
@@ -138,6 +140,11 @@ class Node:
     def bodies(self) -> dict[str, ir.Function]:
         """The functions that it runs, by the names of their attributes."""
         return {name: self.attrs[name] for name in self.primitive.bodies}
+
+    @property
+    def measures(self) -> tuple[Symbol, ...]:
+        """The sizes that only running it tells."""
+        return self.attrs.get("measures", ())
 
     @property
     def ndim(self) -> int:

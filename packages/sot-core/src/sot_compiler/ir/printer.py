@@ -18,7 +18,7 @@ def show(function: Function) -> str:
     parameters = [
         " ".join([f"{names[node]}: {_type(node)}", *_facts(node)]) for node in function.inputs
     ]
-    lines = []
+    lines = [f"assume {condition}" for condition in function.assumptions]
     for number, node in enumerate(topological(function.roots, set(names))):
         names[node] = f"v{number}"
         attrs = (f"{key}={_attribute(value)}" for key, value in node.attrs.items())

@@ -19,7 +19,7 @@ Size = Union[int, "Expr"]
 _Monomial = tuple["Expr", ...]
 
 MIN_SIZE = 2
-"""Sizes 0 and 1 broadcast and squeeze differently, so they never become symbols."""
+"""The least hint of a size. At 0 or 1, rules would take it for empty, or broadcast it."""
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -141,7 +141,14 @@ def surely(condition: Any) -> bool:
 
 
 def divides(divisor: Size, dividend: Size) -> bool:
-    return surely(divisor > 0) and same(dividend % divisor, 0)
+    """For sizes and strides. The divisor may become 0, and then so does the dividend."""
+    return hint(divisor) > 0 and _simplify_once("quotient", (dividend, divisor)) is not None
+
+
+def quotient(dividend: Size, divisor: Size) -> Size:
+    """Where the one ``divides`` the other. Unlike ``//``, it does not assume that neither is 0."""
+    exact: Size | None = _simplify_once("quotient", (dividend, divisor))
+    return dividend // divisor if exact is None else exact
 
 
 def specialize(number: Any) -> Any:
@@ -179,6 +186,21 @@ def symbols_in(number: Any) -> Iterator[Symbol]:
             yield from symbols_in(part)
 
 
+def replace_symbols(number: Any, values: Mapping[str, Number]) -> Any:
+    """The number with other numbers in place of some symbols, given by name."""
+    if not isinstance(number, Expr):
+        return number
+    if isinstance(number, Symbol):
+        return values.get(number.name, number)
+    if number.op == "polynomial":
+        return sum(
+            scale * math.prod(replace_symbols(factor, values) for factor in factors)
+            for factors, scale in number.args
+        )
+    args = tuple(replace_symbols(arg, values) for arg in number.args)
+    return apply(number.op, *args) if number.op in FUNCTIONS else Expr(number.op, args, number.hint)
+
+
 def evaluate(number: Any, values: Mapping[str, Any]) -> Any:
     """Computes the number from its symbols' values, given by name."""
     return eval(number.text, {"math": math}, values) if isinstance(number, Expr) else number
@@ -190,10 +212,12 @@ def apply(op: str, *args: Any) -> Any:
     if not any(isinstance(arg, Expr) for arg in args):
         return value
     if all(type(hint(arg)) is int for arg in args):
-        simple = _simplify_once(op, args)
+        simple, is_division = _simplify_once(op, args), op in ("floordiv", "mod")
+        if is_division and (simple is not None or bounds(args[1])[0] >= 0):
+            assume(args[1] != 0)
         if simple is not None:
             return simple
-        if op in ("min", "max") or (op in ("floordiv", "mod") and bounds(args[1])[0] > 0):
+        if op in ("min", "max") or (is_division and bounds(args[1])[0] >= 0):
             return Expr(op, args, value)
     result = Expr(op, args, value)
     if op not in _NEVER_FAIL:
@@ -214,18 +238,20 @@ def bounds(number: Any) -> tuple[float, float]:
     if number.op in ("min", "max"):
         lows, highs = zip(*map(bounds, number.args))
         return FUNCTIONS[number.op](lows), FUNCTIONS[number.op](highs)
-    if number.op in ("floordiv", "mod") and bounds(number.args[1])[0] > 0:
-        low, divisor = bounds(number.args[0])[0], bounds(number.args[1])[1]
+    if number.op in ("floordiv", "mod") and bounds(number.args[1])[0] >= 0:
+        low, (least_divisor, divisor) = bounds(number.args[0])[0], bounds(number.args[1])
         if number.op == "mod":
             return 0, divisor - 1
         if low >= 0:
             return int(low // divisor), math.inf
+        if low > -math.inf:
+            return int(low // max(least_divisor, 1)), math.inf
     return -math.inf, math.inf
 
 
 def _term_bounds(factors: _Monomial, coefficient: int) -> tuple[float, float]:
     lows, highs = [bounds(f)[0] for f in factors], [bounds(f)[1] for f in factors]
-    if any(low < 0 for low in lows):
+    if len(factors) > 1 and any(low < 0 for low in lows):
         return -math.inf, math.inf
     ends = coefficient * math.prod(lows), coefficient * (0 if 0 in highs else math.prod(highs))
     return min(ends), max(ends)
@@ -255,9 +281,9 @@ def _simplify(op: str, args: tuple[Any, ...]) -> Any:
         return _polynomial([*left, *((f, c if op == "add" else -c) for f, c in right)])
     if op == "mul":
         return _polynomial([(f + g, c * d) for f, c in left for g, d in right])
-    if op in ("floordiv", "mod"):
-        quotient = _exact_quotient(*args)
-        return quotient if quotient is None or op == "floordiv" else 0
+    if op in ("floordiv", "mod", "quotient"):
+        exact = _exact_quotient(*args)
+        return 0 if op == "mod" and exact is not None else exact
     low, high = bounds(_simplify("sub", args))
     if op in ("min", "max") and (high <= 0 or low >= 0):
         return args[(high <= 0) == (op == "max")]
@@ -268,22 +294,24 @@ def _simplify(op: str, args: tuple[Any, ...]) -> Any:
 
 
 def _exact_quotient(dividend: Size, divisor: Size) -> Size | None:
-    if bounds(divisor)[0] <= 0:
+    if hint(divisor) <= 0:
         return None
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return None if dividend % divisor else dividend // divisor
     (factors, scale), *rest = _terms(divisor)
-    quotient = []
+    terms = []
     for term, coefficient in _terms(dividend):
         remaining = [factor.text for factor in term]
         with contextlib.suppress(ValueError):
             for factor in factors:
                 remaining.remove(factor.text)
             by_text = {factor.text: factor for factor in term}
-            quotient.append((tuple(by_text[text] for text in remaining), coefficient // scale))
+            terms.append((tuple(by_text[text] for text in remaining), coefficient // scale))
             if not rest:
                 continue
             # The leading terms suggest the only quotient worth trying for a sum.
             break
-    candidate = _polynomial(quotient)
+    candidate = _polynomial(terms)
     return candidate if repr(candidate * divisor) == repr(dividend) else None
 
 

@@ -13,7 +13,7 @@ from sot_compiler.kernels.routines import Routine
 from sot_compiler.passes.autodiff import Gradient
 from sot_compiler.runtime.formulas import Parameter
 
-FORMAT = 1
+FORMAT = 2
 """As ``SOT_FORMAT`` in executable.h."""
 
 

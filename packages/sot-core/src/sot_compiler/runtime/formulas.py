@@ -6,14 +6,15 @@ import enum
 import functools
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sot_compiler.ir.symbols import Expr, Number, Symbol, hint
+from sot_compiler.ir import Unlowerable
+from sot_compiler.ir.symbols import Expr, Number, Symbol, hint, symbols_in
 
 Op = enum.IntEnum(
     "Op",
-    """PARAMETER REQUIRE ALIGN ADD SUB MUL FLOORDIV MOD MIN MAX EQ LT LE TO_REAL TO_INTEGER
+    """PARAMETER VARIABLE REQUIRE ALIGN ADD SUB MUL FLOORDIV MOD MIN MAX EQ LT LE TO_REAL TO_INTEGER
     REAL_ADD REAL_SUB REAL_MUL REAL_TRUEDIV REAL_POW REAL_SQRT REAL_FLOOR REAL_CEIL
     REAL_EQ REAL_LT REAL_LE""",
     start=0,
@@ -36,10 +37,34 @@ class Registers:
         self._constants: dict[int, int] = {}
         self._formulas: dict[tuple[int, int, int], int] = {}
         self._known: dict[str, int] = {}
+        self._stages: dict[int, int] = {}
+        """For each late register, the last group of variables that it depends on."""
+        self._groups = 0
 
     def words(self) -> tuple[list[int], list[int]]:
         """The constants, and the formulas."""
-        return [*reversed(self._constants)], [word for each in self._formulas for word in each]
+        rows = (
+            (*formula, register in self._stages) for formula, register in self._formulas.items()
+        )
+        return [*reversed(self._constants)], [word for row in rows for word in row]
+
+    def declare(self, symbols: Sequence[Symbol]) -> None:
+        """Makes them variables, which one instruction sets together. Earlier ones come first."""
+        if symbols[0].name in self._known:
+            return
+        self._groups += 1
+        for symbol in symbols:
+            register = self._known[symbol.name] = len(self._formulas)
+            self._formulas[Op.VARIABLE, register, register] = register
+            self._stages[register] = self._groups
+
+    def stage(self, register: int) -> int:
+        """The group of variables whose instruction computes the register; 0 if it is not late."""
+        return self._stages.get(register, 0)
+
+    def computed_at(self, stage: int) -> list[int]:
+        formulas = ((formula[0], register) for formula, register in self._formulas.items())
+        return [r for op, r in formulas if op != Op.VARIABLE and self._stages.get(r) == stage]
 
     def integer(self, number: Number) -> int:
         if not isinstance(number, Expr):
@@ -55,14 +80,12 @@ class Registers:
         register = self._value(number)
         return register if _is_real(number) else self.apply("to_real", register)
 
-    def require(self, condition: Any) -> None:
-        """Has the program decline its parameters unless the condition holds."""
-        if condition is not True:
-            self.apply("require", self.integer(condition))
-
     def apply(self, op: str, left: int, right: int | None = None) -> int:
         formula = Op[op.upper()], left, left if right is None else right
-        return self._formulas.setdefault(formula, len(self._formulas))
+        register = self._formulas.setdefault(formula, len(self._formulas))
+        if self._stages and op != "parameter" and (stage := max(map(self.stage, formula[1:]))):
+            self._stages[register] = stage
+        return register
 
     def _constant(self, word: int) -> int:
         return self._constants.setdefault(word, ~len(self._constants))
@@ -74,6 +97,8 @@ class Registers:
         return self._known[number.text]
 
     def _parameter(self, number: Expr) -> int:
+        if any(self.stage(self._known.get(each.name, -1)) for each in symbols_in(number)):
+            raise Unlowerable(f"{number} depends on a tensor's values, and cannot be computed in C")
         parameter = Parameter(number.text, _is_real(number))
         if parameter not in self._parameters:
             self._parameters.append(parameter)

@@ -1,1 +1,1 @@
-"""Turns IR into steps: what is stored, in which layout, and which loops become one."""
+"""Turns IR into a tree of commands: what is stored, in which layout, and which loops become one."""

@@ -6,21 +6,18 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Union
 
-from sot_compiler.ir.symbols import Size, divides, estimate, hint, product, same
+from sot_compiler.ir.symbols import Size, divides, estimate, hint, product, quotient, same
 from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Loop, cost
 from sot_compiler.schedule.reductions import block_of, in_blocks
-from sot_compiler.schedule.steps import Call
-from sot_compiler.views import Buffer, may_be_large
-
-Step = Union[Loop, Call]
+from sot_compiler.schedule.tree import Command, Control, KernelCall
+from sot_compiler.views import Buffer, Home, may_be_large
 
 _LONGEST_CODE = 200
 _MOST_TEMPORARIES = 3
 
 
-def fuse(steps: Sequence[Step]) -> list[Step]:
+def fuse(steps: Sequence[Command]) -> list[Command]:
     """Steps with the same effect on every buffer that is not scratch.
 
         for i, j: a[i, j] = exp(x[i, j])                for i:
@@ -30,17 +27,25 @@ def fuse(steps: Sequence[Step]) -> list[Step]:
     A loop joins the last one that writes what it reads, or one that reads the same. Then its
     producers are pulled into it. A value that is costly is stored and loaded between two sweeps.
     """
-    fuser = _Fuser()
-    for step in steps:
-        fuser.place(step)
-    live = _without_dead_stores([position.step for position in fuser.positions])
-    groups: Iterator[Iterable[Step]] = (in_blocks(s) if isinstance(s, Loop) else [s] for s in live)
+    fused: list[Command] = []
+    for is_control, stretch in itertools.groupby(steps, lambda step: isinstance(step, Control)):
+        if is_control:
+            fused += stretch
+            continue
+        fuser = _Fuser()
+        for step in stretch:
+            fuser.place(step)
+        fused += [position.step for position in fuser.positions]
+    live = _without_dead_stores(fused)
+    groups: Iterator[Iterable[Command]] = (
+        in_blocks(s) if isinstance(s, Loop) else [s] for s in live
+    )
     return [step for group in groups for step in group]
 
 
 @dataclass(eq=False)
 class _Position:
-    step: Step
+    step: Command
     place: tuple[int, ...]
 
     def __lt__(self, other: _Position) -> bool:
@@ -54,7 +59,7 @@ class _Fuser:
         self.writer: dict[Buffer, _Position] = {}
         self.readers: dict[Buffer, list[_Position]] = {}
 
-    def place(self, step: Step) -> None:
+    def place(self, step: Command) -> None:
         is_free = isinstance(step, Loop) and not step.is_ordered
         needed = step.reads if is_free else [*step.reads, *step.writes]
         latest = max((self.writer[b] for b in needed if b in self.writer), default=None)
@@ -70,8 +75,8 @@ class _Fuser:
             self.writer[buffer] = max(position, self.writer.get(buffer, position))
         for buffer in step.reads:
             self.readers.setdefault(buffer, []).append(position)
-        for buffer in step.reads if is_free else ():
-            if buffer in self.writer:
+        for buffer in step.reads:
+            if is_free and buffer in self.writer:
                 self._pull(self.writer[buffer], position)
 
     def _pull(self, early: _Position, late: _Position) -> None:
@@ -128,16 +133,16 @@ class _Fuser:
         )
 
     def _is_large_result(self, buffer: Buffer) -> bool:
-        is_kernels = buffer in self.writer and isinstance(self.writer[buffer].step, Call)
+        is_kernels = buffer in self.writer and isinstance(self.writer[buffer].step, KernelCall)
         return is_kernels and _is_large_temporary(buffer)
 
     def _has_kernel_between(self, first: _Position, last: _Position) -> bool:
         span = slice(bisect.bisect(self.positions, first), bisect.bisect(self.positions, last))
-        return any(isinstance(position.step, Call) for position in self.positions[span])
+        return any(isinstance(position.step, KernelCall) for position in self.positions[span])
 
 
 def _is_large_temporary(buffer: Buffer) -> bool:
-    return buffer.home == "scratch" and may_be_large(buffer.size)
+    return buffer.home is Home.SCRATCH and may_be_large(buffer.size)
 
 
 def _is_small(loop: Loop) -> bool:
@@ -173,7 +178,7 @@ def _merged(host: Loop, guest: Loop) -> Loop | None:
         if source is None:
             numbers.append(host.add(each._replace(args=tuple(numbers[a] for a in each.args))))
         elif sweeps[source] < sweep and dependence[source] & inner and _is_costly(host, source):
-            numbers.append(host.add(each._replace(value=sweep)))
+            numbers.append(host.add(each._replace(sweep=sweep)))
         else:
             numbers.append(source)
     return host
@@ -240,21 +245,26 @@ def _over_common_variables(host: Loop, guest: Loop) -> tuple[Loop, Loop] | None:
 
 
 def _quotient(size: Size, step: Size) -> Size:
-    return size if same(step, 1) else size // step
+    return size if same(step, 1) else quotient(size, step)
 
 
-def _without_dead_stores(steps: Sequence[Step]) -> list[Step]:
+def _without_dead_stores(steps: Sequence[Command]) -> list[Command]:
     read: set[Buffer] = set()
 
     def is_needed(buffer: Buffer | None) -> bool:
-        return buffer is None or buffer.home != "scratch" or buffer in read
+        if buffer is None or buffer.lies_in:
+            return True
+        return buffer.home is not Home.SCRATCH or buffer in read
 
-    result: list[Step] = []
+    result: list[Command] = []
     for step in reversed(steps):
         if isinstance(step, Loop):
-            read.update(e.buffer for e in step.code if e.op == "load" and e.buffer and e.value)
+            read.update(e.buffer for e in step.code if e.buffer and e.sweep)
             step = step.pruned(n for n in step.effects() if is_needed(step.code[n].buffer))
-        if step.code if isinstance(step, Loop) else any(map(is_needed, step.writes)):
-            read.update(step.reads)
+            is_live = bool(step.code)
+        else:
+            is_live = isinstance(step, Control) or any(map(is_needed, step.writes))
+        if is_live:
+            read.update(buffer.root for buffer in step.reads)
             result.append(step)
     return result[::-1]

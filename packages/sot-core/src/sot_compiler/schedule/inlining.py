@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from sot_compiler.ir import ELEMENTWISE, Node, Shape
-from sot_compiler.ir.symbols import Size, divides, estimate, hint, same, surely
+from sot_compiler.ir.symbols import Size, divides, estimate, hint, quotient, same, surely
 from sot_compiler.schedule.loops import Instruction, Loop
 from sot_compiler.views import SHORT_AXIS, Index, View, dense_strides, flatten
 
@@ -51,7 +51,7 @@ class Region(NamedTuple):
 
     def split(self, variable: int, inner: Size) -> Region:
         axis, step, size = self.variables[variable]
-        pair = Variable(axis, step * inner, size // inner), Variable(axis, step, inner)
+        pair = Variable(axis, step * inner, quotient(size, inner)), Variable(axis, step, inner)
         return self._with(variable, pair, 0)
 
     def cut(self, variable: int, points: Sequence[Size]) -> list[Region]:
@@ -168,7 +168,7 @@ class _Inliner:
         if op in ELEMENTWISE:
             return add(Instruction(op, node.dtype, tuple(self.value(x, at) for x in node.inputs)))
         if op == "constant":
-            return add(Instruction(op, node.dtype, value=node.attrs["value"]))
+            return add(Instruction(op, node.dtype, number=node.attrs["value"]))
         if op == "iota":
             return add(Instruction("index", node.dtype, index=at[0]))
         if op == "gather":
@@ -205,16 +205,16 @@ class _Inliner:
         is_whole = [divides(divisor, stride) for stride in index.strides]
         offset = index.offset
         is_plain = isinstance(offset, int) and isinstance(divisor, int)
-        high = offset // divisor if is_plain or divides(divisor, offset) else 0
+        high = quotient(offset, divisor) if is_plain or divides(divisor, offset) else 0
         pairs = list(zip(index.strides, is_whole))
-        quotient = Index(high, tuple(s // divisor if whole else 0 for s, whole in pairs))
+        above = Index(high, tuple(quotient(s, divisor) if whole else 0 for s, whole in pairs))
         remainder = Index(offset - high * divisor, tuple(0 if whole else s for s, whole in pairs))
         least, greatest = remainder.span(self.loop.sizes)
         if surely(least >= 0) and surely(greatest < divisor):
-            return quotient, remainder
+            return above, remainder
         for variable, (stride, size) in enumerate(zip(remainder.strides, self.loop.sizes)):
             if divides(stride, divisor):
-                inner = divisor // stride
+                inner = quotient(divisor, stride)
                 if divides(inner, size) and not same(inner, size):
                     raise _Refine(reshape, [self.region.split(variable, inner)])
         raise _Refine(reshape)
@@ -243,7 +243,9 @@ class _Inliner:
             if same(size, padded):
                 continue
             if not self._is_past(index, start, node) or self._is_past(index, start + size, node):
-                return self.loop.add(Instruction("constant", node.dtype, value=node.attrs["value"]))
+                return self.loop.add(
+                    Instruction("constant", node.dtype, number=node.attrs["value"])
+                )
         return self.value(source, tuple(i.scaled(1, -start) for i, start in zip(at, starts)))
 
     def _is_past(self, index: Index, border: Size, node: Node) -> bool:
@@ -254,8 +256,10 @@ class _Inliner:
         variable = max(range(len(index.strides)), key=lambda v: hint(index.strides[v]))
         stride = index.strides[variable]
         if not self.loop.reduced[variable] and divides(stride, border - least):
-            point = (border - least) // stride
-            if surely(point > 0) and surely(point < self.loop.sizes[variable]):
+            point = quotient(border - least, stride)
+            rest = self.loop.sizes[variable] - point
+            # A part may be empty in some calls, but not in all.
+            if all(surely(part >= 0) and not same(part, 0) for part in (point, rest)):
                 raise _Refine(node, self.region.cut(variable, [point]))
         raise _Refine(node)
 
@@ -264,7 +268,7 @@ def indirect_offset(loop: Loop, indices: Sequence[int], strides: Sequence[Size])
     """Code for the distance to the element that computed indices select."""
     total = None
     for index, stride in zip(indices, strides):
-        step = loop.add(Instruction("constant", "int64", value=stride))
+        step = loop.add(Instruction("constant", "int64", number=stride))
         term = loop.add(Instruction("mul", "int64", (index, step)))
         total = term if total is None else loop.add(Instruction("add", "int64", (total, term)))
     assert total is not None

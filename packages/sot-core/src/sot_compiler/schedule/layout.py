@@ -4,45 +4,49 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from sot_compiler import ir
 from sot_compiler.ir import (
     ELEMENTWISE,
+    Function,
     Kind,
     Node,
     beneath_views,
-    item_bytes,
     same_shape,
+    symbols_of,
     topological,
 )
-from sot_compiler.ir.symbols import estimate, hint, same
-from sot_compiler.kernels.choice import has_kernel, images
-from sot_compiler.kernels.copy import copy
-from sot_compiler.schedule.fuse import Step, fuse
+from sot_compiler.ir.symbols import Symbol, estimate, hint, product, same, symbols_in
+from sot_compiler.kernels.choice import choose, has_kernel, images
+from sot_compiler.schedule.control import SCHEDULERS
+from sot_compiler.schedule.fuse import fuse
 from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
-from sot_compiler.schedule.kernel_calls import emit
-from sot_compiler.schedule.loops import Instruction, Loop
+from sot_compiler.schedule.kernel_calls import call_of, transposition
+from sot_compiler.schedule.loops import Instruction, Loop, copying
 from sot_compiler.schedule.materialize import materialized, merges_axes
-from sot_compiler.schedule.scans import emit_scan
-from sot_compiler.schedule.steps import Call
-from sot_compiler.views import CHANNELS_LAST, Index, View, dense_strides
+from sot_compiler.schedule.tree import Command, Copy, Require, SetSize, symbols_set_by
+from sot_compiler.views import CHANNELS_LAST, Buffer, Home, Index, View, dense_strides
 
 _FEWEST_CHANNELS = 8
 _LARGE_COPY, _TRANSPOSED_TILE = 1024, 16
 
 
 class Schedule:
-    """``steps`` fill the buffers of ``outputs``, and leave each of ``kept`` in its own memory."""
+    """``commands`` fill the buffers of ``outputs``, and put each of ``kept`` in memory."""
 
     def __init__(
         self,
         given: Mapping[Node, View],
         outputs: Sequence[tuple[Node, View]],
         kept: Sequence[Node] = (),
+        outer: Schedule | None = None,
     ) -> None:
         self.views = dict(given)
-        self.steps: list[Step] = []
+        self.commands: list[Command] = []
+        self._inner: list[Schedule] = []
+        self.known: set[str] = set(outer.known) if outer else set()
+        self._serials: Iterator[int] = outer._serials if outer else itertools.count()
         self._results: dict[Node, Sequence[View]] = {}
         self._copies: dict[object, View] = {}
         self._targets: dict[Node, View] = {}
@@ -55,7 +59,7 @@ class Schedule:
             if node not in private and node.op != "constant":
                 target = view._replace(shape=node.shape, strides=dense_strides(node.shape))
                 self._targets.setdefault(node, target)
-        nodes = _by_depth([*(node for node, _ in outputs), *kept], given)
+        nodes = _in_order_of_work([*(node for node, _ in outputs), *kept], given)
         self.factors = collections.Counter(node.inputs[1] for node in nodes if node.op == "matmul")
         self._stored = materialized(nodes, {*self._targets, *kept})
         self._preferred.update(dict.fromkeys(_images(nodes), CHANNELS_LAST))
@@ -63,7 +67,12 @@ class Schedule:
             if node in self._stored:
                 self.realize(node)
         for node, view in outputs:
-            self._deliver(node, view)
+            self.deliver(node, view)
+
+    @property
+    def contents(self) -> dict[Node, View]:
+        """Where each node was put, in bodies too."""
+        return self.views | {n: view for inner in self._inner for n, view in inner.contents.items()}
 
     def view_of(self, node: Node) -> View | None:
         view = self.views.get(node)
@@ -100,15 +109,15 @@ class Schedule:
     def realize(self, node: Node) -> View:
         if view := self.view_of(node):
             return view
-        if node.op == "scan":
-            call, self._results[node] = emit_scan(node, self)
-            self.steps.append(call)
-            view = self._results[node][0]
-        elif has_kernel(node):
-            call = Call(node.op)
-            code, self._results[node] = emit(node, call, self)
-            self.steps.append(call.of(code))
-            view = self._results[node][0]
+        if node.op in SCHEDULERS:
+            self._results[node] = SCHEDULERS[node.op](node, self)
+            view = View.allocate(node.shape, node.dtype)  # Only its results are read.
+        elif same(node.size, 0):
+            view = self.destination(node)
+        elif kernel := choose(node):
+            call = call_of(kernel, node, self)
+            self.commands.append(call)
+            self._results[node], view = call.results, call.results[0]
         elif node.op == "result":
             view = self._results[node.inputs[0]][node.attrs["index"]]
         elif node.kind in (Kind.REDUCTION, Kind.SCAN):
@@ -119,29 +128,46 @@ class Schedule:
         self.views[node] = view
         return view
 
-    @staticmethod
-    def nested(
-        given: Mapping[Node, View], outputs: Sequence[tuple[Node, View]], kept: Sequence[Node] = ()
-    ) -> list[Step]:
-        """The fused steps of a function of its own."""
-        return fuse(Schedule(given, outputs, kept).steps)
+    def body(
+        self, function: Function, given: Sequence[View], outputs: Sequence[View]
+    ) -> list[Command]:
+        """The fused commands of a branch, or of a loop's round."""
+        views, wanted = dict(zip(function.inputs, given)), [*zip(function.outputs, outputs)]
+        self._inner.append(Schedule(views, wanted, function.checks, outer=self))
+        commands = self._inner[-1].commands
+        for condition in function.assumptions:
+            names = {symbol.name for symbol in symbols_in(condition)}
+            setters = (n for n, each in enumerate(commands, 1) if names & symbols_set_by([each]))
+            commands.insert(max(setters, default=0), Require(condition))
+        return fuse(commands)
+
+    def new_symbol(self, role: str) -> Symbol:
+        return Symbol(f"{role}{next(self._serials)}", 0, minimum=0)
+
+    def set_sizes(self, command: SetSize) -> None:
+        self.commands.append(command)
+        self.known.update(symbol.name for symbol in command.symbols)
 
     def copy(self, source: View, target: View) -> None:
         axes = {source.innermost(), target.innermost()}
         if len(axes - {None}) == 2 and estimate(source.shape) >= _LARGE_COPY:
-            call = Call("transpose")
-            operands = call.operand(target, write=True), call.operand(source)
-            self.steps.append(call.of(copy(item_bytes(source.buffer.dtype), *operands)))
+            self.commands.append(transposition(source, target))
         else:
             node = ir.placeholder(source.shape, source.buffer.dtype)
             self.views[node] = source
             self._store(draft(self, [node], may_cut=False), target)
 
-    def _deliver(self, node: Node, output: View) -> None:
+    def deliver(self, node: Node, output: View) -> None:
         while node.op == "reshape" and node not in self._targets:
             node = node.inputs[0]
         view = self.in_memory(node)
-        if view.buffer is not output.buffer:
+        if same(node.size, 0):  # It still counts as written, and is given memory.
+            self.commands.append(copying(Buffer(node.dtype, 0), output.buffer))
+        elif view.buffer is output.buffer:
+            return
+        elif output.buffer.home is view.buffer.home is Home.CARRIED and _is_all_in_order(view):
+            self.commands.append(Copy(view.buffer, output.buffer))
+        else:
             self.copy(view, View(output.buffer, node.shape, dense_strides(node.shape)))
 
     def reshape_by_copy(self, node: Node) -> View:
@@ -161,6 +187,8 @@ class Schedule:
         return view
 
     def _concat(self, node: Node) -> View:
+        if view := self._appended(node):
+            return view
         axis, preferred = node.attrs["axis"], self._preferred.get(node)
         parts = [draft(self, [part], preferred=preferred) for part in node.inputs]
         view = self._allocate(node, [each for drafts in parts for each in drafts])
@@ -168,6 +196,38 @@ class Schedule:
         for start, drafts in zip([0, *ends], parts):
             self._store(drafts, view._replace(offset=start * view.strides[axis]))
         return view
+
+    def _appended(self, node: Node) -> View | None:
+        """If it only adds to the end of a loop's state, which may then stay where it is."""
+        axis, (first, *rest) = node.attrs["axis"], node.inputs
+        while first.op == "concat" and first.attrs["axis"] == axis and first not in self.views:
+            first, rest = first.inputs[0], [*first.inputs[1:], *rest]
+        state = self.view_of(first)
+        if not (state and state.buffer.home is Home.CARRIED and _is_all_in_order(state)):
+            return None
+        if not same(product(node.shape[:axis]), 1):
+            return None
+        parts = [self._apart_from(state, [part]) for part in rest]
+        view = self._targets.get(node) or View.allocate(node.shape, node.dtype, home=Home.CARRIED)
+        self.commands.append(Copy(state.buffer, view.buffer))
+        ends = itertools.accumulate(part.shape[axis] for part in (first, *rest))
+        for start, each in zip(ends, parts):
+            self._store([each], view._replace(offset=start * view.strides[axis]), is_ordered=True)
+        return view
+
+    def _apart_from(self, changed: View | None, nodes: Sequence[Node]) -> Draft:
+        """One loop for the nodes, which does not read what it may be about to change in place."""
+        (each,) = draft(self, nodes, may_cut=False)
+        if changed is None or changed.buffer not in each.loop.reads:
+            return each
+        copies = []
+        for node in nodes:
+            source = self.in_memory(node)
+            if source.buffer is changed.buffer:
+                self.copy(source, source := View.allocate(node.shape, node.dtype))
+            copies.append(ir.placeholder(node.shape, node.dtype))
+            self.views[copies[-1]] = source
+        return draft(self, copies, may_cut=False)[0]
 
     def _pad(self, node: Node) -> View:
         drafts = draft(self, node.inputs, preferred=self._preferred.get(node))
@@ -183,21 +243,28 @@ class Schedule:
         rank = indices[0].ndim
         spread = indices[0].shape + (1,) * (updates.ndim - rank)
         indices = [ir.broadcast(ir.reshape(index, spread), updates.shape) for index in indices]
-        (each,) = draft(self, [updates, *indices], may_cut=False)
+        source = self.view_of(original)
+        source_order = source.order_if_whole() if source else None
+        each = self._apart_from(None if source_order is None else source, [updates, *indices])
         # The updates are applied in their order; within one, memory decides.
         axes = [variable.axis for variable in each.region.variables]
         order = sorted(each.order, key=lambda v: v if axes[v] < rank else len(axes))
         walked = [axes[v] - rank + len(indices) for v in order if axes[v] >= rank]
-        layout = sorted(range(node.ndim), key=lambda a: walked.index(a) if a in walked else -1)
-        view = self.destination(node, layout)
-        self._store(draft(self, [original]), view)
+        if source and source_order is not None:
+            view = self.destination(node, source_order)
+            self.commands.append(Copy(source.buffer, view.buffer))
+        else:
+            layout = sorted(range(node.ndim), key=lambda a: walked.index(a) if a in walked else -1)
+            view = self.destination(node, layout)
+            self._store(draft(self, [original]), view)
         rest = view.strides[len(indices) :]
         position = each.position(view._replace(strides=(0,) * (updates.ndim - len(rest)) + rest))
         args = each.values[0], indirect_offset(each.loop, each.values[1:], view.strides)
-        op = "accumulate" if node.attrs["add"] else "store"
-        each.loop.add(Instruction(op, node.dtype, args, view.buffer, position))
+        combine = "add" if node.attrs["add"] else node.attrs.get("combine", "")
+        op = "accumulate" if combine else "store"
+        each.loop.add(Instruction(op, node.dtype, args, view.buffer, position, combine=combine))
         each.loop.is_ordered = True
-        self.steps.append(each.loop.reordered(order))
+        self.commands.append(each.loop.reordered(order))
         return view
 
     def _reduce(self, node: Node) -> View:
@@ -265,7 +332,7 @@ class Schedule:
             strides = dict(zip(varying, packed.strides))
             index = Index(0, tuple(strides.get(v, 0) for v in range(len(loop.sizes))))
             loop.code[number] = each._replace(buffer=packed.buffer, index=index)
-        self.steps.append(loop)
+        self.commands.append(loop)
 
 
 def _images(nodes: Sequence[Node]) -> set[Node]:
@@ -294,6 +361,36 @@ def _transposes_well(source: View) -> bool:
     if axis is None or estimate(source.shape) < 4 * _LARGE_COPY:
         return False
     return min(hint(source.shape[axis]), hint(source.shape[-1])) >= _TRANSPOSED_TILE
+
+
+def _is_all_in_order(view: View) -> bool:
+    return view.is_dense() and view.order_if_whole() is not None
+
+
+def _in_order_of_work(roots: Sequence[Node], given: Mapping[Node, View]) -> list[Node]:
+    """Each node comes after its inputs, and after the nodes that set its symbols."""
+    nodes = _by_depth(roots, given)
+    setters: dict[str, list[Node]] = collections.defaultdict(list)
+    for node in nodes:
+        for symbol in node.measures:
+            setters[symbol.name].append(node)
+    if not setters:
+        return nodes
+    needs = {node: setters.keys() & {s.name for s in symbols_of(node)} for node in nodes}
+    done: dict[Node, None] = {}
+    known: set[str] = set()
+    waiting = [node for node in nodes if node.measures]
+    while waiting:
+        for setter in waiting:
+            work, own = topological([setter], {**given, **done}), {s.name for s in setter.measures}
+            if all(needs[node] <= known for node in work[:-1]) and needs[setter] <= known | own:
+                break
+        else:
+            raise ir.InvalidIR("a size depends on itself")
+        done |= dict.fromkeys(work)
+        known |= own
+        waiting = [node for node in waiting if node not in done]
+    return [*done, *(node for node in nodes if node not in done)]
 
 
 def _by_depth(roots: Sequence[Node], given: Mapping[Node, View]) -> list[Node]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 from sot_compiler.ir import PRIMITIVES, Kind
-from sot_compiler.ir.symbols import Size, estimate, hint, same
+from sot_compiler.ir.symbols import Number, Size, estimate, hint, product, same
 from sot_compiler.views import Buffer, Index
 
 REDUCERS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.REDUCTION)
@@ -34,9 +34,19 @@ class Instruction(NamedTuple):
     args: tuple[int, ...] = ()
     buffer: Buffer | None = None
     index: Index | None = None  # type: ignore[assignment]
-    value: Any = None
-    """A constant's number; for a load, the first sweep in which it may happen; for a store,
-    "if changed" where memory most likely holds the value already, and writing would dirty it."""
+    number: Number = 0
+    """A constant's."""
+    sweep: int = 0
+    """The first in which a load may happen."""
+    if_changed: bool = False
+    """For a store: memory most likely holds the value already, and writing would dirty it."""
+    combine: str = "add"
+    """The primitive with which "accumulate" joins its value to what is in memory."""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        # The number as text: 0.0 must not match -0.0.
+        return self[:5], repr(self.number), self[6:]
 
 
 @dataclass(eq=False)
@@ -54,12 +64,11 @@ class Loop:
     """Its steps depend on their order, so it is neither fused nor split among threads."""
     ragged: tuple[int, int, Size] | None = None
     """Two variables that count blocks and elements within one, and the elements in all."""
-    _numbers: dict[Any, int] = field(default_factory=dict)
+    _numbers: dict[object, int] = field(default_factory=dict)
 
     def add(self, instruction: Instruction) -> int:
         """The instruction's number. An equal one is never added twice."""
-        key = instruction[:5], repr(instruction.value)
-        number = self._numbers.setdefault(key, len(self.code))
+        number = self._numbers.setdefault(instruction.key, len(self.code))
         if number == len(self.code):
             self.code.append(instruction)
         return number
@@ -79,6 +88,29 @@ class Loop:
     def may_fail(self) -> bool:
         return any(each.op == "checked" for each in self.code)
 
+    @property
+    def name(self) -> str:
+        return " ".join(dict.fromkeys(e.op for e in self.code if e.op not in ("load", "constant")))
+
+    @property
+    def zeroed(self) -> list[Buffer]:
+        """The buffers that it fills with zeros, if it does nothing else."""
+        for each in self.code:
+            is_zero = each.op == "constant" and repr(each.number) in ("0", "0.0")
+            is_whole = (
+                each.op == "store" and each.buffer and same(product(self.sizes), each.buffer.size)
+            )
+            if not (is_zero or is_whole):
+                return []
+        return self.writes
+
+    def move(self, homes: Mapping[Buffer, Buffer]) -> None:
+        """Has it use other buffers in place of some."""
+        self.code = [
+            e._replace(buffer=homes[e.buffer]) if e.buffer and e.buffer in homes else e
+            for e in self.code
+        ]
+
     def variables(self, *, reduced: bool) -> list[int]:
         return [variable for variable, flag in enumerate(self.reduced) if flag == reduced]
 
@@ -90,8 +122,7 @@ class Loop:
         result: list[int] = []
         for each in self.code:
             ready = max((result[arg] for arg in each.args), default=0)
-            earliest = (each.value or 0) if each.op == "load" else 0
-            result.append(max(ready + (each.op in REDUCERS), earliest))
+            result.append(max(ready + (each.op in REDUCERS), each.sweep))
         return result
 
     def dependence(self) -> list[int]:
@@ -116,7 +147,7 @@ class Loop:
                 old = each.index.strides
                 strides = tuple(old[step[0]] * step[1] if step else 0 for step in basis)
                 each = each._replace(index=Index(each.index.offset, strides))
-            loop._numbers[each[:5], repr(each.value)] = len(loop.code)
+            loop._numbers[each.key] = len(loop.code)
             loop.code.append(each)
         return loop
 
@@ -203,6 +234,14 @@ class Loop:
 
     def effects(self) -> list[int]:
         return [n for n, each in enumerate(self.code) if each.op in STORES or each.op == "checked"]
+
+
+def copying(source: Buffer, target: Buffer) -> Loop:
+    """All of one buffer, to the start of another."""
+    loop, whole = Loop([source.size], [False]), Index(0, (1,))
+    value = loop.add(Instruction("load", source.dtype, (), source, whole))
+    loop.add(Instruction("store", source.dtype, (value,), target, whole))
+    return loop
 
 
 def cost(op: str) -> int:

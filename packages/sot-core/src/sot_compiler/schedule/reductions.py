@@ -86,7 +86,7 @@ def _row_by_row(loop: Loop) -> Iterator[Loop]:
         assert store.buffer
         rows.code[number] = store._replace(op="accumulate", args=total.args)
         clearing.sizes, clearing.reduced = [store.buffer.size], [False]
-        zero = clearing.add(Instruction("constant", store.dtype, value=0))
+        zero = clearing.add(Instruction("constant", store.dtype, number=0))
         clearing.add(Instruction("store", store.dtype, (zero,), store.buffer, Index(0, (1,))))
     yield clearing
     yield rows.pruned(rows.effects())

@@ -6,26 +6,27 @@ Until now, each update has had a pending buffer of its own:
     other = g @ weight.T                   ->   weight = weight - rate * gradient
 
 Where the input's old contents are still needed, the pending buffer stays, and is copied at the end.
+A scatter into an input changes only its own elements.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from sot_compiler.ir.symbols import product, same
-from sot_compiler.schedule.fuse import Step
-from sot_compiler.schedule.loops import Instruction, Loop
+from sot_compiler.schedule.loops import Instruction, Loop, copying
+from sot_compiler.schedule.tree import Command, Control, Copy, KernelCall, may_refuse
 from sot_compiler.views import Buffer, Index, dense_strides
 
 
-def in_place(steps: Sequence[Step], targets: Mapping[Buffer, Buffer]) -> list[Step]:
+def in_place(steps: Sequence[Command], targets: Mapping[Buffer, Buffer]) -> list[Command]:
     """``targets`` gives the input for each pending buffer."""
     if not targets:
         return list(steps)
     final = _final_loops(steps, targets)
     # A kernel may run out of memory.
-    is_fallible = [not isinstance(step, Loop) or step.may_fail for step in steps]
+    is_fallible = [isinstance(step, KernelCall) or may_refuse(step) for step in steps]
     barrier = max((place + 1 for place, flag in enumerate(is_fallible) if flag), default=0)
     early = [step for step in steps[:barrier] if step not in final]
     late = [*(step for step in steps[:barrier] if step in final), *steps[barrier:]]
@@ -34,30 +35,43 @@ def in_place(steps: Sequence[Step], targets: Mapping[Buffer, Buffer]) -> list[St
     writers = collections.Counter(b for step in (*early, *late) for b in set(step.writes))
     last_read = {buffer: place for place, step in enumerate(late) for buffer in step.reads}
     moved: dict[Buffer, Buffer] = {}
+    changed_in_place: set[Command] = set()
     for place, step in enumerate(late):
-        for pending in set(step.writes) & targets.keys() if step in final else ():
-            assert isinstance(step, Loop)
+        if step not in final:
+            continue
+        for pending in targets.keys() & step.writes:
             target = targets[pending]
-            is_last = writers[pending] == 1 and last_read.get(target, place) <= place
-            if is_last and _may_share(step, pending, target):
+            if last_read.get(target, place) > place:
+                continue
+            if isinstance(step, Copy):  # The loops that change the copy change the input instead.
                 moved[pending] = target
+                changed_in_place.add(step)
+            elif (
+                isinstance(step, Loop)
+                and writers[pending] == 1
+                and _may_share(step, pending, target)
+            ):
+                moved[pending] = target
+    late = [step for step in late if step not in changed_in_place]
     for step in late:
-        if isinstance(step, Loop) and step in final:
-            step.code = [
-                each._replace(buffer=moved[each.buffer]) if each.buffer in moved else each
-                for each in step.code
-            ]
-    copies = [_copy(pending, target) for pending, target in targets.items() if pending not in moved]
+        if not isinstance(step, Control):
+            step.move(moved)
+    copies = [
+        copying(pending, target) for pending, target in targets.items() if pending not in moved
+    ]
     return [*early, *late, *copies]
 
 
-def _final_loops(steps: Sequence[Step], pending: Container[Buffer]) -> set[Step]:
+def _final_loops(steps: Sequence[Command], targets: Mapping[Buffer, Buffer]) -> set[Command]:
     """The loops that write updates, and that only other such loops wait for."""
-    final: set[Step] = set()
+    final: set[Command] = set()
     awaited: set[Buffer] = set()
     for step in reversed(steps):
-        is_update = any(buffer in pending for buffer in step.writes)
-        is_movable = isinstance(step, Loop) and not step.may_fail
+        is_update = any(buffer in targets for buffer in step.writes)
+        if isinstance(step, Copy):
+            is_movable = targets.get(step.target) is step.source
+        else:
+            is_movable = isinstance(step, Loop) and not step.may_fail
         if is_update and is_movable and awaited.isdisjoint(step.writes):
             final.add(step)
         else:
@@ -77,31 +91,33 @@ def _may_share(loop: Loop, pending: Buffer, target: Buffer) -> bool:
     return is_plain and len(indices) == 1 and is_one_to_one and not any(loop.reduced)
 
 
-def _with_clearing_last(steps: Sequence[Step], targets: Mapping[Buffer, Buffer]) -> list[Step]:
+def _with_clearing_last(
+    steps: Sequence[Command], targets: Mapping[Buffer, Buffer]
+) -> list[Command]:
     """An input that is set to zero, as a gradient is, is cleared by the loop that reads it last."""
     readers = {buffer: step for step in steps for buffer in step.reads}
-    result, last = [], []
+    writers = collections.Counter(buffer for step in steps for buffer in set(step.writes))
+    result: list[Command] = []
+    last: list[Command] = []
     for step in steps:
-        pending = _cleared_by(step)
-        if pending is None or pending not in targets or pending in readers:
+        cleared = step.zeroed if isinstance(step, Loop) else []
+        if (
+            len(cleared) != 1
+            or cleared[0] not in targets
+            or cleared[0] in readers
+            or writers[cleared[0]] > 1
+        ):
             result.append(step)
-        elif not _adopt_clearing(readers.get(targets[pending]), pending, targets):
+        elif not _adopt_clearing(readers.get(targets[cleared[0]]), cleared[0], targets):
             assert isinstance(step, Loop)
-            step.code[-1] = step.code[-1]._replace(value="if changed")
+            step.code[-1] = step.code[-1]._replace(if_changed=True)
             last.append(step)
     return result + last
 
 
-def _cleared_by(step: Step) -> Buffer | None:
-    if not isinstance(step, Loop) or [each.op for each in step.code] != ["constant", "store"]:
-        return None
-    constant, store = step.code
-    assert store.buffer
-    is_whole = same(product(step.sizes), store.buffer.size)
-    return store.buffer if is_whole and repr(constant.value) in ("0", "0.0") else None
-
-
-def _adopt_clearing(reader: Step | None, pending: Buffer, targets: Mapping[Buffer, Buffer]) -> bool:
+def _adopt_clearing(
+    reader: Command | None, pending: Buffer, targets: Mapping[Buffer, Buffer]
+) -> bool:
     if (
         not isinstance(reader, Loop)
         or any(reader.reduced)
@@ -113,17 +129,10 @@ def _adopt_clearing(reader: Step | None, pending: Buffer, targets: Mapping[Buffe
         return False
     if any(repr(index) != repr(whole) for index in _indices(reader, targets[pending])):
         return False
-    zero = reader.add(Instruction("constant", pending.dtype, value=0))
-    reader.add(Instruction("store", pending.dtype, (zero,), pending, whole, value="if changed"))
+    zero = reader.add(Instruction("constant", pending.dtype, number=0))
+    reader.add(Instruction("store", pending.dtype, (zero,), pending, whole, if_changed=True))
     return True
 
 
 def _indices(loop: Loop, buffer: Buffer) -> Iterator[Index]:
     return (index for each, index in loop.accesses() if each.buffer is buffer)
-
-
-def _copy(source: Buffer, target: Buffer) -> Loop:
-    loop, whole = Loop([source.size], [False]), Index(0, (1,))
-    value = loop.add(Instruction("load", source.dtype, (), source, whole))
-    loop.add(Instruction("store", source.dtype, (value,), target, whole))
-    return loop

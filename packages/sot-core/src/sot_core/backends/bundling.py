@@ -19,7 +19,7 @@ from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir.symbols import Symbol, recording, symbols_in
 from sot_compiler.options import Options
 from sot_compiler.passes import packing
-from sot_compiler.runtime.programs import Layout
+from sot_compiler.runtime.programs import Use, read
 from sot_compiler.toolchain import BuildError, targets
 from sot_core import options
 from sot_core.backends.bridge.tensors import from_array
@@ -136,10 +136,10 @@ class _Part:
         self._reals = [*call.arguments.values(), *whole.constants.values()]
         self._rounding = {id(self._reals[place]): how for place, how in executable.rounding}
         labels = [*call.arguments, *whole.origins.values()]
-        uses = Layout.of(executable.programs["forward"]).operands
+        _, ports = read(executable.programs["forward"])
         operands: list[int | str | None] = [*range(len(arguments))]
         for place, real in [*enumerate(self._reals)][len(arguments) :]:
-            is_used = uses[place].is_used and real is not None
+            is_used = ports[place].use is not Use.UNUSED and real is not None
             make = functools.partial(as_array, real)
             operands.append(store.add("", [real], labels[place], make) if is_used else None)
         runner = ArrayRunner(executable) if executable.constants else None

@@ -88,7 +88,7 @@ def sum_to(gradient: Node, source: Node) -> Node:
     """The gradient of a ``source`` that was broadcast to the gradient's shape."""
     shape = (1,) * (gradient.ndim - source.ndim) + source.shape
     axes = [axis for axis, size in enumerate(gradient.shape) if not same(size, shape[axis])]
-    total = ir.reduce("sum", gradient, [axis for axis in axes if shape[axis] == 1])
+    total = ir.reduce("sum", gradient, [a for a in axes if hint(shape[a]) == 1 and shape[a] == 1])
     return reshape(total, source.shape)
 
 

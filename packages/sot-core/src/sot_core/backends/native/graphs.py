@@ -51,6 +51,11 @@ def wait_until_compiled() -> None:
     wait_all()
 
 
+def provisional_runs() -> int:
+    """How often a graph has been replayed because its compiled code was still to come."""
+    return NativeGraph.provisional_runs
+
+
 def forget_pending() -> None:
     """Leaves every graph that is not compiled yet to replay."""
     for graph in list(_unfinished):
@@ -75,6 +80,8 @@ class NativeGraph:
 
     ``keep`` is shown the graph's plan, which a later process may give to skip lowering.
     """
+
+    provisional_runs = 0
 
     def __init__(
         self,
@@ -124,6 +131,7 @@ class NativeGraph:
                 self.advance(in_worker=True, seconds=self._budget)
             if self not in _unfinished:
                 return self.run(*inputs)
+        NativeGraph.provisional_runs += self in _unfinished
         started = time.perf_counter()
         outputs = self._graph.replay(*inputs)
         self._budget = _LEAST_SECONDS + _SHARE_OF_A_CALL * (time.perf_counter() - started)

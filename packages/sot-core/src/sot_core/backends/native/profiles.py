@@ -42,13 +42,14 @@ def _timed(run: Run, graph: Graph, request: Request, times: list[StepTime]) -> C
     def timed(*arguments: Any) -> Any:
         if not (run.writes or run.draws):
             compiled.call(*arguments)  # The first call pays for fresh memory.
+        stopwatch.seconds.clear()  # Frozen constants have steps too.
         outputs = compiled.call(*arguments)
         symbols = dict(zip(map(repr, request.symbols), arguments[len(run.inputs) :]))
-        steps = [*profiling.work_of(procedure, symbols)]
-        # Frozen constants are computed before the steps.
-        for (name, origins, flops), seconds in zip(steps, stopwatch.seconds[-len(steps) :]):
-            share = flops / seconds / profiling.peak_flops() if flops else None
-            times.append(StepTime(name, origins, seconds, flops, share))
+        for number, (name, origins, flops) in enumerate(profiling.work_of(procedure, symbols)):
+            if laps := stopwatch.seconds.get(number):
+                seconds, flops = sum(laps), flops * len(laps)
+                share = flops / seconds / profiling.peak_flops() if flops else None
+                times.append(StepTime(name, origins, seconds, flops, share))
         return outputs
 
     return timed

@@ -17,9 +17,8 @@ typedef struct {
     PyObject *words, *code, *outputs, *fallback;
     const sot_program *program;
     bool writes;
-    /* Without parameters, the registers never change. */
-    sot_number *room;
-    const sot_number *registers;
+    /* Bound once, unless there are parameters or the program sets sizes. */
+    sot_number *room, *registers;
 } Program;
 
 static int64_t living_programs;
@@ -81,10 +80,26 @@ static bool writes_overlap(const sot_program *program, const sot_number *registe
     return false;
 }
 
-static Outcome execute(const Program *self, const sot_number *registers, PyObject *const *args,
+/* The executor has made these in memory of its own, since it runs without the GIL. */
+static Outcome collect_late(const Program *self, const sot_operand *operand, const sot_frame *frame, PyObject *results) {
+    for (int64_t i = 0; i < self->program->outputs; i++, operand = sot_next_operand(operand)) {
+        if (operand->use != SOT_LATE) continue;
+        char *data;
+        PyObject *result = make(operand, frame->registers, PyBytes_AS_STRING(self->outputs)[i], &data);
+        if (!result) return RAISED;
+        PyTuple_SET_ITEM(results, i, result);
+        int64_t bytes = sot_bytes(operand, frame->registers);
+        if (bytes) memcpy(data, frame->bases[1 + self->program->inputs + i], bytes);
+    }
+    return DONE;
+}
+
+static Outcome execute(const Program *self, sot_number *registers, PyObject *const *args,
                        Borrowed *inputs, PyObject *results) {
     const sot_program *program = self->program;
-    char *bases[1 + program->inputs + program->outputs], **data = bases + 1;
+    char *bases[sot_base_count(program)], **data = bases + 1;
+    int64_t capacities[program->sets_sizes ? sot_base_count(program) : 1];
+    if (program->sets_sizes) memset(bases, 0, sizeof bases), memset(capacities, 0, sizeof capacities);
     const sot_operand *operand = sot_first_operand(program);
     for (int64_t i = 0; i < program->inputs; i++, operand = sot_next_operand(operand)) {
         Outcome outcome = borrow(args[i], operand, registers, &inputs[i]);
@@ -92,8 +107,10 @@ static Outcome execute(const Program *self, const sot_number *registers, PyObjec
         *data++ = inputs[i].data;
     }
     if (self->writes && writes_overlap(program, registers, inputs)) return DECLINED;
-    for (int64_t i = 0; i < program->outputs; i++, operand = sot_next_operand(operand)) {
-        PyObject *result = make(operand, registers, PyBytes_AS_STRING(self->outputs)[i], data++);
+    const sot_operand *first_output = operand;
+    for (int64_t i = 0; i < program->outputs; i++, data++, operand = sot_next_operand(operand)) {
+        if (operand->use == SOT_LATE) continue;
+        PyObject *result = make(operand, registers, PyBytes_AS_STRING(self->outputs)[i], data);
         if (!result) return RAISED;
         PyTuple_SET_ITEM(results, i, result);
     }
@@ -102,16 +119,21 @@ static Outcome execute(const Program *self, const sot_number *registers, PyObjec
     const sot_code *code = (const sot_code *)PyBytes_AS_STRING(self->code);
     int (*poll)(void *) = handles_signals() ? is_interrupted : NULL;
     Watch watch = {PyEval_SaveThread(), 0};
-    enum sot_status status = sot_execute(program, code, registers, bases, poll, &watch);
+    sot_frame frame = {registers, bases, capacities, INT64_MAX, poll, &watch};
+    enum sot_status status = sot_execute(program, code, &frame);
     PyEval_RestoreThread(watch.thread);
     return_scratch(scratch);
     if (status == SOT_TORN) PyErr_NoMemory();
-    return status == SOT_DONE ? DONE : status == SOT_FAILED ? DECLINED : RAISED;
+    Outcome outcome = status == SOT_DONE ? DONE : status == SOT_TORN || status == SOT_INTERRUPTED ? RAISED : DECLINED;
+    if (!program->sets_sizes) return outcome;
+    if (outcome == DONE) outcome = collect_late(self, first_output, &frame, results);
+    sot_release(program, &frame);
+    return outcome;
 }
 
 /* An int beyond 64 bits is declined. */
-static const sot_number *bind(const sot_program *program, PyObject *const *numbers, sot_number *room) {
-    sot_number parameters[program->parameters];
+static sot_number *bind(const sot_program *program, PyObject *const *numbers, sot_number *room) {
+    sot_number parameters[program->parameters + 1];
     for (int64_t i = 0; i < program->parameters; i++) {
         if (PyFloat_Check(numbers[i])) parameters[i].real = PyFloat_AS_DOUBLE(numbers[i]);
         else if ((parameters[i].integer = PyLong_AsLongLong(numbers[i])) == -1 && PyErr_Occurred())
@@ -127,8 +149,8 @@ static PyObject *program_call(PyObject *object, PyObject *const *args, size_t fl
     if (PyVectorcall_NARGS(flags) != count || names)
         return PyErr_Format(PyExc_TypeError, "the program takes %lld arguments", (long long)count);
     sot_number local[LOCAL_REGISTERS], *room = NULL;
-    const sot_number *registers = self->registers;
-    if (program->parameters) {
+    sot_number *registers = self->registers;
+    if (!self->room) {
         if (sot_register_count(program) > LOCAL_REGISTERS && !(room = PyMem_New(sot_number, sot_register_count(program))))
             return PyErr_NoMemory();
         registers = bind(program, args + program->inputs, room ? room : local);
@@ -160,9 +182,9 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     Py_INCREF(self->code = code);
     Py_INCREF(self->outputs = outputs);
     Py_INCREF(self->fallback = fallback);
-    self->call = program_call, self->program = program, self->writes = program->commit < program->steps;
-    if (!program->parameters) {
-        if (!(self->room = PyMem_New(sot_number, sot_register_count(program)))) {
+    self->call = program_call, self->program = program, self->writes = program->commit < program->words;
+    if (!program->parameters && !program->sets_sizes) {
+        if (!(self->room = PyMem_New(sot_number, sot_register_count(program) + 1))) {
             Py_DECREF(self);
             return PyErr_NoMemory();
         }

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sot_compiler.ir.symbols import Number, Size
-from sot_compiler.kernels.calls import Code, Operand
 from sot_compiler.kernels.routines import Routine
-from sot_compiler.views import Buffer, View
+from sot_compiler.views import Buffer
 
 
 class Argument(NamedTuple):
@@ -27,16 +26,15 @@ class Call:
     count: Size = 1
     cycles: Size = 0
     """A rough cost, which decides whether other threads are worth waking."""
-    reads: list[Buffer] = field(default_factory=list)
-    writes: list[Buffer] = field(default_factory=list)
+    work: Sequence[Size] = ()
+    """The call is skipped if all of these are 0."""
+    needs: Sequence[tuple[Size, Size]] = ()
+    """Where the first of a pair is not 0, the run fails if the second is."""
     pointers: dict[tuple[Buffer, Size], int] = field(default_factory=dict)
     numbers: list[Argument] = field(default_factory=list)
-    overwrites: dict[Buffer, list[Buffer]] = field(default_factory=dict)
-    """For a buffer that it writes, those that it reads and that may lie in the same memory."""
     _places: dict[str, int] = field(default_factory=dict)
 
-    def pointer(self, buffer: Buffer, offset: Size, *, write: bool = False) -> int:
-        (self.writes if write else self.reads).append(buffer)
+    def pointer(self, buffer: Buffer, offset: Size) -> int:
         return self.pointers.setdefault((buffer, offset), len(self.pointers))
 
     def number(self, value: Number, *, is_real: bool = False) -> int:
@@ -45,19 +43,3 @@ class Call:
         if place == len(self.numbers):
             self.numbers.append(argument)
         return place
-
-    # A kernel chooses its algorithm by the sizes, so it is shown those that are fixed.
-
-    def address(self, view: View, *, write: bool = False) -> str:
-        return f"p[{self.pointer(view.buffer, view.offset, write=write)}]"
-
-    def operand(self, view: View, *, write: bool = False) -> Operand:
-        address = self.address(view, write=write)
-        return Operand(address, self._sizes(view.shape), self._sizes(view.strides))
-
-    def _sizes(self, sizes: Sequence[Size]) -> tuple[int | str, ...]:
-        return tuple(n if isinstance(n, int) else f"n[{self.number(n)}].integer" for n in sizes)
-
-    def of(self, call: Code) -> Call:
-        self.code, self.routines = f"{call.code}\nreturn 0;", call.routines
-        return self
