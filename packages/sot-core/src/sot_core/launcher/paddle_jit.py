@@ -15,6 +15,7 @@ from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStat
 
 from sot_core import backends
 from sot_core.api import symbolic_translate
+from sot_core.inference import redirect_predictors
 from sot_core.launcher.everything import translate_everything
 from sot_core.launcher.paddle_sot import redirect
 from sot_core.options import Options
@@ -55,9 +56,10 @@ def install(
     options = Options(
         backends.resolve(backend), False, dynamic, wait, freeze, weights, exact, precision
     )
+    if everything:
+        redirect_predictors(options._replace(freeze=True).validated())
     if everything and not freeze:
         # What needs frozen weights is then meant for predictors alone.
-        options._replace(freeze=True).validated()
         options = options._replace(weights=None)
         if precision == "int8":
             options = options._replace(precision=None)
