@@ -40,3 +40,30 @@ def test_every_bit_pattern(dtype):
             np.testing.assert_array_equal(found.astype("float64"), wanted.astype("float64"), text)
     assert [each.replayed for each in seen if type(each) is sot_core.events.Compiled] == [{}]
     assert not sot_core.stats().demotions
+
+
+def test_casts_between_every_pair_of_dtypes():
+    dtypes = [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+    ]
+    # More than a vector, with a rest, and within the range of each dtype.
+    numbers = paddle.to_tensor(np.linspace(0, 127, 83), "float32")
+    sources = [numbers.astype(dtype) for dtype in dtypes]
+
+    def convert(sources):
+        return [source.astype(dtype) for source in sources for dtype in dtypes]
+
+    found = sot_core.symbolic_translate(convert, wait=True)(sources)
+    for index, (ours, eagers) in enumerate(zip(found, convert(sources))):
+        pair = f"{dtypes[index // len(dtypes)]} to {dtypes[index % len(dtypes)]}"
+        np.testing.assert_array_equal(ours.numpy(), eagers.numpy(), pair, strict=True)
+    assert sot_core.stats().native_ops >= 70 and not sot_core.stats().demotions

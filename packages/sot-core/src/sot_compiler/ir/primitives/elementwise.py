@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from sot_compiler import ir
-from sot_compiler.ir.dtypes import is_float
+from sot_compiler.ir.dtypes import arithmetic, is_float
 from sot_compiler.ir.nodes import (
     Kind,
     Node,
@@ -29,7 +29,13 @@ def elementwise(op: str, *operands: Operand) -> Node:
 
 
 def cast(x: Node, dtype: str) -> Node:
-    return x if x.dtype == dtype else Node("cast", (x,), x.shape, dtype)
+    if x.dtype == dtype:
+        return x
+    # A dtype that is only stored converts to and from its arithmetic, and nothing else.
+    for middle in (arithmetic(x.dtype), arithmetic(dtype)):
+        if middle not in (x.dtype, dtype):
+            return cast(cast(x, middle), dtype)
+    return Node("cast", (x,), x.shape, dtype)
 
 
 def copy(x: Node) -> Node:
