@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ _ALIASES = {
 }  # fmt: skip
 """Paddle's other spellings of keywords, which apply where a rule has no such parameter."""
 
+_SIZE_NAMES = ("axis", "shape", "keepdim")
 _NUMBERS = (int, float, Expr)
 _KINDS: dict[str, Any] = {
     "Node": Node, "Sequence[Node]": (list, tuple), "None": type(None), "str": str,
@@ -73,6 +75,36 @@ def data_operands(call: Statement) -> set[Value]:
             if "Node" in str(bound.signature.parameters[name].annotation) or name in ("x", "y"):
                 found.append(given)
     return {leaf for leaf in leaves(found) if isinstance(leaf, Value)}
+
+
+def integer_options(call: Statement) -> set[Value]:
+    """The tensors that are given where Paddle's own signature has a size, an axis or a flag."""
+    if call.name.endswith("__"):  # Operators and subscripts take tensors for what they are.
+        return set()
+    try:
+        signature = _signature(call.function)
+    except (TypeError, ValueError) as error:
+        if is_from_signal(error):
+            raise
+        # A compiled function has no signature, but its rule may have one.
+        signature = _signature(rule_for(call.name) or (lambda: None))
+    parameters = signature.parameters
+    positional = [each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    given = [(each.name, arg) for each, arg in zip(positional, call.args)]
+    found = []
+    for key, item in (*given, *call.kwargs.items()):
+        name = key if key in parameters else _ALIASES.get(key, key)
+        if name in _SIZE_NAMES or (name in parameters and _is_integer(parameters[name])):
+            found += leaves(item)
+    return {leaf for leaf in found if isinstance(leaf, Value)}
+
+
+def _is_integer(parameter: inspect.Parameter) -> bool:
+    kinds = {*re.findall(r"\w+", str(parameter.annotation))}
+    if parameter.annotation is parameter.empty:
+        kinds = {type(parameter.default).__name__}
+    is_operand = parameter.name in ("x", "y") or {"float", "Numeric"} & kinds
+    return bool({"int", "bool", "ShapeLike"} & kinds) and not is_operand
 
 
 def _bind(
