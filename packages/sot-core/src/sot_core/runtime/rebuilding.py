@@ -10,7 +10,7 @@ from typing import Any
 
 from sot_core.bytecode.operations import make_function
 from sot_core.sir import graph
-from sot_core.tracer.containers import MAPPINGS, base_of, table_of, value_of_key
+from sot_core.tracer.containers import MAPPINGS, base_of, table_of
 from sot_core.tracer.fields import real_dict, store_field
 from sot_core.tracer.folding import SIZE
 from sot_core.tracer.interpreter import Tracer
@@ -23,7 +23,6 @@ from sot_core.tracer.values import (
     Symbolic,
     Tensor,
     Variable,
-    is_constant,
     is_mutable_class,
 )
 from sot_guards import Source, pinned
@@ -139,8 +138,6 @@ class Writer:
         parts = []
         if base is tuple:
             parts = [self.values(value.contents)]
-        elif base is frozenset:
-            parts = [self._members(value.contents)]
         elif base in (int, float, str):
             parts = [self.value(value.contents)]
         if cls is tuple:
@@ -151,6 +148,8 @@ class Writer:
         fields = {} if value.recipe else dict(value.fields)
         if not value.recipe:
             self._fill_contents(value, name, fields)
+        for method, *operands in value.steps:
+            self.perform(method, name, *map(self.value, operands))
         if issubclass(value.cls, _READ_THEIR_ARGUMENTS):
             initialise = (value.maker or value.cls).__init__
             self.lines.append(self.call(initialise, name, f"*{self.value(fields['args'])}"))
@@ -166,8 +165,6 @@ class Writer:
         base, contents = base_of(value.cls), value.contents
         if base is list and contents:
             self.perform(list.extend, name, self.values(contents))
-        elif base is set:
-            self.lines.append(self.call(set.update, name, self._members(contents)))
         elif base is collections.deque:
             fields.pop("maxlen", None)
             limit = repr(contents.maxlen)
@@ -186,12 +183,6 @@ class Writer:
             self.lines.append(self.call(_adopt_dict, owner, self.value(attributes)))
         else:
             self._fill(attributes, self._assign(attributes, self.call(real_dict, owner)))
-
-    def _members(self, keys: Any) -> str:
-        # A copy of the set itself comes nearest to its order.
-        if all(map(is_constant, keys)):
-            return self.constant(keys)
-        return self.values(map(value_of_key, keys))
 
 
 def _skip(iterator: Any, count: int | None) -> Any:

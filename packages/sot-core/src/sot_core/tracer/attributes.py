@@ -149,7 +149,7 @@ def _find(t: Tracer, base: type, owner: Variable, name: str) -> Any:
 def _find_in_super(t: Tracer, proxy: Variable, name: str) -> Any:
     start, owner, cls = (t.look(get_field(t, proxy, field) or NONE) for field in SUPER_FIELDS)
     assert isinstance(start, Constant) and isinstance(cls, Constant)
-    order = cls.value.__mro__
+    order = t.ancestors(cls.value)
     member = t.lookup_among(order[order.index(start.value) + 1 :], name)
     if member is None or name == "__class__":
         return _find(t, object, proxy, name)
@@ -375,7 +375,8 @@ def _set_member(t: Tracer, descriptor: Any, owner: Variable, value: Variable) ->
         allowed = base is types.CellType or (is_slot and get_field(t, owner, name) is not None)
     else:
         allowed = is_slot or issubclass(t.type_of(value), _FIELD_TYPES.get(base, {}).get(name, ()))
-    if not allowed:
+    # A StopIteration's value stays as it was made, and ours follows its arguments.
+    if not allowed or (name == "args" and issubclass(t.type_of(owner), StopIteration)):
         raise unsupported(f"changing {base.__name__}.{name}")
     set_field(t, owner, name, value)
     if name == "__cause__":

@@ -189,6 +189,15 @@ def value_of_key(key: Hashable) -> Variable:
     return key if isinstance(key, Variable) else Constant(key)
 
 
+def is_hashed_by_address(key: Hashable) -> bool:
+    """Then its hash in a table of ours is not the real object's."""
+    if type(key) is _Compared:
+        return is_hashed_by_address(key.contents)
+    if type(key) in (tuple, frozenset):
+        return any(map(is_hashed_by_address, key))  # type: ignore[call-overload]
+    return isinstance(key, Variable)
+
+
 def _plain_key(key: Hashable) -> Hashable:
     if type(key) is _Compared:
         return _plain_key(key.contents)

@@ -129,7 +129,9 @@ def _read(t: Tracer, real: Any, owner: Source, name: str, label: str) -> Variabl
 
 def _of_constant(t: Tracer, owner: Constant, name: str) -> Variable | None:
     real = owner.value
-    if isinstance(real, type) and is_mutable_class(real) and name != "__mro__":
+    if isinstance(real, type) and name == "__mro__":
+        return Constant(t.ancestors(real))
+    if isinstance(real, type) and is_mutable_class(real):
         return _read(t, real, pinned(real), name, "")
     found = _load_field(real, name)
     if found is UNBOUND:

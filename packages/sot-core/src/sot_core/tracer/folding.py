@@ -72,7 +72,6 @@ _IMMUTABLE = (
 )
 _LIMITS = (np.finfo, np.iinfo, core.finfo, core.iinfo)
 _FACTS = [each for cls in (*_LIMITS, *DTYPES) for each in vars(cls).values()]
-_SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _ARRAY_READERS = """__getitem__ __len__ __bool__ __float__ __int__ __index__ __neg__ __abs__ all any
     argmax argmin astype copy cumsum flatten item max mean min prod ravel repeat reshape
     round squeeze std sum swapaxes tolist transpose"""
@@ -90,7 +89,6 @@ _PURE = [
     *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
     *(getattr(np.ndarray, name) for name in _ARRAY_READERS.split()),
     *(getattr(np, name) for name in _NUMPY_FUNCTIONS.split()),
-    *(getattr(set, name) for name in _SET_READERS.split()),
     *(vars(cls)["__repr__"] for cls in (list, tuple, dict, set, SIZE, type)),
     *(each for cls in (*DTYPES, *PLACES) for name, each in vars(cls).items() if "set" not in name),
 ]
@@ -294,7 +292,9 @@ class _Copies:
         if cls in (dict, collections.OrderedDict):
             return cls((self.to_real(k), self.to_real(v)) for k, v in table_of(t, value).items())
         if cls in (set, frozenset) and all(map(is_constant, members_of(t, value))):
-            return cls(members_of(t, value))
+            if len(members := members_of(t, value)) > 1 and (value.source or not value.is_ordered):
+                raise unsupported("compiled code that may depend on the order of a set")
+            return members
         if cls is slice:
             return slice(*map(self.to_real, slice_parts(t, value)))
         if cls is np.ndarray:
@@ -346,7 +346,7 @@ class _Copies:
         if kind is dict and SCALARS.issuperset(map(type, real)):
             return new_dict(t, ((key, self.to_value(item)) for key, item in real.items()))
         if kind is set:
-            return Object(set, real)
+            return Object(set, real.copy(), recipe=(set.copy, Constant(real)))
         if kind is np.ndarray and real.base is None and not real.dtype.hasobject:
             array = Object(np.ndarray, recipe=(np.copy, Constant(real)))
             array.real = real

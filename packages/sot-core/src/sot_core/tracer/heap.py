@@ -71,6 +71,10 @@ class Heap:
         """The real objects in the frames whose end the program can see."""
         self.shared_arrays: set[Variable] = set()
         """NumPy views, and the arrays that they were taken of."""
+        self.set_operands: set[Variable] = set()
+        """What new sets are built from, which must not change until they are."""
+        self.frames_with_locals: list[Any] = []
+        """The frames that have called ``locals``."""
         self.computed: dict[Variable, set[Any]] = {}
         """What NumPy makes with the guards, each with the values of the symbols that go into it."""
         self.is_portable = True
@@ -163,13 +167,23 @@ class Heap:
     def lookup(self, cls: type, name: str) -> Variable | None:
         """An attribute of a class or its bases, as it is stored."""
         if self.class_writes and any(written == name for _, written in self.class_writes):
-            return self.lookup_among(cls.__mro__, name)
+            return self.lookup_among(self.ancestors(cls), name)
         key = id(cls), name
         if key not in self._lookups:
             real = type_lookup(cls, name, UNBOUND)
             source = pinned(cls).apply(type_lookup, name, UNBOUND, label=f"{cls.__name__}.{name}")
             self._lookups[key] = self._class_member(cls, real, source)
         return self._lookups[key]
+
+    def ancestors(self, cls: type) -> tuple[type, ...]:
+        """Its ``__mro__``, which an assignment to ``__bases__`` would change."""
+        order, source = cls.__mro__, pinned(cls).attribute("__mro__")
+        if is_mutable_class(cls):
+            self.guards.append(equals(source.length(), len(order)))
+            self.guards += (
+                is_object(source.item(at), order[at]) for at in range(1, len(order) - 1)
+            )
+        return order
 
     def lookup_among(self, classes: tuple[type, ...], name: str) -> Variable | None:
         for cls in classes:

@@ -88,7 +88,9 @@ class Unread(Variable):
 class Object(Variable):
     """An instance of any class. The real object is never changed while tracing."""
 
-    __slots__ = ("cls", "contents", "fields", "maker", "order", "real", "recipe")
+    __slots__ = (
+        "cls", "contents", "fields", "is_ordered", "maker", "order", "real", "recipe", "steps"
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -109,6 +111,10 @@ class Object(Variable):
         """The built-in base whose ``__new__`` made it."""
         self.order: list[Any] = []
         """For a set that existed before, its keys as it gives them."""
+        self.steps: tuple[tuple[Any, ...], ...] = ()
+        """For a new set, ``(method, *values)`` for each change to it."""
+        self.is_ordered = True
+        """For a new set, whether its contents are laid out as the real set would be."""
 
 
 class Tensor(Object):

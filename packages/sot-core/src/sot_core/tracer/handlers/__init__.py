@@ -20,6 +20,7 @@ from sot_core.tracer.handlers import (  # noqa: F401
     process,
     saved,
     sequences,
+    sets,
     shortcuts,
     tensors,
     training,

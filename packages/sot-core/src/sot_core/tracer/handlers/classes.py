@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sot_core.bytecode import composites
@@ -17,6 +18,7 @@ from sot_core.tracer.values import (
     NONE,
     Constant,
     Variable,
+    is_written_in_python,
     unsupported,
 )
 from sot_guards import pinned, result_of
@@ -72,12 +74,22 @@ def _is_subclass(
     check = type_lookup(t.type_of(expected), hook, None)
     if check is vars(abc.ABCMeta)[hook]:
         # A class may be registered with it later.
-        classes = cls, class_in(t, expected)
-        answer = t.read(issubclass(*classes), result_of(issubclass, *map(pinned, classes)))
-        return t.is_singleton(answer, True)
+        return _guarded_answer(t, issubclass, cls, class_in(t, expected))
     if check is not vars(type)[hook] and type(check) is not types.MethodDescriptorType:
         return None
-    return issubclass(cls, class_in(t, expected))
+    return _derives_from(t, cls, class_in(t, expected))
+
+
+def _derives_from(t: Tracer, cls: type, base: type) -> bool:
+    """Only a class that is written in Python can be given to, or taken from, ``__bases__``."""
+    if cls is base or not (is_written_in_python(cls) and is_written_in_python(base)):
+        return type.__subclasscheck__(base, cls)
+    return _guarded_answer(t, type.__subclasscheck__, base, cls)
+
+
+def _guarded_answer(t: Tracer, question: Callable[..., bool], *classes: type) -> bool:
+    answer = t.read(question(*classes), result_of(question, *map(pinned, classes)))
+    return t.is_singleton(answer, True)
 
 
 @handles(composites.exception_matches)
@@ -86,4 +98,4 @@ def _exception_matches(t: Tracer, exception: Variable, expected: Variable) -> Ou
     classes = [class_in(t, item) for item in (items_of(t, expected) if is_tuple else [expected])]
     if not all(issubclass(cls, BaseException) for cls in classes):
         raise unsupported("catching what is no exception")
-    return Constant(any(cls in t.type_of(exception).__mro__ for cls in classes))
+    return Constant(any(_derives_from(t, t.type_of(exception), cls) for cls in classes))

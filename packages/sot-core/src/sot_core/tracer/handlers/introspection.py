@@ -40,9 +40,26 @@ def _globals(t: Tracer) -> Outcome:
     return t.visible_frames[-1].namespace
 
 
+def needs_cpython(t: Tracer, why: str) -> HandOver:
+    """Has CPython run all that the segment has done, for code that could tell a rebuilt object."""
+    return HandOver(why, t.visible_frames[0].first_step, recursive=True)
+
+
+@handles(sys.getsizeof)
+def _getsizeof(t: Tracer, value: Variable, /, *default: Variable) -> Outcome:
+    value = t.look(value)
+    if type(value) is Object and not value.source:
+        raise needs_cpython(t, "it asks for the size of a new object")
+    raise unsupported("sys.getsizeof")
+
+
 @handles(locals)
 def _locals(t: Tracer) -> Outcome:
     frame = t.visible_frames[-1]
+    if frame in t.frames_with_locals:
+        # Before Python 3.13, each call updates and returns the same dict.
+        raise HandOver("it calls locals() again", frame.first_step, recursive=True)
+    t.frames_with_locals.append(frame)
     code, entries = frame.program.code, []
     for name, value in zip(frame.program.slots, frame.slots):
         if not t.is_unbound(value):

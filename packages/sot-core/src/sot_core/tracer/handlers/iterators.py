@@ -18,13 +18,14 @@ from sot_core.tracer.containers import (
     SEQUENCES,
     SETS,
     base_of,
+    is_hashed_by_address,
     items_of,
     members_of,
     table_of,
     value_of_key,
 )
 from sot_core.tracer.folding import rejection
-from sot_core.tracer.handlers.mappings import VIEWS, viewed
+from sot_core.tracer.handlers.mappings import VIEWS, refuse_hidden_order, viewed
 from sot_core.tracer.polyfills import iterators as polyfills
 from sot_core.tracer.recorder import Cut
 from sot_core.tracer.registry import Outcome, handler_of, handles, methods
@@ -147,18 +148,22 @@ def _iterate_set(t: Tracer, collection: Variable, /) -> Outcome:
             raise unsupported("the order of a set that was changed")
         order = collection.order
     elif len(order) > 1:
+        is_ordered = not isinstance(collection, Object) or collection.is_ordered
+        if not is_ordered or any(map(is_hashed_by_address, order)):
+            raise unsupported("the order of a set of objects")
         t.is_portable = False
     start = base_of(t.type_of(collection)).__iter__
     iterator = _over_snapshot(t, collection, start, order, members.__len__, value_of_key)
-    if not collection.source:
-        # A set that is built again may come out in another order.
-        iterator.is_intact = lambda: not iterator.position
+    changes = _changes(t, collection)
+    before = changes()
+    iterator.is_intact = lambda: changes() == before
     return iterator
 
 
 def _register_table_iterator(method: Any, part: str) -> None:
     @handles(method)
     def iterate(t: Tracer, owner: Variable, /) -> Outcome:
+        refuse_hidden_order(t, method.__objclass__, owner)
         table = table_of(t, viewed(t, owner) if method.__objclass__ in VIEWS else owner)
 
         def load(key: Any) -> Variable | None:

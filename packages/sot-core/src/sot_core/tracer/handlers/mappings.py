@@ -1,4 +1,4 @@
-"""Dicts and sets. What needs a loop is a polyfill instead."""
+"""Dicts. What needs a loop is a polyfill instead."""
 
 from __future__ import annotations
 
@@ -10,28 +10,23 @@ from sot_core.bytecode import composites
 from sot_core.tracer.calls import call_method
 from sot_core.tracer.containers import (
     MAPPINGS,
-    SETS,
-    base_of,
     items_of,
     key_of,
-    members_of,
     new_dict,
     table_of,
     value_of_key,
 )
 from sot_core.tracer.fields import set_field
-from sot_core.tracer.handlers.sequences import unpack
+from sot_core.tracer.handlers.introspection import needs_cpython
 from sot_core.tracer.polyfills import containers as polyfills
 from sot_core.tracer.registry import Outcome, handles, methods
 from sot_core.tracer.values import (
     NONE,
-    NOT_IMPLEMENTED,
     TRUE,
     Constant,
     Object,
     Variable,
     error,
-    new_list,
     new_tuple,
     unsupported,
 )
@@ -169,6 +164,7 @@ def _register_view(view: type, base: type, part: str) -> None:
 
     @handles(method)
     def make(t: Tracer, mapping: Variable, /) -> Outcome:
+        refuse_hidden_order(t, base, mapping)
         return Object(view, t.look(mapping), recipe=(method, mapping))
 
     @handles(*methods((view,), "__len__"))
@@ -186,87 +182,16 @@ for _view, (_base, _part) in VIEWS.items():
     _register_view(_view, _base, _part)
 
 
+def refuse_hidden_order(t: Tracer, base: type, mapping: Variable) -> None:
+    """``dict``'s own methods show an ``OrderedDict`` as it was before any ``move_to_end``."""
+    is_ordered = issubclass(t.type_of(mapping), collections.OrderedDict)
+    if base is dict and is_ordered and t.frames[-1].is_users:
+        raise needs_cpython(t, "it walks an OrderedDict as a dict")
+
+
 def viewed(t: Tracer, view: Variable) -> Variable:
     view = t.look(view)
     if not isinstance(view, Object) or view.source:
         raise unsupported("a view of a dict that was made elsewhere")
     mapping: Variable = view.contents
     return mapping
-
-
-@handles(*methods(SETS, "__len__"))
-def _set_length(t: Tracer, members: Variable, /) -> Outcome:
-    return Constant(len(members_of(t, members)))
-
-
-@handles(*methods(SETS, "__contains__"))
-def _set_contains(t: Tracer, members: Variable, item: Variable, /) -> Outcome:
-    return Constant(key_of(t, item) in members_of(t, members))
-
-
-@handles(frozenset)
-def _frozenset(t: Tracer, iterable: Variable = Constant(()), /) -> Outcome:
-    keys = _keys_in(t, iterable)
-    if keys is None:
-        return t.inline(polyfills.with_listed, Constant(frozenset), iterable)
-    return Object(frozenset, frozenset(keys))
-
-
-def _keys_in(t: Tracer, iterable: Variable) -> Any:
-    if base_of(t.type_of(iterable)) in SETS:
-        return members_of(t, iterable)
-    items = unpack(t, iterable)
-    if items is None:
-        return None
-    keys = [key_of(t, item) for item in items]
-    # A set makes room for all the keys of a dict at once, which decides its order.
-    return dict.fromkeys(keys) if t.type_of(iterable) is dict else keys
-
-
-def _register_set_method(method: Any) -> None:
-    """A method of sets, which runs on the set of keys itself."""
-    name = method.__name__
-    takes_item = name in ("add", "discard", "remove")
-    is_operator = name.startswith("__") and name != "__init__"
-    changes = (
-        takes_item
-        or name in ("clear", "__init__")
-        or name.endswith("update")
-        or name.startswith("__i")
-    )
-
-    @handles(method)
-    def apply(t: Tracer, target: Any, /, *args: Variable) -> Outcome:
-        target = t.look(target)
-        if is_operator and not all(base_of(t.type_of(arg)) in SETS for arg in args):
-            return NOT_IMPLEMENTED
-        operands: list[Any] = [key_of(t, arg) if takes_item else _keys_in(t, arg) for arg in args]
-        if not takes_item and None in operands:
-            return t.inline(polyfills.with_listed, Constant(method), target, *args)
-        members = members_of(t, target)
-        if name == "remove" and operands and operands[0] not in members:
-            raise error(KeyError, *args)
-        # Listed now, since an operand may be the very set that changes.
-        logged = args if takes_item else [new_list(*map(value_of_key, keys)) for keys in operands]
-        try:
-            result = method(members, *operands)
-        except TypeError:
-            raise unsupported(f"{name} with these arguments") from None
-        if changes:
-            t.write(target, getattr(set, _IN_PLACE.get(name, name)), *logged)
-        if result is members:
-            return target
-        return Object(type(result), result) if type(result) in SETS else Constant(result)
-
-
-_IN_PLACE = {
-    "__ior__": "update",
-    "__iand__": "intersection_update",
-    "__isub__": "difference_update",
-    "__ixor__": "symmetric_difference_update",
-}
-_SET_METHODS = """add discard remove clear copy union intersection difference symmetric_difference
-    issubset issuperset isdisjoint __init__ __and__ __or__ __sub__ __xor__ __rand__ __ror__
-    __rsub__ __rxor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
-for _method in methods(SETS, *_SET_METHODS.split(), *_IN_PLACE, *_IN_PLACE.values()):
-    _register_set_method(_method)

@@ -36,7 +36,8 @@ def to_tuple(iterable: Any) -> tuple[Any, ...]:
 def with_listed(function: Any, *args: Any) -> Any:
     listed = []
     for arg in args:
-        listed.append(arg if isinstance(arg, (set, frozenset)) else to_list(arg))
+        is_whole = isinstance(arg, (set, frozenset)) or type(arg) is dict
+        listed.append(arg if is_whole else to_list(arg))
     return function(*listed)
 
 
@@ -327,22 +328,21 @@ def _unequal_ordered(left: Any, right: Any, /) -> Any:
     return not _equal_ordered(left, right) if isinstance(right, dict) else NotImplemented
 
 
-def _register_set_operator(name: str) -> None:
-    """An operator of a view of keys, which acts as a set."""
+def _register_set_test(name: str) -> None:
+    """A comparison of a view of keys, which acts as a set."""
     method = getattr(set, name)
-    is_comparison = name.strip("_") in _COMPARISONS
 
     @stands_for(getattr(_KEYS, name))
     def apply(keys: Any, other: Any, /) -> Any:
         is_set = type(other) in (set, frozenset) or isinstance(other, _KEYS)
-        if isinstance(keys, _KEYS) and (is_set or not is_comparison):
+        if isinstance(keys, _KEYS) and (is_set or name == "isdisjoint"):
             return method(set(keys), set(other))
         return for_real(getattr(keys, name), other)
 
 
-for _name in (*_COMPARISONS, "and", "or", "sub", "xor", "rand", "ror", "rsub", "rxor"):
-    _register_set_operator(f"__{_name}__")
-_register_set_operator("isdisjoint")
+for _name in _COMPARISONS:
+    _register_set_test(f"__{_name}__")
+_register_set_test("isdisjoint")
 
 
 @stands_for(type({}.items()).__contains__)
