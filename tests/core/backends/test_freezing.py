@@ -1,5 +1,6 @@
 """Frozen copies belong to their model, are shared among its graphs, and go when it does."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -57,10 +58,11 @@ def test_the_graphs_of_one_model_share_its_copies():
     assert (sot_core.stats().translations, len(frozen._shared)) == (2, copies) and copies
 
 
-def test_new_weights_are_read_on_request_only():
+def test_a_write_that_goes_round_paddle_is_read_on_request():
     fast = freeze(model := network())
     error(fast, model)
-    model[4].weight.set_value(model[4].weight * 2)
+    weight = model[4].weight
+    ctypes.memset(weight.data_ptr(), 0, weight.numpy().nbytes // 2)
     assert error(fast, model) > 0.1
     sot_core.refresh(fast)
     assert error(fast, model) < 1e-4

@@ -117,7 +117,9 @@ def fitting(layer, *, is_whole=True, before_backward=lambda: None):
     "name", [*(pytest.param(n, marks=once) for n in [*CAPTURED][:-1]), "several"]
 )
 def test_a_pylayer_is_compiled_with_its_own_backward_pass(name, is_whole):
-    compare(fitting(CAPTURED[name], is_whole=is_whole)).assert_whole()
+    # The caller could differentiate that one to any order, so it keeps a node of its own.
+    replayed = ["attach"] if (name, is_whole) == ("saves its result", False) else []
+    compare(fitting(CAPTURED[name], is_whole=is_whole)).assert_whole(*replayed)
 
 
 @once

@@ -14,6 +14,7 @@ from sot_core.errors import InnerError, SotError
 from sot_core.ops.shapes.probe import summary
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph
+from sot_core.sir.names import private_names
 
 
 class Disagreement(Exception):
@@ -55,7 +56,8 @@ class Verification:
             return None
         try:
             self._checking_in = os.getpid()
-            result = check(*arguments)
+            with private_names:
+                result = check(*arguments)
         except Inconclusive:
             return None
         except Exception as error:

@@ -18,13 +18,14 @@ from sot_core.backends.native import NativeGraph
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.ops.rules import rule_for
 from sot_core.reasons import InlineCallBreak
-from sot_core.runtime import logs, stops
+from sot_core.runtime import logs, setters, stops
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import hindsight, identities, keys
 from sot_core.runtime.persistence.translations import Capture, Shelf
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
 from sot_core.runtime.stops import Action, Stop
+from sot_core.sir.names import private_names
 from sot_core.tracer import (
     devices,
     handlers,  # noqa: F401
@@ -53,10 +54,20 @@ def prepare() -> None:
     for polyfill in vars(protocol).values():
         if type(polyfill) is types.FunctionType:
             program_of(polyfill.__code__)
-    probe.connect()
+    with private_names:
+        probe.connect()
 
 
 def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, Callable[..., Any]]:
+    if continuation.context.options.freeze:
+        setters.watch()
+    with private_names:
+        return _translate(continuation, state)
+
+
+def _translate(
+    continuation: Continuation, state: Sequence[Any]
+) -> tuple[Check, Callable[..., Any]]:
     shelf = Shelf(continuation, state) if keys.applies(continuation) else None
     if not (shelf and (found := shelf.find(state))):
         return _translate_anew(continuation, state, shelf)

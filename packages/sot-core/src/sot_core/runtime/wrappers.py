@@ -26,7 +26,6 @@ from sot_core.runtime.translation import prepare
 from sot_core.runtime.twins import original_of, twin_of
 from sot_core.tracer.polyfills.protocol import call_root
 
-_LOADERS = ("set_state_dict", "set_dict", "load_dict")
 _STEPS = ("step", "minimize", "clear_grad")
 
 
@@ -151,8 +150,7 @@ def _layer_members(cls: Any) -> dict[str, Any]:
             return call(self._sot_context, method, args, kwargs)
         return method(*args, **kwargs)
 
-    loaders = {name: _thawing(getattr(cls, name), name) for name in _LOADERS if hasattr(cls, name)}
-    return {**_COPYING, **loaders, "forward": forward}
+    return {**_COPYING, "forward": forward}
 
 
 def _members_with_call(cls: Any) -> dict[str, Any]:
@@ -179,18 +177,6 @@ def _stepping(original: Any, name: str) -> Callable[..., Any]:
         return function(optimizer, *args, **kwargs)
 
     return method
-
-
-def _thawing(loader: Any, name: str) -> Callable[..., Any]:
-    @_looks_like(loader, updated=())
-    def load(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        layer = self._sot_original
-        try:
-            return getattr(type(layer), name)(layer, *args, **kwargs)
-        finally:
-            thaw_layer(layer)
-
-    return load
 
 
 def _looks_like(original: Any, **options: Any) -> Callable[[Any], Any]:

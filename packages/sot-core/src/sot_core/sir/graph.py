@@ -81,6 +81,8 @@ class Statement:
     lineno: int = 0
     measures: Symbol | None = None
     """The first size of its results, if only running it tells. Only SOT's own backends get one."""
+    drawn_names: int = 0
+    """How many automatic tensor names the call uses up."""
 
     @property
     def facts(self) -> Facts:

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from sot_core.sir.names import private_names
+
 PLAIN, CLEARED, HOOKED, DERIVED = "a leaf", "a cleared leaf", "a leaf with hooks", "no leaf"
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -98,7 +100,8 @@ def _as_result(gradient: Any) -> Any:
     if gradient is None or not gradient.is_dense():
         return gradient
     # Dense, since compiled code writes only to such a tensor.
-    result = gradient.detach().contiguous()
+    with private_names:
+        result = gradient.detach().contiguous()
     result.stop_gradient = False
     return result
 

@@ -15,6 +15,7 @@ from paddle.base import core
 from sot_core.backends.bridge import _call, tensors
 from sot_core.backends.bridge.tensors import WORD, exported, fields, word
 from sot_core.signals import is_from_signal
+from sot_core.sir.names import private_names
 
 _GRADIENTS = "6paddle12small_vectorISt6vectorINS1_6TensorESaIS4_EELj15EEE"
 _TABLE = "_ZTVN3egr15GradNodePyLayerE"
@@ -63,7 +64,8 @@ class Tape:
 
 def _backward(context: Any, *seeds: Any) -> Any:
     try:
-        found = context.tape.gradients(seeds, create_graph=core._has_grad())
+        with private_names:
+            found = context.tape.gradients(seeds, create_graph=core._has_grad())
     except StaleTensor:
         if not is_mended:
             raise RuntimeError("A tensor has been modified by an inplace operation.") from None

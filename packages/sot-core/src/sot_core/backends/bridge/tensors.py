@@ -19,6 +19,7 @@ from paddle.base import core, libpaddle
 from sot_compiler.ir.dtypes import TABLE
 from sot_core.backends.bridge import _call
 from sot_core.ops.dtypes import dtype_name
+from sot_core.sir.names import private_names
 
 _ACCESSORS = "initialized is_dense_tensor is_cpu is_contiguous dtype dims strides data place"
 _EMPTY = (
@@ -28,6 +29,7 @@ _EMPTY_ENDINGS = "", "NS_8optionalIPS2_EE"
 _AUTOGRAD = (
     "_ZN3egr10EagerUtils13autograd_metaEPN6paddle6TensorE",
     "_ZN3egr20PassStopGradientIter5visitEPNS_12AutogradMetaE",
+    "_ZN6paddle6Tensor23current_inplace_versionEv",
 )
 _MAX_RANK, _ANY_SIZE = 9, -1
 _LONGEST_TENSOR = 512
@@ -42,7 +44,23 @@ RETURNS_BY_POINTER = platform.machine() == "x86_64"
 
 
 def from_array(contents: Any) -> Any:
-    return paddle.Tensor(np.asarray(contents), place=_CPU, zero_copy=False)
+    # With a name of its own, it uses up no automatic one.
+    return paddle.Tensor(np.asarray(contents), place=_CPU, zero_copy=False, name="sot")
+
+
+def stamp(tensors: tuple[Any, ...]) -> int:
+    """A number that changes when a tensor is another one, gets new storage, or has a new version.
+
+    It also covers the first element of each vector, since a batch norm's updates count no version.
+    """
+    if (quick := _call.stamp(tensors)) is not None:
+        return quick
+    return hash(tuple(map(_marks, tensors)))
+
+
+def _marks(tensor: Any) -> tuple[Any, ...]:
+    first = tensor.numpy()[:1].tobytes() if tensor.ndim == 1 else None
+    return id(tensor), tensor.data_ptr(), tensor.inplace_version, first
 
 
 def matcher(
@@ -75,18 +93,23 @@ def _allocate(shape: list[int], dtype: int, needs_gradient: int) -> tuple[Any, i
     return tensor, tensor.data_ptr()
 
 
-def _borrow(tensor: Any, shape: list[int], dtype: int, is_written: int) -> tuple[Any, int]:
-    """A tensor that holds the same storage, and its address; or 0 if it does not fit."""
+def _borrow(tensor: Any, shape: list[int], dtype: int, is_written: int) -> tuple[Any, ...]:
+    """A tensor that holds the same storage, and its address; or 0 if it does not fit.
+
+    A third item says that the tensor is a copy.
+    """
     is_dense = isinstance(tensor, paddle.Tensor) and tensor._is_initialized() and tensor.is_dense()
     if not (is_dense and tensor.place.is_cpu_place() and list(tensor.shape) == shape):
         return None, 0
     if _DTYPE_NUMBERS[dtype_name(tensor.dtype)] != dtype:
         return None, 0
-    held = tensor.detach()
+    with private_names:
+        held = tensor.detach()
     if not held.is_contiguous():
         if is_written:
             return None, 0
-        held = from_array(held.numpy())
+        copy = from_array(held.numpy())
+        return copy, copy.data_ptr(), True
     return held, held.data_ptr()
 
 

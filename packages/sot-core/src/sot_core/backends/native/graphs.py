@@ -27,6 +27,7 @@ from sot_core.backends.verification import demote, describe
 from sot_core.options import Options
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph, Statement, Value
+from sot_core.sir.names import naming, private_names
 
 Keeper = Callable[[Plan], Iterator[None]]
 _Stages = Generator[Optional[Future[Any]], None, Callable[[], None]]
@@ -147,7 +148,8 @@ class NativeGraph:
             if self not in _unfinished or (self._stages and self._stages.gi_running):  # type: ignore[attr-defined]
                 return
             self._in_worker = in_worker
-            report = self._advance(wait, time.perf_counter() + seconds)
+            with private_names:
+                report = self._advance(wait, time.perf_counter() + seconds)
         except Exception as error:
             if is_from_signal(error):
                 raise
@@ -274,15 +276,20 @@ class NativeGraph:
     def _assemble(self) -> None:
         """Makes the graph a function, with one call for each run."""
         graph = self._graph
-        statements = tuple(
-            call_of(p, p.function) if isinstance(p, CompiledRun) else p for p in self._pieces
-        )
+        statements = tuple(each for piece in self._pieces for each in _statements_of(piece))
         if len(statements) == 1 and self._runs():
             (only,) = statements
             signature = repr((only.args, only.result, only.grad_enabled))
             if signature == repr((graph.inputs, graph.outputs, graph.grad_enabled)):
                 return self._use(only.function)
         return self._use(dataclasses.replace(graph, statements=statements).replay)
+
+
+def _statements_of(piece: CompiledRun | Statement) -> list[Statement]:
+    if isinstance(piece, Statement):
+        return [piece]
+    names = [] if piece.is_demoted else naming(piece.run.statements, piece.run.outputs)
+    return [call_of(piece, piece.function), *names]
 
 
 def _changes_weights(graph: Graph) -> bool:

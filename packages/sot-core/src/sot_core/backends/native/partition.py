@@ -16,6 +16,7 @@ from sot_compiler import ir
 from sot_compiler.ir import Node, same_elements
 from sot_compiler.ir.symbols import estimate, same, symbols_in
 from sot_core.backends.native import traces
+from sot_core.backends.native.custom_gradients import require_settled_backward
 from sot_core.backends.native.uses import Uses
 from sot_core.ops import Draw, Lowered, Unlowerable, lower, training
 from sot_core.sir import tapes
@@ -160,6 +161,7 @@ class _Cutter:
             probes = {v: self.probes[tensor(v)] for v in nodes if tensor(v) in self.probes}
             return training.lower_gradients(statement, nodes, probes)
         if statement.name == ATTACH:
+            require_settled_backward(statement, self.uses)
             return training.lower_attachment(statement, nodes)
         if training.is_update(statement):
             return training.lower_update(statement, nodes)

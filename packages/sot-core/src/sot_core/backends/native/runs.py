@@ -25,6 +25,8 @@ from sot_core.backends.native.programs import CompiledGradient, program
 from sot_core.backends.verification import Verification
 from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement
+from sot_core.sir.names import private_names
+from sot_core.sir.tapes import GRAD
 
 _detach, _is_contiguous = core.eager.Tensor.detach, core.eager.Tensor.is_contiguous
 _generator = core.default_cpu_generator()
@@ -48,6 +50,8 @@ class CompiledRun:
         executable = loaded.executable
         self.gradient, self._count = executable.gradient, len(run.inputs)
         self.request = request
+        # Replaying `paddle.grad` inside the program's own would corrupt that one.
+        self._checks_backward_early = any(each.name == GRAD for each in run.statements)
         self._names = [symbol.name for symbol in request.symbols]
         self._draws = Draws(run.draws) if run.draws else None
         self._constants = FrozenCopies(loaded) if executable.constants else None
@@ -86,8 +90,12 @@ class CompiledRun:
         self.forward_check.passed = loaded.has_passed(self._name_of("forward")) or None
 
     @property
+    def is_demoted(self) -> bool:
+        return False in (self.forward_check.passed, self.backward_check.passed)
+
+    @property
     def function(self) -> Callable[..., Any]:
-        if False in (self.forward_check.passed, self.backward_check.passed):
+        if self.is_demoted:
             return self.graph.replay
         if not self.forward_check.passed:
             return self._check_and_run
@@ -105,6 +113,8 @@ class CompiledRun:
 
     def _check_and_run(self, *arguments: Any) -> Any:
         outputs = self.forward_check.attempt(self._check_forward, arguments)
+        if self.gradient and self._checks_backward_early and self.forward_check.passed:
+            self.check_backward(arguments)
         has_effects = self.run.writes or self._draws
         if outputs is not None and not has_effects and all(each.stop_gradient for each in outputs):
             return outputs
@@ -145,7 +155,7 @@ class CompiledRun:
         if (gradient := self.gradient) is None:
             return outputs
         tape = _Tape(self, inputs, numbers, outputs[-1])
-        if not (self.backward_check.passed or is_trusted):
+        if not (self.backward_check.passed or is_trusted or self._checks_backward_early):
             tape.call = arguments, undrawn
         trained = [inputs[place] for place in gradient.reached]
         seeded = tuple([outputs[place] for place in gradient.seeded])
@@ -172,7 +182,8 @@ class _Tape(InputTape):
         super().__init__(inputs, numbers)
         assert owner.gradient
         # Detached, since `tensor.data = other` must not reach what the backward pass reads.
-        read = [_detach(inputs[place]) for place in owner.gradient.read]
+        with private_names:
+            read = [_detach(inputs[place]) for place in owner.gradient.read]
         if not all(map(_is_contiguous, read)):
             # Eager keeps a copy of a strided view, so what it is a view of may change.
             read = [each if _is_contiguous(each) else each.clone() for each in read]

@@ -50,7 +50,7 @@ class Uses:
 
         self._sinks: dict[Value, int] = collections.defaultdict(int)
         bits = (1 << place for place in itertools.count())
-        inputs = set(graph.inputs)
+        inputs = self.inputs = set(graph.inputs)
         changed_inputs = [value for value in mutated if value.storage in inputs]
         for value in (*graph.outputs, *opaque, *changed_inputs):
             self._reach([value], next(bits))

@@ -175,7 +175,7 @@ def literal(data: Any, dtype: str) -> Node:
 
 
 def _from_numbers(data: Any, dtype: str) -> Any:
-    return paddle.Tensor(np.array(data, dtype), place=paddle.CPUPlace())
+    return paddle.Tensor(np.array(data, dtype), place=paddle.CPUPlace(), name="sot")
 
 
 @lowers("to_tensor")

@@ -21,6 +21,7 @@ from sot_core.ops.dtypes import dtype_name, is_floating
 from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Meta, Statement, Value, leaves, map_leaves
+from sot_core.sir.names import private_names
 
 _LARGE = 1 << 16
 _CONSTANTS = (type(None), bool, int, float, str, core.DataType, core.VarDesc.VarType)
@@ -49,6 +50,7 @@ class Observation(NamedTuple):
     is_fallible: bool = False
     follows_rule: bool = False
     """Whether the operator's rule foretold these shapes."""
+    drawn_names: int = 0
 
 
 def distinct_inputs(call: Statement) -> list[Value]:
@@ -133,7 +135,10 @@ def _observe(
         warned = stack.enter_context(silenced_warnings())
         # Putting the state back would also undo what another thread has drawn meanwhile.
         drew = stack.enter_context(restored_random_state()) if may_draw else []
+        stack.enter_context(private_names)
+        first_name = private_names.next_number() + 1
         result = call.function(*args, **kwargs)
+        names = private_names.next_number() - first_name
 
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, _CONSTANTS):
@@ -152,7 +157,8 @@ def _observe(
         for i, each in watched.items()
         if i in written or any(each is other for other in marked) or _fingerprint(each) != before[i]
     }
-    return Observation(map_leaves(describe, result), mutated, bool(drew), bool(warned))
+    described = map_leaves(describe, result)
+    return Observation(described, mutated, bool(drew), bool(warned), drawn_names=names)
 
 
 def _share_storage(left: Any, right: Any) -> bool:

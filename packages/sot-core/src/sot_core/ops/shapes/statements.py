@@ -13,7 +13,7 @@ from typing import Any
 from sot_compiler.ir import Unlowerable
 from sot_compiler.ir.symbols import Expr, hint, same, specialize
 from sot_core.errors import BreakGraphError
-from sot_core.ops.binding import RuleFault, data_operands
+from sot_core.ops.binding import RuleFault, data_operands, integer_options
 from sot_core.ops.dtypes import category
 from sot_core.ops.rules import DataDependent, NeedsContents, rule_for
 from sot_core.ops.rules.table import respelled
@@ -104,13 +104,14 @@ def _real(call: Statement, contents: Contents) -> list[Any]:
 def _without_rule(call: Statement, contents: Contents) -> Statement:
     if call.facts.is_shaped_by_contents:
         return _with_constants(call, contents, call.inputs, "it selects by value")
-    data = data_operands(call)
+    data, options = data_operands(call), integer_options(call)
     if call.facts.integers_are_data:
         data = {*call.inputs} - {*_slice_bounds(call.args)}
+    data -= options
 
     def may_decide(value: Value) -> bool:
         is_scalar = len(value.meta.shape) < 2 and all(same(n, 1) for n in value.meta.shape)
-        return may_be_sizes(value) or (call.facts.is_kernel and is_scalar)
+        return value in options or may_be_sizes(value) or (call.facts.is_kernel and is_scalar)
 
     deciding = [value for value in call.inputs if value not in data and may_decide(value)]
     return _with_constants(call, contents, deciding, "a tensor may be one of its sizes")
@@ -212,6 +213,6 @@ def completed(call: Statement, seen: Observation) -> Statement:
         for index, meta in seen.mutated.items()
         if meta != inputs[index].meta
     )
-    call.is_fallible = seen.is_fallible
+    call.is_fallible, call.drawn_names = seen.is_fallible, seen.drawn_names
     call.is_random, call.is_opaque = seen.is_random, seen.warns
     return call

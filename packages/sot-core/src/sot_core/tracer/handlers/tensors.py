@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 _MEMBERS = vars(paddle.Tensor)
-_SAMPLE = paddle.to_tensor([0], place=paddle.CPUPlace())
+_SAMPLE = paddle.Tensor(np.zeros(1), place=paddle.CPUPlace(), name="sot")
 
 
 def dense_tensor(t: Tracer, value: Variable) -> Tensor:
@@ -191,6 +191,8 @@ def _reader(name: str) -> Any:
         if name in ("__int__", "__index__", "item") and type(hint(only)) is int and not args:
             return number(only)
         known = t.recorder.contents(dense_tensor(t, tensor), f"a tensor's {name.strip('_')}")
+        if name in ("__str__", "__repr__") or (name == "__format__" and node.meta.shape):
+            raise unsupported("a tensor's text, which follows the print options")
         if args or kwargs or (name not in ("numpy", "tolist") and known.size != 1):
             raise unsupported(f"{name} of this tensor")
         result = method(known)

@@ -1,4 +1,4 @@
-"""Optimizers and ``PyLayer``, as far as eager mode needs them, in plain Python."""
+"""Optimizers, as far as eager mode needs them, in plain Python."""
 
 from __future__ import annotations
 
@@ -99,44 +99,3 @@ def _rate_of(self: Any, param_and_grad: Any) -> Any:
 
 def all_gradients(tensors: list[Any]) -> list[Any]:
     return [None if tensor.stop_gradient else tensor.grad for tensor in tensors]
-
-
-class _Context(paddle.autograd.PyLayerContext):
-    def __init__(self) -> None:
-        self.container: Any = None
-        self.non_differentiable: Any = ()
-        self.not_inplace_tensors: Any = ()
-        self.materialize_grads = True
-
-
-def apply_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Only ever traced, as it is indivisible."""
-    context = _Context()
-    with paddle.no_grad():
-        returned = layer.forward(context, *args, **kwargs)
-    is_sequence = isinstance(returned, (list, tuple))
-    begun = begin_backward(
-        context,
-        (*args, *kwargs.values()),
-        returned if is_sequence else (returned,),
-        context.non_differentiable,
-        context.not_inplace_tensors,
-    )
-    if begun is None:
-        return returned
-    pending, results, seeds = begun
-    if len(seeds) > 1 and not context.materialize_grads:
-        for_real(layer.apply)
-    gradients = layer.backward(context, *seeds)
-    end_backward(pending, layer.__name__, gradients if type(gradients) is tuple else (gradients,))
-    if not is_sequence:
-        return results[0]
-    return list(results) if isinstance(returned, list) else results
-
-
-def begin_backward(context: Any, given: Any, returned: Any, constant: Any, copied: Any) -> Any:
-    """From here on, statements belong to the backward pass."""
-
-
-def end_backward(pending: Any, name: str, gradients: Any) -> None:
-    """Moves the statements of the backward pass into a graph of their own."""

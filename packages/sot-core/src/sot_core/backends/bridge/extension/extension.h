@@ -32,6 +32,8 @@ typedef struct {
     char *data;
     void *storage;   /* The counts of a std::shared_ptr, or NULL. */
     PyObject *owner; /* Or NULL. */
+    /* If `data` is a copy of a strided view, the memory that the view reaches; else NULL. */
+    const char *source_begin, *source_end;
 } Borrowed;
 
 typedef enum { DONE, DECLINED, RAISED } Outcome;
@@ -43,6 +45,7 @@ PyObject *tensor_new(const Description *description, bool needs_gradient, char *
 int64_t paddles_dtype(int64_t place);
 PyObject *bind_python(PyObject *module, PyObject *args);
 PyObject *bind_tensors(PyObject *module, PyObject *words);
+PyObject *stamp(PyObject *module, PyObject *tensors);
 extern PyTypeObject MatcherType;
 
 /* ---- Memory that is no tensor (blocks.c) ---- */

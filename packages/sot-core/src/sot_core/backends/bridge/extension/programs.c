@@ -69,7 +69,9 @@ static bool writes_overlap(const sot_program *program, const sot_number *registe
     const sot_operand *operand = sot_first_operand(program);
     for (int64_t i = 0; i < program->inputs; i++, operand = sot_next_operand(operand))
         if (operand->use != SOT_UNUSED)
-            spans[count++] = (Span){inputs[i].data, inputs[i].data + sot_bytes(operand, registers), operand->use == SOT_WRITTEN};
+            spans[count++] = inputs[i].source_end
+                                 ? (Span){inputs[i].source_begin, inputs[i].source_end, false}
+                                 : (Span){inputs[i].data, inputs[i].data + sot_bytes(operand, registers), operand->use == SOT_WRITTEN};
     qsort(spans, count, sizeof *spans, by_beginning);
     const char *end = NULL, *end_of_writes = NULL;
     for (Span *span = spans; span < spans + count; span++) {
@@ -220,6 +222,7 @@ static PyTypeObject ProgramType = {
 static PyMethodDef functions[] = {
     {"bind_python", bind_python, METH_VARARGS, "Takes what reads and makes tensors in Python."},
     {"bind_tensors", bind_tensors, METH_O, "Takes the addresses of Paddle's functions."},
+    {"stamp", stamp, METH_O, "A number that changes when one of the tensors is another, or is changed."},
     {"bind_nodes", bind_nodes, METH_O, "Takes the layout of Paddle's autograd nodes."},
     {"make_reusable", make_reusable, METH_O, "Mends the node of a PyLayer's context."},
     {"report_stale_tensor", report_stale_tensor, METH_NOARGS, "Fails the node that is running."},

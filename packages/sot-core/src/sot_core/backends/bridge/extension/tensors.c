@@ -29,6 +29,7 @@ static struct {
     const void *(*place)(void *);
     void *(*autograd_meta)(void *);
     void (*set_stop_gradient)(const StopGradient *, void *meta);
+    uint32_t (*version)(void *);
     /* May be NULL. The first argument is where C++ builds the result. */
     void (*empty)(void *, const IntArray *, int dtype, const void *place, void *no_output);
     size_t storage_offset; /* Of the counts of a DenseTensor's pointer to its allocation. */
@@ -125,6 +126,8 @@ static PyObject *unpaired(PyObject *pair, char **data) {
 Outcome tensor_borrow(PyObject *object, const Description *wanted, bool is_written, Borrowed *out) {
     if (!paddle.data) {
         PyObject *pair = PyObject_CallFunction(borrow, "ONii", object, shape_of(wanted), (int)wanted->dtype, is_written);
+        /* Python does not say which memory a copy came from, so it may be any. */
+        if (pair && PyTuple_GET_SIZE(pair) > 2) out->source_end = (const char *)UINTPTR_MAX;
         return !(out->owner = unpaired(pair, &out->data)) ? RAISED : out->data ? DONE : DECLINED;
     }
     if (!tensor_fits(object, wanted)) return DECLINED;
@@ -137,7 +140,14 @@ Outcome tensor_borrow(PyObject *object, const Description *wanted, bool is_writt
     }
     if (is_written) return DECLINED;
     if (!(out->owner = block_new(bytes_of(wanted), true))) return RAISED;
-    pack(((Block *)out->owner)->memory.data, out->data, wanted, paddle.strides(tensor), 0);
+    const DDim *strides = paddle.strides(tensor);
+    out->source_begin = out->data, out->source_end = out->data + wanted->item_bytes;
+    for (int axis = 0; axis < wanted->rank; axis++) {
+        int64_t reach = (wanted->sizes[axis] - 1) * strides->sizes[axis] * wanted->item_bytes;
+        if (reach < 0) out->source_begin += reach;
+        else out->source_end += reach;
+    }
+    pack(((Block *)out->owner)->memory.data, out->data, wanted, strides, 0);
     out->data = ((Block *)out->owner)->memory.data;
     return DONE;
 }
@@ -163,6 +173,36 @@ PyObject *tensor_new(const Description *description, bool needs_gradient, char *
         paddle.set_stop_gradient(&(StopGradient){NULL, false}, paddle.autograd_meta(inner(tensor)));
     *data = paddle.data(inner(tensor));
     return tensor;
+}
+
+static uint64_t mixed(uint64_t digest, uint64_t word) {
+    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
+    return digest ^ digest >> 32;
+}
+
+/* Takes a tuple. It gives None until Paddle is bound. */
+PyObject *stamp(PyObject *module, PyObject *tensors) {
+    if (!PyTuple_Check(tensors)) return PyErr_Format(PyExc_TypeError, "a stamp is made of a tuple");
+    if (!paddle.data) Py_RETURN_NONE;
+    uint64_t digest = 0;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); i++) {
+        PyObject *object = PyTuple_GET_ITEM(tensors, i);
+        void *tensor = inner(object);
+        digest = mixed(digest, (uintptr_t)object);
+        if (!PyObject_TypeCheck(object, Py_TYPE(sample)) || !paddle.initialized(tensor)) continue;
+        if (!paddle.is_dense(tensor) || !paddle.is_cpu(tensor)) continue;
+        const char *data = paddle.data(tensor);
+        digest = mixed(mixed(digest, (uintptr_t)data), paddle.version(tensor));
+        /* A batch norm updates its statistics, all at once, and leaves their versions alone. */
+        const DDim *shape = paddle.dims(tensor);
+        uint32_t first = 0;
+        if (shape->rank == 1 && shape->sizes[0] > 0) {
+            if (shape->sizes[0] >= 4 && paddle.is_contiguous(tensor)) memcpy(&first, data, sizeof first);
+            else first = (uint8_t)*data;
+        }
+        digest = mixed(digest, first);
+    }
+    return PyLong_FromUnsignedLongLong(digest);
 }
 
 typedef struct {
