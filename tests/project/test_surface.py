@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = "sot_guards sot_core sot_core.events sot_core.reasons sot_export sot_psdb"
 LAYERS = """settings options reasons errors signals collector events plugins bytecode sir
-    ops saved backends tracer runtime api extension launcher __init__ __main__"""
+    ops backends saved inference tracer runtime api extension launcher __init__ __main__"""
 COMPILER_LAYERS = """ir options views kernels passes schedule codegen runtime toolchain compiler
     worker builds arrays profiling bundles __init__"""
 # The frame hook imports nothing.

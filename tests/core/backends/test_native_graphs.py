@@ -17,6 +17,7 @@ from paddle import nn
 import sot_core
 from sot_compiler import compiler
 from sot_compiler.codegen import expressions
+from sot_compiler.views import Home
 from sot_core import events
 from sot_core.backends.bridge import probe
 from sot_core.backends.native import forget_pending
@@ -362,8 +363,8 @@ class TestSavings:
 
         agrees(scenario)
         (plan,) = plans
-        saved = {buffer for call in plan.backward.calls for buffer in call.reads}
-        assert sum(b.home == "saved" and b.size == 2 * 16 * 23 * 23 for b in saved) == 1
+        saved = {buffer for call in plan.backward.steps for buffer in call.reads}
+        assert sum(b.home is Home.SAVED and b.size == 2 * 16 * 23 * 23 for b in saved) == 1
 
     def test_the_gradients_of_many_weights_come_a_few_layers_at_a_time(self, plans):
         def scenario(jit):
