@@ -388,7 +388,7 @@ class TestSavings:
             return weight.grad / 10
 
         agrees(scenario)
-        assert [call.name for call in plans[0].backward.calls][-1] == "matmul"
+        assert [call.name for call in plans[0].backward.steps][-1] == "matmul"
 
     def test_a_recurrence_transposes_its_matrix_once(self, plans):
         def recur(h, weight):
@@ -397,7 +397,7 @@ class TestSavings:
             return h
 
         agrees(lambda jit: jit(recur)(noise(3, 50), noise(50, 50)))
-        assert [call.name for call in plans[0].forward.calls].count("transpose") == 1
+        assert [call.name for call in plans[0].forward.steps].count("transpose") == 1
 
     def test_nothing_is_recomputed_from_weights_that_an_optimizer_has_changed(self):
         def scenario(jit):
