@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from sot_compiler.toolchain import progress
+
 T = TypeVar("T")
+_THREAD_NAME = "sot-build"
 
 _unfinished: set[Job[Any]] = set()
 # Jobs whose threads stayed behind in the parent. They restart only when the child asks for a
@@ -22,7 +26,7 @@ class Job(Future[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         super().__init__()
         self._work = work
-        self._over = threading.Event()
+        self._over, self._began = threading.Event(), time.monotonic()
         _unfinished.add(self)
         self._start()
 
@@ -34,16 +38,22 @@ class Job(Future[T]):
         return super().done()
 
     def result(self, timeout: float | None = None) -> T:
-        _adopt_orphans()
+        self._wait_in_view(timeout)
         return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        _adopt_orphans()
+        self._wait_in_view(timeout)
         return super().exception(timeout)
+
+    def _wait_in_view(self, timeout: float | None) -> None:
+        """Only the program's own threads show progress."""
+        is_users = threading.current_thread().name != _THREAD_NAME
+        if not self.done() and timeout is None and is_users:
+            progress.wait(self._over, self._began, _unfinished.__len__)
 
     def _start(self) -> None:
         try:
-            threading.Thread(target=self._run, name="sot-build", daemon=True).start()
+            threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
         except RuntimeError:  # The process may have no more threads.
             self._run()
 
@@ -64,7 +74,7 @@ def wait_all() -> None:
     _adopt_orphans()
     while jobs := _unfinished.copy():
         for job in jobs:
-            job._over.wait()
+            progress.wait(job._over, job._began, _unfinished.__len__)
 
 
 def _adopt_orphans() -> None:
