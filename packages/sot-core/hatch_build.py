@@ -1,7 +1,11 @@
-"""Compiles the C extensions: into the wheel, or beside their sources for an editable install."""
+"""Compiles the C extensions and the kernels: into the wheel, or in place for an editable install.
+
+``SOT_PREBUILD`` says which kernels: "none", "common" (the default) or "all".
+"""
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import tempfile
@@ -34,7 +38,26 @@ class ExtensionHook(BuildHookInterface):
                 shutil.copy(built, source_root / relative)
             else:
                 build_data["force_include"][str(built)] = relative
+        self.add_kernels(source_root, version == "editable", build_data["force_include"])
         build_data.update(pure_python=False, infer_tag=True)
+
+    def add_kernels(self, source_root: Path, is_editable: bool, included: dict[str, str]) -> None:
+        sys.path.insert(0, str(source_root))
+        from sot_compiler.prebuild import prebuild
+        from sot_compiler.toolchain import BuildError, builder
+
+        scope = os.environ.get("SOT_PREBUILD", "").strip() or "common"
+        folder = builder.PREBUILT if is_editable else Path(self.scratch.name, "kernels")
+        try:
+            files = prebuild(folder, scope)
+        except BuildError as error:
+            if scope == "all":
+                raise
+            self.app.display_warning(f"The kernels will be built at first use: {error}")
+            return
+        home = builder.PREBUILT.relative_to(source_root).as_posix()
+        if not is_editable:
+            included.update((str(file), f"{home}/{file.name}") for file in files)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()

@@ -9,6 +9,7 @@ import hashlib
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from sot_compiler.kernels.routines import THREADS, Routine, headers_digest
@@ -18,6 +19,9 @@ from sot_compiler.toolchain.compiler import Compiler, find_compiler, is_installe
 from sot_compiler.toolchain.jobs import Job
 from sot_compiler.toolchain.processes import BuildError
 from sot_compiler.toolchain.targets import Target
+
+PREBUILT = Path(__file__).with_name("prebuilt")
+"""The routines that came with the package. They serve unless ``CC`` is set."""
 
 _Imports = dict[str, Job[ctypes.CDLL]]
 
@@ -69,8 +73,17 @@ class Builder:
 
         return Job(compiled)
 
+    def prebuilt_name(self, routine: Routine) -> str:
+        """It covers the source, so a file is never used for an edited routine."""
+        return f"{routine.name}-{self._target.name}-{self._key_of(routine)[:24]}.so"
+
+    def compile_routine(self, routine: Routine, *flags: str) -> bytes:
+        source = with_imports(routine.source, routine.needs)
+        return self.compiler().compile(source, (*routine.flags, *flags))
+
     def _has(self, routine: Routine) -> bool:
         is_here = routine in self._jobs or self.cache.has(self._key_of(routine))
+        is_here = is_here or (PREBUILT / self.prebuilt_name(routine)).exists()
         return is_here and all(map(self._has, routine.needs))
 
     def _once(self, key: Hashable, work: Callable[[], Any]) -> Job[Any]:
@@ -88,8 +101,13 @@ class Builder:
         return self.key(routine, routine.source, routine.flags)
 
     def _load_routine(self, routine: Routine, imports: _Imports) -> ctypes.CDLL:
-        source = with_imports(routine.source, routine.needs)
-        library = self._load(self._key_of(routine), imports, source, routine.flags)
+        try:
+            library = loader.load((PREBUILT / self.prebuilt_name(routine)).read_bytes())
+        except (OSError, BuildError):
+            source = with_imports(routine.source, routine.needs)
+            library = self._load(self._key_of(routine), imports, source, routine.flags)
+        else:
+            _link(library, imports)
         if routine == THREADS:
             loader.follow_paddles_thread_count(library)
         return library
@@ -108,9 +126,13 @@ class Builder:
             contents = self.compiler().compile(source, flags)
             library = loader.load(contents)
             self.cache.write(key, contents)
-        for pointer, provider in imports.items():
-            loader.link(library, pointer, provider.result(), "sot_entry")
+        _link(library, imports)
         return library
+
+
+def _link(library: ctypes.CDLL, imports: _Imports) -> None:
+    for pointer, provider in imports.items():
+        loader.link(library, pointer, provider.result(), "sot_entry")
 
 
 def with_imports(source: str, routines: Iterable[Routine]) -> str:
