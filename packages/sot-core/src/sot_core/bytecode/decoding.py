@@ -99,3 +99,26 @@ def only_defines(body: CodeType) -> bool:
         each.opname in _DEFINING.split() or (each.opname, each.argval) == ("LOAD_NAME", "__name__")
         for each in dis.get_instructions(body)
     )
+
+
+def is_in_loop(code: CodeType, offset: int) -> bool:
+    """Whether the opcode there can be reached again by a jump back."""
+    jumps = (each for each in read_opcodes(code) if each.name in JUMPS)
+    return any(
+        each.target <= offset < each.start for each in jumps if not _ends_handler(code, each)
+    )
+
+
+def _ends_handler(code: CodeType, jump: Opcode) -> bool:
+    """From 3.12, handlers lie at the end of the code, and jump back from there."""
+    handlers = [row.target for row in read_exception_table(code)]
+    return VERSION >= (3, 12) and jump.start > min(handlers, default=jump.start)
+
+
+def assigned_names(code: CodeType) -> set[str]:
+    """The variables that a function stores to."""
+    names: set[str] = set()
+    for each in dis.get_instructions(code):
+        if each.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            names.update(each.argval if type(each.argval) is tuple else [each.argval])
+    return names

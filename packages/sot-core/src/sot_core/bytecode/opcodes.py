@@ -31,6 +31,17 @@ def unsupported(e: Emitter) -> None:
     e.emit(Op.UNSUPPORTED, e.site.opcode.name)
 
 
+def _only_in_modules(effect: int) -> Rule:
+    """Never simulated, but CPython can be given the frame further on."""
+
+    def rule(e: Emitter) -> None:
+        unsupported(e)
+        e.declare(max(-effect, 0), *[Kind.VALUE] * max(effect, 0))
+        e.flow_to(e.site.opcode.end)
+
+    return rule
+
+
 def _applies(function: Callable[..., Any], count: int) -> Rule:
     return lambda e: e.apply(function, count)
 
@@ -69,7 +80,11 @@ _BINARY_OPS = [pair[in_place] for in_place in (0, 1) for pair in _ARITHMETIC.val
 _COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {1: str, 2: repr, 3: ascii}
 _INTRINSICS: dict[int, Callable[[Any], Any]] = {5: operator.pos, 6: tuple}
+_IMPORT_STAR = 2
+_MODULE_EFFECTS = {"LOAD_NAME": 1, "STORE_NAME": -1, "DELETE_NAME": 0}
+_MODULE_EFFECTS |= {"IMPORT_STAR": -1, "SETUP_ANNOTATIONS": 0}
 
+RULES |= {name: _only_in_modules(effect) for name, effect in _MODULE_EFFECTS.items()}
 RULES |= {f"BINARY_{name}": _applies(pair[0], 2) for name, pair in _ARITHMETIC.items()}
 RULES |= {f"INPLACE_{name}": _applies(pair[1], 2) for name, pair in _ARITHMETIC.items()}
 RULES |= {
@@ -289,6 +304,8 @@ def _contains(e: Emitter) -> None:
 def _intrinsic(e: Emitter) -> None:
     if e.argument in _INTRINSICS:
         e.apply(_INTRINSICS[e.argument], 1)
+    elif e.argument == _IMPORT_STAR:
+        _only_in_modules(0)(e)
     else:
         unsupported(e)
 

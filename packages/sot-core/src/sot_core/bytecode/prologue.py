@@ -20,7 +20,7 @@ from sot_core.bytecode.layout import VISIBLE, Block, Kind, Layout, Site
 from sot_core.bytecode.relocation import Setup, encode, prepend
 from sot_core.runtime._hook import skip_code
 
-__all__ = ["rebuild_frame"]
+__all__ = ["contents_of", "rebuild_frame"]
 
 _CELLS_ARE_LOCALS = VERSION >= (3, 11)
 _THIS_OFFSET = object()
@@ -90,11 +90,11 @@ def _split_slots(program: Program, slots: Sequence[Any]) -> tuple[list[Any], lis
         cells[:0] = [slots[slot] for slot in own]
         local_values = [UNBOUND if i in own else slots[i] for i in range(code.co_nlocals)]
         if 0 in own and code.co_argcount and "__class__" in code.co_freevars:
-            local_values[0] = _contents(slots[0])  # super() now looks for it there.
+            local_values[0] = contents_of(slots[0])  # super() now looks for it there.
     return local_values, [CellType() if cell is UNBOUND else cell for cell in cells]
 
 
-def _contents(cell: Any) -> Any:
+def contents_of(cell: Any) -> Any:
     try:
         return cell.cell_contents
     except (AttributeError, ValueError):

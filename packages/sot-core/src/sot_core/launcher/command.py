@@ -112,6 +112,8 @@ def _hide_own_frames() -> None:
     def report_from_program(kind: Any, error: BaseException, trace: Any) -> None:
         while trace and trace.tb_frame.f_code.co_filename in ours:
             trace = trace.tb_next
+        if transfer := sys.modules.get("sot_core.bytecode.transfer"):
+            trace = transfer.drop_own_frames(error.with_traceback(trace))
         report(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = report_from_program

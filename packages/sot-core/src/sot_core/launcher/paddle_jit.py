@@ -69,7 +69,11 @@ def install(
         translate_everything(shared_context(options.validated()))
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._property or not (self._program_trans.enable_to_static and in_dygraph_mode()):
+        if self._property or not in_dygraph_mode():
+            return StaticFunction.__call__(self, *args, **kwargs)
+        if not self._program_trans.enable_to_static:
+            if everything:  # Not through Paddle's frames, below which nothing is translated.
+                return _call_inline(self, *args, **kwargs)
             return StaticFunction.__call__(self, *args, **kwargs)
         if vars(self).get("_sot_translate") is not translate:
             self._sot_translate, self._sot_function = translate, translate(self._dygraph_function)

@@ -23,24 +23,28 @@ static _Thread_local Thread current;
 static Py_ssize_t hooked_threads;
 static _PyFrameEvalFunction next_evaluator;
 static Py_ssize_t skip_mark = -1;
+static Py_ssize_t promotion_mark = -1, promotions;
 
 static PyObject *evaluate(PyThreadState *state, Frame *frame, int is_throwing);
+
+/* Another tool may have replaced the evaluator meanwhile, so this looks each time. */
+static void update_evaluator(int is_needed) {
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    _PyFrameEvalFunction installed = _PyInterpreterState_GetEvalFrameFunc(interpreter);
+    if (is_needed && installed != evaluate) {
+        next_evaluator = installed;
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
+    } else if (!hooked_threads && !promotions && installed == evaluate) {
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, next_evaluator);
+    }
+}
 
 /* Takes over a reference to the callback, and gives back one to the previous callback. */
 static PyObject *swap_callback(PyObject *callback) {
     PyObject *previous = current.callback;
     current.callback = callback;
     hooked_threads += (callback != NULL) - (previous != NULL);
-
-    /* Another tool may have replaced the evaluator meanwhile, so look each time. */
-    PyInterpreterState *interpreter = PyInterpreterState_Get();
-    _PyFrameEvalFunction installed = _PyInterpreterState_GetEvalFrameFunc(interpreter);
-    if (callback && installed != evaluate) {
-        next_evaluator = installed;
-        _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
-    } else if (!hooked_threads && installed == evaluate) {
-        _PyInterpreterState_SetEvalFrameFunc(interpreter, next_evaluator);
-    }
+    update_evaluator(callback != NULL);
     return previous;
 }
 
@@ -86,6 +90,12 @@ static int is_offered(PyCodeObject *code) {
     return !mark;
 }
 
+static PyObject *promotion_of(PyCodeObject *code) {
+    void *callback = NULL;
+    if (promotions) get_code_extra((PyObject *)code, promotion_mark, &callback);
+    return callback;
+}
+
 static PyObject *arguments_of(Frame *frame) {
     int count = count_parameters(code_of(frame));
     PyObject *arguments = PyTuple_New(count);
@@ -107,9 +117,11 @@ static PyObject *ask(PyObject *callback, Frame *frame) {
     return answer;
 }
 
-static PyObject *offer(PyThreadState *state, Frame *frame) {
+static PyObject *offer(PyThreadState *state, Frame *frame, PyObject *taker) {
+    Py_INCREF(taker);
     PyObject *callback = swap_callback(NULL);
-    PyObject *answer = ask(callback, frame);
+    PyObject *answer = ask(taker, frame);
+    Py_DECREF(taker);
     if (answer == Py_None) {
         Py_DECREF(answer);
         restore_callback(callback);
@@ -143,9 +155,10 @@ static PyObject *evaluate(PyThreadState *state, Frame *frame, int is_throwing) {
         return result;
     }
     /* The frames of a debugger or profiler are none of the program's. */
-    int is_wanted = thread->callback && !state->tracing && is_offered(code);
+    PyObject *taker = thread->callback && is_offered(code) ? thread->callback : promotion_of(code);
+    int is_wanted = taker && !state->tracing;
     lend_c_recursion(state, room > 0);
-    PyObject *result = is_wanted ? offer(state, frame) : forward(state, frame, is_throwing);
+    PyObject *result = is_wanted ? offer(state, frame, taker) : forward(state, frame, is_throwing);
     lend_c_recursion(state, -(room > 0));
     return result;
 }
@@ -185,6 +198,21 @@ static PyObject *call_handling(PyObject *module, PyObject *const *args, Py_ssize
     return result;
 }
 
+static PyObject *call_tidily(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count < 2) return wrong_arguments("call_tidily(tidy, function, *args)");
+    PyObject *result = PyObject_Vectorcall(args[1], args + 2, count - 2, NULL);
+    if (result) return result;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyException_SetTraceback(error, traceback ? traceback : Py_None);
+    Py_XDECREF(traceback);
+    /* If it fails, as for want of stack, the first error is the one to see. */
+    Py_XDECREF(PyObject_CallFunctionObjArgs(args[0], error, NULL));
+    PyErr_Restore(type, error, PyException_GetTraceback(error));
+    return NULL;
+}
+
 static PyObject *call_keeping_action(PyObject *module, PyObject *args) {
     int number;
     PyObject *function, *handler;
@@ -199,6 +227,80 @@ static PyObject *call_keeping_action(PyObject *module, PyObject *args) {
 static PyObject *skip_code(PyObject *module, PyObject *code) {
     if (!PyCode_Check(code)) return wrong_arguments("skip_code(code object)");
     if (set_code_extra(code, skip_mark, &skip_mark) < 0) return NULL;
+    Py_RETURN_NONE;
+}
+
+static void forget_promotion(void *callback) {
+    promotions -= callback != NULL;
+    Py_XDECREF((PyObject *)callback);
+}
+
+static PyObject *promote(PyObject *module, PyObject *args) {
+    PyCodeObject *code;
+    PyObject *callback;
+    if (!PyArg_ParseTuple(args, "O!O", &PyCode_Type, &code, &callback)) return NULL;
+    if ((code->co_flags & (CO_OPTIMIZED | SUSPENDABLE)) != CO_OPTIMIZED)
+        return wrong_arguments("the code of a plain function");
+    if (callback == Py_None) callback = NULL;
+    if (set_code_extra((PyObject *)code, promotion_mark, callback) < 0) return NULL;
+    Py_XINCREF(callback);
+    promotions += callback != NULL;
+    update_evaluator(promotions > 0);
+    Py_RETURN_NONE;
+}
+
+static PyObject *listed(PyObject **values, Py_ssize_t count, PyObject *empty) {
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *value = values[i] ? values[i] : empty;
+        Py_INCREF(value);
+        PyList_SET_ITEM(list, i, value);
+    }
+    return list;
+}
+
+static PyObject *frame_slots(PyObject *module, PyObject *args) {
+    PyFrameObject *object;
+    PyObject *empty;
+    if (!PyArg_ParseTuple(args, "O!O", &PyFrame_Type, &object, &empty)) return NULL;
+    Frame *frame = frame_of(object);
+    return listed(slots_of(frame), count_slots(frame), empty);
+}
+
+/* Only there does a running frame say how deep its stack is, and read its position again. */
+static Frame *traced_frame(PyFrameObject *object) {
+    Frame *frame = frame_of(object);
+    if (PyThreadState_Get()->tracing && stack_depth(frame) >= 0) return frame;
+    PyErr_SetString(PyExc_RuntimeError, "the frame is not waiting for its trace function");
+    return NULL;
+}
+
+static PyObject *frame_stack(PyObject *module, PyObject *args) {
+    PyFrameObject *object;
+    PyObject *empty;
+    if (!PyArg_ParseTuple(args, "O!O", &PyFrame_Type, &object, &empty)) return NULL;
+    Frame *frame = traced_frame(object);
+    return frame ? listed(slots_of(frame) + count_slots(frame), stack_depth(frame), empty) : NULL;
+}
+
+static PyObject *reset_frame(PyObject *module, PyObject *args) {
+    PyFrameObject *object;
+    PyObject *stack;
+    int offset;
+    if (!PyArg_ParseTuple(args, "O!iO!", &PyFrame_Type, &object, &offset, &PyTuple_Type, &stack))
+        return NULL;
+    Frame *frame = traced_frame(object);
+    if (!frame) return NULL;
+    int depth = (int)PyTuple_GET_SIZE(stack), count = count_slots(frame);
+    if (depth > code_of(frame)->co_stacksize) return wrong_arguments("a stack that fits");
+    PyObject **slots = slots_of(frame);
+    for (int i = 0; i < count + stack_depth(frame); i++)
+        if (i >= count || (slots[i] && !PyCell_Check(slots[i]))) Py_CLEAR(slots[i]);
+    for (int i = 0; i < depth; i++) {
+        slots[count + i] = PyTuple_GET_ITEM(stack, i);
+        Py_INCREF(slots[count + i]);
+    }
+    place_frame(frame, offset, depth);
     Py_RETURN_NONE;
 }
 
@@ -220,9 +322,14 @@ static PyObject *is_installed(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"call_hooked", (PyCFunction)(void (*)(void))call_hooked, METH_FASTCALL, NULL},
     {"call_handling", (PyCFunction)(void (*)(void))call_handling, METH_FASTCALL, NULL},
+    {"call_tidily", (PyCFunction)(void (*)(void))call_tidily, METH_FASTCALL, NULL},
     {"type_lookup", (PyCFunction)(void (*)(void))type_lookup, METH_FASTCALL, NULL},
     {"call_keeping_action", call_keeping_action, METH_VARARGS, NULL},
     {"skip_code", skip_code, METH_O, NULL},
+    {"promote", promote, METH_VARARGS, NULL},
+    {"frame_slots", frame_slots, METH_VARARGS, NULL},
+    {"frame_stack", frame_stack, METH_VARARGS, NULL},
+    {"reset_frame", reset_frame, METH_VARARGS, NULL},
     {"is_installed", is_installed, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -235,7 +342,9 @@ static PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit__hook(void) {
-    if (skip_mark < 0 && (skip_mark = request_code_extra(NULL)) < 0)
+    if (skip_mark < 0) skip_mark = request_code_extra(NULL);
+    if (promotion_mark < 0) promotion_mark = request_code_extra(forget_promotion);
+    if (skip_mark < 0 || promotion_mark < 0)
         return PyErr_Format(PyExc_ImportError, "other tools use all the extra slots of code");
     return PyModule_Create(&definition);
 }

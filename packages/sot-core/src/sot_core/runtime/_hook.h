@@ -55,6 +55,30 @@ static PyObject *function_of(Frame *frame) {
     return function;
 }
 
+static Frame *frame_of(PyFrameObject *object) { return object; }
+static PyObject **slots_of(Frame *frame) { return frame->f_localsplus; }
+static int count_slots(Frame *frame) { return (int)(frame->f_valuestack - frame->f_localsplus); }
+
+static int stack_depth(Frame *frame) {
+#if PY_VERSION_HEX >= 0x030A0000
+    return frame->f_stackdepth;
+#else
+    return frame->f_stacktop ? (int)(frame->f_stacktop - frame->f_valuestack) : -1;
+#endif
+}
+
+static void place_frame(Frame *frame, int offset, int depth) {
+    frame->f_iblock = 0;
+#if PY_VERSION_HEX >= 0x030A0000
+    frame->f_lasti = offset / 2;
+    frame->f_stackdepth = depth;
+#else
+    frame->f_lasti = offset;
+    frame->f_stacktop = frame->f_valuestack + depth;
+#endif
+    frame->f_lineno = PyCode_Addr2Line(frame->f_code, offset);
+}
+
 #else
 
 #define Py_BUILD_CORE
@@ -79,6 +103,21 @@ static PyObject *function_of(Frame *frame) {
 #else
     return Py_NewRef(frame->f_func);
 #endif
+}
+
+static Frame *frame_of(PyFrameObject *object) { return object->f_frame; }
+static PyObject **slots_of(Frame *frame) { return frame->localsplus; }
+static int count_slots(Frame *frame) { return code_of(frame)->co_nlocalsplus; }
+static int stack_depth(Frame *frame) { return frame->stacktop - count_slots(frame); }
+
+static void place_frame(Frame *frame, int offset, int depth) {
+    void *instruction = code_of(frame)->co_code_adaptive + offset;
+#if PY_VERSION_HEX >= 0x030D0000
+    frame->instr_ptr = instruction;
+#else
+    frame->prev_instr = instruction;
+#endif
+    frame->stacktop = count_slots(frame) + depth;
 }
 
 #endif

@@ -1,7 +1,7 @@
 """The PEP 523 hook, and the few other things that only C can do."""
 
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -27,6 +27,11 @@ def call_handling(
 ) -> _T:
     """Calls ``function`` as if in an ``except`` of this exception; ``None`` keeps the caller's."""
 
+def call_tidily(
+    tidy: Callable[[BaseException], Any], function: Callable[..., _T], /, *args: Any
+) -> _T:
+    """Calls ``function``, and lets ``tidy`` change the traceback of an error. It adds no entry."""
+
 def call_keeping_action(number: int, function: Callable[[int, Any], _T], handler: Any, /) -> _T:
     """Calls ``function(number, handler)``, and puts the system's action for that signal back.
 
@@ -35,6 +40,22 @@ def call_keeping_action(number: int, function: Callable[[int, Any], _T], handler
 
 def skip_code(code: CodeType, /) -> None:
     """Its frames are never offered. Those of its callees still are."""
+
+def promote(
+    code: CodeType,
+    callback: Callable[[FunctionType, tuple[Any, ...]], Callable[[], Any] | None] | None,
+    /,
+) -> None:
+    """Offers each frame of this code to a callback of its own, in any thread. ``None`` ends it."""
+
+def frame_slots(frame: FrameType, empty: Any, /) -> list[Any]:
+    """A running frame's locals and cells, as it stores them."""
+
+def frame_stack(frame: FrameType, empty: Any, /) -> list[Any]:
+    """The stack of the frame whose trace function is running."""
+
+def reset_frame(frame: FrameType, offset: int, stack: tuple[Any, ...], /) -> None:
+    """Has that frame go on at the offset with this stack, and without its locals and blocks."""
 
 def type_lookup(cls: type, name: str, default: Any, /) -> Any:
     """Finds a name along the MRO, without binding it or running any Python code."""

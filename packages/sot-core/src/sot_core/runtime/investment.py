@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sot_core.backends import native
 from sot_core.tracer import budgets
 from sot_guards import Miss
 
@@ -18,6 +20,55 @@ _SAVED_BY_HIT = 0.5
 """The share of a run's time that compiled code is taken to save."""
 _RISKED_AFTER_REFUSAL = 0.1
 """The share of eager time that goes to new attempts, in case the arguments have settled."""
+_SHORTEST_ROUND, _EAGER_CALLS_A_ROUND = 0.25, 20
+"""A round of a trial lasts that many seconds, and as long as that many eager calls would."""
+_CLEAR_GAIN, _LEAST_GAIN = 1.5, 1.02
+_ROUNDS_TO_LOSE, _ROUNDS_TO_WIN = 3, 8
+
+
+class Trial:
+    """Finds out whether code that nobody has asked to translate is any quicker for it.
+
+    After each round of translated calls, one call runs eagerly, and is timed too. Rounds in which
+    a graph was waiting for its compiled code do not count.
+    """
+
+    def __init__(self, eager_seconds: float = 0.0, *, is_final: bool = False) -> None:
+        self.is_won, self.is_lost = is_final, False
+        self._round = max(_SHORTEST_ROUND, _EAGER_CALLS_A_ROUND * eager_seconds)
+        self._seconds, self._calls = 0.0, 0
+        self._waits = native.provisional_runs()
+        self._translated: list[float] = []
+        self._eager: list[float] = []
+
+    def run(self, translated: Callable[..., Any], eager: Callable[..., Any], args: Any) -> Any:
+        if self.is_won:
+            return translated(*args)
+        if self.is_lost:
+            return eager(*args)
+        is_over = self._seconds > self._round and self._calls >= _EAGER_CALLS_A_ROUND // 4
+        if is_over and self._waits != native.provisional_runs():
+            is_over, self._seconds, self._calls = False, 0.0, 0
+            self._waits = native.provisional_runs()
+        started = time.perf_counter()
+        result = (eager if is_over else translated)(*args)
+        seconds = time.perf_counter() - started
+        if is_over:
+            self._judge(seconds)
+        else:
+            self._seconds, self._calls = self._seconds + seconds, self._calls + 1
+        return result
+
+    def _judge(self, eager_seconds: float) -> None:
+        self._eager.append(eager_seconds)
+        self._translated.append(self._seconds / max(self._calls, 1))
+        self._seconds, self._calls = 0.0, 0
+        self._round = max(_SHORTEST_ROUND, _EAGER_CALLS_A_ROUND * eager_seconds)
+        rounds = len(self._eager)
+        gain = statistics.median_low(self._eager) / statistics.median(self._translated)
+        self.is_lost = rounds >= _ROUNDS_TO_LOSE and gain < _LEAST_GAIN
+        is_clear = (rounds > 1 and gain > _CLEAR_GAIN) or rounds >= _ROUNDS_TO_WIN
+        self.is_won = is_clear and not self.is_lost
 
 
 class Account:

@@ -24,6 +24,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+_OWN_PACKAGES = ("sot_core", "sot_compiler", "sot_guards")
+
 _PADDLES_LAYERS = ("paddle.nn.layer.", "paddle.vision.models.")
 # These manage state that only the real calls can keep right.
 _SEALED_PADDLE = tuple(
@@ -168,7 +170,7 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
     is_standard = (
         path.startswith((_STANDARD_LIBRARY, "<frozen ", "<sot ", "<guards>")) and package != "test"
     )
-    return Author.LIBRARY if is_standard or package in ("sot_core", "sot_guards") else Author.USER
+    return Author.LIBRARY if is_standard or package in _OWN_PACKAGES else Author.USER
 
 
 @functools.cache

@@ -32,7 +32,7 @@ from sot_core.reasons import (
 from sot_core.sir import graph
 from sot_core.sir.aliases import Aliases, looks_alike
 from sot_core.sir.graph import Graph, Meta, Statement, leaves
-from sot_core.sir.tapes import BACKWARD, is_recorded
+from sot_core.sir.tapes import BACKWARD, is_recorded, takes_gradients
 from sot_core.tracer import devices, numpy_calls
 from sot_core.tracer.containers import (
     base_of,
@@ -73,11 +73,11 @@ class Unfetched(Object):
     All but arithmetic starts by asking for its class, and so has the call made for real after all.
     """
 
-    __slots__ = ("born", "tensor")
+    __slots__ = ("born", "is_float", "tensor")
 
-    def __init__(self, tensor: Tensor, born: int) -> None:
+    def __init__(self, tensor: Tensor, born: int, *, is_float: bool) -> None:
         super().__init__(float)
-        self.tensor, self.born = tensor, born
+        self.tensor, self.born, self.is_float = tensor, born, is_float
 
     @property
     def cls(self) -> type:
@@ -102,6 +102,8 @@ class Recorder:
         self._arrays: dict[Object, graph.Value] = {}
         self._sizes: dict[int, Symbol] = {}
         self.last_step = 0
+        self.last_backward = 0
+        """The step of the last statement that takes gradients."""
         self.can_redo = True
         """Whether the statements so far could run again after a failure, from a checkpoint."""
         self.checkpoint: dict[graph.Value, Object] = {}
@@ -230,6 +232,8 @@ class Recorder:
         statement.filename, statement.lineno, _ = self._t.location
         self.statements.append(statement)
         self.last_step = self._t.step
+        if takes_gradients(statement):
+            self.last_backward = self._t.step
         self.known.note(statement)
         self.aliases.note(statement)
         self.selections.note(statement)
