@@ -120,6 +120,8 @@ class Stats:
     demotions: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
+    cache_faults: int = 0
+    """Translations that a fault of ours kept from being written to disk, or read from there."""
 
 
 counters = Stats()

@@ -104,6 +104,20 @@ class _Assembler:
         return self.loaded - 1
 
 
+def value_of(source: Source, arguments: Sequence[Any], known: dict[int, Any]) -> Any:
+    """For a source that is needed once. ``known`` has the values so far, by address."""
+    if (key := id(source)) in known:
+        return known[key]
+    if source.kind is Kind.ARGUMENT:
+        return arguments[source.detail]
+    operands = [value_of(x, arguments, known) if type(x) is Source else x for x in source.operands]
+    if source.kind is Kind.ATTRIBUTE:
+        value = known[key] = getattr(operands[0], source.detail)
+    else:
+        value = known[key] = _function(source.template, len(operands))(*operands)
+    return value
+
+
 @functools.lru_cache(maxsize=4096)
 def _function(template: str, count: int) -> Callable[..., Any]:
     names = [f"o{index}" for index in range(count)]

@@ -12,8 +12,8 @@ from sot_core.bytecode.operations import make_function
 from sot_core.sir import graph
 from sot_core.tracer.containers import MAPPINGS, base_of, table_of
 from sot_core.tracer.fields import real_dict, store_field
-from sot_core.tracer.folding import SIZE
 from sot_core.tracer.interpreter import Tracer
+from sot_core.tracer.purity import SIZE
 from sot_core.tracer.recorder import Unfetched
 from sot_core.tracer.values import (
     Constant,

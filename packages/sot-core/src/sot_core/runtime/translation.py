@@ -20,8 +20,8 @@ from sot_core.ops.rules import rule_for
 from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, setters, stops
 from sot_core.runtime.continuations import Continuation
-from sot_core.runtime.persistence import hindsight, identities, keys
-from sot_core.runtime.persistence.translations import Capture, Shelf
+from sot_core.runtime.persistence import free_symbols, identities, keys
+from sot_core.runtime.persistence.translations import Capture, TranslationStore
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
 from sot_core.runtime.stops import Action, Stop
@@ -35,7 +35,7 @@ from sot_core.tracer.frames import program_of
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.recorder import Cut
-from sot_guards import Check, Guard
+from sot_guards import Check, Guard, Source
 
 
 class _Trace(NamedTuple):
@@ -68,18 +68,18 @@ def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, 
 def _translate(
     continuation: Continuation, state: Sequence[Any]
 ) -> tuple[Check, Callable[..., Any]]:
-    shelf = Shelf(continuation, state) if keys.applies(continuation) else None
-    if not (shelf and (found := shelf.find(state))):
-        return _translate_anew(continuation, state, shelf)
-    capture, check, plan = found
+    store = TranslationStore(continuation, state) if keys.applies(continuation) else None
+    if not (store and (found := store.find(state))):
+        return _translate_anew(continuation, state, store)
+    capture, plan = found
     assert capture.graph
     events.count(translations=1, **capture.counts)
     compiled = NativeGraph(capture.graph, continuation.context.options, plan=plan)
-    return check, capture.script.function(compiled)
+    return capture.check(), capture.script.function(compiled)
 
 
 def _translate_anew(
-    continuation: Continuation, state: Sequence[Any], shelf: Shelf | None
+    continuation: Continuation, state: Sequence[Any], store: TranslationStore | None
 ) -> tuple[Check, Callable[..., Any]]:
     started = time.perf_counter()
     options, history = continuation.context.options, continuation.history
@@ -88,8 +88,8 @@ def _translate_anew(
     history.fixed, history.dynamic = set(), options.dynamic
     if options.dynamic is None and not settings.ALLOW_DYNAMIC_SHAPE.get():
         history.dynamic = False
-    if shelf:
-        hindsight.recall(continuation)
+    if store:
+        free_symbols.recall(continuation)
     trace = _trace(continuation, state)
     if history.fixed:
         # Sizes that the program needed as constants give better code as constants throughout.
@@ -103,9 +103,9 @@ def _translate_anew(
     capture = Capture(guards, [*t.implied], segment.sources, script, graph, counts)
     check = capture.check()
     keep = None
-    if shelf and graph and len(graph.statements) >= keys.FEWEST_STATEMENTS:
-        hindsight.record(continuation, t)
-        keep = functools.partial(shelf.keep, capture) if t.is_portable else None
+    if store and graph and len(graph.statements) >= keys.FEWEST_STATEMENTS:
+        free_symbols.record(continuation, t)
+        keep = functools.partial(store.keep, capture, _numbers(t)) if t.is_portable else None
     t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], Any]] = []
@@ -123,6 +123,11 @@ def _translate_anew(
     if compiled:
         return check, script.function(_Watched(on_run, compiled))
     return check, functools.partial(_watched, on_run, script.function(None))
+
+
+def _numbers(t: Tracer) -> dict[str, Source]:
+    """The sources of the symbols that are no sizes."""
+    return {name: source for name, (each, source) in t.symbols.items() if each.minimum < 0}
 
 
 def translate_prelude(

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import cmath
 import collections
+import enum
 import functools
-import math
 import operator
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import paddle
-from paddle.base import core
 
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import BuiltinFunctionBreak
 from sot_core.sir.graph import leaves
-from sot_core.tracer import numpy_calls
+from sot_core.tracer import numpy_calls, purity
 from sot_core.tracer.containers import (
     base_of,
     items_of,
@@ -30,12 +26,9 @@ from sot_core.tracer.containers import (
     table_of,
 )
 from sot_core.tracer.heap import HIGHEST_SYMBOL
+from sot_core.tracer.purity import LIMITS, SIZE
 from sot_core.tracer.values import (
-    DESCRIPTORS,
-    DTYPES,
-    PLACES,
     SCALARS,
-    TYPE_EXPRESSIONS,
     Address,
     Constant,
     Object,
@@ -44,68 +37,17 @@ from sot_core.tracer.values import (
     Variable,
     error,
     is_constant,
-    is_numpy_scalar,
     is_written_in_python,
     unsupported,
 )
-from sot_guards import Source, equals, exists, is_comparable, result_of
+from sot_guards import Source, equals, exists, is_comparable, pinned, result_of
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-SIZE: Any = getattr(paddle, "Size", list)
-_IMMUTABLE = (
-    str,
-    bytes,
-    int,
-    bool,
-    float,
-    complex,
-    range,
-    slice,
-    frozenset,
-    type(None),
-    np.dtype,
-    re.Pattern,
-    re.Match,
-    *TYPE_EXPRESSIONS,
-)
-_LIMITS = (np.finfo, np.iinfo, core.finfo, core.iinfo)
-_FACTS = [each for cls in (*_LIMITS, *DTYPES) for each in vars(cls).values()]
-_ARRAY_READERS = """__getitem__ __len__ __bool__ __float__ __int__ __index__ __neg__ __abs__ all any
-    argmax argmin astype copy cumsum flatten item max mean min prod ravel repeat reshape
-    round squeeze std sum swapaxes tolist transpose"""
-_NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array array_equal ceil clip
-    concatenate cos cumprod cumsum exp eye finfo floor full iinfo isfinite isinf isnan isscalar
-    issubdtype linspace log max mean median min ndim ones prod repeat round shape sin size sort
-    sqrt stack sum tile tril triu where zeros asarray diag diff dot expand_dims flip full_like
-    identity isclose ones_like outer pad reshape roll squeeze transpose zeros_like"""
-_PURE = [
-    *(ascii, bin, bytes, chr, complex, hex, oct, ord, range),
-    *(each.fget for each in _FACTS if type(each) is property),
-    *(*_LIMITS, re.compile, re.escape, re.fullmatch, re.match, re.search, re.split, re.sub),
-    *(vars(type).get(name) for name in ("__or__", "__ror__")),
-    *(os.fspath, np.dtype, paddle.CPUPlace),
-    *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
-    *(getattr(np.ndarray, name) for name in _ARRAY_READERS.split()),
-    *(getattr(np, name) for name in _NUMPY_FUNCTIONS.split()),
-    *(vars(cls)["__repr__"] for cls in (list, tuple, dict, set, SIZE, type)),
-    *(each for cls in (*DTYPES, *PLACES) for name, each in vars(cls).items() if "set" not in name),
-]
-_PURE_IDS = frozenset(map(id, filter(None, _PURE)))
 _TEXT_FUNCTIONS = (format, str, repr, ascii, str.join, str.format)
 _PLAIN_ERRORS = (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError, TypeError)
 _LARGEST_GUARDED_ARRAY = 1 << 20
-
-
-def is_pure(function: Any) -> bool:
-    """Asks nothing of the object itself, which may be the user's."""
-    kind = type(function)
-    if id(function) in _PURE_IDS or kind is np.ufunc:
-        return True
-    if kind in DESCRIPTORS:
-        return function.__objclass__ in _IMMUTABLE or is_numpy_scalar(function.__objclass__)
-    return kind is type and is_numpy_scalar(function)
 
 
 def fold(
@@ -138,21 +80,37 @@ def fold(
         if may_defer and (result := numpy_calls.deferred(t, function, args, kwargs)):
             return result
         raise
-    if function is hash or {set, frozenset} & {*map(type, leaves((real_args, real_kwargs)))}:
-        t.is_portable = False
+    operands = leaves((real_args, real_kwargs))
+    operands += (key for each in real_args if isinstance(each, dict) for key in leaves([*each]))
+    t.is_portable &= not purity.depends_on_hashes(function, operands)
     try:
         with np.errstate(all="raise"):
             result = function(*real_args, **real_kwargs)
     except (ArithmeticError, LookupError, ValueError, TypeError) as raised:
         failure = raised
     else:
+        if not purity.follows_from_operands(function, operands, result):
+            _guard_result(t, function, real_args, real_kwargs, result)
         if type(result) is np.ndarray and result.base is not None:
             return copies.to_view(result, function, real_args, real_kwargs)
         return copies.to_value(result)
     # Only the plainest errors are all in their arguments. For the rest, the real call decides.
-    if type(failure) in _PLAIN_ERRORS:
+    if type(failure) in _PLAIN_ERRORS and purity.follows_from_operands(function, operands, None):
         raise error(type(failure), *failure.args)
     raise unsupported(f"{name} with these arguments")
+
+
+def _guard_result(
+    t: Tracer, function: Any, args: list[Any], kwargs: dict[str, Any], result: Any
+) -> None:
+    """The guards make the call again, since its result may depend on more than its operands."""
+    if not is_comparable(result) or set in map(type, leaves(args)):
+        t.is_portable = False
+        return
+    # A guard must not keep a class alive.
+    operands = [pinned(each) if isinstance(each, (type, enum.Enum)) else each for each in args]
+    function = functools.partial(function, **kwargs) if kwargs else function
+    t.guards.append(equals(result_of(function, *operands), result))
 
 
 def _is_numpys(function: Any) -> bool:
@@ -339,7 +297,7 @@ class _Copies:
         t, kind = self._t, type(real)
         if id(real) in self._originals:
             return self._originals[id(real)][1]
-        if is_constant(real) or kind in (*_LIMITS, re.Match):
+        if is_constant(real) or kind in (*LIMITS, re.Match):
             return Constant(real)
         if kind in (list, tuple, SIZE):
             return Object(kind, [self.to_value(item) for item in real])

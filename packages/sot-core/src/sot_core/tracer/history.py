@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterator, Sequence
 
-from sot_guards import Kind, Source
+from sot_guards import Guard, Kind, Source
 
 # NumPy values cannot become symbols, so a changing one ends the graph. A few entries are cheaper.
 _NUMPY_VERSIONS = 3
@@ -22,8 +23,8 @@ class History:
         self.marked: set[Source] = set()
         """The sizes that the program has declared to be changing."""
         self.recalled: set[str] = set()
-        """The sizes and numbers, by name, that have changed in an earlier process."""
-        self._inherited: dict[str, set[Hashable]] = {}
+        """The sizes and numbers, by ``digest_of``, that have changed in an earlier process."""
+        self._adopted: list[Sequence[Guard]] = []
         self.is_first = True
         """Whether the translation under way is the first."""
         self.dynamic: bool | None = None
@@ -46,7 +47,7 @@ class History:
         if self.dynamic is False or source in self.fixed:
             return False
         if (self.marked and source in self.marked) or (
-            self.recalled and str(source) in self.recalled
+            self.recalled and digest_of(source) in self.recalled
         ):
             return True
         # A number inside an object is a setting, until it has been seen to change.
@@ -71,21 +72,31 @@ class History:
             seen.append(weakref.ref(cls))
         return len(seen) > _CLASS_VERSIONS
 
-    def bequest(self) -> list[tuple[str, str]]:
-        """The sizes and numbers seen so far, by name, for a process that has not traced them."""
-        pairs = ((source, each) for source, versions in self._seen.items() for each in versions)
-        return sorted((str(source), each) for source, each in pairs if type(each) is str)
-
-    def inherit(self, bequest: Iterable[tuple[str, str]]) -> None:
-        for name, version in bequest:
-            self._inherited.setdefault(name, set()).add(version)
+    def adopt(self, guards: Sequence[Guard]) -> None:
+        """Takes the guards of a translation that another process has made for one of its own."""
+        self._adopted.append(guards)
 
     def _note(self, source: Source, version: Hashable) -> int:
+        while self._adopted:
+            for subject, value in _constants_in(self._adopted.pop()):
+                self._seen.setdefault(subject, set()).add(repr(value))
         versions = self._seen.setdefault(source, set())
-        if self._inherited and not versions:
-            versions.update(self._inherited.get(str(source), ()))
         versions.add(version)
         return len(versions)
+
+
+def digest_of(source: Source) -> str:
+    """Stands for it in the cache, since its text may hold a key from the user's data."""
+    return hashlib.sha256(ascii(str(source)).encode()).hexdigest()[:32]
+
+
+def _constants_in(guards: Sequence[Guard]) -> Iterator[tuple[Source, float]]:
+    for condition, subject in guards:
+        if condition.kind in (Kind.EQUALS, Kind.IDENTICAL):
+            if type(value := condition.operands[-1]) in (int, float):
+                yield subject, value
+            elif subject.detail == "shape":
+                yield from ((subject.item(axis), size) for axis, size in enumerate(value))
 
 
 def _owner(source: Source) -> Source | None:

@@ -10,6 +10,7 @@ import contextlib
 import enum
 import functools
 import hashlib
+import inspect
 import marshal
 import re
 import sys
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sot_core.tracer.values import DESCRIPTORS, SCALARS, is_written_in_python
+from sot_core.tracer.values import DESCRIPTORS, SCALARS, is_mutable_class, is_written_in_python
 
 Path = tuple[str, ...]
 """A module, and then names in it."""
@@ -29,6 +30,7 @@ OWN_PACKAGES = ("sot_core", "sot_compiler", "sot_guards")
 _HOMES = (("builtins",), ("types",), ("paddle",), ("paddle", "Tensor"), ("paddle.nn.functional",))
 _UNSHARED_MARSHAL = 2
 """Later formats share equal objects, and so depend on who else holds them."""
+_MOST_WRAPPERS = 8
 _MADE_ON_DEMAND = ("__annotations__", "__slotnames__")
 _NAMED_BY_THEMSELVES = (type, types.FunctionType, types.BuiltinFunctionType, type(np.sort))
 _NoneType, _EllipsisType, _NotImplementedType = type(None), type(...), type(NotImplemented)
@@ -38,6 +40,10 @@ _class_dict = vars(type)["__dict__"].__get__
 
 class Unkeepable(Exception):
     """A translation involves an object that another process could not find or recognise."""
+
+
+class Misfit(Exception):
+    """A table was written for other arguments, or for other code."""
 
 
 def follow(module: str, *names: str) -> Any:
@@ -54,8 +60,11 @@ def follow(module: str, *names: str) -> Any:
 def path_of(target: Any) -> Path | None:
     for path in _guesses(target):
         with contextlib.suppress(AttributeError, KeyError, TypeError):
-            if follow(*path) is target:
-                return path
+            # A wrapper may have taken its place, as ours do when everything is translated.
+            for _ in range(_MOST_WRAPPERS):
+                if follow(*path) is target:
+                    return path
+                path = (*path, "__wrapped__")
     return None
 
 
@@ -95,28 +104,47 @@ def listed() -> dict[int, Path]:
 
 
 def fingerprint(target: Any, *, has_path: bool) -> str:
+    return _digest(ascii((type(target).__name__, _facts(target, has_path))).encode())
+
+
+def _facts(target: Any, has_path: bool) -> Any:
+    """All that a trace can learn of it without a guard. An unknown kind raises ``Unkeepable``."""
     kind = type(target)
     if kind is types.CodeType:
         return digest_of_code(target)
+    if kind is types.FunctionType:
+        return str(target.__module__), target.__qualname__, digest_of_code(target.__code__)
     if issubclass(kind, type):
-        facts: Any = [*map(_class_facts, (kind, *target.__mro__))]
-    elif kind is types.FunctionType:
-        facts = str(target.__module__), target.__qualname__, digest_of_code(target.__code__)
-    elif kind is types.BuiltinFunctionType or kind is type(np.sort):
-        facts = target.__module__, target.__qualname__
-    elif kind in DESCRIPTORS:
-        facts = _class_facts(target.__objclass__), target.__name__
-    elif kind in (np.ufunc, re.Pattern) or kind.__name__ == "_tuplegetter":
-        facts = getattr(target, "__name__", None) or target.__reduce_ex__(1)[1]
-    elif kind.__name__ == "instancemethod":
-        facts = fingerprint(target.__func__, has_path=False)
-    elif issubclass(kind, enum.Enum) and type(target._value_) in SCALARS:
-        facts = _class_facts(kind), target._name_, target._value_
-    elif has_path or _has_no_hidden_state(kind):
-        facts = _class_facts(kind)
-    else:
-        raise Unkeepable(f"the identity of a {kind.__name__}")
-    return _digest(repr((kind.__name__, facts)).encode(errors="replace"))
+        return [*map(_class_facts, (kind, *target.__mro__))]
+    if kind is types.BuiltinFunctionType or kind is type(np.sort):
+        return target.__module__, target.__qualname__
+    if kind in DESCRIPTORS:
+        return _class_facts(target.__objclass__), target.__name__
+    if kind is np.ufunc:
+        return target.__name__, target.types
+    if kind is re.Pattern:
+        return target.pattern, target.flags
+    if kind is frozenset and SCALARS.issuperset(map(type, target)):
+        return sorted(map(ascii, target))
+    if kind.__name__ == "_tuplegetter":
+        return target.__reduce_ex__(1)[1]
+    if kind.__name__ == "instancemethod":
+        return _facts(target.__func__, has_path=False)
+    if issubclass(kind, enum.Enum):
+        return _member_facts(target)
+    # Paths lead only to modules, and to objects that belong to a release in the key.
+    if has_path or _has_no_hidden_state(kind):
+        return _class_facts(kind)
+    raise Unkeepable(f"the identity of a {kind.__name__}")
+
+
+def _member_facts(member: enum.Enum) -> Any:
+    kind, value = type(member), member._value_
+    builtin = next((base for base in (int, float, str, bytes) if issubclass(kind, base)), None)
+    if not (builtin or _has_no_hidden_state(kind)):
+        raise Unkeepable(f"a member of {kind.__name__}")
+    contents = builtin.__repr__(member) if builtin else None
+    return _class_facts(kind), member._name_, contents, value if type(value) in SCALARS else None
 
 
 def digest_of_code(code: types.CodeType) -> str:
@@ -129,7 +157,9 @@ def digest_of_code(code: types.CodeType) -> str:
 def _class_facts(cls: type) -> tuple[Any, ...]:
     members = _class_dict(cls).items()
     kinds = sorted((str(k), type(v).__name__) for k, v in members if k not in _MADE_ON_DEMAND)
-    return type.__repr__(cls), kinds
+    # The members of a compiled class are taken for constants.
+    constants = [] if is_mutable_class(cls) else [v for _, v in members if type(v) in SCALARS]
+    return type.__repr__(cls), inspect.isabstract(cls), kinds, constants
 
 
 def _has_no_hidden_state(cls: type) -> bool:

@@ -6,15 +6,19 @@ import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler import builds
-from sot_core import events
+from sot_core import events, settings
 from sot_core.backends.native import Plan
+from sot_core.backends.verification import describe as describe_fault
+from sot_core.errors import InnerError
 from sot_core.runtime.checks import compile_check
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import keys
+from sot_core.runtime.persistence.identities import Misfit, Unkeepable
 from sot_core.runtime.persistence.tables import TableReader, TableWriter
 from sot_core.runtime.segments import Script
 from sot_core.signals import is_from_signal
@@ -40,54 +44,62 @@ class Capture(NamedTuple):
         return Check(self.guards, self.outputs, compiler)
 
 
-class Shelf:
+class TranslationStore:
     """The kept translations of one continuation, for arguments of the same classes."""
 
     def __init__(self, continuation: Continuation, state: Sequence[Any]) -> None:
-        self._history = continuation.history
+        self._history, self._location = continuation.history, continuation.location
         programs = dict.fromkeys(place.program for place in continuation.places)
         self._given = [continuation.context, *(program.code for program in programs)]
         classes = [describe(type(each)) for each in state]
         self._key = keys.place_of(continuation), classes, keys.circumstances(continuation)
 
-    def find(self, state: Sequence[Any]) -> tuple[Capture, Check, Plan] | None:
+    def find(self, state: Sequence[Any]) -> tuple[Capture, Plan | None] | None:
         """Of those that fit, the one with the most free sizes."""
         # A listener is to hear of each break, and of the line behind each compiled step.
         entries = [] if events.has_listeners() else self._index()
         for _, digest in sorted(entries, key=lambda entry: -entry[0]):
-            with _unless_it_fails():
-                table = builds.remembers("translation", digest) or b""
-                capture, plan, seen = TableReader(self._given, state).read(table)
-                if (check := capture.check()).run(state) is not None:
-                    self._history.inherit(seen)
-                    return capture, check, plan
+            with self._reporting_faults("restored"), contextlib.suppress(Misfit):
+                if table := builds.remembers("translation", digest):
+                    capture, plan = TableReader(self._given, state).read(table)
+                    self._history.adopt(capture.guards)
+                    return capture, plan
         return None
 
-    def keep(self, capture: Capture, plan: Plan) -> Iterator[None]:
-        """Pauses now and then."""
-        assert capture.graph
-        with _unless_it_fails():
-            writer = TableWriter(self._given)
-            for item in (*capture.guards, *capture.graph.statements, *plan.nodes()):
+    def keep(
+        self, capture: Capture, numbers: Mapping[str, Source], plan: Plan | None
+    ) -> Iterator[None]:
+        """Pauses now and then. ``numbers`` has the sources of the symbols that are no sizes."""
+        graph = capture.graph
+        parts = *(graph.statements if graph else ()), *(plan.nodes() if plan else ())
+        with self._reporting_faults("kept"), contextlib.suppress(Unkeepable):
+            writer = TableWriter(self._given, numbers)
+            for item in (*capture.guards, *parts):
                 writer.add(item)
                 yield
-            writer.add([capture, plan, self._history.bequest()])
+            writer.add([capture, plan])
             digest = hashlib.sha256(table := writer.to_bytes()).hexdigest()
             builds.remember(table, "translation", digest)
-            entries = [(len(capture.graph.size_symbols()), digest)]
+            entries = [(len(graph.size_symbols()) if graph else 0, digest)]
             entries += [entry for entry in self._index() if entry[1] != digest]
-            builds.remember(json.dumps(entries[:_MOST_ENTRIES]).encode(), "shelf", self._key)
+            builds.remember(json.dumps(entries[:_MOST_ENTRIES]).encode(), "index", self._key)
 
     def _index(self) -> list[Any]:
         """Each entry's count of free sizes, and its digest. The newest comes first."""
-        return list(json.loads(builds.remembers("shelf", self._key) or b"[]"))
+        return list(json.loads(builds.remembers("index", self._key) or b"[]"))
 
-
-@contextlib.contextmanager
-def _unless_it_fails() -> Iterator[None]:
-    """What cannot be written or does not fit, whatever the cause, is simply translated again."""
-    try:
-        yield
-    except Exception as error:
-        if is_from_signal(error):
-            raise
+    @contextlib.contextmanager
+    def _reporting_faults(self, verb: str) -> Iterator[None]:
+        """The program loses only time by one, so it goes on."""
+        try:
+            yield
+        except Exception as error:
+            if is_from_signal(error):
+                raise
+            if isinstance(error, (RecursionError, MemoryError)):
+                return
+            events.count(cache_faults=1)
+            message = f"The translation of {self._location} was not {verb}, by a fault of SOT's"
+            if settings.STRICT_MODE.get():
+                raise InnerError(message) from error
+            warnings.warn(f"{message}: {describe_fault(error)}", stacklevel=1)

@@ -17,11 +17,11 @@ from sot_core.sir import custom, graph, tapes
 from sot_core.sir.aliases import looks_alike
 from sot_core.sir.graph import Statement
 from sot_core.tracer.containers import items_of, new_dict
-from sot_core.tracer.folding import SIZE
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.gradients import refusal
 from sot_core.tracer.handlers.tensors import dense_tensor
 from sot_core.tracer.polyfills import custom_gradients as polyfills
+from sot_core.tracer.purity import SIZE
 from sot_core.tracer.registry import Outcome, handles
 from sot_core.tracer.subgraphs import as_graph, reachable
 from sot_core.tracer.values import (

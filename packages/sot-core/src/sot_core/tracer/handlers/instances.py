@@ -186,9 +186,13 @@ def _register_exception_text(method: Any) -> None:
         has_fields = t.look(exception).source or "filename" in t.look(exception).fields  # type: ignore[attr-defined]
         if has_fields and method.__objclass__ not in (BaseException, KeyError):
             raise unsupported("the text of an exception with fields")
-        args = folding.to_real(t, get_field(t, t.look(exception), "args") or NONE)
-        twin = type(t.type_of(exception).__name__, (method.__objclass__,), {})
-        return Constant(method(twin(*args)))
+        args = get_field(t, t.look(exception), "args") or NONE
+        name = Constant(t.type_of(exception).__name__)
+        return folding.fold(t, _text_of, [Constant(method), name, args], may_defer=False)
+
+
+def _text_of(method: Any, name: str, args: tuple[Any, ...]) -> str:
+    return str(method(type(name, (method.__objclass__,), {})(*args)))
 
 
 for _method_of_exception in methods(_EXCEPTIONS, "__str__", "__repr__"):

@@ -19,8 +19,8 @@ from sot_core.tracer.containers import (
     table_of,
     value_of_key,
 )
-from sot_core.tracer.folding import SIZE
 from sot_core.tracer.polyfills import containers as polyfills
+from sot_core.tracer.purity import SIZE
 from sot_core.tracer.registry import Outcome, handles, methods
 from sot_core.tracer.values import (
     DTYPES,

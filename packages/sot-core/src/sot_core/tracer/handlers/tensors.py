@@ -18,12 +18,13 @@ from sot_core.sir.graph import Statement
 from sot_core.tracer import devices
 from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import new_dict
-from sot_core.tracer.folding import SIZE, to_real, to_value
+from sot_core.tracer.folding import to_real, to_value
 from sot_core.tracer.handlers.branches import fork_at
 from sot_core.tracer.handlers.process import observer
 from sot_core.tracer.handlers.sequences import unpack
 from sot_core.tracer.known import converts_to_number
 from sot_core.tracer.polyfills import paddle as polyfills
+from sot_core.tracer.purity import SIZE
 from sot_core.tracer.registry import Outcome, handler_of, handles, methods
 from sot_core.tracer.values import (
     FALSE,

@@ -37,12 +37,17 @@ def apply_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         for_real(layer.apply)
     # The real pass may run with or without `create_graph`, and must do the same either way.
     with paddle.no_grad():
-        gradients = layer.backward(context, *plain_seeds)
+        gradients = layer.backward(context, *_copies(plain_seeds))
     end_plain_backward(pending, _as_tuple(gradients))
-    end_backward(pending, layer.__name__, _as_tuple(layer.backward(context, *seeds)))
+    end_backward(pending, layer.__name__, _as_tuple(layer.backward(context, *_copies(seeds))))
     if not is_sequence:
         return results[0]
     return list(results) if isinstance(returned, list) else results
+
+
+def _copies(seeds: Any) -> list[Any]:
+    """A backward pass may change its gradients in place."""
+    return [seed.clone() for seed in seeds]
 
 
 def _as_tuple(gradients: Any) -> Any:

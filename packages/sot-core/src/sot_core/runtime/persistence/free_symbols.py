@@ -9,19 +9,20 @@ from __future__ import annotations
 from sot_compiler import builds
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import keys
+from sot_core.tracer.history import digest_of
 from sot_core.tracer.interpreter import Tracer
 
 
 def recall(continuation: Continuation) -> None:
     if continuation.history.dynamic is None:
         stored = builds.remembers("symbols", keys.place_of(continuation)) or b""
-        continuation.history.recalled.update(stored.decode(errors="replace").splitlines())
+        continuation.history.recalled.update(stored.decode().splitlines())
 
 
 def record(continuation: Continuation, t: Tracer) -> None:
     history = continuation.history
-    names = {str(source) for _, source in t.symbols.values()}
+    names = {digest_of(source) for _, source in t.symbols.values()}
     if history.dynamic is None and not names <= history.recalled:
         history.recalled |= names
         text = "\n".join(sorted(history.recalled))
-        builds.remember(text.encode(errors="replace"), "symbols", keys.place_of(continuation))
+        builds.remember(text.encode(), "symbols", keys.place_of(continuation))
