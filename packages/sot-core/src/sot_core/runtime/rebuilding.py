@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+import paddle
+
 from sot_core.bytecode.operations import make_function
 from sot_core.sir import graph
 from sot_core.tracer.containers import MAPPINGS, base_of, table_of
@@ -94,6 +96,10 @@ class Writer:
         if isinstance(value, Symbolic):
             return self.load(self._t.source_of(value.expr))
         assert isinstance(value, Object)
+        is_early = isinstance(value, Unfetched) and value.born < self._t.recorder.last_backward
+        if isinstance(value, Unfetched) and value.is_float and is_early:
+            # Fetched after the graph, since a break there would part the two passes.
+            return self.call(paddle.Tensor.item, self.value(value.tensor))
         if value not in self._objects:
             made = self._make(value)
             # If its parts lead back to it, it has been made by now.

@@ -7,6 +7,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from sot_core.bytecode import composites
+from sot_core.tracer import addresses
 from sot_core.tracer.calls import call_method
 from sot_core.tracer.containers import (
     MAPPINGS,
@@ -22,6 +23,7 @@ from sot_core.tracer.polyfills import containers as polyfills
 from sot_core.tracer.registry import Outcome, handles, methods
 from sot_core.tracer.values import (
     NONE,
+    NOTHING,
     TRUE,
     Constant,
     Object,
@@ -53,9 +55,15 @@ def _zip_dict(t: Tracer, keys: Variable, values: Variable) -> Outcome:
     return new_dict(t, zip([key_of(t, key) for key in items_of(t, keys)], items_of(t, values)))
 
 
+def _entry(t: Tracer, mapping: Variable, key: Variable) -> Variable | None:
+    if found := addresses.look_up(t, mapping, key):
+        return None if found is NOTHING else found
+    return table_of(t, mapping).get(key_of(t, key))
+
+
 @handles(dict.__getitem__)
 def _getitem(t: Tracer, mapping: Variable, key: Variable, /) -> Outcome:
-    if found := table_of(t, mapping).get(key_of(t, key)):
+    if found := _entry(t, mapping, key):
         return found
     if missing := t.lookup(t.type_of(mapping), "__missing__"):
         return call_method(t, missing, mapping, [key], {})
@@ -64,12 +72,12 @@ def _getitem(t: Tracer, mapping: Variable, key: Variable, /) -> Outcome:
 
 @handles(dict.get)
 def _get(t: Tracer, mapping: Variable, key: Variable, default: Variable = NONE, /) -> Outcome:
-    return table_of(t, mapping).get(key_of(t, key)) or default
+    return _entry(t, mapping, key) or default
 
 
 @handles(dict.__contains__)
 def _contains(t: Tracer, mapping: Variable, key: Variable, /) -> Outcome:
-    return Constant(table_of(t, mapping).get(key_of(t, key)) is not None)
+    return Constant(_entry(t, mapping, key) is not None)
 
 
 @handles(*methods(MAPPINGS, "__setitem__"))
