@@ -141,7 +141,7 @@ def _facts(target: Any, has_path: bool) -> Any:
 def _member_facts(member: enum.Enum) -> Any:
     kind, value = type(member), member._value_
     builtin = next((base for base in (int, float, str, bytes) if issubclass(kind, base)), None)
-    if not (builtin or _has_no_hidden_state(kind)):
+    if not (builtin or vars(kind).get("_member_type_") is object):
         raise Unkeepable(f"a member of {kind.__name__}")
     contents = builtin.__repr__(member) if builtin else None
     return _class_facts(kind), member._name_, contents, value if type(value) in SCALARS else None
