@@ -6,7 +6,7 @@ import pytest
 
 # Each start is a fork of a process that has translated nothing, which saves importing Paddle.
 RESTARTS = """
-    import json, os, sys, traceback, numpy as np, paddle, sot_core
+    import atexit, json, os, sys, traceback, numpy as np, paddle, sot_core
     from sot_core.tracer.interpreter import Tracer
 
     def start(source):
@@ -19,6 +19,7 @@ RESTARTS = """
             results.append(scope["serve"](jit))
         for wanted, found in zip(*results):
             np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5)
+        atexit._run_exitfuncs()
         print(json.dumps({"traced": len(traces), **vars(sot_core.stats())}), flush=True)
 
     for source in json.load(sys.stdin):
@@ -157,14 +158,10 @@ def test_a_size_that_differs_from_the_kept_one_becomes_a_symbol_at_once(restarts
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(
-    ("source", "small_graphs"),
-    [(TRAINING, 1), (SLOPES, 0), (SAVED, 0)],
-    ids=["step", "slopes", "saved"],
-)
-def test_whole_jobs_are_kept(restarts, source, small_graphs):
+@pytest.mark.parametrize("source", [TRAINING, SLOPES, SAVED], ids=["step", "slopes", "saved"])
+def test_whole_jobs_are_kept(restarts, source):
     cold, warm = restarts(source, source)
-    assert cold["native_ops"] > 16 and warm == {**cold, "traced": small_graphs}
+    assert cold["native_ops"] > 16 and warm == {**cold, "traced": 0}
 
 
 @pytest.mark.once

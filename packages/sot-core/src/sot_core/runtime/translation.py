@@ -21,7 +21,7 @@ from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, setters, stops
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import free_symbols, identities, keys
-from sot_core.runtime.persistence.translations import Capture, TranslationStore
+from sot_core.runtime.persistence.translations import Capture, Keeper, TranslationStore
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
 from sot_core.runtime.stops import Action, Stop
@@ -72,9 +72,13 @@ def _translate(
     if not (store and (found := store.find(state))):
         return _translate_anew(continuation, state, store)
     capture, plan = found
-    assert capture.graph
+    graph, options = capture.graph, continuation.context.options
     events.count(translations=1, **capture.counts)
-    compiled = NativeGraph(capture.graph, continuation.context.options, plan=plan)
+    compiled: Compiled | None = None
+    if graph and plan:
+        compiled = NativeGraph(graph, options, plan=plan)
+    elif graph:
+        compiled = compile_graph(graph, (), options, Keeper(store, capture).planned)
     return capture.check(), capture.script.function(compiled)
 
 
@@ -100,12 +104,13 @@ def _translate_anew(
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
     script = segment.script()
-    capture = Capture(guards, [*t.implied], segment.sources, script, graph, counts)
+    capture = Capture(guards, [*t.implied], segment.sources, script, graph, counts, _numbers(t))
     check = capture.check()
-    keep = None
-    if store and graph and len(graph.statements) >= keys.FEWEST_STATEMENTS:
+    is_replayed = saved_tensors.hooks.are_set or devices.nan_check.value
+    keeper = None
+    if store and not is_replayed:
         free_symbols.record(continuation, t)
-        keep = functools.partial(store.keep, capture, _numbers(t)) if t.is_portable else None
+        keeper = Keeper(store, capture) if t.is_portable else None
     t.release()
     seconds = time.perf_counter() - started
     on_run: list[Callable[[], Any]] = []
@@ -115,11 +120,14 @@ def _translate_anew(
         if graph:
             counts |= (own := {"graphs": 1, "ops": len(graph.statements)})
             events.count(**own)
-            if saved_tensors.hooks.are_set or devices.nan_check.value:
+            if is_replayed:
                 options = options._replace(backend="replay")
-            compiled = compile_graph(graph, inputs, options, keep)
+            compiled = compile_graph(graph, inputs, options, keeper and keeper.planned)
     if not on_run:
-        return check, script.function(compiled)
+        function = script.function(compiled)
+        if keeper:
+            keeper.keep_at_exit(function)
+        return check, function
     if compiled:
         return check, script.function(_Watched(on_run, compiled))
     return check, functools.partial(_watched, on_run, script.function(None))

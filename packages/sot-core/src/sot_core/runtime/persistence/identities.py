@@ -119,7 +119,7 @@ def _facts(target: Any, has_path: bool) -> Any:
     if kind is types.BuiltinFunctionType or kind is type(np.sort):
         return target.__module__, target.__qualname__
     if kind in DESCRIPTORS:
-        return _class_facts(target.__objclass__), target.__name__
+        return type.__repr__(target.__objclass__), target.__name__
     if kind is np.ufunc:
         return target.__name__, target.types
     if kind is re.Pattern:
@@ -154,12 +154,21 @@ def digest_of_code(code: types.CodeType) -> str:
         return f"at {id(code)}"
 
 
-def _class_facts(cls: type) -> tuple[Any, ...]:
+def _class_facts(cls: type) -> str:
+    return _python_class_facts(cls) if is_mutable_class(cls) else _compiled_class_facts(cls)
+
+
+def _python_class_facts(cls: type) -> str:
     members = _class_dict(cls).items()
-    kinds = sorted((str(k), type(v).__name__) for k, v in members if k not in _MADE_ON_DEMAND)
-    # The members of a compiled class are taken for constants.
-    constants = [] if is_mutable_class(cls) else [v for _, v in members if type(v) in SCALARS]
-    return type.__repr__(cls), inspect.isabstract(cls), kinds, constants
+    kinds = sorted(f"{k}:{type(v).__name__}" for k, v in members if k not in _MADE_ON_DEMAND)
+    return f"{type.__repr__(cls)} {inspect.isabstract(cls)} {' '.join(kinds)}"
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_class_facts(cls: type) -> str:
+    """The tracer takes its members for constants."""
+    constants = [each for each in _class_dict(cls).values() if type(each) in SCALARS]
+    return _digest(ascii((_python_class_facts(cls), constants)).encode())
 
 
 def _has_no_hidden_state(cls: type) -> bool:

@@ -16,9 +16,6 @@ from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence.identities import digest_of_code
 from sot_core.tracer.registry import HANDLED
 
-FEWEST_STATEMENTS = 16
-"""A smaller graph is translated again in no time."""
-
 _is_on = True
 
 
@@ -26,6 +23,10 @@ def switch_off() -> None:
     """After ``reset()``, translations start from nothing."""
     global _is_on
     _is_on = False
+
+
+def is_on() -> bool:
+    return _is_on
 
 
 def applies(continuation: Continuation) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import hashlib
 import json
+import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler import builds
-from sot_core import events, settings
+from sot_core import collector, events, settings
 from sot_core.backends.native import Plan
 from sot_core.backends.verification import describe as describe_fault
 from sot_core.errors import InnerError
@@ -23,9 +26,13 @@ from sot_core.runtime.persistence.tables import TableReader, TableWriter
 from sot_core.runtime.segments import Script
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph
+from sot_core.sir.names import private_names
 from sot_guards import Check, Guard, Source, describe
 
 _MOST_ENTRIES = 16
+_FEWEST_STATEMENTS = 16
+"""A smaller graph is translated again so quickly that no call should wait while it is kept."""
+_SECONDS_AT_EXIT = 0.5
 
 
 class Capture(NamedTuple):
@@ -38,6 +45,8 @@ class Capture(NamedTuple):
     graph: Graph | None
     counts: dict[str, int]
     """What it adds to the counters."""
+    numbers: dict[str, Source]
+    """The sources of the symbols that are no sizes."""
 
     def check(self) -> Check:
         compiler = functools.partial(compile_check, implied=set(self.implied))
@@ -53,6 +62,7 @@ class TranslationStore:
         self._given = [continuation.context, *(program.code for program in programs)]
         classes = [describe(type(each)) for each in state]
         self._key = keys.place_of(continuation), classes, keys.circumstances(continuation)
+        self._found = ""
 
     def find(self, state: Sequence[Any]) -> tuple[Capture, Plan | None] | None:
         """Of those that fit, the one with the most free sizes."""
@@ -63,17 +73,16 @@ class TranslationStore:
                 if table := builds.remembers("translation", digest):
                     capture, plan = TableReader(self._given, state).read(table)
                     self._history.adopt(capture.guards)
+                    self._found = digest
                     return capture, plan
         return None
 
-    def keep(
-        self, capture: Capture, numbers: Mapping[str, Source], plan: Plan | None
-    ) -> Iterator[None]:
-        """Pauses now and then. ``numbers`` has the sources of the symbols that are no sizes."""
+    def keep(self, capture: Capture, plan: Plan | None) -> Iterator[None]:
+        """Pauses now and then. It takes the place of what ``find`` has given."""
         graph = capture.graph
         parts = *(graph.statements if graph else ()), *(plan.nodes() if plan else ())
         with self._reporting_faults("kept"), contextlib.suppress(Unkeepable):
-            writer = TableWriter(self._given, numbers)
+            writer = TableWriter(self._given, capture.numbers)
             for item in (*capture.guards, *parts):
                 writer.add(item)
                 yield
@@ -81,8 +90,12 @@ class TranslationStore:
             digest = hashlib.sha256(table := writer.to_bytes()).hexdigest()
             builds.remember(table, "translation", digest)
             entries = [(len(graph.size_symbols()) if graph else 0, digest)]
-            entries += [entry for entry in self._index() if entry[1] != digest]
+            entries += [entry for entry in self._index() if entry[1] not in (digest, self._found)]
             builds.remember(json.dumps(entries[:_MOST_ENTRIES]).encode(), "index", self._key)
+
+    @property
+    def has_found(self) -> bool:
+        return bool(self._found)
 
     def _index(self) -> list[Any]:
         """Each entry's count of free sizes, and its digest. The newest comes first."""
@@ -103,3 +116,45 @@ class TranslationStore:
             if settings.STRICT_MODE.get():
                 raise InnerError(message) from error
             warnings.warn(f"{message}: {describe_fault(error)}", stacklevel=1)
+
+
+class Keeper:
+    """Keeps one translation: with its plan once it has one, or else when the process ends.
+
+    So a segment that has no graph, runs only once or is still being lowered is not traced again.
+    """
+
+    def __init__(self, store: TranslationStore, capture: Capture) -> None:
+        self._store, self._capture = store, capture
+        self._plan: Plan | None = None
+        self._is_kept = False
+        self.size = len(capture.graph.statements) if capture.graph else 0
+
+    def planned(self, plan: Plan) -> Iterator[None]:
+        self._plan = plan
+        if self.size >= _FEWEST_STATEMENTS or self._store.has_found:
+            yield from self.keep()
+
+    def keep(self) -> Iterator[None]:
+        yield from self._store.keep(self._capture, self._plan)
+        _unkept.discard(self)
+        self._is_kept = True
+
+    def keep_at_exit(self, segment: Callable[..., Any]) -> None:
+        """Unless the segment has been dropped by then."""
+        if not self._is_kept:
+            segment.keeper = self  # type: ignore[attr-defined]
+            _unkept.add(self)
+
+
+_unkept: weakref.WeakSet[Keeper] = weakref.WeakSet()
+
+
+@atexit.register
+def keep_the_rest() -> None:
+    deadline = time.monotonic() + _SECONDS_AT_EXIT
+    with collector.paused(), private_names:
+        for keeper in sorted(_unkept if keys.is_on() else (), key=lambda each: -each.size):
+            for _ in keeper.keep():
+                if time.monotonic() > deadline:
+                    return

@@ -13,6 +13,7 @@ from sot_core.tracer.containers import (
     SETS,
     base_of,
     key_of,
+    length_source,
     members_of,
     new_dict,
     table_of,
@@ -34,7 +35,7 @@ from sot_core.tracer.values import (
     new_list,
     unsupported,
 )
-from sot_guards import equals
+from sot_guards import equals, result_of
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -97,12 +98,26 @@ def _derive(t: Tracer, result: Object, operands: list[_Operand]) -> None:
 
 @handles(*methods(SETS, "__len__"))
 def _length(t: Tracer, members: Variable, /) -> Outcome:
+    if unread := _unread(t, members):
+        return t.read(base_of(unread.cls).__len__(unread.real), length_source(unread))
     return Constant(len(members_of(t, members)))
 
 
 @handles(*methods(SETS, "__contains__"))
 def _contains(t: Tracer, members: Variable, item: Variable, /) -> Outcome:
-    return Constant(key_of(t, item) in members_of(t, members))
+    key = key_of(t, item)
+    if type(key) is str and (unread := _unread(t, members)):
+        test = base_of(unread.cls).__contains__
+        source = result_of(test, unread.source, key, shown="{2} in {1}")
+        return Constant(t.is_singleton(t.read(test(unread.real, key), source), True))
+    return Constant(key in members_of(t, members))
+
+
+def _unread(t: Tracer, members: Variable) -> Object | None:
+    """An existing set whose members no guard lists yet. A list fixes their order too."""
+    members = t.look(members)
+    is_unread = isinstance(members, Object) and members.source and members.contents is None
+    return members if is_unread else None  # type: ignore[return-value]
 
 
 @handles(frozenset)
