@@ -161,8 +161,7 @@ def peak_memory(runner: str, model: str, mode: str) -> Replies:
 
 def count_flops(runner: str, model: str, mode: str) -> Replies:
     """The operations in a step's products and convolutions, done as the textbook does them."""
-    from peak import peak_flops
-
+    from sot_compiler.profiling import peak_flops
     from sot_core import min_graph_size_guard, symbolic_translate
 
     total = 0
@@ -181,7 +180,7 @@ def count_flops(runner: str, model: str, mode: str) -> Replies:
         workload.step()
         total = 0
         workload.step()
-    yield {"flops": total, "peak_flops": peak_flops() * THREADS}
+    yield {"flops": total, "peak_flops": peak_flops()}
 
 
 def _flops(statement: Any) -> int:

@@ -25,7 +25,7 @@ MODULES = "sot_guards sot_core sot_core.events sot_core.reasons sot_export sot_p
 LAYERS = """settings options reasons errors signals collector events plugins bytecode sir
     ops backends saved inference tracer runtime api extension launcher __init__ __main__"""
 COMPILER_LAYERS = """ir options views kernels passes schedule codegen runtime toolchain compiler
-    worker builds arrays profiling bundles __init__"""
+    rounding worker builds arrays audit profiling bundles __init__"""
 # The frame hook imports nothing.
 ANYONE_MAY_USE = ("sot_core.runtime._hook",)
 NEEDS = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import shutil
 from unittest import mock
@@ -15,6 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from sot_compiler import toolchain
 from sot_compiler.kernels.calls import Epilogue, Operand
 
+COLUMNS = "bias", "scale", "shift", "gain", "offset"
 GUARD = 64
 GUARD_VALUE = 12345
 # Flags and threads. A width runs the portable code, in the tiles of the processors that have it.
@@ -23,6 +25,8 @@ MACHINES = {
     "threads": ("", 3),
     "64-bytes": ("-DSOT_VECTOR_BYTES=64", 2),
     "16-bytes": ("-DSOT_VECTOR_BYTES=16", 1),
+    "no-extensions": ("-DSOT_ONLY_EXTENSIONS=0", 1),
+    "portable-extensions": ("-DSOT_VECTOR_BYTES=32 -DSOT_ONLY_EXTENSIONS=3", 1),
     "clang": ("", 1),
     "neon": ("", 2),
 }
@@ -114,7 +118,7 @@ class Program:
         """Returns an epilogue of the named parts, and the same as a function on arrays."""
         columns = out.shape[axis]
         along = [-1 if i == axis % out.ndim else 1 for i in range(out.ndim)]
-        vectors = {name: self.normal(columns, out.dtype) for name in ("bias", "scale", "shift")}
+        vectors = {name: self.normal(columns, out.dtype) for name in COLUMNS}
         order = np.argsort([-stride for stride in out.strides], kind="stable").tolist()
         addend = self.output(out.shape, out.dtype, order)
         addend[...] = self.normal(out.shape, out.dtype)
@@ -124,6 +128,8 @@ class Program:
             "clamp": lambda x: np.clip(x, -1, 6),
             "relu": lambda x: np.where(x > 0, x, 0),
             "hardswish": lambda x: np.clip(x + 3, 0, 6) * x / 6,
+            "silu": lambda x: x * (np.tanh(x / 2) + 1) / 2,
+            "gelu": lambda x: x * (np.vectorize(math.erf, "d")(x / math.sqrt(2)) + 1) / 2,
         }
         for name in activations.keys() & parts:
             fields |= {"activation": name, "low": -1.0, "high": 6.0}
@@ -133,7 +139,9 @@ class Program:
             value = value * vectors["scale"].reshape(along) if "scale" in parts else value
             value = value + vectors["shift"].reshape(along) if "shift" in parts else value
             value = value + addend if "addend" in parts else value
-            return activations[fields["activation"]](value) if "activation" in fields else value
+            value = activations[fields["activation"]](value) if "activation" in fields else value
+            value = value * vectors["gain"].reshape(along) if "gain" in parts else value
+            return value + vectors["offset"].reshape(along) if "offset" in parts else value
 
         return Epilogue(**fields), apply
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from kernel_harness import Program, machine  # noqa: F401
 
-from sot_compiler.kernels.gemm.packed import BLOCK_WORDS, pack, packed_matmul, packed_shape, unpack
-from sot_compiler.kernels.gemm.rounding import rounded
+from sot_compiler.kernels.gemm.packed import Packed, pack, packed_matmul, packed_shape, unpack
+from sot_compiler.rounding import rounded
 
 pytestmark = pytest.mark.once
 
@@ -13,7 +13,15 @@ SHAPES = [
     *[(1, 1, 1), (1, 300, 77), (1, 2100, 130), (2, 150, 33), (3, 50, 64), (5, 16, 1), (7, 17, 5)],
     *[(8, 64, 66), (13, 111, 600), (61, 130, 1100), (300, 333, 171), (9, 80, 9000), (0, 5, 3)],
 ]
-EPILOGUES = ["", "bias", "bias scale shift addend clamp", "addend relu", "shift hardswish"]
+EPILOGUES = [
+    "",
+    "bias",
+    "bias scale shift addend clamp",
+    "addend relu",
+    "shift hardswish gain offset",
+    "silu",
+    "bias gelu gain",
+]
 
 
 def add_packing(program, weights, b):
@@ -26,7 +34,7 @@ def add_packing(program, weights, b):
 
 
 @pytest.mark.usefixtures("machine")
-@pytest.mark.parametrize("weights", BLOCK_WORDS)
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "int8", "int4"])
 def test_a_product_is_that_of_the_rounded_weights(weights):
     program, products = Program(), []
     for (m, n, k), parts in zip(SHAPES, itertools.cycle(EPILOGUES)):
@@ -35,7 +43,9 @@ def test_a_product_is_that_of_the_rounded_weights(weights):
         packed, columns = add_packing(program, weights, b)
         out = program.output((m, n))
         epilogue, apply = program.epilogue(parts.split(), out, -1)
-        program.add(packed_matmul(weights, *map(program.operand, (out, a)), packed, epilogue))
+        program.add(
+            packed_matmul(*map(program.operand, (out, a)), Packed(packed, weights), epilogue)
+        )
         error = {"float32": 0, "bfloat16": 0.004, "int8": 0.01, "int4": 0.15}[weights]
         program.expect(("columns", n, k), columns, b.T, error)
         products.append((a, columns, out, apply))
@@ -53,7 +63,7 @@ def test_a_hostile_row_or_column_spoils_no_other(weights):
     a[0, 3], a[1, 69], b[40, 0], b[0, 1], b[:, 2] = np.nan, np.inf, np.nan, -np.inf, 0
     a[2], a[3], a[4, :32] = 0, a[3] * 1e25, a[4, :32] * 1e-42
     packed, columns = add_packing(program, weights, b)
-    program.add(packed_matmul(weights, *map(program.operand, (out, a)), packed))
+    program.add(packed_matmul(*map(program.operand, (out, a)), Packed(packed, weights)))
     assert program.build()() == 0
     assert np.isnan(out[:2]).all() and np.isnan(out[:, :2]).all()
     want = a[2:].astype("float64") @ columns[2:].T

@@ -7,15 +7,18 @@ import paddle.nn.functional as F
 import pytest
 from kernel_harness import Program, channels_last, machine  # noqa: F401
 
+from sot_compiler.kernels.calls import NO_EPILOGUE
 from sot_compiler.kernels.conv.calls import (
+    Method,
     Stepping,
     conv,
     conv_input_grad,
     conv_weight_grad,
     packed_conv,
+    separable_conv,
     sliding_conv,
 )
-from sot_compiler.kernels.gemm.packed import pack, packed_shape
+from sot_compiler.kernels.gemm.packed import FORMATS, Packed, pack, packed_shape
 from sot_compiler.kernels.pool.calls import pool, pool_grad
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("machine")]
@@ -110,7 +113,9 @@ def reference(case, x, weight, make_gradient):
     return y.reshape(dy.shape), dy, dx.reshape(x.shape), dweight.reshape(weight.shape)
 
 
-def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda array: array):
+def add_conv(
+    program, case, dtype, parts="", layout=channels_last, spoil=lambda array: array, arithmetic=None
+):
     x = layout(spoil(program.normal(case.x, dtype)))
     weight = program.normal((case.filters, case.x[1] // case.groups, *case.size), dtype)
     weight /= np.sqrt(weight[0].size)
@@ -119,6 +124,8 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
     )
     dy = channels_last(dy)
     how = Stepping(case.stride, case.padding, case.dilation), case.groups
+    method = Method(case in WINOGRAD and layout is channels_last, arithmetic)
+    tolerance = arithmetic and 0.01
 
     def image(array):
         return program.operand(array, static_axes=(1,))
@@ -130,12 +137,12 @@ def add_conv(program, case, dtype, parts="", layout=channels_last, spoil=lambda 
         out = program.image(want.shape, dtype)
         epilogue, apply = program.epilogue(parts.split(), out, 1)
         program.add(
-            function(dtype, image(out), image(source), filters(weight), *how, epilogue, True)
+            function(dtype, image(out), image(source), filters(weight), *how, epilogue, method)
         )
-        program.expect((function.__name__, case, parts), out, apply(want))
+        program.expect((function.__name__, case, parts), out, apply(want), tolerance)
     out = program.output(weight.shape, dtype)
-    program.add(conv_weight_grad(dtype, filters(out), image(x), image(dy), *how, True))
-    program.expect(("conv_weight_grad", case), out, dweight)
+    program.add(conv_weight_grad(dtype, filters(out), image(x), image(dy), *how, method))
+    program.expect(("conv_weight_grad", case), out, dweight, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -154,27 +161,71 @@ def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
     program.check()
 
 
-def add_packed_conv(program, case, parts, layout=channels_last, winograd=False):
-    def packed(matrices):
-        out = program.output((*matrices.shape[:-2], *packed_shape("float32", *matrices.shape[-2:])))
-        program.add(pack("float32", program.pointer(out), program.operand(np.float32(matrices))))
-        return program.pointer(out)
+def test_convolutions_and_their_gradients_may_multiply_in_bfloat16():
+    program = Program()
+    for case, parts in zip((*DIRECT[2:4], DIRECT[6], *PATCHES[:3]), itertools.cycle(EPILOGUES)):
+        add_conv(program, case, "float32", parts, arithmetic="bfloat16")
+    assert all("sot_narrow_bfloat16" in call.code for call in program.calls[:9])
+    program.check()
 
+
+def add_packing(program, matrices, weights="float32"):
+    out = program.output((*matrices.shape[:-2], *packed_shape(weights, *matrices.shape[-2:])))
+    program.add(pack(weights, program.pointer(out), program.operand(np.float32(matrices))))
+    return program.pointer(out)
+
+
+def add_packed_conv(program, case, parts, layout=channels_last, winograd=False, weights="float32"):
     x = layout(program.normal(case.x))
     weight = program.normal((case.filters, case.x[1], *case.size))
     weight /= np.sqrt(weight[0].size)
     want = reference(case, x, weight, np.zeros)[0]
-    weights = [packed(weight.transpose(2, 3, 1, 0).reshape(-1, case.filters))]
+    taps, factors = weight.transpose(2, 3, 1, 0), None
+    if weights == "bytes":
+        factors = np.float32(program.random.uniform(0.8, 1.2, case.x[1]))
+        taps, factors = taps / factors[:, None], program.pointer(factors)
+    if weights in ("bfloat16", "bytes") and case.size != (1, 1):
+        taps = np.pad(taps, [(0, 0), (0, 0), (0, -case.x[1] % FORMATS[weights].rows), (0, 0)])
+    matrix = add_packing(program, taps.reshape(-1, case.filters), weights)
+    operands = [Packed(matrix, weights, weights != "float32", factors)]
     if winograd:
         powers = [[1, 0, 0], *([1, p, p * p] for p in (0.625, -0.625, 1.5, -1.5)), [0, 0, 1]]
         planes = np.einsum("ih,jw,ochw->ijco", powers, powers, weight)
-        weights.append(packed(planes.reshape(36, *planes.shape[2:])))
+        operands.append(add_packing(program, planes.reshape(36, *planes.shape[2:])))
     out = program.image(want.shape)
     epilogue, apply = program.epilogue(parts.split(), out, 1)
     images = (program.operand(each, static_axes=(1,)) for each in (out, x))
     window = Stepping(case.stride, case.padding, case.dilation)
-    program.add(packed_conv(*images, case.size, window, epilogue, *weights))
-    program.expect((case, parts), out, apply(want))
+    program.add(packed_conv(*images, case.size, window, epilogue, *operands))
+    errors = {"float32": None, "bfloat16": 0.01, "bytes": 0.08, "int8": 0.05}
+    program.expect((case, parts), out, apply(want), errors[weights])
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", "bytes", "int8"])
+def test_convolutions_with_narrow_filters_are_near_numpy(weights):
+    program, epilogues = Program(), itertools.cycle(EPILOGUES)
+    for case in (*DIRECT, *PATCHES[:4], Conv((2, 34, 70, 41), 80), Conv((9, 8, 9, 9), 24)):
+        for layout in (channels_last, np.ascontiguousarray) * (case.groups == 1):
+            add_packed_conv(program, case, next(epilogues), layout, weights=weights)
+    program.check()
+
+
+def test_a_depthwise_and_a_pointwise_convolution_run_in_bands():
+    program = Program(symbolic=True)
+    for shape, filters in (((2, 40, 61, 30), 24), ((7, 20, 9, 8), 70)):
+        channels, x = shape[1], channels_last(program.normal(shape))
+        first, second = program.normal((channels, 3, 3)), program.normal((channels, filters))
+        middle = reference(Conv(shape, channels, groups=channels), x, first[:, None], np.zeros)[0]
+        between, apply_between = program.epilogue(["bias", "relu"], np.float32(middle), 1)
+        want = np.einsum("nchw,cf->nfhw", apply_between(middle), second)
+        out = program.image(want.shape)
+        epilogue, apply = program.epilogue(["shift", "addend"], out, 1)
+        taps = add_packing(program, first.reshape(channels, 9).T)
+        pointwise = Packed(add_packing(program, second)), epilogue
+        images, window = map(program.operand, (out, x)), Stepping(padding=(1, 1))
+        program.add(separable_conv(*images, (3, 3), window, between, taps, *pointwise))
+        program.expect(shape, out, apply(want))
+    program.check()
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -188,7 +239,12 @@ def test_convolutions_with_packed_filters_match_numpy(symbolic):
         for layout in (channels_last, np.ascontiguousarray) * (case.groups == 1):
             add_packed_conv(program, case, next(epilogues), layout)
     with np.errstate(invalid="ignore"):
-        for case in (*WINOGRAD, Conv((1, 24, 30, 41), 40), Conv((1, 256, 12, 12), 16)):
+        for case in (
+            *WINOGRAD,
+            Conv((1, 24, 30, 41), 40),
+            Conv((2, 41, 9, 20), 19),
+            Conv((1, 256, 12, 12), 16),
+        ):
             add_packed_conv(program, case, next(epilogues), winograd=True)
         add_packed_conv(program, WINOGRAD[0], "bias", spoiled, winograd=True)
     program.check()
@@ -217,6 +273,42 @@ def test_sliding_depthwise_convolutions_match_numpy(size, stride):
         program.add(sliding_conv(*images, case.size, window, epilogue, filters, is_packed))
         program.expect((case, is_packed), out, apply(want))
     program.check()
+
+
+@pytest.mark.parametrize("outlier", [1e3, 1e20, 0.0], ids=["large", "huge", "blank"])
+def test_winograds_error_is_small_beside_each_outputs_own_terms(outlier):
+    def spoiled(shape):
+        image = program.normal(shape)
+        if outlier:
+            image[1, :, 21, 9] = outlier
+        else:
+            image[1, :, 17:23, 2:11] = 0
+        return channels_last(image)
+
+    program, case = Program(), Conv((2, 32, 40, 20), 32)
+    x, dy, weight = spoiled(case.x), spoiled(case.x), program.normal((32, 32, 3, 3))
+    masked = channels_last(program.normal(case.x))
+    masked[1, :, 20:23, 8:11] = 0  # A loss that leaves out all that has read the outlier.
+    y, packed_y, dx = (program.image(case.x) for _ in range(3))
+    dweight, how = program.output(weight.shape), (Stepping(padding=(1, 1)), 1)
+    powers = [[1, 0, 0], *([1, p, p * p] for p in (0.625, -0.625, 1.5, -1.5)), [0, 0, 1]]
+    planes = np.einsum("ih,jw,ochw->ijco", powers, powers, weight).reshape(36, 32, 32)
+    filters = Packed(add_packing(program, weight.transpose(2, 3, 1, 0).reshape(-1, 32)))
+    method, planes = Method(winograd=True), add_packing(program, planes)
+    for function, *operands in (
+        (conv, y, x, weight),
+        (conv_input_grad, dx, dy, weight),
+        (conv_weight_grad, dweight, x, masked),
+    ):
+        program.add(function("float32", *map(program.operand, operands), *how, method=method))
+    images = map(program.operand, (packed_y, x))
+    program.add(packed_conv(*images, (3, 3), how[0], NO_EPILOGUE, filters, planes))
+    assert sum("winograd" in call.code for call in program.calls) == 4
+    assert program.build()() == 0
+    for got, gradient, place in ((y, dy, 0), (packed_y, dy, 0), (dx, dy, 2), (dweight, masked, 3)):
+        want = reference(case, x, weight, lambda _, given=gradient: given)[place]
+        terms = reference(case, abs(x), abs(weight), lambda _, given=gradient: abs(given))[place]
+        assert (abs(got - want) <= 2e-5 * terms).all()
 
 
 def test_an_image_of_few_pixels_is_unfolded_in_every_direction():

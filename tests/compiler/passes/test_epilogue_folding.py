@@ -24,7 +24,9 @@ def relu(x):
         (lambda y, a, b, r: (y + r) + a, "addend", None, False),
         (lambda y, a, b, r: (y * a + b) * a, "scale shift", None, False),
         (lambda y, a, b, r: a - y, "", None, False),
-        (lambda y, a, b, r: ir.elementwise("maximum", y, 1) + a, "", "clamp", False),
+        (lambda y, a, b, r: ir.elementwise("maximum", y, 1) + a, "offset", "clamp", True),
+        (lambda y, a, b, r: (relu(y) * a + b) * a, "gain offset", "relu", False),
+        (lambda y, a, b, r: y * ir.elementwise("sigmoid", y), "", "silu", True),
         (lambda y, a, b, r: relu(z := y + a) + z, "bias", None, False),
     ],
 )

@@ -13,6 +13,7 @@ from sot_compiler import ir
 from sot_compiler.options import Options
 from sot_compiler.passes import packing
 from sot_compiler.passes.pipeline import optimize
+from sot_compiler.rounding import rounded
 from sot_core import events
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("fresh_translator")]
@@ -112,7 +113,7 @@ def test_narrow_weights_give_what_eager_gives_with_the_rounded_ones(weights):
     model = Language()
     twin = copy.deepcopy(model)
     for layer, axis in ((twin.words, 1), (twin.gate, 0), (twin.up, 0), (twin.down, 0)):
-        layer.weight.set_value(packing.rounded(layer.weight.numpy(), [weights, axis]))
+        layer.weight.set_value(rounded(layer.weight.numpy(), weights, axis))
     inputs = [paddle.randint(0, 90, shape) for shape in ([2, 9], [1, 1])]
     assert f"sot_unpack_{weights}" in compiled_source(model, twin, inputs, weights=weights)
     with paddle.no_grad(), pytest.raises(ValueError, match="90"):

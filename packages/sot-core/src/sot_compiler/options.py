@@ -22,3 +22,5 @@ class Options(NamedTuple):
     """How frozen weights are stored, if not as they are."""
     precision: str | None = None
     """To what products may round their operands."""
+    has_bfloat16: bool = True
+    """Whether the processors that the code is for gain by that arithmetic."""

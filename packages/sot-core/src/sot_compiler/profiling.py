@@ -20,19 +20,36 @@ from sot_compiler.views import Buffer
 
 _Parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
 _PEAK = """
-/* Twelve independent chains keep two units busy whatever their latency. */
-SOT_EXPORT double multiply_and_add(int64_t rounds, float factor) {
-    vf sums[12], by = vf_splat(factor), total = vf_splat(0);
-    for (int i = 0; i < 12; i++) sums[i] = vf_splat(i);
-    for (int64_t round = 0; round < rounds; round++)
-        _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = vf_fma(sums[i], by, by);
-    for (int i = 0; i < 12; i++) total += sums[i];
-    volatile float kept = vf_sum(total);
-    return 2.0 * 12 * VF * rounds;
+#include "real.h"
+
+/* Sixteen independent sums keep two multipliers busy whatever their latency. */
+enum { SUMS = SOT_REGISTERS > 16 ? 16 : 12 };
+
+#define DEFINE_PEAK(name, T, terms, step)                                \\
+    static double name(int64_t rounds, float factor) {                   \\
+        T sums[SUMS], by = (T)vf_splat(factor);                          \\
+        SOT_UNROLL for (int i = 0; i < SUMS; i++) sums[i] = (T)vf_splat(i); \\
+        for (int64_t round = 0; round < rounds; round++)                 \\
+            SOT_UNROLL for (int i = 0; i < SUMS; i++) sums[i] = step;    \\
+        SOT_UNROLL for (int i = 1; i < SUMS; i++) sums[0] += sums[i];    \\
+        volatile float kept = vf_sum((vf)sums[0]);                       \\
+        return 2.0 * terms * SUMS * VF * rounds;                         \\
+    }
+DEFINE_PEAK(floats, vf, 1, vf_fma(sums[i], by, by))
+DEFINE_PEAK(pairs, vf, 2, vf_dot_bfloat16(sums[i], (vi)by, (vi)by))
+DEFINE_PEAK(plain_quads, vi, 4, vi_dot_quads(sums[i], by, by, 0))
+DEFINE_PEAK(quads, vi, 4, vi_dot_quads(sums[i], by, by, SOT_POSSIBLE_EXTENSIONS & 1))
+
+SOT_EXPORT double float32(int64_t rounds, float factor) { return floats(rounds, factor); }
+SOT_EXPORT double bfloat16(int64_t rounds, float factor) {
+    return (has_extension(SOT_BFLOAT16_DOTS) ? pairs : floats)(rounds, factor);
+}
+SOT_EXPORT double int8(int64_t rounds, float factor) {
+    return (has_extension(SOT_INTEGER_DOTS) ? quads : plain_quads)(rounds, factor);
 }
 SOT_EXPORT int threads(void) { return sot_threads(); }
 """
-_ROUNDS = 2_000_000
+_ROUNDS = 200_000
 
 
 class _Arguments(ctypes.Structure):
@@ -47,6 +64,8 @@ class Work(NamedTuple):
     """Of the nodes that the step computes."""
     flops: float
     """Those of its products, each time that it runs. Other work is bound by memory."""
+    kernel: Node | None
+    """The node, if it calls a kernel."""
 
 
 def work_of(procedure: Procedure, symbols: Mapping[str, Any]) -> Iterator[Work]:
@@ -64,7 +83,12 @@ def work_of(procedure: Procedure, symbols: Mapping[str, Any]) -> Iterator[Work]:
         origins = dict.fromkeys(node.origin for node in nodes if node.origin is not None)
         flops = _flops(step.node) if isinstance(step, KernelCall) and step.node.inputs else 0
         is_known = all(symbol.name in symbols for symbol in symbols_in(flops))
-        yield Work(step.name, tuple(origins), evaluate(flops, symbols) if is_known else 0)
+        yield Work(
+            step.name,
+            tuple(origins),
+            evaluate(flops, symbols) if is_known else 0,
+            step.node if isinstance(step, KernelCall) else None,
+        )
 
 
 def _flops(node: Node) -> Size:
@@ -102,18 +126,19 @@ class Stopwatch:
         self.code = words.tobytes()
 
 
-def peak_flops() -> float:
-    """The most float32 operations that the threads in use can do in a second."""
-    return _peak_of_one_core() * toolchain.submit(_PEAK).result().threads()
+def peak_flops(arithmetic: str | None = None) -> float:
+    """The most operations that the threads in use can do in a second; by default, in float32."""
+    return _peak_of_one_core(arithmetic or "float32") * toolchain.submit(_PEAK).result().threads()
 
 
 @functools.cache
-def _peak_of_one_core() -> float:
-    function = toolchain.submit(_PEAK).result().multiply_and_add
+def _peak_of_one_core(arithmetic: str) -> float:
+    function = getattr(toolchain.submit(_PEAK).result(), arithmetic)
     function.argtypes, function.restype = (ctypes.c_int64, ctypes.c_float), ctypes.c_double
 
     def measure() -> float:
         started = time.perf_counter()
         return function(_ROUNDS, 0.5) / (time.perf_counter() - started)
 
-    return max(measure() for _ in range(5))
+    # Short rounds, so that on a busy machine some of them have the core to themselves.
+    return max(measure() for _ in range(50))

@@ -86,6 +86,11 @@ class _Samples:
             yield ir.conv_input_grad(image, weight, window, 1, (2, 64, 32, 32))
         window = ir.Window((3, 3), (1, 1), (1, 1))
         yield ir.conv(self._input(1, 256, 2, 2), self._weight(256, 256, 3, 3), window, 1, [2, 2])
+        spread = ir.conv(
+            self._input(2, 64, 32, 32), self._weight(64, 1, 3, 3), window, 64, [32, 32]
+        )
+        pointwise = ir.Window((1, 1), (1, 1), (0, 0))
+        yield ir.conv(spread, self._weight(64, 64, 1, 1), pointwise, 1, [32, 32])
         patches = ir.Window((4, 4), (4, 4), (0, 0))
         yield ir.conv(self._input(2, 3, 32, 32), self._weight(64, 3, 4, 4), patches, 1, [8, 8])
 

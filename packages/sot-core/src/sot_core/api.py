@@ -71,8 +71,8 @@ def symbolic_translate(
         dynamic: When a size or number becomes a symbol: once it changes (``None``), from the
             start (``True``), or never (``False``).
         wait: Whether the first call waits for compiled code, instead of replaying meanwhile.
-        freeze: A promise that parameters and buffers stay as they are until ``refresh``, so that
-            calls which need no gradient may use copies that are packed and folded once.
+        freeze: Whether calls that need no gradient use copies of the weights that are packed and
+            folded once. They are made again when Paddle changes a weight, or on ``refresh``.
         weights: How frozen weights are stored: "bfloat16", "int8" or "int4". It implies ``wait``.
         precision: "bfloat16" or "int8", to which products and convolutions may round their
             operands. It implies ``wait``, and "int8" needs ``freeze``.

@@ -82,6 +82,13 @@ class StepTime:
     """Of a product or a convolution. Other steps have 0."""
     peak_share: float | None
     """Its rate, as a share of the most that the threads in use can multiply and add."""
+    arithmetic: str | None = None
+    """To what it rounds its operands under ``precision=``, if it does."""
+    weights: str | None = None
+    """The format that its weights have under ``weights=``, if they have."""
+    error: float | None = None
+    """What either of those costs this step alone, as a share of its result. A graph that draws
+    random numbers is not measured."""
 
 
 @dataclass(frozen=True)

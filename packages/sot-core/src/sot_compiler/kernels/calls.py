@@ -44,23 +44,26 @@ class Code:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """``activation((sum + bias[column]) * scale[column] + shift[column] + addend[row, column])``.
+    """``activation((sum + bias[column]) * scale[column] + shift[column] + addend[row, column])``,
+    and after an activation, ``* gain[column] + offset[column]``.
 
-    The first four are C pointers. ``addend`` is laid out as the result, in other memory.
+    The first six are C pointers. ``addend`` is laid out as the result, in other memory.
     """
 
     bias: str | None = None
     scale: str | None = None
     shift: str | None = None
     addend: str | None = None
+    gain: str | None = None
+    offset: str | None = None
     activation: str | None = None
-    """One of "relu", "hardswish", or "clamp", which keeps to ``low`` and ``high``."""
+    """Is "relu", "hardswish", "silu", "gelu", or "clamp", which keeps to ``low`` and ``high``."""
     low: float = -math.inf
     high: float = math.inf
 
     @property
     def has_columns(self) -> bool:
-        return bool(self.bias or self.scale or self.shift)
+        return bool(self.bias or self.scale or self.shift or self.gain or self.offset)
 
     def fields(self) -> dict[str, object]:
         fields = asdict(self) | {"activation": self.activation and f"SOT_{self.activation.upper()}"}

@@ -25,6 +25,7 @@ enum sot_slot {
     SOT_FILTERS,
     SOT_OFFSETS,
     SOT_WORKSPACE,
+    SOT_DOUBTS,
     SOT_SLOTS
 };
 
@@ -58,12 +59,14 @@ SOT_INLINE void sot_parallel(int64_t count, int64_t cost, sot_body *body, void *
 /* ---- Arguments of the kernels ---- */
 
 /* Paddle's relu turns NaN into 0, which a clamp does not. */
-enum sot_activation { SOT_IDENTITY, SOT_RELU, SOT_CLAMP, SOT_HARDSWISH };
+enum sot_activation { SOT_IDENTITY, SOT_RELU, SOT_CLAMP, SOT_HARDSWISH, SOT_SILU, SOT_GELU };
 
-/* out = activation((sum + bias[column]) * scale[column] + shift[column] + addend[row, column]).
+/* out = activation((sum + bias[column]) * scale[column] + shift[column] + addend[row, column])
+ *       * gain[column] + offset[column].
  * Each step is optional, and is rounded as eager rounds it. */
 typedef struct {
     const void *bias, *scale, *shift;
+    const void *gain, *offset; /* Only after an activation. */
     const void *addend; /* Laid out as out, in other memory. */
     enum sot_activation activation;
     double low, high; /* Of the clamp. */
@@ -86,16 +89,28 @@ typedef struct {
 
 #define SOT_FETCH_STEPS 16
 
+/* Of a row of 8-bit codes: an element is (code - SOT_CODE_BIAS) * scale + offset. */
+typedef struct {
+    float scale, offset;
+} sot_grid;
+
+/* What a product with packed weights does to its left operand: see gemm/rounding.h. */
+enum sot_rounding { SOT_KEEP_WIDE, SOT_MAY_ROUND, SOT_IS_ROUNDED };
+
 /* c[m, n] = epilogue(a[m, k] @ b[k, n]), for the routines of gemm/. */
 typedef struct {
     int64_t m, n, k;
     sot_matrix a, b, c;
     sot_epilogue epilogue;
-    int64_t b_panel; /* For tile.c: if not 0, b is packed in panels that lie this far apart. */
+    int64_t b_panel; /* If not 0, b is packed in panels, or groups, that lie this far apart. */
     sot_ahead *ahead; /* For tile.c: given if the product is too large for the caches. */
-    int accumulates;  /* For tile.c: the sums go on from what c holds. */
+    int accumulates;  /* For tile.c and packed.c: the sums go on from what c holds. */
     int streams;      /* For tile.c: b is read along its rows, which needs no fetching. */
-    int64_t run;      /* For packed.c: each of a.columns starts so many neighbouring columns. */
+    /* The rest is for packed weights. */
+    int64_t run; /* Each of a.columns starts so many neighbouring columns. */
+    enum sot_rounding rounding;
+    const float *factors;  /* For each column of a: it is multiplied by them as it is rounded. */
+    const sot_grid *grids; /* For each row of an a that is rounded to 8 bits. */
 } sot_product;
 
 #define SOT_BATCH_RANK 3
@@ -158,7 +173,16 @@ typedef struct {
     sot_epilogue epilogue;
     int (*narrow_groups)(const void *groups); /* groups.c, if it suits groups that fit a vector. */
     const void *transformed;                  /* For packed_winograd.c and sliding.c. */
+    enum sot_rounding rounding;               /* These two as for a product. */
+    const float *factors;
 } sot_conv;
+
+/* The pointwise product's a is the depthwise convolution's y, which is in no tensor. */
+typedef struct {
+    sot_conv depthwise;
+    sot_product pointwise;
+    int (*convolve)(const void *conv), (*multiply)(const void *product);
+} sot_separable;
 
 enum sot_pool_kind { SOT_POOL_MAX, SOT_POOL_SUM };
 

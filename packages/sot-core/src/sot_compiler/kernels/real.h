@@ -3,6 +3,7 @@
 #define SOT_REAL_H
 
 #include "kernels.h"
+#include "vmath.h"
 
 #ifdef SOT_FLOAT64
 typedef double real;
@@ -11,6 +12,8 @@ typedef vl mask;
 #define LANES VD
 #define VEC(name) vd_##name
 #define SHUFFLE VD_SHUFFLE
+#define LANE_LIST VD_LANES
+#define FOLD(v, combine) SOT_FOLD(v, VD, combine)
 #define KERNEL(name) sot_##name##_float64
 #else
 typedef float real;
@@ -19,6 +22,8 @@ typedef vi mask;
 #define LANES VF
 #define VEC(name) vf_##name
 #define SHUFFLE VF_SHUFFLE
+#define LANE_LIST VF_LANES
+#define FOLD(v, combine) SOT_FOLD(v, VF, combine)
 #define KERNEL(name) sot_##name##_float32
 #endif
 
@@ -60,6 +65,16 @@ SOT_INLINE sot_ahead fetching(const real *data, int64_t rows, int64_t count, int
     const int64_t pace = min(ceil_div(rows * ceil_div(bytes, 64), turns), SOT_FETCH_STEPS);
     return (sot_ahead){(const char *)data - (uintptr_t)data % 64, rows, bytes,
                        stride * sizeof(real), pace};
+}
+
+static inline int has_extension(int extension) {
+    static int known = -1;
+    int found = __atomic_load_n(&known, __ATOMIC_RELAXED);
+    if (found < 0) __atomic_store_n(&known, found = sot_find_extensions(), __ATOMIC_RELAXED);
+#ifdef SOT_ONLY_EXTENSIONS
+    found &= SOT_ONLY_EXTENSIONS;
+#endif
+    return found & extension & SOT_POSSIBLE_EXTENSIONS;
 }
 
 SOT_INLINE real *scratch(enum sot_slot slot, int64_t count) {
@@ -127,6 +142,8 @@ SOT_INLINE void clear_run(real *out, int64_t count) {
     __builtin_memset(out, 0, (size_t)count * sizeof(real));
 }
 
+SOT_INLINE vec absolute(vec value) { return (vec)((mask)value & ~(mask)splat(-0.0)); }
+
 SOT_INLINE vec clamp(vec value, real low, real high) {
     return VEC(min)(splat(high), VEC(max)(splat(low), value));
 }
@@ -139,32 +156,51 @@ SOT_INLINE vec rounded(vec v) {
 
 SOT_INLINE vec hardswish(vec value) { return clamp(value + 3, 0, 6) * value * ((real)1 / 6); }
 
+/* These take too much code to repeat for each vector of a tile. Only float32 is given them. */
+NOINLINE void activate_slowly(vec *values, int64_t count, enum sot_activation activation) {
+#ifndef SOT_FLOAT64
+    for (vec *x = values; activation == SOT_SILU && x < values + count; x++) *x *= vf_sigmoid(*x);
+    for (vec *x = values; activation == SOT_GELU && x < values + count; x++)
+        *x *= vf_erf(*x * 0.70710678f) * 0.5f + 0.5f;
+#endif
+}
+
 /* Applies an epilogue to a tile in registers, whose vectors EACH_ROW EACH_VECTOR walks. The last
  * two arguments load from `from`: a vector's columns, and its place in a matrix laid out as out. */
-#define FINISH_TILE(e, sum, columns, elements)                                            \
-    do {                                                                                  \
-        const real *from;                                                                 \
-        if ((from = (e)->bias)) EACH_VECTOR {                                             \
-            const vec term = columns;                                                     \
-            EACH_ROW sum += term;                                                         \
-        }                                                                                 \
-        if ((from = (e)->scale)) EACH_VECTOR {                                            \
-            const vec factor = columns;                                                   \
-            EACH_ROW sum = rounded(sum * factor);                                         \
-        }                                                                                 \
-        if ((from = (e)->shift)) EACH_VECTOR {                                            \
-            const vec term = columns;                                                     \
-            EACH_ROW sum += term;                                                         \
-        }                                                                                 \
-        if ((from = (e)->addend)) EACH_ROW EACH_VECTOR sum += elements;                   \
-        if ((e)->activation == SOT_IDENTITY) break;                                       \
-        if ((e)->activation == SOT_RELU)                                                  \
-            EACH_ROW EACH_VECTOR sum = VEC(max)(sum, splat(0));                           \
-        else if ((e)->activation == SOT_HARDSWISH)                                        \
-            EACH_ROW EACH_VECTOR sum = hardswish(sum);                                    \
-        else                                                                              \
-            EACH_ROW EACH_VECTOR sum = clamp(sum, (real)(e)->low, (real)(e)->high);       \
+#define FINISH_TILE(e, sum, columns, elements)                                      \
+    do {                                                                            \
+        const real *from;                                                           \
+        ADD_COLUMNS((e)->bias, sum, columns);                                       \
+        SCALE_COLUMNS((e)->scale, sum, columns);                                    \
+        ADD_COLUMNS((e)->shift, sum, columns);                                      \
+        if ((from = (e)->addend)) EACH_ROW EACH_VECTOR sum += elements;             \
+        if ((e)->activation == SOT_IDENTITY) break;                                 \
+        if ((e)->activation == SOT_RELU) {                                          \
+            EACH_ROW EACH_VECTOR sum = VEC(max)(sum, splat(0));                     \
+        } else if ((e)->activation == SOT_HARDSWISH) {                              \
+            EACH_ROW EACH_VECTOR sum = hardswish(sum);                              \
+        } else if ((e)->activation == SOT_CLAMP) {                                  \
+            EACH_ROW EACH_VECTOR sum = clamp(sum, (real)(e)->low, (real)(e)->high); \
+        } else {                                                                    \
+            vec spilled[32], *next = spilled;                                       \
+            EACH_ROW EACH_VECTOR *next++ = sum;                                     \
+            activate_slowly(spilled, next - spilled, (e)->activation);              \
+            next = spilled;                                                         \
+            EACH_ROW EACH_VECTOR sum = *next++;                                     \
+        }                                                                           \
+        SCALE_COLUMNS((e)->gain, sum, columns);                                     \
+        ADD_COLUMNS((e)->offset, sum, columns);                                     \
     } while (0)
+#define ADD_COLUMNS(vector, sum, columns) \
+    if ((from = (vector))) EACH_VECTOR {  \
+        const vec term = columns;         \
+        EACH_ROW sum += term;             \
+    }
+#define SCALE_COLUMNS(vector, sum, columns)   \
+    if ((from = (vector))) EACH_VECTOR {      \
+        const vec factor = columns;           \
+        EACH_ROW sum = rounded(sum * factor); \
+    }
 
 /* The epilogue of n lanes that start at `column`, and at `offset` in out. */
 SOT_INLINE vec apply_epilogue(const sot_epilogue *e, vec value, int64_t column, int64_t offset,
@@ -182,8 +218,29 @@ SOT_INLINE sot_epilogue epilogue_from(sot_epilogue e, int64_t column, int64_t of
     if (e.bias) e.bias = (const real *)e.bias + column;
     if (e.scale) e.scale = (const real *)e.scale + column;
     if (e.shift) e.shift = (const real *)e.shift + column;
+    if (e.gain) e.gain = (const real *)e.gain + column;
+    if (e.offset) e.offset = (const real *)e.offset + column;
     if (e.addend) e.addend = (const real *)e.addend + offset;
     return e;
+}
+
+SOT_INLINE int64_t items_in(const sot_gemm *g) {
+    int64_t items = 1;
+    for (int axis = 0; axis < g->batch_rank; axis++) items *= g->batch[axis].size;
+    return items;
+}
+
+/* One product of a batch. */
+SOT_INLINE sot_product item_of(const sot_gemm *g, int64_t item) {
+    sot_product p = g->product;
+    for (int axis = g->batch_rank - 1; axis >= 0; item /= g->batch[axis--].size) {
+        const int64_t index = item % g->batch[axis].size;
+        p.a.data = (real *)p.a.data + index * g->batch[axis].a;
+        p.b.data = (real *)p.b.data + index * g->batch[axis].b;
+        p.c.data = (real *)p.c.data + index * g->batch[axis].c;
+        p.epilogue = epilogue_from(p.epilogue, 0, index * g->batch[axis].c);
+    }
+    return p;
 }
 
 /* How the pieces of a parallel loop report that they ran out of memory. */

@@ -57,6 +57,34 @@ SOT_INLINE float vf_max_lane(vf v) { SOT_FOLD(v, VF, vf_max); return v[0]; }
 SOT_INLINE vf vf_abs(vf v) { return (vf)((vi)v & INT32_MAX); }
 SOT_INLINE vf vf_copysign(vf v, vf sign) { return (vf)((vi)vf_abs(v) | ((vi)sign & INT32_MIN)); }
 
+/* A word holds two bfloat16, the earlier one in its low half. */
+SOT_INLINE vf low_bfloat16(vi words) { return (vf)((vu)words << 16); }
+SOT_INLINE vf high_bfloat16(vi words) { return (vf)(words & ~0xffff); }
+SOT_INLINE vi halves(vf low, vf high) { return (vi)((vu)low >> 16) | (vi)high; }
+
+/* To the nearest, and to the even one of two. */
+SOT_INLINE vf to_bfloat16(vf x) {
+    const vi nearest = ((vi)x + 0x7fff + ((vi)x >> 16 & 1)) & ~0xffff;
+    return vf_select(x == x, (vf)nearest, vf_splat(__builtin_nanf("")));
+}
+
+/* The lanes of first and then of second, rounded. */
+SOT_INLINE vi vi_round_to_pairs(vf first, vf second) {
+    return halves(to_bfloat16(VF_SHUFFLE(first, second, SOT_LANE_EVERY_OTHER, 0)),
+                  to_bfloat16(VF_SHUFFLE(first, second, SOT_LANE_EVERY_OTHER, 1)));
+}
+
+#ifndef SOT_HAS_BFLOAT16 /* The two instructions of SOT_BFLOAT16_DOTS, in portable C. */
+
+/* Adds the product of the low halves and that of the high ones to sum. */
+SOT_INLINE vf vf_dot_bfloat16(vf sum, vi a, vi b) {
+    return sum + low_bfloat16(a) * low_bfloat16(b) + high_bfloat16(a) * high_bfloat16(b);
+}
+
+SOT_INLINE vi vi_from_bfloat16_of(vf first, vf second) { return vi_round_to_pairs(first, second); }
+
+#endif
+
 /* One stage of a transpose: rows `step` apart swap their off-diagonal blocks of `step` lanes. */
 #define SOT_VF_LOW(i, step) ((i) & (step) ? VF + (i) - (step) : (i))
 #define SOT_VF_HIGH(i, step) ((i) & (step) ? VF + (i) : (i) + (step))
@@ -90,26 +118,32 @@ SOT_INLINE void vf_transpose(vf rows[VF]) {
 #endif
 }
 
-/* Halves both the number of rows and the lanes that each row's sum is spread over. */
-#define SOT_ADD_BLOCKS(rows, step, W, SHUFFLE, LOW, HIGH)           \
-    if (W > step) SOT_UNROLL for (int i = 0; i < step; i++)         \
-        rows[i] = SHUFFLE(rows[i], rows[i + step], LOW, step % W) + \
-                  SHUFFLE(rows[i], rows[i + step], HIGH, step % W)
+/* Halves both the number of rows and the lanes that each row's result is spread over. */
+#define SOT_FOLD_BLOCKS(rows, step, combine, W, SHUFFLE, LOW, HIGH)         \
+    if (W > step) SOT_UNROLL for (int i = 0; i < step; i++)                 \
+        rows[i] = combine(SHUFFLE(rows[i], rows[i + step], LOW, step % W),  \
+                          SHUFFLE(rows[i], rows[i + step], HIGH, step % W))
 
-#define SOT_ADD_ROWS(rows, ...)            \
-    SOT_ADD_BLOCKS(rows, 8, __VA_ARGS__);  \
-    SOT_ADD_BLOCKS(rows, 4, __VA_ARGS__);  \
-    SOT_ADD_BLOCKS(rows, 2, __VA_ARGS__);  \
-    SOT_ADD_BLOCKS(rows, 1, __VA_ARGS__)
+#define SOT_FOLD_ROWS(rows, ...)           \
+    SOT_FOLD_BLOCKS(rows, 8, __VA_ARGS__); \
+    SOT_FOLD_BLOCKS(rows, 4, __VA_ARGS__); \
+    SOT_FOLD_BLOCKS(rows, 2, __VA_ARGS__); \
+    SOT_FOLD_BLOCKS(rows, 1, __VA_ARGS__)
+
+/* Lane i of the result is the largest of rows[i]. The rows are overwritten. */
+SOT_INLINE vi vi_maxima(vi *rows) {
+    SOT_FOLD_ROWS(rows, vi_max, VF, VF_SHUFFLE, SOT_VF_LOW, SOT_VF_HIGH);
+    return rows[0];
+}
 
 /* Lane i of the result is the sum of rows[i]. The rows are overwritten. */
 SOT_INLINE vf vf_sums(vf *rows) {
-    SOT_ADD_ROWS(rows, VF, VF_SHUFFLE, SOT_VF_LOW, SOT_VF_HIGH);
+    SOT_FOLD_ROWS(rows, SOT_ADD, VF, VF_SHUFFLE, SOT_VF_LOW, SOT_VF_HIGH);
     return rows[0];
 }
 
 SOT_INLINE vd vd_sums(vd *rows) {
-    SOT_ADD_ROWS(rows, VD, VD_SHUFFLE, SOT_VD_LOW, SOT_VD_HIGH);
+    SOT_FOLD_ROWS(rows, SOT_ADD, VD, VD_SHUFFLE, SOT_VD_LOW, SOT_VD_HIGH);
     return rows[0];
 }
 

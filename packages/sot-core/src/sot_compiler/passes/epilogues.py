@@ -1,7 +1,7 @@
 """Gives kernels the elementwise work that follows them, if it comes in the order that they know.
 
-That is ``activation((sum + bias) * scale + shift + addend)``, where any step may be missing. Steps
-are never regrouped, so each rounds and overflows as it does in eager mode.
+That is ``activation((sum + bias) * scale + shift + addend) * gain + offset``, where any step may be
+missing. Steps are never regrouped, so each rounds and overflows as it does in eager mode.
 """
 
 from __future__ import annotations
@@ -11,17 +11,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from sot_compiler import ir
-from sot_compiler.ir import Node, Users, beneath_views, rewrite
+from sot_compiler.ir import Node, Users, beneath_views, rewrite, same_shape
 from sot_compiler.ir.symbols import same
 from sot_compiler.passes.simplify import constant_value
 
 _PRODUCTS = ("matmul", "conv", "conv_input_grad")
-_STEPS = ("bias", "scale", "shift", "addend")
+_STEPS = ("bias", "scale", "shift", "addend", "gain", "offset")
 
 
 def epilogue_of(node: Node) -> dict[str, Node]:
     names = node.attrs.get("epilogue", ())
     return dict(zip(names, node.inputs[len(node.inputs) - len(names) :]))
+
+
+def activation_of(node: Node) -> dict[str, Any]:
+    return {name: node.attrs[name] for name in ("activation", "low", "high") if name in node.attrs}
 
 
 def with_epilogue(
@@ -49,6 +53,13 @@ def fold_epilogues(roots: Sequence[Node]) -> list[Node]:
                 break
             claimed.add(last := user)
         last, activation = _activation(last, users)
+        for name, op in (("gain", "mul"), ("offset", "add")):
+            user = users.only(last)
+            if not activation or user is None or user.op != op or user in claimed:
+                continue
+            if (column := _per_column(_other(user, last), axis)) is not None:
+                steps[name], last = column, user
+                claimed.add(user)
         if "addend" in steps:
             steps["addend"] = ir.reshape(steps["addend"], node.shape)
         if steps or activation:
@@ -79,7 +90,11 @@ def _absorb(steps: dict[str, Node], user: Node, value: Node, axis: int, users: U
 def _is_stored(node: Node, axis: int, users: Users) -> bool:
     """Whether it is in memory anyway: as a projected residual is, after its own epilogue."""
     source = beneath_views(node)
-    if source.op in ("add", "mul") and len(users[source]) == 1 and source.shape == node.shape:
+    if (
+        source.op in ("add", "mul")
+        and len(users[source]) == 1
+        and same_shape(source.shape, node.shape)
+    ):
         value, column = source.inputs
         is_step = _per_column(column, axis) is not None and users.only(value) is source
         return is_step and _ends_in_product(value)
@@ -104,7 +119,7 @@ def _activation(value: Node, users: Users) -> tuple[Node, dict[str, Any]]:
     """The result of the activation that is all that uses the value, and its attributes."""
     readers = [user for user in users[value] if user is not None]
     if len(readers) == len(users[value]) == 2:
-        for name, match in (("relu", _relu), ("hardswish", _hardswish)):
+        for name, match in _ACTIVATIONS.items():
             if (result := match(value, readers[0], readers[1], users)) is not None:
                 return result, {"activation": name}
     result, limits = _clamp(value, users)
@@ -141,6 +156,27 @@ def _hardswish(value: Node, raised: Node, product: Node, users: Users) -> Node |
     if result is None or result.op != "mul":
         return None
     return result if constant_value(_other(result, product)) == 1 / 6 else None
+
+
+def _silu(value: Node, gate: Node, product: Node, users: Users) -> Node | None:
+    """``value * sigmoid(value)``."""
+    is_gated = gate.op == "sigmoid" and product.op == "mul" and users.only(gate) is product
+    return product if is_gated and value.dtype == "float32" else None
+
+
+def _gelu(value: Node, scaled: Node, product: Node, users: Users) -> Node | None:
+    """``value * (erf(value * sqrt(0.5)) * 0.5 + 0.5)``."""
+    last, node = value, scaled
+    for op, number in (("mul", math.sqrt(0.5)), ("erf", None), ("mul", 0.5), ("add", 0.5)):
+        if node.op != op or (number and constant_value(_other(node, last)) != number):
+            return None
+        if (user := users.only(node)) is None:
+            return None
+        last, node = node, user
+    return product if node is product and node.op == "mul" and value.dtype == "float32" else None
+
+
+_ACTIVATIONS = {"relu": _relu, "hardswish": _hardswish, "silu": _silu, "gelu": _gelu}
 
 
 def _other(user: Node, value: Node) -> Node:

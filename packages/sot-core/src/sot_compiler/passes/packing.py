@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from sot_compiler import ir
-from sot_compiler.ir import Function, Node, Users, rewrite, topological
-from sot_compiler.ir.symbols import Expr
+from sot_compiler.ir import Function, Node, Users, rewrite, same_shape, topological
+from sot_compiler.ir.symbols import Expr, same
 from sot_compiler.kernels.choice import choose
-from sot_compiler.kernels.gemm import pack
+from sot_compiler.kernels.gemm.weights import pack
 from sot_compiler.options import Options
 from sot_compiler.passes.epilogues import epilogue_of, with_epilogue
 from sot_compiler.passes.simplify import simplify
@@ -41,21 +41,14 @@ def _has_symbols(value: object) -> bool:
 
 
 def rounded_inputs(function: Function, options: Options) -> dict[int, list[Any]]:
-    """The inputs that are stored narrow, by place, each with the ``how`` of ``rounded``."""
+    """The inputs that are stored narrow, by place, each with the arguments of ``rounded``."""
     axes = _narrowed(function.roots) if options.weights else {}
     places = enumerate(function.inputs)
     return {place: [options.weights, axes[node]] for place, node in places if node in axes}
 
 
-def rounded(array: Any, how: Sequence[Any]) -> Any:
-    """The values that the kernels see in place of a NumPy array's."""
-    from sot_compiler.kernels.gemm import rounding  # NumPy would slow a worker's start.
-
-    return rounding.rounded(array, *how)
-
-
 def _narrowed(roots: Sequence[Node]) -> dict[Node, int]:
-    """Frozen matrices that are only multiplied by and looked up in, and the axis of their blocks.
+    """Frozen weights that are only multiplied by and looked up in, and the axis of their blocks.
 
     One that has other uses stays as it is, so that each input has one value.
     """
@@ -70,7 +63,7 @@ def _narrowed(roots: Sequence[Node]) -> dict[Node, int]:
                 uses |= axes_of_uses(
                     user, (axes[user.attrs["axes"][0]], axes[user.attrs["axes"][1]])
                 )
-            elif user.op == "reshape" and user.shape == node.shape:
+            elif user.op == "reshape" and same_shape(user.shape, node.shape):
                 uses |= axes_of_uses(user, axes)
             elif user.op == "matmul" and user.inputs[0] is not node:
                 uses.add(axes[0])
@@ -79,19 +72,28 @@ def _narrowed(roots: Sequence[Node]) -> dict[Node, int]:
         return uses
 
     for node in frozen_nodes(roots):
-        is_matrix = node.op == "input" and node.ndim == 2 and node.dtype == "float32"
-        if is_matrix and node.size >= _FEWEST_NARROWED:
+        if node.op != "input" or node.dtype != "float32" or node.size < _FEWEST_NARROWED:
+            continue
+        if node.ndim == 2:
             axis, *others = axes_of_uses(node, (0, 1))
             if axis is not None and not others:
                 found[node] = axis
+        elif node.ndim == 4 and all(_convolves_with(user, node) for user in users[node]):
+            found[node] = 1
     return found
+
+
+def _convolves_with(user: Node | None, filters: Node) -> bool:
+    if user is None or user.op != "conv" or user.inputs[0] is filters:
+        return False
+    return same(user.attrs["groups"], 1)
 
 
 def narrow_weights(roots: Sequence[Node], weights: str) -> list[Node]:
     """Marks the products with narrow weights, and looks embeddings up in packed tables."""
     narrowed, replacements = _narrowed(roots), {}
     for node in topological(roots):
-        if node.op == "matmul" and ir.beneath_views(node.inputs[1]) in narrowed:
+        if node.op in ("matmul", "conv") and ir.beneath_views(node.inputs[1]) in narrowed:
             replacements[node] = node.with_inputs(node.inputs, weights=weights)
         elif node.op == "gather" and ir.beneath_views(node.inputs[0]) in narrowed:
             table, indices = node.inputs
@@ -119,7 +121,8 @@ def _scale_filters(roots: Sequence[Node]) -> list[Node]:
     frozen, scaled = frozen_nodes(roots), {}
     for node in topological(roots):
         steps = epilogue_of(node)
-        if node.op != "conv" or "scale" not in steps:
+        # Narrow filters are rounded as the user has them, which is what the check compares with.
+        if node.op != "conv" or "scale" not in steps or "weights" in node.attrs:
             continue
         x, weight = node.inputs[:2]
         if not frozen.issuperset([weight, *(steps[name] for name in steps if name != "addend")]):
@@ -153,7 +156,8 @@ def _merge_products(roots: Sequence[Node]) -> list[Node]:
         parts = zip(first.inputs[1:], *(node.inputs[1:] for node in rest))
         joined = [ir.concat(operands, operands[0].ndim - 1) for operands in parts]
         shape = first.shape[0], joined[0].shape[1]
-        whole = Node("matmul", (first.inputs[0], *joined), shape, first.dtype, **first.attrs)
+        with ir.attributed_to(first.origin):
+            whole = Node("matmul", (first.inputs[0], *joined), shape, first.dtype, **first.attrs)
         ends = itertools.accumulate(node.shape[1] for node in (first, *rest))
         for node, end in zip((first, *rest), ends):
             merged[node] = ir.narrow(whole, 1, end - node.shape[1], node.shape[1])

@@ -13,7 +13,9 @@ from sot_compiler.passes import autodiff, rematerialize
 from sot_compiler.passes.attention import fuse_attention
 from sot_compiler.passes.autodiff import Gradient
 from sot_compiler.passes.epilogues import fold_epilogues
+from sot_compiler.passes.images import fuse_separable, upsample_by_products
 from sot_compiler.passes.packing import narrow_weights, pack_weights, rounded_inputs
+from sot_compiler.passes.precision import choose_arithmetic
 from sot_compiler.passes.simplify import simplify
 from sot_compiler.passes.sums import merge_sums, transpose_products
 from sot_compiler.passes.winograd import allow_winograd
@@ -76,11 +78,24 @@ def _with_bodies_optimized(roots: Sequence[Node], options: Options) -> list[Node
     return rewrite(roots, {node: optimized(node) for node in topological(roots) if node.bodies})
 
 
-def _for_kernels(function: Function, options: Options) -> Function:
-    function = _apply(lambda roots: _with_bodies_optimized(roots, options), function)
+def narrowed(function: Function, options: Options) -> Function:
+    """A forward pass as far as the choice of its arithmetic, before any weight is packed."""
+    function = _apply(lambda roots: fuse_attention(roots, ()), function)
+    return _with_arithmetic(_simplified(function, options, trains=False), options)
+
+
+def _with_arithmetic(function: Function, options: Options) -> Function:
     if weights := options.weights:
         function = _apply(lambda roots: narrow_weights(roots, weights), function)
-    return _apply(pack_weights, _apply(fold_epilogues, function))
+    function = _apply(upsample_by_products, _apply(fold_epilogues, function))
+    if options.precision:
+        function = _apply(lambda roots: choose_arithmetic(roots, options), function)
+    return function
+
+
+def _for_kernels(function: Function, options: Options) -> Function:
+    function = _apply(lambda roots: _with_bodies_optimized(roots, options), function)
+    return _apply(fuse_separable, _apply(pack_weights, _with_arithmetic(function, options)))
 
 
 def _apply(change: Callable[[Sequence[Node]], Sequence[Node]], function: Function) -> Function:

@@ -18,14 +18,15 @@ from sot_compiler.arrays import ArrayRunner, Declined
 from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir.symbols import Symbol, recording, symbols_in
 from sot_compiler.options import Options
-from sot_compiler.passes import packing
+from sot_compiler.rounding import rounded
 from sot_compiler.runtime.programs import Use, read
 from sot_compiler.toolchain import BuildError, targets
 from sot_core import options
 from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.comparison import agrees, as_array
-from sot_core.backends.native.checking import NARROW_TOLERANCE, RESULT_TOLERANCE
+from sot_core.backends.comparison import error as error_of
 from sot_core.backends.native.functional import Functional
+from sot_core.backends.rounding import rounding_under
 from sot_core.errors import BundleError
 from sot_core.ops.dtypes import dtype_name
 from sot_core.sir.graph import Graph, Value, leaves
@@ -62,10 +63,10 @@ def write_bundle(
     """
     options.Options(freeze=True, weights=weights, precision=precision).validated()
     levels, store = _levels(targets), _Weights()
+    has_bfloat16 = any(level.name == "x86-64-v4" for level in levels)
+    how = Options(weights=weights, precision=precision, has_bfloat16=has_bfloat16)
     try:
-        parts = [
-            _Part(call, Options(weights=weights, precision=precision), store) for call in calls
-        ]
+        parts = [_Part(call, how, store) for call in calls]
         variants = [part.variant for part in parts]
         bundle = bundles.Bundle(parts[0].inputs, parts[0].outputs, variants, store.arrays)
         bundles.write(bundle, folder, levels)
@@ -134,7 +135,8 @@ class _Part:
             raise BundleError(f"a bundle cannot compute {extra[0].text} from its sizes")
 
         self._reals = [*call.arguments.values(), *whole.constants.values()]
-        self._rounding = {id(self._reals[place]): how for place, how in executable.rounding}
+        self._rounding = rounding_under(how)
+        self._stored = {id(self._reals[place]): how for place, how in executable.rounding}
         labels = [*call.arguments, *whole.origins.values()]
         _, ports = read(executable.programs["forward"])
         operands: list[int | str | None] = [*range(len(arguments))]
@@ -170,20 +172,26 @@ class _Part:
         values = tuple(each for each in call.outputs if isinstance(each, Value))
         graph = Graph(call.graph.inputs, call.graph.statements, values, grad_enabled=False)
         inputs = [
-            from_array(packing.rounded(as_array(real), how))
-            if (how := self._rounding.get(id(real)))
+            from_array(rounded(as_array(real), *how))
+            if (how := self._stored.get(id(real)))
             else real
             for real in call.inputs
         ]
-        with graph.rehearsal(inputs) as stand_ins:
-            replayed = dict(zip(values, graph.replay(*stand_ins)))
+
+        def replay(inputs: Sequence[Any]) -> list[Any]:
+            with graph.rehearsal(inputs) as stand_ins:
+                replayed = dict(zip(values, graph.replay(*stand_ins)))
+            return [as_array(replayed[x] if isinstance(x, Value) else x) for x in call.outputs]
+
         try:
             found = run(*map(as_array, call.arguments.values()))
         except (ValueError, IndexError) as error:
             raise BundleError(f"the bundle refuses the example: {error}") from None
-        tolerance = NARROW_TOLERANCE if self._rounding else RESULT_TOLERANCE
-        for number, (array, output) in enumerate(zip(found, call.outputs)):
-            wanted = as_array(replayed[output] if isinstance(output, Value) else output)
+        rounding = self._rounding
+        results = zip(found, replay(inputs), replay(rounding.nudged(inputs)))
+        for number, (array, wanted, moved) in enumerate(results):
+            by_rounding = min(rounding.room * error_of(moved, wanted, 1e-3, True), 1)
+            tolerance = max(rounding.tolerance_of(wanted), by_rounding)
             if not agrees(array, wanted, tolerance=tolerance, floor=1e-3, on_average=True):
                 shapes = [list(each.shape) for each in call.arguments.values()]
                 raise BundleError(f"for inputs of {shapes}, result {number} differs from eager's")

@@ -1,4 +1,4 @@
-/* AVX2 with FMA: x86-64-v3. */
+/* AVX2 with FMA: x86-64-v3. Its extension is AVX-VNNI. */
 #define SOT_VECTOR_BYTES 32
 #define SOT_REGISTERS 16
 
@@ -19,9 +19,29 @@ SOT_INLINE vf vf_fma(vf a, vf b, vf c) { return __builtin_ia32_vfmaddps256(a, b,
 SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return __builtin_ia32_vfmaddpd256(a, b, c); }
 #endif
 
+/* The assemblers that came with older compilers do not know AVX-VNNI. */
+#if __GNUC__ >= 11 || __clang_major__ >= 12
+#define SOT_POSSIBLE_EXTENSIONS SOT_INTEGER_DOTS
+#define SOT_VNNI(name, sum, a, b) \
+    __asm__("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#else
+#define SOT_POSSIBLE_EXTENSIONS 0
+#define SOT_VNNI(name, sum, a, b) __builtin_trap()
+#endif
+
 SOT_INLINE vi vi_dot_pairs(vi sum, vi a, vi b, const int extended) {
-    return vi_add_products_of_pairs(sum, a, b);
+    if (!extended) return vi_add_products_of_pairs(sum, a, b);
+    SOT_VNNI("vpdpwssd", sum, a, b);
+    return sum;
 }
 
-#define SOT_MAY_HAVE_EXTENSION 0
-SOT_INLINE int sot_has_extension(void) { return 0; }
+SOT_INLINE vi vi_dot_quads(vi sum, vi codes, vi signs, const int extended) {
+    if (!extended) return vi_add_products_of_quads(sum, codes, signs);
+    SOT_VNNI("vpdpbusd", sum, codes, signs);
+    return sum;
+}
+
+SOT_INLINE int sot_find_extensions(void) {
+    const int has_vnni = sot_extended_features(0).eax >= 1 && sot_extended_features(1).eax >> 4 & 1;
+    return has_vnni ? SOT_POSSIBLE_EXTENSIONS : 0;
+}

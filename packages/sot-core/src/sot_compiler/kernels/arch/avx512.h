@@ -1,4 +1,4 @@
-/* AVX-512 F, BW, DQ and VL: x86-64-v4. Its extension is VNNI. */
+/* AVX-512 F, BW, DQ and VL: x86-64-v4. Its extensions are VNNI and BF16. */
 #define SOT_VECTOR_BYTES 64
 #define SOT_REGISTERS 32
 
@@ -27,11 +27,32 @@ SOT_INLINE vi vi_dot_pairs(vi sum, vi a, vi b, const int extended) {
     return sum;
 }
 
-#define SOT_MAY_HAVE_EXTENSION 1
+SOT_INLINE vi vi_dot_quads(vi sum, vi codes, vi signs, const int extended) {
+    if (!extended) return vi_add_products_of_quads(sum, codes, signs);
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(signs));
+    return sum;
+}
 
-/* A virtual machine takes microseconds over this, so ask once. */
-SOT_INLINE int sot_has_extension(void) {
-    uint32_t eax = 7, ebx, ecx = 0, edx;
-    __asm__("cpuid" : "+a"(eax), "=b"(ebx), "+c"(ecx), "=d"(edx));
-    return ecx >> 11 & 1;
+#define SOT_HAS_BFLOAT16
+
+SOT_INLINE vf vf_dot_bfloat16(vf sum, vi a, vi b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+/* Volatile, or the compiler might run it before the test for the extension. */
+SOT_INLINE vi vi_from_bfloat16_of(vf first, vf second) {
+    vi pairs;
+    __asm__ volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+    return pairs;
+}
+
+#define SOT_POSSIBLE_EXTENSIONS (SOT_INTEGER_DOTS | SOT_BFLOAT16_DOTS)
+
+/* Processors with AMX have BF16 too, but multiply slower with it than in float32. */
+SOT_INLINE int sot_find_extensions(void) {
+    const sot_features first = sot_extended_features(0);
+    const int has_amx = first.edx >> 22 & 1, has_vnni = first.ecx >> 11 & 1;
+    const int has_bf16 = first.eax >= 1 && sot_extended_features(1).eax >> 5 & 1;
+    return (has_vnni ? SOT_INTEGER_DOTS : 0) | (has_bf16 && !has_amx ? SOT_BFLOAT16_DOTS : 0);
 }

@@ -25,6 +25,8 @@ SOT_INLINE int vi_any(vi mask) {
 /* max is `a > b ? a : b` and min is `a < b ? a : b`, so a NaN in b comes through. */
 SOT_DEFINE_ORDER(vf, vi)
 SOT_DEFINE_ORDER(vd, vl)
+SOT_DEFINE_ORDER(vi, vi)
+SOT_DEFINE_ORDER(vu, vi)
 
 SOT_INLINE vf vf_sqrt(vf a) {
     for (int i = 0; i < VF; i++) a[i] = __builtin_sqrtf(a[i]);
@@ -41,15 +43,30 @@ SOT_INLINE vf vf_fma(vf a, vf b, vf c) { return a * b + c; }
 SOT_INLINE vd vd_fma(vd a, vd b, vd c) { return a * b + c; }
 
 /* Each lane of a and b is two signed halves. Adds the product of the low halves and the product of
- * the high ones to sum. `extended` is a constant, and 1 only if sot_has_extension() is true. */
+ * the high ones to sum. `extended` is a constant, and 1 only with SOT_INTEGER_DOTS. */
 SOT_INLINE vi vi_dot_pairs(vi sum, vi a, vi b, const int extended) {
     const vi low = ((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16);
     return sum + low + (a >> 16) * (b >> 16);
 }
 
-/* Whether some processors of this kind have a quicker vi_dot_pairs, and whether this one does. */
-#define SOT_MAY_HAVE_EXTENSION 0
-SOT_INLINE int sot_has_extension(void) { return 0; }
+/* Each lane of `codes` is four unsigned bytes, and of `signs` four signed ones. Adds the four
+ * products (code - SOT_CODE_BIAS) * sign to sum. No code may exceed SOT_LARGEST_CODE. */
+#define SOT_CODE_BIAS 0
+#define SOT_LARGEST_CODE(extended) 255
+SOT_INLINE vi vi_dot_quads(vi sum, vi codes, vi signs, const int extended) {
+    SOT_UNROLL for (int shift = 0; shift < 32; shift += 8)
+        sum += (codes >> shift & 0xff) * ((vi)((vu)signs << (24 - shift)) >> 24);
+    return sum;
+}
+
+/* The extensions that some processors of this kind have, and those that this one has. Tests define
+ * SOT_ONLY_EXTENSIONS to run the code of processors with fewer, or here, with more. */
+#ifdef SOT_ONLY_EXTENSIONS
+#define SOT_POSSIBLE_EXTENSIONS (SOT_ONLY_EXTENSIONS)
+#else
+#define SOT_POSSIBLE_EXTENSIONS 0
+#endif
+SOT_INLINE int sot_find_extensions(void) { return SOT_POSSIBLE_EXTENSIONS; }
 
 /* Hides where a vector came from: the compiler neither loads it again nor fuses it with its use. */
 #define SOT_OPAQUE(v) __asm__("" : "+m"(v))

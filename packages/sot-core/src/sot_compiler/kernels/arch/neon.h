@@ -1,8 +1,9 @@
-/* Arm's Advanced SIMD, as every aarch64 processor has it. */
+/* Arm's Advanced SIMD, as every aarch64 processor has it. Its extension is the dot product. */
 #define SOT_VECTOR_BYTES 16
 #define SOT_REGISTERS 32
 
 #include <arm_neon.h>
+#include <sys/auxv.h>
 
 #include "arch/types.h"
 
@@ -27,6 +28,8 @@ SOT_INLINE int vi_any(vi mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 
 SOT_DEFINE_ORDER(vf, vi)
 SOT_DEFINE_ORDER(vd, vl)
+SOT_DEFINE_ORDER(vi, vi)
+SOT_DEFINE_ORDER(vu, vi)
 
 SOT_INLINE vf vf_sqrt(vf a) { return (vf)vsqrtq_f32((float32x4_t)a); }
 SOT_INLINE vd vd_sqrt(vd a) { return (vd)vsqrtq_f64((float64x2_t)a); }
@@ -44,8 +47,27 @@ SOT_INLINE vi vi_dot_pairs(vi sum, vi a, vi b, const int extended) {
     return sum + (vi)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
-#define SOT_MAY_HAVE_EXTENSION 0
-SOT_INLINE int sot_has_extension(void) { return 0; }
+/* It multiplies bytes of one kind only, so codes are made signed. */
+#define SOT_CODE_BIAS 128
+#define SOT_LARGEST_CODE(extended) 255
+
+SOT_INLINE vi vi_dot_quads(vi sum, vi codes, vi signs, const int extended) {
+    const int8x16_t x = (int8x16_t)((vu)codes ^ 0x80808080), y = (int8x16_t)signs;
+    if (extended) {
+        __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+                : "+w"(sum)
+                : "w"(x), "w"(y));
+        return sum;
+    }
+    const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(y)), high = vmull_high_s8(x, y);
+    return sum + (vi)vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+}
+
+#define SOT_POSSIBLE_EXTENSIONS SOT_INTEGER_DOTS
+
+SOT_INLINE int sot_find_extensions(void) {
+    return getauxval(AT_HWCAP) & 1 << 20 /* ASIMDDP */ ? SOT_INTEGER_DOTS : 0;
+}
 
 #define SOT_OPAQUE(v) __asm__("" : "+w"(v))
 #define SOT_IN_REGISTER SOT_OPAQUE

@@ -23,6 +23,9 @@ typedef uint32_t vu __attribute__((vector_size(SOT_VECTOR_BYTES)));
 typedef double vd __attribute__((vector_size(SOT_VECTOR_BYTES)));
 typedef int64_t vl __attribute__((vector_size(SOT_VECTOR_BYTES)));
 
+/* Instructions that only some processors of a target have. */
+enum { SOT_INTEGER_DOTS = 1, SOT_BFLOAT16_DOTS = 2 };
+
 /* VF_LANES(f, x) is f(0, x), f(1, x), ... for each lane. */
 #define SOT_LANES_2(f, x, i) f(i, x), f(i + 1, x)
 #define SOT_LANES_4(f, x, i) SOT_LANES_2(f, x, i), SOT_LANES_2(f, x, i + 2)
@@ -49,6 +52,7 @@ typedef int64_t vl __attribute__((vector_size(SOT_VECTOR_BYTES)));
 
 #define SOT_LANE_SAME(i, x) (x)
 #define SOT_LANE_XOR(i, x) ((i) ^ (x))
+#define SOT_LANE_EVERY_OTHER(i, x) (2 * (i) + (x))
 #define SOT_LANE_STRIDED(i, p) (p)[(i) * stride]
 
 SOT_INLINE vi vi_iota(void) { return (vi){VF_LANES(SOT_LANE_XOR, 0)}; }

@@ -22,6 +22,8 @@ SOT_DEFINE_BINARY(vf, max, "vmaxps")
 SOT_DEFINE_BINARY(vd, max, "vmaxpd")
 SOT_DEFINE_BINARY(vf, min, "vminps")
 SOT_DEFINE_BINARY(vd, min, "vminpd")
+SOT_DEFINE_BINARY(vi, max, "vpmaxsd")
+SOT_DEFINE_BINARY(vu, max, "vpmaxud")
 SOT_DEFINE_UNARY(vf, sqrt, "vsqrtps")
 SOT_DEFINE_UNARY(vd, sqrt, "vsqrtpd")
 
@@ -32,6 +34,30 @@ SOT_INLINE vi vi_add_products_of_pairs(vi sum, vi a, vi b) {
                      : "+v"(sum), "=&v"(products)
                      : "v"(a), "v"(b));
     return sum;
+}
+
+/* Without VNNI, two products are first summed in 16 bits, which holds them for codes of 7 bits. */
+#define SOT_CODE_BIAS 0
+#define SOT_LARGEST_CODE(extended) ((extended) ? 255 : 127)
+
+SOT_INLINE vi vi_add_products_of_quads(vi sum, vi codes, vi signs) {
+    static const vi ones = {VF_LANES(SOT_LANE_SAME, 0x10001)};
+    vi products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(codes), "v"(signs), "m"(ones));
+    return sum;
+}
+
+typedef struct {
+    uint32_t eax, ebx, ecx, edx;
+} sot_features;
+
+/* A virtual machine takes microseconds over this, so ask once. */
+SOT_INLINE sot_features sot_extended_features(uint32_t page) {
+    sot_features f = {7, 0, page, 0};
+    __asm__ volatile("cpuid" : "+a"(f.eax), "=b"(f.ebx), "+c"(f.ecx), "=d"(f.edx));
+    return f;
 }
 
 #if defined(__has_builtin)

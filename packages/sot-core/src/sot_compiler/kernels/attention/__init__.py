@@ -24,7 +24,9 @@ def _scores(site: Site, operands: Sequence[Operand]) -> tuple[Scores, Operand]:
 
 def _forward(site: Site) -> Code:
     out, stats = site.results
-    return attention(out, stats.pointer, *_scores(site, site.inputs))
+    return attention(
+        out, stats.pointer, *_scores(site, site.inputs), site.node.attrs.get("arithmetic")
+    )
 
 
 def _forward_results(node: Node) -> list[tuple[Shape, Order]]:

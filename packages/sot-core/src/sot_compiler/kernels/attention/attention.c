@@ -5,9 +5,14 @@
  * floor, and does the same to NaN, except in the keys that are left after the last group of eight.
  * So a row that is masked with -inf throughout gets equal weights if the keys come in eights.
  * A row whose first score is NaN is NaN throughout before that.
+ *
+ * With SOT_BFLOAT16, the forward pass rounds the operands of both its products.
  */
 #include "attention/decoding.h"
-#include "vmath.h"
+#ifdef SOT_BFLOAT16
+#include "gemm/pairs.h"
+#include "gemm/rounding.h"
+#endif
 
 #ifdef SOT_BACKWARD
 enum { QUERY_BLOCK = 36 };
@@ -42,7 +47,17 @@ SOT_INLINE sot_matrix rows_from(sot_matrix x, int64_t first) {
 NOINLINE void multiply(sot_matrix c, sot_matrix a, sot_matrix b, int64_t b_panel, int64_t m,
                        int64_t n, int64_t k, int accumulates) {
     sot_product p = {m, n, k, a, b, c, .b_panel = b_panel, .accumulates = accumulates};
+#ifdef SOT_BFLOAT16
+    int32_t words[QUERY_BLOCK * KEY_BLOCK / 2 + SPARE_WORDS];
+    if (multiplies_words(SOT_MAY_ROUND) && k <= KEY_BLOCK) {
+        for (int64_t i = 0; i < m; i++)
+            round_to_bfloat16(words + i * words_in(k), (float *)a.data + i * a.row, k);
+        p.a = rows_of((float *)words, words_in(k)), p.rounding = SOT_IS_ROUNDED;
+    }
+    PACKED_PRODUCT(&p);
+#else
     sot_tile_float32(&p);
+#endif
 }
 
 /* Lays the rows out as the columns of b, in panels, and returns the end of what it wrote. Zeros
@@ -76,6 +91,44 @@ NOINLINE float magnitude(const float *x, int64_t row, int64_t rows, int64_t dept
         }
     return vi_any(largest > 0x7f800000) ? __builtin_nanf("") : vf_max_lane((vf)largest);
 }
+
+/* The forward pass packs a head's keys and values once, and multiplies blocks of queries by them.
+ * Packing the keys returns the end of what it wrote. */
+#ifdef SOT_BFLOAT16
+
+SOT_INLINE float *pack_keys(float *packed, const float *keys, const sot_attention *a) {
+    const int64_t groups = ceil_div(a->keys, GROUP);
+    const sot_matrix transposed = {(float *)keys, 1, a->k.row};
+    pack_pairs((int32_t *)packed, transposed, a->depth, a->keys, 0, groups);
+    return packed + groups * words_in(a->depth) * GROUP;
+}
+
+SOT_INLINE sot_matrix pack_values(float *packed, sot_matrix values, const sot_attention *a) {
+    const int64_t groups = ceil_div(a->value_depth, GROUP);
+    pack_pairs((int32_t *)packed, values, a->keys, a->value_depth, 0, groups);
+    return rows_of(packed, GROUP / 2);
+}
+
+#define KEY_STRIDE(a) words_in((a)->depth)
+#define KEY_PANEL(a) 0
+#define VALUE_PANEL(a) (words_in((a)->keys) * GROUP)
+
+#else
+
+SOT_INLINE float *pack_keys(float *packed, const float *keys, const sot_attention *a) {
+    return pack_transposed(packed, keys, a->k.row, a->keys, a->depth);
+}
+
+SOT_INLINE sot_matrix pack_values(float *packed, sot_matrix values, const sot_attention *a) {
+    if (a->heads / a->key_heads * a->queries <= 2 * TILE_ROWS) return values;
+    return pack_rows(packed, values.data, values.row, a->keys, a->value_depth);
+}
+
+#define KEY_STRIDE(a) ((a)->depth)
+#define KEY_PANEL(a) (PANEL * (a)->depth)
+#define VALUE_PANEL(a) 0
+
+#endif
 
 /* One head of keys and values, and the block of queries that is at work on it. */
 typedef struct {
@@ -165,8 +218,8 @@ static void multiply_scores(const block *b, sot_matrix q, int64_t first_key, int
         return;
     }
     multiply(rows_of(b->scores, b->scores_row), q,
-             rows_of(b->transposed_keys + first_key * depth, PANEL), PANEL * depth, b->queries,
-             round_up(keys, VF), depth, 0);
+             rows_of(b->transposed_keys + first_key * KEY_STRIDE(a), PANEL), KEY_PANEL(a),
+             b->queries, round_up(keys, VF), depth, 0);
 }
 
 /* One query's products with a block of keys. */
@@ -264,8 +317,8 @@ static void multiply_values(const block *b, float *out, sot_matrix values, int64
                             int64_t keys) {
     const sot_attention *a = b->a;
     if (!has_few_queries(a))
-        return multiply(rows_of(out, a->out.row), rows_of(b->scores, b->scores_row), values, 0,
-                        b->queries, a->value_depth, keys, first_key > 0);
+        return multiply(rows_of(out, a->out.row), rows_of(b->scores, b->scores_row), values,
+                        VALUE_PANEL(a), b->queries, a->value_depth, keys, first_key > 0);
     for (int64_t i = 0; i < b->queries; i++)
         mix_values(out + i * a->out.row, b->scores + i * b->scores_row, values.data, values.row,
                    keys, a->value_depth, first_key > 0);
@@ -323,8 +376,7 @@ static void run_task(block *b, float *workspace, int64_t part, int64_t parts) {
     const sot_attention *a = b->a;
     const int64_t group = a->heads / a->key_heads, blocks = ceil_div(a->queries, QUERY_BLOCK);
     sot_matrix values = rows_of(row_of(&a->v, b->batch, b->key_head, 0), a->v.row);
-    if (group * a->queries > 2 * TILE_ROWS && !has_few_queries(a))
-        values = pack_rows(workspace, values.data, values.row, a->keys, a->value_depth);
+    if (!has_few_queries(a)) values = pack_values(workspace, values, a);
     /* Parts take turns, because under a causal mask the later queries cost more. */
     for (int64_t index = part; index < group * blocks; index += parts) {
         b->head = b->key_head * group + index / blocks;
@@ -424,7 +476,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
     job *j = context;
     const sot_attention *a = j->attention;
     const int64_t scores_row = round_up(min(a->keys, KEY_BLOCK), LINE) + LINE;
-    const int64_t depths = round_up(a->depth, VF) + round_up(a->value_depth, VF);
+    const int64_t depths = round_up(a->depth, LINE) + round_up(a->value_depth, LINE);
     float *workspace =
         scratch(SOT_WORKSPACE, 2 * QUERY_BLOCK * scores_row +
                                    (3 * round_up(a->keys, PANEL) + QUERY_BLOCK) * depths);
@@ -438,9 +490,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
                    .transposed_keys = workspace + QUERY_BLOCK * scores_row,
                    .key_bound = -1};
         float *rest = b.transposed_keys;
-        if (!has_few_queries(a))
-            rest = pack_transposed(rest, row_of(&a->k, b.batch, b.key_head, 0), a->k.row, a->keys,
-                                   a->depth);
+        if (!has_few_queries(a)) rest = pack_keys(rest, row_of(&a->k, b.batch, b.key_head, 0), a);
         run_task(&b, rest, task % j->parts, j->parts);
     }
 }

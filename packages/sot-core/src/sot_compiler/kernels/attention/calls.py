@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sot_compiler.kernels.calls import Code, Operand, call, product, typed
 from sot_compiler.kernels.gemm.calls import broadcast_strides
+from sot_compiler.kernels.gemm.packed import multiplier
 
 
 class Scores(NamedTuple):
@@ -21,7 +22,9 @@ class Scores(NamedTuple):
     evens_masked_rows: bool = True
 
 
-def attention(out: Operand, stats: str, scores: Scores, v: Operand) -> Code:
+def attention(
+    out: Operand, stats: str, scores: Scores, v: Operand, arithmetic: str | None = None
+) -> Code:
     """``out = softmax(scores) @ v``. ``stats`` gets two floats for each query, for the gradient."""
     by_query = {"out": out, "q": scores.q, "mask": scores.mask, "keep": scores.keep}
     (_, heads, queries, _), key_heads = scores.q.shape, scores.k.shape[1]
@@ -30,6 +33,10 @@ def attention(out: Operand, stats: str, scores: Scores, v: Operand) -> Code:
         group = int(heads) // int(key_heads)
         by_query = {name: x and _heads_as_rows(x, group) for name, x in by_query.items()}
     routine = typed("attention/attention", "float32", typed("gemm/tile", "float32"))
+    if arithmetic and queries != 1:
+        routine = typed(
+            "attention/attention", "float32", multiplier(arithmetic), variants=(arithmetic,)
+        )
     operands = {**by_query, "k": scores.k, "v": v}
     return call(routine, "sot_attention", _fields(operands, stats, scores))
 

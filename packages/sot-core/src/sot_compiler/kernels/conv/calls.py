@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sot_compiler.kernels.calls import (
@@ -16,11 +18,9 @@ from sot_compiler.kernels.calls import (
     typed,
 )
 from sot_compiler.kernels.gemm.calls import matmul
-from sot_compiler.kernels.gemm.packed import multiplier, packed_matmul
+from sot_compiler.kernels.gemm.packed import Packed, packed_matmul, product_fields
 from sot_compiler.kernels.routines import Routine
 
-# With fewer channels, Winograd's transforms cost more than the multiplications that they save.
-_WINOGRAD_CHANNELS = 32
 _FEW_CHANNELS = 4
 # The channels of groups that a vector holds a whole number of.
 _NARROW_GROUPS = (2, 4, 8, 16)
@@ -28,6 +28,8 @@ _NARROW_GROUPS = (2, 4, 8, 16)
 _FEW_PIXELS = 16
 # Winograd's method writes the weights' gradient slowly, so there it needs more pixels to win.
 _FEW_PIXELS_FOR_WEIGHT_GRAD = 64
+# Narrow arithmetic needs the patches, which may be so many times as large as the image.
+_MOST_OVERLAP = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,18 @@ class Stepping:
     dilation: tuple[Size, Size] = (1, 1)
 
 
+@dataclass(frozen=True)
+class Method:
+    """What a convolution's record has chosen."""
+
+    winograd: bool = False
+    arithmetic: str | None = None
+    """Of its products, where it is computed as one."""
+
+
+DIRECT = Method()
+
+
 def conv(
     dtype: str,
     out: Operand,
@@ -47,13 +61,13 @@ def conv(
     window: Stepping,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
-    winograd: bool = False,
+    method: Method = DIRECT,
 ) -> Code:
     """``weight`` is dense OIHW. ``x`` may have any strides."""
-    how = _Convolution(dtype, x, weight, out, window, groups, winograd)
+    how = _Convolution(dtype, x, weight, out, window, groups, method)
 
     def multiply(patches: Operand) -> Code:
-        return matmul(dtype, _pixels(out), patches, _filters(weight).transposed, epilogue)
+        return how.matmul(_pixels(out), patches, _filters(weight).transposed, epilogue)
 
     if how.is_pointwise():
         return how.if_dense(multiply(_pixels(x)), how.call("forward", epilogue))
@@ -70,14 +84,14 @@ def conv_input_grad(
     window: Stepping,
     groups: int,
     epilogue: Epilogue = NO_EPILOGUE,
-    winograd: bool = False,
+    method: Method = DIRECT,
 ) -> Code:
     """Also the forward pass of a transposed convolution, from ``dy`` to ``dx``."""
-    how = _Convolution(dtype, dx, weight, dy, window, groups, winograd)
+    how = _Convolution(dtype, dx, weight, dy, window, groups, method)
     if how.is_pointwise():
-        return matmul(dtype, _pixels(dx), _pixels(dy), _filters(weight), epilogue)
+        return how.matmul(_pixels(dx), _pixels(dy), _filters(weight), epilogue)
     if how.suits_patches("input_grad"):
-        multiply = matmul(dtype, how.patches, _pixels(dy), _filters(weight))
+        multiply = how.matmul(how.patches, _pixels(dy), _filters(weight))
         return how.with_patches(multiply, how.move_patches("input_grad", epilogue))
     return how.call("input_grad", epilogue)
 
@@ -89,13 +103,13 @@ def conv_weight_grad(
     dy: Operand,
     window: Stepping,
     groups: int,
-    winograd: bool = False,
+    method: Method = DIRECT,
 ) -> Code:
     """``dweight`` is dense OIHW. ``x`` may have any strides."""
-    how = _Convolution(dtype, x, dweight, dy, window, groups, winograd)
+    how = _Convolution(dtype, x, dweight, dy, window, groups, method)
 
     def multiply(patches: Operand) -> Code:
-        return matmul(dtype, _filters(dweight), _pixels(dy).transposed, patches)
+        return how.matmul(_filters(dweight), _pixels(dy).transposed, patches)
 
     if how.is_pointwise():
         return how.if_dense(multiply(_pixels(x)), how.call("weight_grad", NO_EPILOGUE))
@@ -110,23 +124,25 @@ def packed_conv(
     size: tuple[int, int],
     window: Stepping,
     epilogue: Epilogue,
-    filters: str,
+    filters: Packed,
     planes: str | None = None,
 ) -> Code:
     """In float32, with one group. ``x`` may have any strides.
 
-    ``filters`` points to the packed matrix [tap and channel, filter], and ``planes`` to such a
+    ``filters`` is the matrix [tap and channel, filter], and ``planes`` points to a packed
     matrix [channel, filter] for each of Winograd's planes, if that method is to be used.
     """
-    weight = Operand(filters, (out.shape[1], x.shape[1], *size), ())
+    weight = Operand(filters.pointer, (out.shape[1], x.shape[1], *size), ())
     how = _Convolution("float32", x, weight, out, window, 1)
-    routine = typed("conv/packed_conv", "float32", multiplier("float32"))
+    routine = Routine("conv/packed_conv", (filters.format,), (filters.multiplier,))
     if planes:
-        routine = typed("conv/packed_winograd", "float32", multiplier("float32"), routine)
-    general = call(routine, "sot_conv", how.fields(epilogue) | {"transformed": planes})
+        routine = typed("conv/packed_winograd", "float32", filters.multiplier, routine)
+    general = call(
+        routine, "sot_conv", how.fields(epilogue) | filters.fields() | {"transformed": planes}
+    )
     if not how.is_pointwise():
         return general
-    product = packed_matmul("float32", _pixels(out), _pixels(x), filters, epilogue)
+    product = packed_matmul(_pixels(out), _pixels(x), filters, epilogue)
     return how.if_dense(product, general)
 
 
@@ -147,9 +163,38 @@ def sliding_conv(
 ) -> Code:
     """Depthwise, in float32. ``filters`` points to OIHW, or to the packed matrix [tap, channel]."""
     how = _Convolution("float32", x, Operand(filters, (x.shape[1], 1, *size), ()), out, window, 1)
-    variants = f"size{size[0]}", f"stride{window.stride[0]}"
     fields = how.fields(epilogue) | {"transformed": filters if is_packed else None}
-    return call(typed("conv/sliding", "float32", variants=variants), "sot_conv", fields)
+    return call(_sliding(size, window), "sot_conv", fields)
+
+
+def _sliding(size: tuple[int, int], window: Stepping) -> Routine:
+    variants = f"size{size[0]}", f"stride{window.stride[0]}"
+    return typed("conv/sliding", "float32", variants=variants)
+
+
+def separable_conv(
+    out: Operand,
+    x: Operand,
+    size: tuple[int, int],
+    window: Stepping,
+    between: Epilogue,
+    filters: str,
+    pointwise: Packed,
+    epilogue: Epilogue,
+) -> Code:
+    """``sliding_conv`` with packed ``filters`` and the epilogue ``between``, and then a product."""
+    middle = Operand("0", (*x.shape[:2], *out.shape[2:]), ())
+    first = _Convolution(
+        "float32", x, Operand(filters, (x.shape[1], 1, *size), ()), middle, window, 1
+    )
+    convolve, multiply = _sliding(size, window), pointwise.multiplier
+    fields = {
+        "depthwise": first.fields(between) | {"transformed": filters},
+        "pointwise": product_fields(_pixels(out), _pixels(middle), pointwise, epilogue),
+        "convolve": convolve.name,
+        "multiply": multiply.name,
+    }
+    return call(typed("conv/separable", "float32"), "sot_separable", fields, convolve, multiply)
 
 
 @dataclass(frozen=True)
@@ -162,7 +207,12 @@ class _Convolution:
     y: Operand
     window: Stepping
     groups: int
-    may_use_winograd: bool = False
+    method: Method = DIRECT
+
+    def matmul(
+        self, out: Operand, a: Operand, b: Operand, epilogue: Epilogue = NO_EPILOGUE
+    ) -> Code:
+        return matmul(self.dtype, out, a, b, epilogue, self.method.arithmetic)
 
     def call(self, direction: str, epilogue: Epilogue) -> Code:
         routine, fields = self._algorithm(direction), self.fields(epilogue)
@@ -195,7 +245,7 @@ class _Convolution:
         direct = typed(
             "conv/conv", dtype, typed("gemm/gemm", dtype), indexed_tile, variants=variants
         )
-        if self._suits_winograd():
+        if self.method.winograd:
             return typed(
                 "conv/winograd", dtype, typed("gemm/tile", dtype), direct, variants=variants
             )
@@ -205,13 +255,6 @@ class _Convolution:
         filters, channels, *_ = self.weight.shape
         is_square = channels in _NARROW_GROUPS and filters == product(channels, self.groups)
         return self.groups > 1 and is_square and self.x.strides[1] == 1
-
-    def _suits_winograd(self) -> bool:
-        filters, channels, *size = self.weight.shape
-        is_plain = (*size, *self.window.stride, *self.window.dilation) == (3, 3, 1, 1, 1, 1)
-        is_wide = all(isinstance(n, int) and n >= _WINOGRAD_CHANNELS for n in (filters, channels))
-        is_allowed = self.may_use_winograd and self.groups == 1
-        return is_allowed and is_plain and is_wide and self.x.strides[1] == 1
 
     def is_pointwise(self) -> bool:
         """Whether the convolution is a plain product of matrices, given a dense ``x``."""
@@ -245,9 +288,11 @@ class _Convolution:
             return False
         if direction == "input_grad" and channels <= _FEW_CHANNELS:
             return depth <= _FEW_CHANNELS * filters  # Or the patches would dwarf the image.
+        if self.method.arithmetic and _overlap(size, self.window) <= _MOST_OVERLAP:
+            return True
         if direction == "forward":
             most = _FEW_PIXELS
-        elif self._suits_winograd():
+        elif self.method.winograd:
             most = _FEW_PIXELS if direction == "input_grad" else _FEW_PIXELS_FOR_WEIGHT_GRAD
         else:
             most = filters
@@ -270,6 +315,12 @@ class _Convolution:
         return Code(
             f"{{ {allocate} {first.code} {second.code} }}", first.routines | second.routines
         )
+
+
+def _overlap(size: Sequence[Size], window: Stepping) -> float:
+    """How many patches hold a pixel."""
+    taps, step = product(*size), product(*window.stride)
+    return taps / step if isinstance(taps, int) and isinstance(step, int) else math.inf
 
 
 def _pixels(image: Operand) -> Operand:

@@ -1,6 +1,6 @@
 /* winograd.c's forward pass, for filters that were transformed and packed once: a matrix
- * [channel][filter] for each plane. Shapes that would not gain, and results that hold NaN or
- * infinity, go to packed_conv.c.
+ * [channel][filter] for each plane. Shapes that would not gain, and results that are in doubt,
+ * go to packed_conv.c.
  */
 #include "conv/winograd_tiles.h"
 #include "gemm/packed.h"
@@ -10,7 +10,7 @@ enum { FEW_TILES = 11, SOME_TILES = 18, MANY_TILES = 36 };
 
 static planes allocate_rows(enum sot_slot slot, int64_t tiles, int64_t channels) {
     /* Rows a multiple of 1024 bytes apart would all fall in the same few sets of the cache. */
-    const int64_t row = channels + (channels % (16 * LINE) ? 0 : LINE);
+    const int64_t row = round_up(channels, LINE) + (channels % (16 * LINE) ? 0 : LINE);
     const int64_t plane = plane_size(tiles * row);
     return (planes){scratch(slot, PLANES * plane), CHUNK, plane, row};
 }
@@ -51,13 +51,16 @@ static void compute_blocks(void *context, int64_t begin, int64_t end) {
     }
 }
 
+static void compute(job *j) {
+    const int64_t largest = j->in.channels * j->out.channels <= 64 * 64 ? SOME_TILES : MANY_TILES;
+    int64_t blocks = max((j->tiles + largest / 2) / largest, 1);
+    if (blocks > 1) blocks = round_up(blocks, sot_threads());
+    j->block_size = round_up(ceil_div(j->tiles, blocks), TILE_ROWS);
+    sot_parallel(ceil_div(j->tiles, j->block_size), SOT_PARALLEL_CYCLES, compute_blocks, j);
+}
+
 SOT_EXPORT int sot_entry(const sot_conv *c) {
     job j = job_of(c);
     if (!gains(&j, max(j.tiles, FEW_TILES))) return KERNEL(packed_conv)(c);
-    const int64_t largest = j.in.channels * j.out.channels <= 64 * 64 ? SOME_TILES : MANY_TILES;
-    int64_t blocks = max((j.tiles + largest / 2) / largest, 1);
-    if (blocks > 1) blocks = round_up(blocks, sot_threads());
-    j.block_size = round_up(ceil_div(j.tiles, blocks), TILE_ROWS);
-    sot_parallel(ceil_div(j.tiles, j.block_size), SOT_PARALLEL_CYCLES, compute_blocks, &j);
-    return j.failed || !j.not_finite ? j.failed : KERNEL(packed_conv)(c);
+    return compute_checked(&j, compute, KERNEL(packed_conv));
 }

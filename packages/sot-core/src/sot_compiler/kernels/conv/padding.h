@@ -13,13 +13,35 @@ typedef struct {
 typedef struct {
     view from, to;
     int64_t top, left;
+    int has_spare_channels; /* Which are to be zero. */
 } padding;
+
+/* Three planes become pixels of `step` elements. These say where lane i of vector x comes from. */
+#define PIXEL_AT(i, x) (((x) * LANES + (i)) / step)
+#define CHANNEL_AT(i, x) (((x) * LANES + (i)) % step)
+#define FROM_FIRST_TWO(i, x) (PIXEL_AT(i, x) + (CHANNEL_AT(i, x) == 1) * LANES)
+#define OR_FROM_THIRD(i, x) (CHANNEL_AT(i, x) == 2 ? LANES + PIXEL_AT(i, x) : (i))
+#define IS_FROM_PLANE(i, x) (CHANNEL_AT(i, x) < 3 ? -1 : 0)
+#define STORE_PIXELS(x)                                                                         \
+    store(out + (x) * LANES,                                                                    \
+          (vec)((mask)SHUFFLE(SHUFFLE(red, green, FROM_FIRST_TWO, x), blue, OR_FROM_THIRD, x) & \
+                (mask){LANE_LIST(IS_FROM_PLANE, x)}))
+#define DEFINE_INTERLEAVE(name, elements)                                                \
+    SOT_INLINE void name(real *out, const real *in, int64_t plane) {                     \
+        enum { step = elements };                                                        \
+        const vec red = load(in), green = load(in + plane), blue = load(in + 2 * plane); \
+        STORE_PIXELS(0), STORE_PIXELS(1), STORE_PIXELS(2);                               \
+        if (step == 4) STORE_PIXELS(step - 1);                                           \
+    }
+DEFINE_INTERLEAVE(interleave_as_three, 3)
+DEFINE_INTERLEAVE(interleave_as_four, 4)
 
 /* A row of pixels, from planes. */
 static void interleave(real *out, int64_t step, const real *in, const view *from, int64_t width) {
     const int64_t plane = from->channel, column = from->column, channels = from->channels;
-    for (; channels == 3 && width; width--, in += column, out += step)
-        out[0] = in[0], out[1] = in[plane], out[2] = in[2 * plane];
+    if (channels == 3 && column == 1 && step <= 4)
+        for (; width >= LANES; width -= LANES, in += LANES, out += step * LANES)
+            step == 3 ? interleave_as_three(out, in, plane) : interleave_as_four(out, in, plane);
     for (; width; width--, in += column, out += step)
         for (int64_t k = 0; k < channels; k++) out[k] = in[k * plane];
 }
@@ -39,7 +61,7 @@ static void pad_rows(void *context, int64_t begin, int64_t end) {
             }
             const real *in =
                 from.data + image * from.image + plane * from.channel + (row - p->top) * from.row;
-            clear_run(out, p->left * to.column);
+            clear_run(out, p->has_spare_channels ? to.row : p->left * to.column);
             out += p->left * to.column;
             if (planes == 1 && from.channel != 1)
                 interleave(out, to.column, in, &from, width);
@@ -50,6 +72,13 @@ static void pad_rows(void *context, int64_t begin, int64_t end) {
                     copy_run(out + j * to.column, in + j * from.column, to.channels / planes);
             clear_run(out + width * to.column, (to.width - p->left - width) * to.column);
         }
+}
+
+static int copy_padded(padding *p, view *x) {
+    if (!(p->to.data = scratch(SOT_IMAGE, x->batch * p->to.image))) return 1;
+    sot_parallel(x->batch * p->to.height, x->batch * p->to.image / 2, pad_rows, p);
+    *x = p->to;
+    return 0;
 }
 
 /* Makes *x cover `height` by `width` pixels, of which its own start at (top, left). If it
@@ -65,9 +94,17 @@ static int pad(view *x, int64_t top, int64_t left, int64_t height, int64_t width
     to->row = width * to->column;
     if (is_planar) to->channel = height * to->row;
     to->image = height * to->row * (is_planar ? x->channels : 1);
-    if (!(to->data = scratch(SOT_IMAGE, x->batch * to->image))) return 1;
-    sot_parallel(x->batch * height, x->batch * to->image / 2, pad_rows, &p);
-    *x = *to;
+    return copy_padded(&p, x);
+}
+
+/* The same, but always as a copy with no gaps, whose pixels zeros make up to so many channels. */
+NOINLINE int pad_densely(view *x, int64_t top, int64_t left, int64_t height, int64_t width,
+                         int64_t channels) {
+    const int64_t row = width * channels;
+    padding p = {*x, {NULL, x->batch, x->channels, height, width, height * row, 1, row, channels},
+                 top, left, channels > x->channels};
+    if (copy_padded(&p, x)) return 1;
+    x->channels = channels;
     return 0;
 }
 
@@ -88,9 +125,13 @@ SOT_INLINE int64_t reach(sot_window w) {
     return (w.out - 1) * w.stride + (w.size - 1) * w.dilation + 1;
 }
 
+SOT_INLINE view input_of(const sot_conv *c) {
+    return (view){c->x, c->batch, c->in_channels, c->h.in, c->w.in, c->x_stride.image,
+                  c->x_stride.channel, c->x_stride.row, c->x_stride.column};
+}
+
 SOT_INLINE int padded_input(const sot_conv *c, view *x, int interleaves) {
-    *x = (view){c->x, c->batch, c->in_channels, c->h.in, c->w.in, c->x_stride.image,
-                c->x_stride.channel, c->x_stride.row, c->x_stride.column};
+    *x = input_of(c);
     return pad(x, c->h.padding, c->w.padding, reach(c->h), reach(c->w), interleaves);
 }
 

@@ -5,8 +5,8 @@
  * result is transformed back. Weights change without notice, so they are transformed on every call,
  * a block at a time, and never leave the cache in their fourfold size.
  *
- * The transforms would smear NaN and infinity over a whole tile, so a result that holds one is
- * computed again by conv.c, which also takes the shapes that would not gain.
+ * The transforms smear each input's rounding error over a whole tile. Where that could matter, the
+ * result is computed again by conv.c, which also takes the shapes that would not gain.
  */
 #include "conv/winograd_tiles.h"
 
@@ -243,11 +243,12 @@ static void spread_gradients(void *context, int64_t begin, int64_t end) {
     }
 }
 
-/* From planes of [in][PANEL] to the weight's gradient, to which later blocks add. */
+/* From planes of [in][PANEL] to the weight's gradient, to which later blocks add. Every tap's error
+ * follows from the size of the planes, so no tap may be far smaller than they are. */
 static void collect_filters(const block *b, planes sums, int64_t in, int64_t count, int64_t out,
                             int64_t width) {
     const int64_t stride = b->job->in.channels * TAPS;
-    vec probe = splat(0);
+    vec of_planes = splat(0), of_taps[TAPS] = {0};
     for (int64_t o = 0; o < width; o += LANES)
         for (int64_t c = 0; c < count; c += LANES) {
             real *to = (real *)b->job->conv->weight + (out + o) * stride + (in + c) * TAPS;
@@ -255,10 +256,11 @@ static void collect_filters(const block *b, planes sums, int64_t in, int64_t cou
             for (int lane = 0; lane < LANES; lane++) {
                 COLLECT(collect_filter, 3, taps[lane], sums.data + (c + lane) * PANEL + o,
                         sums.plane);
-                /* Between them, the corners take in all the planes. */
-                probe =
-                    fmadd(taps[lane][0][0] + taps[lane][0][2] + taps[lane][2][0] + taps[lane][2][2],
-                          splat(0), probe);
+                EACH(t, TAPS) of_taps[t] += absolute(taps[lane][t / 3][t % 3]);
+                const real *planes = sums.data + (c + lane) * PANEL + o;
+                vec size = splat(0);
+                EACH(i, PLANES) size += absolute(load(planes + i * sums.plane));
+                of_planes += size;
             }
             for (int t = 0; t < TAPS; t++, to += LANES) {
                 vec rows[LANES];
@@ -268,7 +270,13 @@ static void collect_filters(const block *b, planes sums, int64_t in, int64_t cou
                 EACH(i, LANES) store(to + i * stride, rows[i]);
             }
         }
-    note_if_not_finite(b->job, probe);
+    vec largest = of_planes / PLANES, probe = of_planes * 0;
+    FOLD(largest, SOT_ADD);
+    EACH(t, TAPS) {
+        FOLD(of_taps[t], SOT_ADD);
+        largest = VEC(max)(largest, of_taps[t]), probe += of_taps[t] * 0;
+    }
+    EACH(t, TAPS) if (vi_any((vi) ~(of_taps[t] + probe >= largest * LEAST_SHARE))) doubt(b->job, 0);
 }
 
 static void compute_filter_blocks(void *context, int64_t begin, int64_t end) {
@@ -321,7 +329,6 @@ static void compute(job *j) {
 
 SOT_EXPORT int sot_entry(const sot_conv *c) {
     job j = job_of(c);
-    if (!gains(&j, j.tiles + 5)) return DIRECT(c);
-    compute(&j);
-    return j.failed || !j.not_finite ? j.failed : DIRECT(c);
+    if (j.in.channels % LANES || j.out.channels % LANES || !gains(&j, j.tiles + 5)) return DIRECT(c);
+    return compute_checked(&j, compute, DIRECT);
 }

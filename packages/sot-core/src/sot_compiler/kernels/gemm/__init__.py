@@ -5,17 +5,12 @@ from __future__ import annotations
 from sot_compiler import ir
 from sot_compiler.ir import Node
 from sot_compiler.kernels.calls import Code, product
-from sot_compiler.kernels.gemm import packed
+from sot_compiler.kernels.gemm import packed, weights
 from sot_compiler.kernels.gemm.calls import matmul
 from sot_compiler.kernels.record import Kernel, Layouts, Site, in_rows, row_major, strided
 from sot_compiler.views import View
 
 _OFTEN = 4
-
-
-def pack(matrix: Node, weights: str = "float32") -> Node:
-    *items, rows, columns = map(int, matrix.shape)
-    return ir.pack(matrix, weights, (*items, *packed.packed_shape(weights, rows, columns)))
 
 
 def _factor(node: Node, layouts: Layouts) -> View:
@@ -32,8 +27,17 @@ def _gains_by_packing(node: Node) -> bool:
 
 
 def _packed_matmul(site: Site) -> Code:
-    (a, b), weights = site.inputs, site.node.attrs.get("weights", "float32")
-    return packed.packed_matmul(weights, site.results[0], a, b.pointer, site.epilogue)
+    a, *b = site.inputs
+    return packed.packed_matmul(site.results[0], a, weights.operand(site.node, b), site.epilogue)
+
+
+def _pack_matrix(node: Node) -> list[Node]:
+    return weights.pack_taps(node, ir.reshape(node.inputs[1], [1, *node.inputs[1].shape]))
+
+
+def _matmul(site: Site) -> Code:
+    (a, b), arithmetic = site.inputs, site.node.attrs.get("arithmetic")
+    return matmul(site.node.dtype, site.results[0], a, b, site.epilogue, arithmetic)
 
 
 def _unpack(site: Site) -> Code:
@@ -49,18 +53,11 @@ KERNELS = (
         "packed_matmul",
         "matmul",
         _packed_matmul,
-        (in_rows, row_major),
+        (in_rows, row_major, row_major),
         applies=_gains_by_packing,
-        pack=lambda node: [pack(node.inputs[1], node.attrs.get("weights", "float32"))],
+        pack=_pack_matrix,
     ),
-    Kernel(
-        "matmul",
-        "matmul",
-        lambda site: matmul(
-            site.node.dtype, site.results[0], site.inputs[0], site.inputs[1], site.epilogue
-        ),
-        (strided, _factor),
-    ),
+    Kernel("matmul", "matmul", _matmul, (strided, _factor)),
     Kernel(
         "pack",
         "pack",

@@ -18,6 +18,8 @@ from sot_compiler.kernels.calls import (
     product,
     typed,
 )
+from sot_compiler.kernels.gemm.packed import multiplier
+from sot_compiler.kernels.routines import Routine
 
 _BATCH_RANK = 3  # SOT_BATCH_RANK
 # Dot products beat transposing b if the rows or columns are few, and the sums long beside them.
@@ -29,11 +31,17 @@ _SMALL_MULTIPLICATIONS = 400_000
 
 
 def matmul(
-    dtype: str, out: Operand, a: Operand, b: Operand, epilogue: Epilogue = NO_EPILOGUE
+    dtype: str,
+    out: Operand,
+    a: Operand,
+    b: Operand,
+    epilogue: Epilogue = NO_EPILOGUE,
+    arithmetic: str | None = None,
 ) -> Code:
     """``out[..., m, n] = epilogue(a[..., m, k] @ b[..., k, n])``.
 
-    ``a`` and ``b`` may have any strides; the rows of ``out`` are contiguous.
+    ``a`` and ``b`` may have any strides; the rows of ``out`` are contiguous. With an
+    ``arithmetic``, which is bfloat16, it rounds operands whose rows or columns are contiguous.
     """
     if out.strides[-1] != 1 and out.shape[-1] != 1:
         raise ValueError(f"matmul writes contiguous rows, not strides {out.strides}")
@@ -66,6 +74,12 @@ def matmul(
         "c": {"data": out_data, "row": out_row, "column": 1},
     }
 
+    if arithmetic and 1 in (a_row, a.strides[-1]) and 1 in (b_row, b_column):
+        batch = batch[-_BATCH_RANK:]
+        fields = {"product": arguments, "batch_rank": len(batch), "batch": batch}
+        narrow = Routine("gemm/narrow", (arithmetic,), (multiplier(arithmetic),))
+        rounding = call(narrow, "sot_gemm", fields)
+        return Code(loops + rounding.code, rounding.routines)
     by_dots = a.strides[-1] == 1 and b_row == 1 and _suits_dot_products(m, n, k, b_column)
     inner = typed("gemm/dot" if by_dots else "gemm/tile", dtype)
     is_small = _at_most(product(k, b_column if by_dots else b_row, ITEM_SIZES[dtype]), _SMALL_BYTES)

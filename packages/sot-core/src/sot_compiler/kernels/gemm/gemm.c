@@ -199,17 +199,9 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
     grid *tasks = context;
     const sot_gemm *g = tasks->gemm;
     for (int64_t task = begin; task < end; task++) {
-        sot_product p = g->product;
+        sot_product p = item_of(g, task / tasks->across / tasks->down);
         int64_t left = task % tasks->across * tasks->task_columns;
         int64_t top = task / tasks->across % tasks->down * tasks->task_rows;
-        int64_t item = task / tasks->across / tasks->down;
-        for (int axis = g->batch_rank - 1; axis >= 0; item /= g->batch[axis--].size) {
-            int64_t index = item % g->batch[axis].size;
-            p.a.data = (real *)p.a.data + index * g->batch[axis].a;
-            p.b.data = (real *)p.b.data + index * g->batch[axis].b;
-            p.c.data = (real *)p.c.data + index * g->batch[axis].c;
-            p.epilogue = epilogue_from(p.epilogue, 0, index * g->batch[axis].c);
-        }
         narrow(&p, top, min(tasks->task_rows, p.m - top), left,
                min(tasks->task_columns, p.n - left));
         if (multiply_blocks(g, &p)) set_failed(&tasks->failed);
@@ -269,8 +261,7 @@ static int multiply_in_slices(const sot_gemm *g, int64_t threads, int64_t cost) 
 
 SOT_EXPORT int sot_entry(const sot_gemm *g) {
     const sot_product *p = &g->product;
-    int64_t items = 1;
-    for (int axis = 0; axis < g->batch_rank; axis++) items *= g->batch[axis].size;
+    const int64_t items = items_in(g);
     if (!items || !p->m || !p->n) return 0;
     /* With few rows or columns, the time goes in fetching the other operand. */
     const int64_t cost = fma_cycles(items * max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));

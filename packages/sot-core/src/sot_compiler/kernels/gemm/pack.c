@@ -1,18 +1,5 @@
 /* Packs float32 matrices, and rounds their elements to the format. A lane is a column. */
 #include "gemm/packed.h"
-#include "vmath.h"
-
-#if defined(SOT_QUANTIZED) || defined(SOT_BFLOAT16)
-
-/* To the nearest, and to the even one of two. */
-SOT_INLINE vf to_bfloat16(vf x) {
-    const vi nearest = ((vi)x + 0x7fff + ((vi)x >> 16 & 1)) & ~0xffff;
-    return vf_select(x == x, (vf)nearest, splat(__builtin_nanf("")));
-}
-
-SOT_INLINE vi halves(vf low, vf high) { return (vi)((vu)low >> 16) | (vi)high; }
-
-#endif
 
 #ifdef SOT_QUANTIZED
 
@@ -78,10 +65,65 @@ static void pack_block(int32_t *out, const vf *x, int rows) {
         vi_store(out, halves(to_bfloat16(x[i]), i + 1 < rows ? to_bfloat16(x[i + 1]) : splat(0)));
 }
 
+#elif defined(SOT_BYTES)
+
+/* Its x have been scaled to the codes' range. */
+static void pack_block(int32_t *out, const vf *x, int rows) {
+    for (int i = 0; i < rows; i += 4, out += GROUP) {
+        vu word = {0};
+        for (int byte = 0; byte < 4; byte++)
+            word |= ((vu)(x[i + byte] + SOT_ROUNDER) & 0xff) << 8 * byte;
+        vi_store(out, (vi)word);
+    }
+}
+
 #else
 
 static void pack_block(int32_t *out, const vf *x, int rows) {
     for (int i = 0; i < rows; i++) store(out + i * GROUP, x[i]);
+}
+
+#endif
+
+/* A vector of columns from `left`, for the rows of the block at `top`. Zeros fill the rest. */
+static int read_block(vf x[BLOCK], const sot_packing *p, const float *in, int64_t top,
+                      int64_t left) {
+    const int64_t rows = min(p->k - top, BLOCK);
+    clear_run((float *)x, BLOCK * VF);
+    if (left < p->n && p->in.column == 1)
+        for (int64_t i = 0; i < rows; i++)
+            x[i] = load_upto(in + (top + i) * p->in.row + left, p->n - left);
+    else
+        for (int64_t j = 0; j < min(p->n - left, VF); j++)
+            for (int64_t i = 0; i < rows; i++)
+                x[i][j] = in[(top + i) * p->in.row + (left + j) * p->in.column];
+    return (int)rows;
+}
+
+#ifdef SOT_BYTES
+
+/* The scale of a column that holds NaN or infinity is NaN. */
+static void pack_columns(int32_t *out, const sot_packing *p, const float *in, int64_t left) {
+    vf x[BLOCK], sum = {0};
+    vi largest = (vi)splat(SMALLEST_RANGE);
+    for (int64_t top = 0; top < p->k; top += BLOCK)
+        for (int i = read_block(x, p, in, top, left); i--;)
+            largest = vi_max(largest, (vi)vf_abs(x[i]));
+    const vf inverse = INT8_MAX / (vf)largest;
+    for (int64_t top = 0; top < p->k; top += BLOCK) {
+        const int rows = read_block(x, p, in, top, left);
+        for (int i = 0; i < rows; i++) sum += x[i] = vf_rint(x[i] * inverse);
+        pack_block(out + words_in(top) * GROUP, x, rows);
+    }
+    store(out, (vf)largest / INT8_MAX + (vf)largest * 0), store(out + GROUP, sum);
+}
+
+#else
+
+static void pack_columns(int32_t *out, const sot_packing *p, const float *in, int64_t left) {
+    vf x[BLOCK];
+    for (int64_t top = 0; top < p->k; top += BLOCK, out += BLOCK_WORDS * GROUP)
+        pack_block(out, x, read_block(x, p, in, top, left));
 }
 
 #endif
@@ -92,19 +134,8 @@ static void pack_groups(void *context, int64_t begin, int64_t end) {
     for (int64_t group = begin; group < end; group++) {
         const float *in = (const float *)p->in.data + group / groups * p->item;
         int32_t *out = (int32_t *)p->out + group * words_in(p->k) * GROUP;
-        for (int64_t top = 0; top < p->k; top += BLOCK, out += BLOCK_WORDS * GROUP)
-            for (int lane = 0; lane < GROUP; lane += VF) {
-                const int64_t left = group % groups * GROUP + lane, rows = min(p->k - top, BLOCK);
-                vf x[BLOCK] = {0};
-                if (left < p->n && p->in.column == 1)
-                    for (int64_t i = 0; i < rows; i++)
-                        x[i] = load_upto(in + (top + i) * p->in.row + left, p->n - left);
-                else
-                    for (int64_t j = 0; j < min(p->n - left, VF); j++)
-                        for (int64_t i = 0; i < rows; i++)
-                            x[i][j] = in[(top + i) * p->in.row + (left + j) * p->in.column];
-                pack_block(out + lane, x, (int)rows);
-            }
+        for (int lane = 0; lane < GROUP; lane += VF)
+            pack_columns(out + lane, p, in, group % groups * GROUP + lane);
     }
 }
 

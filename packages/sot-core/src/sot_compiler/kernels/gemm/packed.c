@@ -1,14 +1,18 @@
-/* Products with weights that are packed as float32 or bfloat16. The rows of a are contiguous.
+/* Products with weights that are packed as float32, bfloat16 or bytes. Rows of a are contiguous.
  *
- * With tables of rows and columns for a, it is a convolution: a row is then made of runs.
+ * A step multiplies a word of a, which is one to four activations, by a vector of words of weights.
+ * With tables of rows and columns for a, it is a convolution: a row is then made of runs. The
+ * offsets and runs of a rounded a count words.
  */
+#include "gemm/rounding.h"
 #include "gemm/tasks.h"
 
 /* Some rows of a, and the part of their sums that is being added. */
 typedef struct {
     const sot_product *product;
-    const float *a[TILE_ROWS]; /* Rows that the tile has to spare repeat the last one. */
+    const int32_t *a[TILE_ROWS]; /* Rows that the tile has to spare repeat the last one. */
     int64_t c[TILE_ROWS];
+    sot_grid grids[TILE_ROWS];
     const int64_t *runs; /* Where each starts in a row. */
     int64_t run_count, run, group_words;
     const int32_t *b;
@@ -16,53 +20,69 @@ typedef struct {
     fetcher ahead;
 } strip;
 
-#define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
-#define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
+#if defined(SOT_BYTES)
+enum { EXTENSION = SOT_INTEGER_DOTS };
+typedef vi total;
+#else
+enum { EXTENSION = PER_WORD == 2 ? SOT_BFLOAT16_DOTS : 0 };
+typedef vf total;
+#endif
+
+/* Whether a word of weights serves two steps, since a is float32. */
+#define WIDENS(extended) (PER_WORD == 2 && !(extended))
 
 /* `step` counts from a word's first row. */
-SOT_INLINE vf weights_at(const int32_t *b, const int step) {
-#ifdef SOT_BFLOAT16
+SOT_INLINE vi weights_at(const int32_t *b, const int step, const int extended) {
+    if (!WIDENS(extended)) return vi_load(b + step * GROUP);
     const vi words = vi_load(b + step / 2 * GROUP);
-    return step % 2 ? high_bfloat16(words) : low_bfloat16(words);
+    return (vi)(step % 2 ? high_bfloat16(words) : low_bfloat16(words));
+}
+
+SOT_INLINE total add_products(total sum, vi a, vi b, const int extended) {
+#ifdef SOT_BYTES
+    return vi_dot_quads(sum, a, b, extended);
 #else
-    return load(b + step * GROUP);
+    return extended ? vf_dot_bfloat16(sum, a, b) : fmadd((vf)a, (vf)b, sum);
 #endif
 }
 
-/* Only a tile of one vector may be short of lanes. */
-SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t lanes,
-                              const int rows, const int vectors) {
-#define STEP(step)                                                                   \
-    do {                                                                             \
-        vf weights[WIDE];                                                            \
-        EACH_VECTOR weights[j] = weights_at(b + WORD_OFFSET(j, words), step);        \
-        EACH_ROW {                                                                   \
-            const vf element = splat(a[i][at + (step)]);                             \
-            EACH_VECTOR sums[i][j] = fmadd(element, weights[j], sums[i][j]);         \
-        }                                                                            \
+#define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
+#define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
+
+SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t left,
+                              const int rows, const int vectors, const int extended) {
+    /* A tile of one vector has too few sums to keep the multipliers busy, so it keeps two sets. */
+#define STEP(step)                                                                         \
+    do {                                                                                   \
+        vi weights[WIDE];                                                                  \
+        EACH_VECTOR weights[j] = weights_at(b + WORD_OFFSET(j, words), step, extended);    \
+        EACH_ROW {                                                                         \
+            const vi word = vi_splat(a[i][at + (step)]);                                   \
+            total *row = totals[i] + (vectors == 1 ? (step) % 2 : 0);                      \
+            EACH_VECTOR row[j] = add_products(row[j], word, weights[j], extended);         \
+        }                                                                                  \
     } while (0)
-    const int64_t words = s->group_words;
-    const int32_t *b = s->b + column_start(column, words);
-    const float *a[TILE_ROWS];
-    vf sums[TILE_ROWS][WIDE];
+    const int64_t words = s->group_words, two_steps = WIDENS(extended) ? 1 : 2;
+    const int32_t *b = s->b + column_start(column, words), *a[TILE_ROWS];
+    total totals[TILE_ROWS][WIDE];
     fetcher ahead = s->ahead;
-    EACH_ROW a[i] = s->a[i];
-    EACH_ROW EACH_VECTOR sums[i][j] = splat(0);
+    EACH_ROW a[i] = s->a[i], totals[i][1] = (total){0};
+    EACH_ROW EACH_VECTOR totals[i][j] = (total){0};
     for (int64_t run = 0; run < s->run_count; run++) {
         int64_t at = s->runs[run];
         const int64_t end = at + s->run;
-        for (; at < end - 3; at += 4, b += words_in(4) * GROUP) {
+        for (; at < end - 3; at += 4, b += 2 * two_steps * GROUP) {
             __asm__("" : "+r"(at)); /* Or the compiler steps a pointer for each row. */
-            if (rows > 2) EACH_VECTOR if (j * VF % GROUP == 0) fetch_next(&ahead);
+            if (rows > 2 && vectors > 1) fetch_next(&ahead);
             if (rows <= 2) EACH_VECTOR if (j * VF % GROUP == 0)
-                SOT_UNROLL for (int word = 0; word < words_in(4); word++)
+                SOT_UNROLL for (int word = 0; word < 2 * two_steps; word++)
                     fetch_ahead(b + WORD_OFFSET(j, words) + word * GROUP);
             STEP(0);
             STEP(1);
             STEP(2);
             STEP(3);
         }
-        for (; at < end; at += 2, b += words_in(2) * GROUP) {
+        for (; at < end; at += 2, b += two_steps * GROUP) {
             STEP(0);
             if (at + 1 == end) {
                 b += GROUP;
@@ -72,74 +92,153 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
         }
     }
     s->ahead.next = ahead.next;
-#define LOAD(from) (vectors == 1 ? load_upto(from, lanes) : load(from + OFFSET(j)))
+    if (vectors == 1) EACH_ROW totals[i][0] += totals[i][1];
+
+#define LOAD(from) load_upto(from + OFFSET(j), LANES_OF(j))
     const sot_product *p = s->product;
     float *c = (float *)p->c.data + column;
+    vf sums[TILE_ROWS][WIDE];
+#ifdef SOT_BYTES
+    const int32_t *header = (int32_t *)p->b.data + column_start(column, words);
+    EACH_VECTOR {
+        const vf scale = load(header + WORD_OFFSET(j, words));
+        const vf codes = s->is_last ? load(header + WORD_OFFSET(j, words) + GROUP) : splat(0);
+        EACH_ROW sums[i][j] =
+            (vf_from_vi(totals[i][j]) * s->grids[i].scale + codes * s->grids[i].offset) * scale;
+    }
+#else
+    EACH_ROW EACH_VECTOR sums[i][j] = totals[i][j];
+#endif
     if (s->accumulates) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(c + s->c[i]);
     if (s->is_last)
         FINISH_TILE(&p->epilogue, sums[i][j], LOAD(from + column), LOAD(from + column + s->c[i]));
     EACH_ROW {
         float *to = c + s->c[i];
-        EACH_VECTOR store_upto(to + OFFSET(j), sums[i][j], vectors == 1 ? lanes : VF);
+        EACH_VECTOR store_upto(to + OFFSET(j), sums[i][j], LANES_OF(j));
     }
 }
 
-#define DEFINE_TILES(name, rows, vectors)                                                 \
+typedef int64_t tiles(strip *s, int64_t column, int64_t end);
+
+#define DEFINE_TILES(name, rows, vectors, extended)                                       \
     NOINLINE int64_t name(strip *s, int64_t column, int64_t end) {                        \
         RUN_TILES(vectors, rows <= 2 && (vectors) > 1,                                    \
-                  multiply_tile(s, column, spread, end - column, rows, vectors));         \
+                  multiply_tile(s, column, spread, end - column, rows, vectors, extended)); \
     }
-DEFINE_TILES(six_rows, TILE_ROWS, TILE_VECTORS)
-DEFINE_TILES(six_rows_of_two_vectors, TILE_ROWS, 2)
-DEFINE_TILES(six_narrow_rows, TILE_ROWS, 1)
-DEFINE_TILES(four_rows, 4, TILE_VECTORS)
-DEFINE_TILES(two_rows, 2, SOT_REGISTERS / 4 < WIDE ? SOT_REGISTERS / 4 : WIDE)
-DEFINE_TILES(one_row, 1, WIDE)
-DEFINE_TILES(one_narrow_row, 1, 1)
+/* Calls of the extended ones are left out, and so is their code, where no processor has them. */
+#define DEFINE_BOTH(name, rows, vectors)          \
+    DEFINE_TILES(name##_plain, rows, vectors, 0)  \
+    DEFINE_TILES(name##_extended, rows, vectors, 1)
+#define RUN(name, end) \
+    column = (EXTENSION & SOT_POSSIBLE_EXTENSIONS && extended ? name##_extended : name##_plain)(s, column, end)
+DEFINE_BOTH(six_rows, TILE_ROWS, TILE_VECTORS)
+DEFINE_BOTH(six_rows_of_three, TILE_ROWS, 3)
+DEFINE_BOTH(six_rows_of_two, TILE_ROWS, 2)
+DEFINE_BOTH(six_narrow_rows, TILE_ROWS, 1)
+DEFINE_BOTH(four_rows, 4, TILE_VECTORS)
+DEFINE_BOTH(two_rows, 2, SOT_REGISTERS / 4 < WIDE ? SOT_REGISTERS / 4 : WIDE)
+DEFINE_BOTH(one_row, 1, WIDE)
+DEFINE_BOTH(one_narrow_row, 1, 1)
 
-static void multiply_strip(strip *s, int64_t rows, int64_t column, int64_t end) {
-    if (rows <= 2) column = (rows == 1 ? one_row : two_rows)(s, column, end);
-    if (column == end) return;
-    if (rows == 1) return (void)one_narrow_row(s, column, end);
-    column = (rows > 4 ? six_rows : four_rows)(s, column, end);
-    if (TILE_VECTORS > 2 && column < end) column = six_rows_of_two_vectors(s, column, end);
-    if (column < end) six_narrow_rows(s, column, end);
+static void multiply_strip(strip *s, int64_t rows, int64_t column, int64_t end, int extended) {
+    if (rows == 1) RUN(one_row, end);
+    if (rows == 2) RUN(two_rows, end);
+    if (rows == 1 && column < end) RUN(one_narrow_row, end);
+    const int64_t vectors = ceil_div(end - column, VF);
+    /* Five vectors go faster as three and two than as four and one. */
+    const int64_t whole = VF == GROUP && vectors % 4 == 1 ? end - 5 * VF + VF - 1 : end;
+    if (whole - column > PANEL - VF && rows > 4) RUN(six_rows, whole);
+    if (whole - column > PANEL - VF && rows <= 4) RUN(four_rows, whole);
+    if (VF == GROUP && end - column > 2 * VF) RUN(six_rows_of_three, end);
+    if (TILE_VECTORS > 2 && end - column > VF) RUN(six_rows_of_two, end);
+    if (column < end) RUN(six_narrow_rows, end);
 }
 
 static void multiply_strips(strip *s, region block, int64_t skipped) {
     const sot_product *p = s->product;
-    for (int64_t top = block.top, rows; top < block.bottom; top += rows) {
-        const int64_t left = block.bottom - top;
+    const int extended = PER_WORD == 4 ? has_extension(EXTENSION) : p->rounding == SOT_IS_ROUNDED;
+    for (int64_t top = 0, rows; top < block.rows; top += rows) {
+        const int64_t left = block.rows - top;
         /* Fewer than four rows cannot keep the multipliers busy, so 8 is cut as 4 + 4. */
         rows = left == 7 || left == 8 ? 4 : min(left, TILE_ROWS);
         SOT_UNROLL for (int i = 0; i < TILE_ROWS; i++) {
             const int64_t row = top + min(i, rows - 1);
-            s->a[i] = (float *)p->a.data + (p->a.rows ? p->a.rows[row] : row * p->a.row) + skipped;
+            s->a[i] = (int32_t *)p->a.data + (p->a.rows ? p->a.rows[row] : row * p->a.row) + skipped;
             s->c[i] = row * p->c.row;
+            if (PER_WORD == 4) s->grids[i] = p->grids[row];
         }
-        multiply_strip(s, rows, block.left, block.right);
+        multiply_strip(s, rows, block.left, block.right, extended);
     }
 }
 
+SOT_INLINE int64_t steps_in(const sot_product *p) {
+    return p->rounding == SOT_IS_ROUNDED ? ceil_div(p->k, PER_WORD) : p->k;
+}
+
+static int64_t fetches_in(const sot_product *p, region block) {
+    const int64_t tiles = ceil_div(block.rows, TILE_ROWS) * max((block.right - block.left) / PANEL, 1);
+    return tiles * (steps_in(p) / 4);
+}
+
 /* Sums that are too long for the cache are added in parts: some runs, or some of the only run. */
-static void multiply_block(const sot_product *p, region block) {
+static void multiply_block(const sot_product *p, region block, fetcher ahead) {
     static const int64_t only_run = 0;
-    const int64_t words = words_in(p->k) * GROUP, width = block.right - block.left;
-    const int64_t strips = ceil_div(block.bottom - block.top, TILE_ROWS);
-    strip s = {p, .runs = &only_run, .run_count = 1, .group_words = words};
-    s.ahead = next_block(p, block, strips * (width / (PANEL < GROUP ? PANEL : GROUP)) * (p->k / 4));
-    const int64_t most = strips > 1 ? sot_runtime->level2_bytes / 2 / (width * 4) : p->k;
-    const int64_t depth = even_piece(p->k, max(most, 512), p->a.columns ? p->run : BLOCK);
-    for (int64_t first = 0; first < max(p->k, 1); first += depth) {
-        s.b = (int32_t *)p->b.data + words_in(first) * GROUP, s.run = min(depth, p->k - first);
-        s.accumulates = first > 0, s.is_last = first + depth >= p->k;
+    const int64_t steps = steps_in(p), width = block.right - block.left;
+    const int widens = WIDENS(p->rounding == SOT_IS_ROUNDED);
+    strip s = {p, .runs = &only_run, .run_count = 1, .ahead = ahead};
+    s.group_words = p->b_panel ? p->b_panel : words_in(p->k) * GROUP;
+    const int64_t most = block.rows > TILE_ROWS ? sot_runtime->level2_bytes / 2 / (width * 4) : steps;
+    const int64_t depth = even_piece(steps, max(most, 512), p->a.columns ? p->run : BLOCK);
+    for (int64_t first = 0; first < max(steps, 1); first += depth) {
+        s.b = (int32_t *)p->b.data + (HEADER_WORDS + (first >> widens)) * GROUP;
+        s.run = min(depth, steps - first);
+        s.accumulates = p->accumulates || first > 0, s.is_last = first + depth >= steps;
         if (p->a.columns)
             s.runs = p->a.columns + first / p->run, s.run_count = s.run / p->run, s.run = p->run;
         multiply_strips(&s, block, p->a.columns ? 0 : first);
     }
 }
 
-SOT_EXPORT int sot_entry(const sot_product *p) {
-    multiply_in_tasks(p);
-    return 0;
+/* ---- Rounding a, whose rows each have a grid of their own ---- */
+
+/* Rows a multiple of 1024 bytes apart would all fall in the same few sets of the cache. */
+SOT_INLINE int64_t rounded_row(const sot_product *p) {
+    const int64_t words = ceil_div(p->k, PER_WORD);
+    return words % (16 * LINE) ? words : words + LINE;
 }
+
+static int64_t rounded_row_bytes(const sot_product *p) {
+    if (p->rounding == SOT_IS_ROUNDED || !multiplies_words(p->rounding)) return 0;
+    return (rounded_row(p) + 1) * 4 + sizeof(sot_grid);
+}
+
+static void round_rows(sot_product *p, void *memory) {
+#define ROW(i) ((const float *)a.data + (a.rows ? a.rows[i] : (i) * a.row))
+    const sot_matrix a = p->a;
+    const int64_t m = p->m, k = p->k, row = rounded_row(p);
+    int32_t *out = memory;
+#ifdef SOT_BYTES
+    const float *factors = p->factors;
+    sot_grid *found = (sot_grid *)(out + m * row + SPARE_WORDS);
+    for (int64_t top = 0; top < m; top += VF) {
+        const int64_t rows = min(m - top, VF);
+        vi above[VF], below[VF];
+        for (int64_t i = 0; i < VF; i++) {
+            const extent e = i < rows ? extent_of(ROW(top + i), factors, k) : (extent){0};
+            above[i] = e.above, below[i] = e.below;
+        }
+        const grids g = grids_spanning((extent){vi_maxima(above), vi_maxima(below)});
+        for (int64_t lane = 0; lane < rows; lane++) {
+            const float *x = ROW(top + lane);
+            round_to_bytes(out + (top + lane) * row, x, factors, k, g.inverse[lane], g.zero[lane]);
+            found[top + lane] = (sot_grid){g.scale[lane], g.offset[lane]};
+        }
+    }
+    p->grids = found, p->epilogue = showing_nan(p->epilogue);
+#else
+    for (int64_t i = 0; i < m; i++) round_to_bfloat16(out + i * row, ROW(i), k);
+#endif
+    p->a = (sot_matrix){out, row, 1}, p->rounding = SOT_IS_ROUNDED;
+}
+
+SOT_EXPORT int sot_entry(const sot_product *p) { return multiply_in_tasks(p); }

@@ -2,23 +2,62 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from sot_compiler.kernels.calls import NO_EPILOGUE, Code, Epilogue, Operand, Size, call
 from sot_compiler.kernels.routines import Routine
 
-GROUP, BLOCK = 16, 32
-BLOCK_WORDS = {"float32": 32, "bfloat16": 16, "int8": 9, "int4": 5}
-"""For each format, the words that ``BLOCK`` rows of a column take."""
-_QUANTIZED = ("int8", "int4")
+GROUP = 16
+
+
+class Format(NamedTuple):
+    """How a column of weights is stored, and what it is multiplied with."""
+
+    rows: int
+    """So many rows take so many ``words``."""
+    words: int
+    multiplier: str
+    activations: str | None = None
+    """The arithmetic to which its kernel can round the other operand."""
+    header: int = 0
+    """The words before its first row."""
+
+
+FORMATS = {
+    "float32": Format(1, 1, "gemm/packed"),
+    "bfloat16": Format(2, 1, "gemm/packed", "bfloat16"),
+    "bytes": Format(4, 1, "gemm/packed", "int8", header=2),
+    "int8": Format(32, 9, "gemm/quantized", "int8"),
+    "int4": Format(32, 5, "gemm/quantized", "int8"),
+}
+
+
+class Packed(NamedTuple):
+    """A packed matrix, as a kernel's operand."""
+
+    pointer: str
+    format: str = "float32"
+    rounds: bool = False
+    """Whether the other operand may be rounded to the format's ``activations``."""
+    factors: str | None = None
+    """Points to what each row was divided by. The kernel multiplies the other operand by them."""
+
+    @property
+    def multiplier(self) -> Routine:
+        return multiplier(self.format)
+
+    def fields(self) -> dict[str, object]:
+        return {"rounding": "SOT_MAY_ROUND" if self.rounds else None, "factors": self.factors}
 
 
 def packed_shape(weights: str, rows: int, columns: int) -> tuple[int, int, int]:
     """In 32-bit words."""
-    whole = BLOCK if weights in _QUANTIZED else BLOCK // BLOCK_WORDS[weights]
-    return -(-columns // GROUP), -(-rows // whole) * (whole * BLOCK_WORDS[weights] // BLOCK), GROUP
+    how = FORMATS[weights]
+    return -(-columns // GROUP), how.header + -(-rows // how.rows) * how.words, GROUP
 
 
 def multiplier(weights: str) -> Routine:
-    return Routine("gemm/quantized" if weights in _QUANTIZED else "gemm/packed", (weights,))
+    return Routine(FORMATS[weights].multiplier, (weights,))
 
 
 def pack(weights: str, out: str, x: Operand) -> Code:
@@ -35,17 +74,19 @@ def unpack(weights: str, out: str, packed: str, indices: str | None, count: Size
     return call(Routine("gemm/unpack", (weights,)), "sot_columns", fields)
 
 
-def packed_matmul(
-    weights: str, out: Operand, a: Operand, packed: str, epilogue: Epilogue = NO_EPILOGUE
-) -> Code:
-    """``out[m, n] = epilogue(a[m, k] @ packed)``. The rows of both are contiguous."""
-    fields = {
+def packed_matmul(out: Operand, a: Operand, b: Packed, epilogue: Epilogue = NO_EPILOGUE) -> Code:
+    """``out[m, n] = epilogue(a[m, k] @ b)``. The rows of both are contiguous."""
+    return call(b.multiplier, "sot_product", product_fields(out, a, b, epilogue))
+
+
+def product_fields(out: Operand, a: Operand, b: Packed, epilogue: Epilogue) -> dict[str, object]:
+    return {
         "m": out.shape[0],
         "n": out.shape[1],
         "k": a.shape[1],
         "a": {"data": a.data, "row": a.strides[0], "column": 1},
-        "b": {"data": f"(void *)({packed})"},
+        "b": {"data": f"(void *)({b.pointer})"},
         "c": {"data": out.data, "row": out.strides[0], "column": 1},
         "epilogue": epilogue.fields(),
+        **b.fields(),
     }
-    return call(multiplier(weights), "sot_product", fields)

@@ -11,7 +11,7 @@
 enum { UNIT = PANEL > GROUP ? PANEL : GROUP }; /* Blocks start at multiples of it. */
 
 typedef struct {
-    int64_t top, bottom, left, right;
+    int64_t rows, left, right;
 } region;
 
 /* One core reads memory fastest from several places at once. So a tile with a single row takes as
@@ -24,10 +24,17 @@ typedef struct {
 } fetcher;
 
 /* Of the block after this one, in so many calls of fetch_next. */
-SOT_INLINE fetcher next_block(const sot_product *p, region block, int64_t calls) {
+static fetcher next_block(const sot_product *p, region block, int64_t calls) {
     const int64_t group_bytes = words_in(p->k) * GROUP * 4;
     const int64_t part = ceil_div(block.right - block.left, GROUP) * group_bytes / STREAMS;
     return (fetcher){(const char *)p->b.data + ceil_div(block.right, GROUP) * group_bytes, part,
+                     min(ceil_div(part, max(calls, 1)), 64)};
+}
+
+/* The same for so many rows of a. */
+static fetcher next_rows(const sot_product *p, int64_t top, int64_t rows, int64_t calls) {
+    const int64_t part = rows * p->a.row * 4 / STREAMS;
+    return (fetcher){(const char *)p->a.data + top * p->a.row * 4, part,
                      min(ceil_div(part, max(calls, 1)), 64)};
 }
 
@@ -45,24 +52,49 @@ SOT_INLINE void fetch_ahead(const int32_t *words) { __builtin_prefetch(words + 1
 #define WORD_OFFSET(j, words) ((j) * VF / GROUP * (spread / GROUP * (words)) + (j) * VF % GROUP)
 
 /* Runs as many tiles as there is room for from `column` to `end`, and returns the next column.
+ * A tile's last vector may be short of lanes.
  * Tiles that stream take their groups from far apart, so that each stream is one long run. */
 #define RUN_TILES(vectors, streams, tile)                                                   \
     const int64_t width = (vectors) * VF;                                                   \
-    const int64_t count = (vectors) == 1 ? ceil_div(end - column, VF) : (end - column) / width; \
+    const int64_t count = ceil_div(end - column, VF) / (vectors);                           \
     const int64_t spread = (streams) ? count * GROUP : GROUP, next = column + count * width;  \
     for (int64_t left = count; left > 0; left--, column += (streams) ? GROUP : width) tile;   \
     return next
 
-/* Defined by the file that includes this one. */
-static void multiply_block(const sot_product *p, region block);
+/* Of a tile's vector j, given the columns that are `left` from its first. */
+#define LANES_OF(j) ((j) < vectors - 1 ? VF : left - OFFSET(j))
+
+/* These are defined by the file that includes this one. The first gives the bytes that it needs to
+ * round a row of a, which is 0 if it reads a as it is. The second rounds the rows of a product into
+ * that memory, which has VF rows to spare, and makes the product read them there. */
+static int64_t rounded_row_bytes(const sot_product *p);
+static void round_rows(sot_product *p, void *memory);
+static void multiply_block(const sot_product *p, region block, fetcher ahead);
+/* Roughly, how often multiply_block calls fetch_next. */
+static int64_t fetches_in(const sot_product *p, region block);
 
 typedef struct {
     const sot_product *product;
     int64_t rows, columns, across; /* Of a task, and the tasks in a row. */
+    int failed;
 } tasks;
 
+SOT_INLINE sot_product rows_from(const sot_product *whole, int64_t top, int64_t rows) {
+    sot_product p = *whole;
+    p.m = rows, p.c.data = (float *)p.c.data + top * p.c.row;
+    p.epilogue = epilogue_from(p.epilogue, 0, top * p.c.row);
+    if (p.grids) p.grids += top;
+    if (p.a.rows)
+        p.a.rows += top;
+    else
+        p.a.data = (float *)p.a.data + top * p.a.row;
+    return p;
+}
+
+enum { FEW_ROWS = 48 };
+
 static void run_tasks(void *context, int64_t begin, int64_t end) {
-    const tasks *t = context;
+    tasks *t = context;
     const sot_product *p = t->product;
     const int64_t column_bytes = max(words_in(p->k), 1) * 4, cache = sot_runtime->level2_bytes;
     /* With few strips, waiting for the first block is much of the time, so blocks are narrow. */
@@ -70,20 +102,35 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
     /* A single strip uses each weight once, and streams them all. */
     const int64_t width =
         t->rows <= 2 ? t->columns : even_piece(t->columns, block_bytes / column_bytes, UNIT);
-    /* The rows that are read again for each block should at least stay in the level 3 cache. */
-    const int64_t height = even_piece(t->rows, max(4 * cache / max(p->k * 4, 1), 192), 12);
+    /* Weights that make one block stay in the cache, and then it is a that is waited for. Otherwise
+     * the rows that are read again for each block should at least stay in the level 3 cache. */
+    const int waits_for_a = width >= t->columns && t->rows > 256 && !p->a.rows;
+    const int64_t row_bytes = rounded_row_bytes(p);
+    const int64_t most = waits_for_a ? max(8192 / max(p->k, 1), FEW_ROWS)
+                                     : max(4 * cache / max(p->k * 4, 1), 192);
+    const int64_t height = even_piece(t->rows, most, waits_for_a ? FEW_ROWS : 12);
+    void *memory = row_bytes ? sot_runtime->scratch(SOT_PACKED_A, (height + VF) * row_bytes) : NULL;
+    if (row_bytes && !memory) return set_failed(&t->failed);
     for (int64_t task = begin; task < end; task++) {
         const int64_t top = task / t->across * t->rows, bottom = min(top + t->rows, p->m);
         const int64_t left = task % t->across * t->columns, right = min(left + t->columns, p->n);
-        for (int64_t i = top; i < bottom; i += height)
-            for (int64_t j = left; j < right; j += width)
-                multiply_block(p, (region){i, min(i + height, bottom), j, min(j + width, right)});
+        for (int64_t i = top; i < bottom; i += height) {
+            sot_product part = rows_from(p, i, min(height, bottom - i));
+            if (memory) round_rows(&part, memory);
+            for (int64_t j = left; j < right; j += width) {
+                const region block = {part.m, j, min(j + width, right)};
+                const int64_t calls = fetches_in(&part, block);
+                multiply_block(&part, block,
+                               waits_for_a ? next_rows(p, i + height, height, calls)
+                                           : next_block(p, block, calls));
+            }
+        }
     }
 }
 
 /* Threads share the smaller operand, and divide the other. */
-static void multiply_in_tasks(const sot_product *p) {
-    if (!p->m || !p->n) return;
+static int multiply_in_tasks(const sot_product *p) {
+    if (!p->m || !p->n) return 0;
     const int64_t cost = fma_cycles(max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
     const int64_t threads =
         cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
@@ -95,6 +142,7 @@ static void multiply_in_tasks(const sot_product *p) {
         if (work < least) least = work, t = (tasks){p, rows, columns, ceil_div(p->n, columns)};
     }
     sot_parallel(ceil_div(p->m, t.rows) * t.across, cost, run_tasks, &t);
+    return t.failed;
 }
 
 #endif

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sot_compiler.kernels.calls import Code, call, typed
-from sot_compiler.kernels.conv import size_of, window_of
+from sot_compiler.kernels.conv import size_of, stepping_of
 from sot_compiler.kernels.pool.calls import pool, pool_grad
 from sot_compiler.kernels.record import Kernel, Site, channels_last, row_major
 from sot_compiler.views import CHANNELS_LAST
@@ -13,8 +13,13 @@ def _write(site: Site) -> Code:
     node, (first, *image) = site.node, site.inputs
     head = node.dtype, node.attrs["kind"], site.results[0], first
     if node.op == "pool":
-        return pool(*head, size_of(node), window_of(node))
-    return pool_grad(*head, image[0] if image else None, size_of(node), window_of(node))
+        return pool(*head, size_of(node.attrs["window"]), stepping_of(node.attrs["window"]))
+    return pool_grad(
+        *head,
+        image[0] if image else None,
+        size_of(node.attrs["window"]),
+        stepping_of(node.attrs["window"]),
+    )
 
 
 def _write_regions(site: Site) -> Code:

@@ -15,19 +15,17 @@ from sot_compiler.ir.symbols import estimate
 from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.comparison import as_array, error, size
 from sot_core.backends.native.partition import Run
+from sot_core.backends.rounding import FLOAT32, Rounding, is_float32
 from sot_core.backends.verification import Disagreement, Inconclusive, eager_side
 from sot_core.sir.graph import Graph, map_leaves
 
 # Gradients get more room: one rounding can flip a ReLU, or a maximum, upstream of many elements.
-RESULT_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
-NARROW_TOLERANCE = 0.1
-"""Beside narrow weights, the activations that they multiply may be rounded too."""
+GRADIENT_TOLERANCE = 5e-2
 _NOISE, _LEAST_GRADIENT = 1e-4, 1e-5
 """Below that share of the largest gradient, or that size, one that should be 0 is all rounding."""
 _LEAST_RESULT = 1e-3
 """Errors count as relative to at least this, since sums of ordinary numbers can cancel."""
 _FAR_WORSE = 8
-_NUDGE = 2.0**-22
 _LARGEST_SAMPLE = 1 << 17
 _WORTH_RELEASING = 1 << 19
 
@@ -45,7 +43,7 @@ class Trial:
     graph: Graph
     backward: bool = False
     """Only a program that has begun a backward pass may be made to run eager's kernels for one."""
-    tolerance: float = RESULT_TOLERANCE
+    rounding: Rounding = FLOAT32
 
     def __call__(
         self,
@@ -62,14 +60,17 @@ class Trial:
         self._release_heap()
         suspects = list(self._differences(native, eager))
         # A result can be all rounding, as a mean of centred values is. Eager's then moves as far.
-        with contextlib.suppress(Inconclusive), eager_side():
-            if suspects:
-                nudged = self._observe(self.graph.replay, _nudged(for_replay))
-                suspects = self._far_worse(suspects, native, nudged, eager)
+        for seed in range(2):
+            with contextlib.suppress(Inconclusive), eager_side():
+                if suspects:
+                    moved = self._observe(self.graph.replay, self.rounding.nudged(for_replay, seed))
+                    suspects = self._far_worse(suspects, native, moved, eager, self.rounding.room)
+        if suspects and self.rounding is not FLOAT32 and not all(map(_is_finite, arguments)):
+            raise Inconclusive  # Integer arithmetic spreads NaN further than eager does.
         with contextlib.suppress(Inconclusive), eager_side():
             if suspects:
                 exact = self._observe(_in_float64(self.graph).replay, _widened(for_replay))
-                suspects = self._far_worse(suspects, native, eager, exact)
+                suspects = self._far_worse(suspects, native, eager, exact, _FAR_WORSE)
         if suspects:
             raise Disagreement(f"{suspects[0]} differs from replay's")
         return native.outputs
@@ -108,22 +109,23 @@ class Trial:
         return _Observed(results, gradients, tuple(outputs.values()))
 
     def _far_worse(
-        self, names: list[str], found: _Observed, rival: _Observed, wanted: _Observed
+        self, names: list[str], found: _Observed, rival: _Observed, wanted: _Observed, room: float
     ) -> list[str]:
         ours, rivals = (
             self._differences(found, wanted),
-            self._differences(rival, wanted, _FAR_WORSE),
+            self._differences(rival, wanted, room),
         )
-        return [n for n in names if ours.get(n, 0) > _FAR_WORSE * min(rivals.get(n, 0), 1)]
+        return [n for n in names if ours.get(n, 0) > min(room * rivals.get(n, 0), _FAR_WORSE)]
 
     def _differences(
-        self, found: _Observed, wanted: _Observed, strictness: int = 1
+        self, found: _Observed, wanted: _Observed, strictness: float = 1
     ) -> dict[str, float]:
         """The relative error of all that is out of tolerance."""
 
         def errors() -> Iterator[tuple[str, float, float]]:
             for name, array in wanted.results.items():
-                yield name, error(found.results[name], array, _LEAST_RESULT, True), self.tolerance
+                gap = error(found.results[name], array, _LEAST_RESULT, True)
+                yield name, gap, self.rounding.tolerance_of(array)
             largest = max((size(each, True) for each in wanted.gradients.values()), default=0)
             floor = max(_LEAST_GRADIENT, _NOISE * largest)
             for name in {**wanted.gradients, **found.gradients}:
@@ -141,23 +143,12 @@ def _sample(tensor: Any) -> Any:
     return array.ravel()[:: 6 * (array.size // _LARGEST_SAMPLE) + 1].copy()
 
 
-def _nudged(arguments: Sequence[Any]) -> list[Any]:
-    """Each float32 tensor with its last bits changed."""
-    random = np.random.default_rng(0)
-
-    def nudge(tensor: Any) -> Any:
-        factors = random.uniform(1 - _NUDGE, 1 + _NUDGE, tensor.shape).astype("f")
-        return tensor.detach() * from_array(factors)
-
-    return [nudge(each) if _is_narrow(each) else each for each in arguments]
-
-
-def _is_narrow(leaf: Any) -> bool:
-    return isinstance(leaf, paddle.Tensor) and leaf.dtype == paddle.float32
+def _is_finite(leaf: Any) -> bool:
+    return not is_float32(leaf) or bool(leaf.isfinite().all())
 
 
 def _widened(structure: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.astype("float64") if _is_narrow(leaf) else leaf, structure)
+    return map_leaves(lambda leaf: leaf.astype("float64") if is_float32(leaf) else leaf, structure)
 
 
 def _in_float64(graph: Graph) -> Graph:

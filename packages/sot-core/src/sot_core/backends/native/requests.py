@@ -10,6 +10,7 @@ from sot_compiler import options as compiler
 from sot_compiler.compiler import Request
 from sot_compiler.ir.symbols import Expr, Symbol, symbols_in
 from sot_core.backends.native.partition import Run
+from sot_core.backends.rounding import narrowing
 from sot_core.ops import quirks
 from sot_core.options import Options
 from sot_core.sir.graph import Graph, Value, leaves
@@ -55,5 +56,5 @@ def request_for(
         symbols,
         [place for place, value in enumerate(run.outputs) if value in run.differentiable],
         [each for each in assumed if all(symbol.name in names for symbol in symbols_in(each))],
-        compiler.Options(quirks.conventions(), options.exact, options.weights, options.precision),
+        compiler.Options(quirks.conventions(), options.exact, **narrowing(options)),
     )

@@ -13,15 +13,16 @@ from paddle.base import core
 
 from sot_compiler.builds import Loaded
 from sot_compiler.compiler import Request
-from sot_compiler.passes import packing
+from sot_compiler.rounding import rounded
 from sot_core.backends.bridge import autograd
 from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.derivatives import Derivatives, InputTape, Runner, version_of
-from sot_core.backends.native.checking import NARROW_TOLERANCE, RESULT_TOLERANCE, Trial
+from sot_core.backends.native.checking import Trial
 from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.programs import CompiledGradient, program
+from sot_core.backends.rounding import FLOAT32, rounding_under
 from sot_core.backends.verification import Verification
 from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement
@@ -49,7 +50,7 @@ class CompiledRun:
         self.run, self.graph, self._loaded, self._on_verdict = run, graph, loaded, on_verdict
         executable = loaded.executable
         self.gradient, self._count = executable.gradient, len(run.inputs)
-        self.request = request
+        self.request, self._rounding = request, rounding_under(request.options)
         # Replaying `paddle.grad` inside the program's own would corrupt that one.
         self._checks_backward_early = any(each.name == GRAD for each in run.statements)
         self._names = [symbol.name for symbol in request.symbols]
@@ -121,20 +122,19 @@ class CompiledRun:
         if self.forward_check.passed is not None:
             return self.function(*arguments)
         # While another thread checks, results must not switch from one precision to another.
-        return (self.call if self._loaded.executable.rounding else self.graph.replay)(*arguments)
+        return (self.graph.replay if self._rounding is FLOAT32 else self.call)(*arguments)
 
     def _check_forward(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        rounded, rounding = list(arguments), self._loaded.executable.rounding
-        for place, how in rounding:
-            rounded[place] = from_array(packing.rounded(arguments[place].numpy(), how))
-        check = Trial(
-            self.run, self.graph, False, NARROW_TOLERANCE if rounding else RESULT_TOLERANCE
-        )
-        return check(functools.partial(self.call, weights=arguments), arguments, rounded)
+        as_stored = list(arguments)
+        for place, how in self._loaded.executable.rounding:
+            as_stored[place] = from_array(rounded(arguments[place].numpy(), *how))
+        check = Trial(self.run, self.graph, False, self._rounding)
+        return check(functools.partial(self.call, weights=arguments), arguments, as_stored)
 
     def check_backward(self, arguments: Sequence[Any]) -> None:
         trusting = functools.partial(self.call, is_trusted=True)
-        self.backward_check.attempt(Trial(self.run, self.graph, backward=True), trusting, arguments)
+        check = Trial(self.run, self.graph, True, self._rounding)
+        self.backward_check.attempt(check, trusting, arguments)
 
     def call(self, *arguments: Any, weights: Sequence[Any] = (), is_trusted: bool = False) -> Any:
         inputs, numbers = arguments[: self._count], arguments[self._count :]

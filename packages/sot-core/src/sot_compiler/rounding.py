@@ -13,6 +13,10 @@ from sot_compiler.kernels.gemm.packed import pack, packed_shape, unpack
 
 def rounded(matrix: np.ndarray, weights: str, axis: int) -> np.ndarray:
     """The blocks lie along ``axis``, over which a product sums. Raises ``BuildError``."""
+    if matrix.ndim == 4:  # Filters, which sum over their taps and channels.
+        taps_first = matrix.transpose(0, 2, 3, 1)
+        found = rounded(taps_first.reshape(len(matrix), -1), weights, 1)
+        return np.ascontiguousarray(found.reshape(taps_first.shape).transpose(0, 3, 1, 2))
     x = np.ascontiguousarray(matrix, "float32")
     x = x.T if axis else x
     packed = np.empty(packed_shape(weights, *x.shape), "int32")

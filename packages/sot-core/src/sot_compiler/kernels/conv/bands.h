@@ -1,0 +1,49 @@
+/* Cuts a convolution into bands: some rows of one image's result, or some whole images. */
+#ifndef SOT_BANDS_H
+#define SOT_BANDS_H
+
+#include "real.h"
+
+/* The convolution that gives those rows of those images. With several images, all their rows. */
+SOT_INLINE sot_conv band_of(const sot_conv *whole, int64_t image, int64_t images, int64_t top,
+                            int64_t rows) {
+    sot_conv c = *whole;
+    const int64_t first = top * c.h.stride - c.h.padding, skipped = min(max(first, 0), c.h.in);
+    const int64_t offset = (image * c.h.out + top) * c.w.out * c.out_channels;
+    c.x = (real *)c.x + image * c.x_stride.image + skipped * c.x_stride.row;
+    if (c.y) c.y = (real *)c.y + offset;
+    c.epilogue = epilogue_from(c.epilogue, 0, offset);
+    c.batch = images, c.h.out = rows, c.h.in -= skipped, c.h.padding = max(-first, 0);
+    return c;
+}
+
+typedef struct {
+    int64_t images, rows; /* Of a band. */
+    int64_t down, count;  /* The bands of one image, and of all. */
+} banding;
+
+/* Into bands of about so many pixels. How an image is cut does not depend on the batch. */
+SOT_INLINE banding cut_into_bands(const sot_conv *c, int64_t pixels, int64_t fewest_rows) {
+    const int64_t rows = even_piece(c->h.out, max(pixels / c->w.out, fewest_rows), 1);
+    const int64_t images = even_piece(c->batch, max(pixels / (c->h.out * c->w.out), 1), 1);
+    const int64_t down = ceil_div(c->h.out, rows);
+    return (banding){images, rows, down, ceil_div(c->batch, images) * down};
+}
+
+/* The pixels of the result that come before a band. */
+SOT_INLINE int64_t pixels_before(const sot_conv *c, const banding *b, int64_t index) {
+    return (index / b->down * b->images * c->h.out + index % b->down * b->rows) * c->w.out;
+}
+
+SOT_INLINE sot_conv band_number(const sot_conv *c, const banding *b, int64_t index) {
+    const int64_t image = index / b->down * b->images, top = index % b->down * b->rows;
+    return band_of(c, image, min(b->images, c->batch - image), top, min(b->rows, c->h.out - top));
+}
+
+/* Bands that are too few to share out run in turn, and the loops inside them are shared instead. */
+SOT_INLINE void run_bands(const banding *b, int64_t cost, sot_body *body, void *context) {
+    const int64_t threads = sot_threads();
+    sot_parallel(b->count, b->count % threads && b->count < 4 * threads ? 0 : cost, body, context);
+}
+
+#endif
