@@ -191,7 +191,7 @@ def _pool_regions(shape, x, spans, images, samples):
     return y
 
 
-def _rank(shape, x, method, descending):
+def _argsort(shape, x, method, descending):
     """No library of NumPy's orders equal elements as eager Paddle does."""
     rows = paddle.to_tensor(np.ascontiguousarray(x))
     if method.startswith("top"):
@@ -221,7 +221,7 @@ _OTHERS = {
         function.__name__[1:]: function
         for function in (
             _slice, _pad, _scatter, _conv, _conv_input_grad, _conv_weight_grad, _pool, _pool_grad,
-            _attention, _attention_grad, _pool_regions, _rank,
+            _attention, _attention_grad, _pool_regions, _argsort,
         )
     },
 }  # fmt: skip

@@ -80,4 +80,4 @@ def test_suppression_stays_in_the_graph(options):
         corners = paddle.rand([30, 2]) * 40
         arguments = paddle.concat([corners, corners + 10], 1), paddle.randn([30])
         np.testing.assert_array_equal(fast(*arguments), detect(*arguments))
-    assert (sot_core.stats().translations, sot_core.stats().native_ops) == (1, 3)
+    assert (sot_core.stats().translations, sot_core.stats().native_ops) == (1, 4)

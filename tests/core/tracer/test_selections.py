@@ -70,15 +70,15 @@ def test_a_count_that_python_needs_breaks_the_graph(function):
     assert isinstance(caught.value.reason.root, reasons.DataDependencyDynamicShapeBreak)
 
 
-def test_few_elements_are_left_to_python_and_then_to_a_break():
+def test_few_elements_with_a_gradient_are_left_to_python_and_then_to_a_break():
     calls = []
 
     def function(x):
         calls.append(0)
-        return x.detach()[x > 0] * 2
+        return x[x > 0] * 2
 
     assert not compare(function, [5, 0, 1, 6]).breaks and len(calls) == 8
-    assert compare(function, [0, 1, 1, 0, 5]).breaks
+    assert compare(function, [0, 0, 0, 0, 5]).breaks
 
 
 def test_a_mask_that_changes_has_another_count():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sot_compiler.codegen import render
-from sot_compiler.ir import Function, show
+from sot_compiler.ir import Function, rewrite, show, topological
 from sot_compiler.ir.symbols import Expr, Symbol, recording, symbols_in
 from sot_compiler.options import Options
 from sot_compiler.passes.freeze import freeze
@@ -47,7 +47,7 @@ def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
     """And what the program "forward" was written from."""
     with recording() as assumed:
         forward, backward, gradient, saved, rounding = optimize(
-            request.function, request.differentiable, request.options
+            _without_known_measures(request), request.differentiable, request.options
         )
         procedures: dict[str, Procedure] = {}
         constants = []
@@ -83,6 +83,13 @@ def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
     texts = [each.text for each in conditions if all(s.name in given for s in symbols_in(each))]
     parts = programs, [*steps.values()], parameters, texts, gradient, constants, rounding
     return Executable(*parts), procedures["forward"]
+
+
+def _without_known_measures(request: Request) -> Function:
+    """A mask's count may have been measured before the function, and then is a parameter."""
+    given, roots = {symbol.name for symbol in request.symbols}, request.function.roots
+    known = [n for n in topological(roots) if any(each.name in given for each in n.measures)]
+    return request.function.with_roots(rewrite(roots, {node: node.inputs[0] for node in known}))
 
 
 def own_digest() -> str:

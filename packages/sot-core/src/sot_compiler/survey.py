@@ -109,4 +109,4 @@ class _Samples:
             self._input(4, 4, dtype=self._dtype),
         )
         yield ir.pool_regions(image, spans, self._input(4, dtype="int64"), [7, 7], 2)
-        yield ir.rank(self._input(4, 256, dtype=self._dtype), 8, "top", descending=True)
+        yield ir.argsort(self._input(4, 256, dtype=self._dtype), 8, "top", descending=True)

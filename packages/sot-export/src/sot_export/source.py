@@ -106,7 +106,7 @@ class _ModuleWriter:
         graph = self._graph
         taken = {*_RESERVED, *(value.name for each in graph.statements for value in each.outputs)}
         taken |= {*graph.size_symbols(), *(s.name for s in graph.inputs if isinstance(s, Symbol))}
-        taken |= {str(each.measures) for each in graph.statements}
+        taken |= {symbol.name for each in graph.statements for symbol in each.measures}
         for value in graph.inputs:
             if isinstance(value, Value):
                 stem = identifier(_shortened(value.origin), "x")
@@ -157,8 +157,9 @@ class _ModuleWriter:
                 if place != (place := (statement.filename, statement.lineno)):
                     lines += ["", _comment(*place)]
                 lines += self._writer.lines(statement)
-                if (count := statement.measures) is not None:
-                    lines.append(f"{count} = {source(statement.outputs[0])}.shape[0]")
+                for count in statement.measures:
+                    holder, axis = statement.holder_of(count)
+                    lines.append(f"{count} = {source(holder)}.shape[{axis}]")
             if not (grad_enabled and graph.grad_enabled):
                 mode = "enable_grad" if grad_enabled else "no_grad"
                 lines = [f"with paddle.{mode}():", *_indented(lines[not lines[0] :])]

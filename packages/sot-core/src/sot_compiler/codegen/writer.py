@@ -11,7 +11,7 @@ from sot_compiler.codegen.calls import Call
 from sot_compiler.ir import FLOATS, PRIMITIVES
 from sot_compiler.ir.dtypes import item_bytes
 from sot_compiler.ir.symbols import Expr, Size, divides, hint, product, same, surely
-from sot_compiler.schedule.loops import REDUCERS, SCANS, STORES, Instruction, Loop, cost
+from sot_compiler.schedule.loops import CUMULATIVE, REDUCERS, STORES, Instruction, Loop, cost
 from sot_compiler.views import Home, Index
 
 _WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
@@ -70,7 +70,7 @@ class _Writer:
             return False
         varying = [e for e, bits in zip(self.code, self.dependence) if bits >> self.last]
         for each in varying:
-            if each.op in SCANS and loop.reduced[-1]:
+            if each.op in CUMULATIVE and loop.reduced[-1]:
                 return False
             if each.op in STORES and each.args[1:] and self._may_collide(each):
                 return False
@@ -233,7 +233,7 @@ class _Writer:
                 dtypes = [each.dtype] * 2
                 combined = _apply(_COMBINE[each.op], dtypes, each.dtype, [total, term], is_vector)
                 self._line(f"{total} = {combined};")
-                if each.op in SCANS:
+                if each.op in CUMULATIVE:
                     scope.names[number] = total
             for number in effects:
                 self._effect(number)

@@ -32,7 +32,7 @@ from sot_compiler.ir.primitives.elementwise import (
 )
 from sot_compiler.ir.primitives.marks import detach, gradient_sources, same_elements, with_gradient
 from sot_compiler.ir.primitives.moves import concat, gather, pad, scatter
-from sot_compiler.ir.primitives.orders import rank
+from sot_compiler.ir.primitives.orders import argsort
 from sot_compiler.ir.primitives.products import (
     attention,
     attention_grad,
@@ -43,6 +43,7 @@ from sot_compiler.ir.primitives.products import (
 )
 from sot_compiler.ir.primitives.reductions import cumsum, reduce
 from sot_compiler.ir.primitives.scans import results_of, scan
+from sot_compiler.ir.primitives.selections import Detection, detect, suppress, true_places
 from sot_compiler.ir.primitives.sources import (
     constant,
     drawn,
@@ -85,6 +86,7 @@ __all__ = [
     "FLOAT_FUNCTIONS",
     "INTEGERS",
     "PRIMITIVES",
+    "Detection",
     "Function",
     "InvalidIR",
     "Kind",
@@ -97,6 +99,7 @@ __all__ = [
     "Window",
     "after",
     "aligned",
+    "argsort",
     "attention",
     "attention_grad",
     "attributed_to",
@@ -114,6 +117,7 @@ __all__ = [
     "copy",
     "cumsum",
     "detach",
+    "detect",
     "drawn",
     "elementwise",
     "flip",
@@ -136,7 +140,6 @@ __all__ = [
     "pool_grad",
     "pool_regions",
     "power_slopes",
-    "rank",
     "reduce",
     "require",
     "reshape",
@@ -153,9 +156,11 @@ __all__ = [
     "strided_slice",
     "substitute",
     "sum_to",
+    "suppress",
     "swap_last",
     "symbols_of",
     "topological",
+    "true_places",
     "typed",
     "unpack",
     "verify",

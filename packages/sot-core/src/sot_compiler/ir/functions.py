@@ -21,7 +21,7 @@ class Function:
     checks: tuple[Node, ...] = ()
     """Work that may fail, and so is done even if nothing uses it."""
     assumptions: tuple[Expr, ...] = ()
-    """For a branch or a loop's body, the conditions on sizes that must hold whenever it runs."""
+    """Conditions on sizes, each checked where the function has come to know its symbols."""
 
     @property
     def roots(self) -> list[Node]:

@@ -28,7 +28,7 @@ class Kind(enum.Enum):
     MOVE = "each element is one of its inputs', or a constant"
     SCATTER = "a copy with some elements changed, in order"
     REDUCTION = "it combines the elements along some axes"
-    SCAN = "it gives each partial result of a reduction"
+    CUMULATIVE = "it gives each partial result of a reduction"
     KERNEL = "it is a step of its own, on operands in memory"
     RESULT = "one of a kernel's several outputs"
     MARK = "it is its first input, with another gradient"
@@ -48,7 +48,7 @@ class Primitive:
     cost: int = 0
     """Roughly, the cycles that one vector takes in a loop."""
     combines: str = ""
-    """For a reduction or a scan, the elementwise primitive that joins two terms."""
+    """For a reduction or a running one, the elementwise primitive that joins two terms."""
     expand: Callable[..., Sequence[Node]] | None = None
     """``expand(node, *node.inputs)`` gives the node's results in simpler primitives."""
     has_effect: bool = False

@@ -7,7 +7,7 @@ from sot_compiler.ir.functions import Function
 from sot_compiler.ir.nodes import Kind, Node, sizes_of, topological
 from sot_compiler.ir.primitives.elementwise import COMPARISONS
 
-_KEEP_THE_DTYPE = (Kind.VIEW, Kind.MOVE, Kind.SCATTER, Kind.SCAN, Kind.MARK)
+_KEEP_THE_DTYPE = (Kind.VIEW, Kind.MOVE, Kind.SCATTER, Kind.CUMULATIVE, Kind.MARK)
 
 
 class InvalidIR(Exception):

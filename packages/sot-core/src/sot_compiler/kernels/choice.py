@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from sot_compiler.ir import Node
-from sot_compiler.kernels import attention, conv, gemm, pool, sort
+from sot_compiler.kernels import attention, conv, gemm, pool, selection, sort
 from sot_compiler.kernels.record import Kernel, channels_last, picture
 from sot_compiler.views import CHANNELS_LAST
 
 KERNELS = {
     kernel.name: kernel
-    for family in (gemm, conv, pool, attention, sort)
+    for family in (gemm, conv, pool, attention, sort, selection)
     for kernel in family.KERNELS
 }
 """Of those that apply to a node, the first is taken."""

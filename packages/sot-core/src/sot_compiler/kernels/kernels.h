@@ -8,6 +8,7 @@
 #ifndef SOT_KERNELS_H
 #define SOT_KERNELS_H
 
+#include "selection/selection.h"
 #include "vector.h"
 
 #define SOT_IMPORT(name) SOT_EXPORT int (*name)(const void *arguments)

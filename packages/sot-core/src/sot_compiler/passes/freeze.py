@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from sot_compiler.ir import (
     Function,
     Kind,
@@ -34,4 +36,4 @@ def freeze(function: Function) -> tuple[Function, list[tuple[Function, list[int]
         constants.append((Function(sources, (node,), checks=checks), [*map(places.get, sources)]))
     rest = function.with_roots(substitute(function.roots, hoisted))
     inputs = *function.inputs, *hoisted.values()
-    return Function(inputs, rest.outputs, rest.updates, rest.checks), constants  # type: ignore[return-value]
+    return dataclasses.replace(rest, inputs=inputs), constants  # type: ignore[return-value]

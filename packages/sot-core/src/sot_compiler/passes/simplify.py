@@ -73,7 +73,9 @@ def _rewrites(*keys: str | Kind) -> Callable[[Rule], Rule]:
     return register
 
 
-@_rewrites(Kind.ELEMENTWISE, Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, "constant", "pad", "matmul")
+@_rewrites(
+    Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CUMULATIVE, Kind.SCATTER, "constant", "pad", "matmul"
+)
 def _in_arithmetic_dtype(node: Node) -> Node | None:
     """A dtype that is only for storage is widened before each operation, and rounded after it."""
     dtypes = {each.dtype for each in (node, *node.inputs)}
@@ -179,6 +181,6 @@ def _short_reduction(node: Node) -> Node | None:
     return functools.reduce(lambda left, right: ir.elementwise(op, left, right), parts)
 
 
-@_rewrites(Kind.SCAN)
+@_rewrites(Kind.CUMULATIVE)
 def _single_term(node: Node) -> Node | None:
     return node.inputs[0] if same(node.shape[node.attrs["axis"]], 1) else None

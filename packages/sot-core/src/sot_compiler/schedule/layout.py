@@ -17,7 +17,7 @@ from sot_compiler.ir import (
     symbols_of,
     topological,
 )
-from sot_compiler.ir.symbols import Symbol, estimate, hint, product, same, symbols_in
+from sot_compiler.ir.symbols import Symbol, estimate, hint, product, same
 from sot_compiler.kernels.choice import choose, has_kernel, images
 from sot_compiler.schedule.control import SCHEDULERS
 from sot_compiler.schedule.fuse import fuse
@@ -25,7 +25,7 @@ from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
 from sot_compiler.schedule.kernel_calls import call_of, transposition
 from sot_compiler.schedule.loops import Instruction, Loop, copying
 from sot_compiler.schedule.materialize import materialized, merges_axes
-from sot_compiler.schedule.tree import Command, Copy, Require, SetSize, symbols_set_by
+from sot_compiler.schedule.tree import Command, Copy, SetSize, with_requirements
 from sot_compiler.views import CHANNELS_LAST, Buffer, Home, Index, View, dense_strides
 
 _FEWEST_CHANNELS = 8
@@ -120,7 +120,7 @@ class Schedule:
             self._results[node], view = call.results, call.results[0]
         elif node.op == "result":
             view = self._results[node.inputs[0]][node.attrs["index"]]
-        elif node.kind in (Kind.REDUCTION, Kind.SCAN):
+        elif node.kind in (Kind.REDUCTION, Kind.CUMULATIVE):
             view = self._reduce(node)
         else:
             special = {"concat": self._concat, "pad": self._pad, "scatter": self._scatter}
@@ -134,12 +134,7 @@ class Schedule:
         """The fused commands of a branch, or of a loop's round."""
         views, wanted = dict(zip(function.inputs, given)), [*zip(function.outputs, outputs)]
         self._inner.append(Schedule(views, wanted, function.checks, outer=self))
-        commands = self._inner[-1].commands
-        for condition in function.assumptions:
-            names = {symbol.name for symbol in symbols_in(condition)}
-            setters = (n for n, each in enumerate(commands, 1) if names & symbols_set_by([each]))
-            commands.insert(max(setters, default=0), Require(condition))
-        return fuse(commands)
+        return fuse(with_requirements(self._inner[-1].commands, function.assumptions))
 
     def new_symbol(self, role: str) -> Symbol:
         return Symbol(f"{role}{next(self._serials)}", 0, minimum=0)
@@ -268,8 +263,8 @@ class Schedule:
         return view
 
     def _reduce(self, node: Node) -> View:
-        is_scan = node.kind is Kind.SCAN
-        axes = [node.attrs["axis"]] if is_scan else node.attrs["axes"]
+        is_running = node.kind is Kind.CUMULATIVE
+        axes = [node.attrs["axis"]] if is_running else node.attrs["axes"]
         drafts = draft(self, node.inputs, axes, self._preferred.get(node.inputs[0]))
         view = self._allocate(node, drafts)
         strides = [0 if same(size, 1) else step for size, step in zip(view.shape, view.strides)]
@@ -277,9 +272,9 @@ class Schedule:
             result = each.loop.add(Instruction(node.op, node.dtype, (each.values[0],)))
             position = each.position(view._replace(strides=tuple(strides)))
             each.loop.add(Instruction("store", node.dtype, (result,), view.buffer, position))
-            each.loop.is_ordered = is_scan
-            # Reduced variables keep their order: it is a scan's meaning.
-            self._append(each.loop.reordered(sorted(each.order) if is_scan else each.order))
+            each.loop.is_ordered = is_running
+            # Reduced variables keep their order: it is a running sum's meaning.
+            self._append(each.loop.reordered(sorted(each.order) if is_running else each.order))
         return view
 
     def _allocate(self, node: Node, drafts: Sequence[Draft]) -> View:

@@ -14,7 +14,7 @@ from sot_compiler.ir.symbols import Number, Size, estimate, hint, product, same
 from sot_compiler.views import Buffer, Index
 
 REDUCERS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.REDUCTION)
-SCANS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.SCAN)
+CUMULATIVE = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.CUMULATIVE)
 STORES = frozenset({"store", "accumulate"})
 SMALL_LOOP = 4096
 """So many elements stay in the first-level cache."""
@@ -24,7 +24,7 @@ Basis = Sequence[Optional[tuple[int, Size]]]
 
 
 class Instruction(NamedTuple):
-    """An elementwise primitive, a reducer, a scan, "constant", "index", "load" or a store.
+    """An elementwise primitive, a reducer, a running sum, "constant", "index", "load" or a store.
 
     ``args`` are earlier instructions. A load or store may have one more, which adds to ``index``.
     """
@@ -134,7 +134,7 @@ class Loop:
             bits = sum(1 << v for v, stride in enumerate(strides) if not same(stride, 0))
             for arg in each.args:
                 bits |= result[arg]
-            if each.op in SCANS or each.op == "accumulate":
+            if each.op in CUMULATIVE or each.op == "accumulate":
                 bits = (1 << len(self.sizes)) - 1
             result.append(kept if each.op in REDUCERS else bits)
         return result

@@ -12,7 +12,7 @@ from sot_compiler.schedule.fuse import fuse
 from sot_compiler.schedule.layout import Schedule
 from sot_compiler.schedule.memory import with_allocations
 from sot_compiler.schedule.reuse import without_copies
-from sot_compiler.schedule.tree import Command, Step, roots_of, steps_in
+from sot_compiler.schedule.tree import Command, Step, roots_of, steps_in, with_requirements
 from sot_compiler.schedule.updates import in_place
 from sot_compiler.views import Buffer, Home, View
 
@@ -54,7 +54,8 @@ def schedule(function: Function, saved: int = 0) -> tuple[Procedure, list[View]]
     for view in views:
         view.buffer.home = Home.SAVED
     targets = {view.buffer: given[target].buffer for target, view in pending.items()}
-    commands = _with_memory(in_place(borrow_cleared(fuse(scheduled.commands), targets), targets))
+    fused = fuse(with_requirements(scheduled.commands, function.assumptions))
+    commands = _with_memory(in_place(borrow_cleared(fused, targets), targets))
     contents = scheduled.contents | {new: given[target] for target, new in function.updates}
     results_at = [view for _, view in outputs]
     return Procedure([*given.values()], results_at, commands, contents=contents), views

@@ -6,12 +6,12 @@ and on memory.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Union
 
 from sot_compiler.ir import Node
-from sot_compiler.ir.symbols import Expr, Size, Symbol
+from sot_compiler.ir.symbols import Expr, Size, Symbol, symbols_in
 from sot_compiler.kernels.record import Kernel
 from sot_compiler.schedule.loops import Loop
 from sot_compiler.views import Buffer, View
@@ -178,6 +178,16 @@ def steps_in(commands: Sequence[Command]) -> list[Step]:
 
 def symbols_set_by(commands: Sequence[Command]) -> set[str]:
     return {s.name for each in walk(commands) if isinstance(each, SetSize) for s in each.symbols}
+
+
+def with_requirements(commands: Sequence[Command], conditions: Iterable[Expr]) -> list[Command]:
+    """With each condition checked as soon as the commands have given its symbols their values."""
+    result = list(commands)
+    for condition in conditions:
+        names = {symbol.name for symbol in symbols_in(condition)}
+        setters = (n for n, each in enumerate(result, 1) if names & symbols_set_by([each]))
+        result.insert(max(setters, default=0), Require(condition))
+    return result
 
 
 def roots_of(command: Command) -> list[Buffer]:

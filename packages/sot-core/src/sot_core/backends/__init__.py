@@ -13,7 +13,7 @@ from sot_core.backends.native import Keeper, NativeGraph
 from sot_core.backends.native.frozen import thaw
 from sot_core.options import Options
 from sot_core.plugins import entry_point, entry_points
-from sot_core.sir.branches import COND
+from sot_core.sir.control import inner_statements
 from sot_core.sir.graph import Graph, Value
 
 __all__ = ["Choice", "compile_graph", "get_backend", "register_backend", "resolve", "thaw"]
@@ -78,9 +78,8 @@ def compile_graph(
     backend = options.backend
     if callable(backend):
         return CustomGraph(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))
-    for way in (way for each in graph.statements if each.name == COND for way in each.args[1]):
-        events.count(ops=len(way.graph.statements))
-        way.compiled = compile_graph(way.graph, (), options) if way.graph.statements else None
+    if inner := [each for outer in graph.statements for each in inner_statements(outer)]:
+        events.count(ops=len(inner))
     if why := why_replayed(graph, backend):
         events.emit(events.Compiled(graph, "replay", replayed=dict.fromkeys(graph.statements, why)))
         return types.SimpleNamespace(run=graph.replay)

@@ -202,7 +202,7 @@ def _pool_regions(x: Any, spans: Any, images: Any, *, shape: Any, samples: int, 
     return paddle.vision.ops.roi_align(x, boxes, counts, tuple(shape[2:]), sampling_ratio=samples)
 
 
-def _rank(x: Any, *, shape: Any, method: str, descending: bool, **_: Any) -> Any:
+def _argsort(x: Any, *, shape: Any, method: str, descending: bool, **_: Any) -> Any:
     if method.startswith("top"):
         return paddle.topk(x, shape[-1], largest=descending, sorted=method == "top")[1]
     return paddle.argsort(x, descending=descending, stable=method == "stable")
@@ -230,5 +230,5 @@ _RULES: dict[str, Callable[..., Any]] = {
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,
     "pool_regions": _pool_regions,
-    "rank": _rank,
+    "argsort": _argsort,
 }

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler import ir
-from sot_compiler.ir import DTYPES, FLOATS, Node, require
-from sot_compiler.ir.symbols import evaluate
+from sot_compiler.ir import DTYPES, FLOATS, Kind, Node, require
+from sot_compiler.ir.symbols import Size, assume, evaluate, hint
 from sot_core.ops import quirks
 from sot_core.ops.binding import call_rule
+from sot_core.ops.bodies import lower_control
 from sot_core.ops.rules import Written
-from sot_core.sir.branches import COND
+from sot_core.ops.rules.arguments import measuring
+from sot_core.sir.control import bodies_of
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
+from sot_core.sir.selections import SIZED
 
 
 class Draw(NamedTuple):
@@ -62,7 +65,11 @@ class Applied(NamedTuple):
 
 def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     """The statement in terms of its inputs' nodes. Call it inside ``symbols.recording()``."""
-    require(statement.name != COND, "it chooses between two graphs, which are compiled apart")
+    if bodies_of(statement):
+        return Lowered(lower_control(statement, nodes, lower), {}, ())
+    if statement.name == SIZED:
+        count, empty = ir.measure(nodes[statement.args[0]], *statement.measures), statement.result
+        return Lowered({empty: ir.after(ir.constant(0, "bool", empty.meta.shape), count)}, {}, ())
     require(not statement.is_opaque, f"{statement.name} has effects beyond its tensors")
     for value in (*statement.inputs, *statement.outputs):
         is_here = value.meta.place in ("cpu", "unset")
@@ -131,11 +138,37 @@ def pair_up(result: Any, nodes: Any) -> list[tuple[Any, Any]]:
 
 
 def apply_rule(call: Statement, nodes: Mapping[Value, Node]) -> Applied:
-    result = call_rule(call, nodes)
+    with measuring(call.measures):
+        result = call_rule(call, nodes)
     result, writes = result if isinstance(result, Written) else (result, {})
     roots = [leaf for leaf in leaves((result, writes)) if isinstance(leaf, Node)]
     given = {nodes[value] for value in call.inputs}
-    return Applied(result, writes, ir.topological(roots, given))
+    made = ir.topological(roots, given)
+    for size in _sizes_that_must_not_be_zero(call, made, is_write=bool(writes)):
+        if hint(size):
+            assume(size > 0)
+    return Applied(result, writes, made)
+
+
+def _sizes_that_must_not_be_zero(
+    call: Statement, made: Sequence[Node], *, is_write: bool
+) -> Iterator[Size]:
+    """A symbol may become 0, but only where Paddle is known to follow the rule then."""
+    has_gradient = call.grad_enabled and not all(value.meta.stop_gradient for value in call.inputs)
+    is_known = not any(node.op == "opaque" or "recipe" in node.attrs for node in made)
+    is_known &= quirks.takes_empty_tensors() or all(map(_is_basic, made))
+    if has_gradient or is_write or call.facts.rejects_empty or not is_known:
+        yield from (size for value in call.inputs for size in value.meta.shape)
+        if not call.measures or has_gradient:
+            yield from (size for node in made[-1:] for size in node.shape)
+    for node in made:
+        if node.kind is Kind.REDUCTION and node.op != "sum":
+            yield from (node.inputs[0].shape[axis] for axis in node.attrs["axes"])
+
+
+def _is_basic(node: Node) -> bool:
+    is_simple = node.kind in (Kind.SOURCE, Kind.ELEMENTWISE, Kind.MARK)
+    return is_simple or node.op in ("concat", "broadcast", "reshape")
 
 
 def _may_fail(node: Node) -> bool:
@@ -146,4 +179,4 @@ def _may_fail(node: Node) -> bool:
         return divisor.op != "constant" or not divisor.attrs["value"]
     if node.op in ("gather", "scatter"):
         return not node.attrs.get("in_range")
-    return node.op == "checked"
+    return node.primitive.has_effect

@@ -134,3 +134,8 @@ def sorts_as_gnu_does() -> bool:
 
 def conventions() -> Conventions:
     return Conventions(maximum_splits_ties(), pow_has_slope_at_zero())
+
+
+def takes_empty_tensors() -> bool:
+    """Earlier releases raise, or end the process, in many kernels. So it cannot be tried."""
+    return (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)

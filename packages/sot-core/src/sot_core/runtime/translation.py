@@ -189,6 +189,7 @@ def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None =
         with symbols.recording() as assumed:
             t.assumed, t.context = assumed, continuation.context
             outcome = _attempt(t, continuation, state, stop)
+        t.recorder.selections.defer_assumptions()
         if (born := t.recorder.selections.birth_in(assumed.values())) is not None:
             stop = stops.at_birth(t, born, None)
             t.release()

@@ -252,7 +252,7 @@ class Translator:
         )
         known = {
             *graph.size_symbols(),
-            *(each.measures.name for each in statements if each.measures is not None),
+            *(symbol.name for each in statements for symbol in each.measures),
         }
         mentioned = leaves([(each.args, each.shapes) for each in statements])
         more = {s.name: s for leaf in mentioned for s in symbols_in(leaf) if s.name not in known}

@@ -43,10 +43,12 @@ class Facts(NamedTuple):
     rejects_floats: bool = False
     """It can fail on the contents of floats. Any operator may on those of integers."""
     is_shaped_by_contents: bool = False
-    selects_nonzeros: bool = False
+    is_measured: bool = False
+    """Its results have one size that depends on data, for which a symbol can stand."""
     selects_by_mask: bool = False
-    selects_distinct: bool = False
-    selects_boxes: bool = False
+    """That size is how many elements of its last tensor are not zero."""
+    rejects_empty: bool = False
+    """It may raise for an empty tensor, or depart from its rule."""
     integers_are_data: bool = False
     """No tensor of integers, however small, is one of its sizes or axes."""
     takes_arrays: bool = False
@@ -81,7 +83,7 @@ TABLE = {
         split_with_num split_with_sizes""",
     "takes_arrays": "to_tensor assign",
     "divides": _DIVISIONS,
-    "ranks": "argsort topk",
+    "ranks": "argsort topk nms matrix_nms multiclass_nms3",
     "ignores_a_label": "nll_loss",
     "needs_valid_integers": """ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack roi_align
         roi_pool psroi_pool""",
@@ -98,10 +100,11 @@ TABLE = {
         reindex_heter_graph graph_reindex sample_neighbors weighted_sample_neighbors
         graph_sample_neighbors graph_khop_sampler tdm_sampler decode_jpeg sequence_expand
         repeat_interleave_with_tensor_index index_elementwise_get sequence_mask""",
-    "selects_nonzeros": "nonzero argwhere",
-    "selects_by_mask": "masked_select",
-    "selects_distinct": "unique",
-    "selects_boxes": "nms",
+    "is_measured": """nonzero argwhere masked_select __getitem__ unique nms matrix_nms
+        multiclass_nms3 repeat_interleave repeat_interleave_with_tensor_index segment_sum
+        segment_mean segment_min segment_max segment_pool""",
+    "selects_by_mask": "nonzero argwhere masked_select __getitem__",
+    "rejects_empty": "nll_loss scatter_nd scatter_nd_add",
     "integers_are_data": f"""{_ARITHMETIC} ctc_loss rnnt_loss warpctc warprnnt lu_solve lu_unpack
         roi_align roi_pool psroi_pool yolo_box yolo_loss accuracy gather index_select index_fill
         take isin kron inner multiplex bucketize bitwise_left_shift bitwise_right_shift ldexp

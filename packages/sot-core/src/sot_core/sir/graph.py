@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -79,10 +79,12 @@ class Statement:
     """It may do anything, such as print. It runs exactly once per call, in its turn."""
     filename: str = ""
     lineno: int = 0
-    measures: Symbol | None = None
-    """The first size of its results, if only running it tells. Only SOT's own backends get one."""
+    measures: tuple[Symbol, ...] = ()
+    """The sizes of its results that only running it tells. Only SOT's own backends get these."""
     drawn_names: int = 0
     """How many automatic tensor names the call uses up."""
+    expects: tuple[Expr, ...] = ()
+    """What later statements assume of its ``measures``. The graph raises unless that holds."""
 
     @property
     def facts(self) -> Facts:
@@ -103,6 +105,11 @@ class Statement:
     @property
     def shapes(self) -> list[tuple[Size, ...]]:
         return [value.meta.shape for value in self.outputs]
+
+    def holder_of(self, symbol: Symbol) -> tuple[Value, int]:
+        """A result that has one of its ``measures`` as a size, and the axis."""
+        sizes = ((v, axis, size) for v in self.outputs for axis, size in enumerate(v.meta.shape))
+        return next((value, axis) for value, axis, size in sizes if repr(size) == symbol.name)
 
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kwargs.items())]
@@ -171,8 +178,8 @@ class Graph:
         for value in self.inputs:
             define(value)
         for statement in self.statements:
-            if statement.measures is not None:
-                define(statement.measures)
+            # One mask may select from several tensors, and each of those measures its count.
+            defined.update(symbol.name for symbol in statement.measures)
             use((statement.args, statement.kwargs, statement.shapes), statement)
             for value in statement.outputs:
                 define(value)
@@ -190,6 +197,19 @@ class Graph:
         lines.append("):")
         lines += [f"    {each}  # {each.filename}:{each.lineno}" for each in self.statements]
         return "\n".join([*lines, f"    return {', '.join(map(repr, self.outputs))}".rstrip()])
+
+
+def free_symbols(statements: Iterable[Statement], known: Container[str] = ()) -> list[Symbol]:
+    """Those that the statements use before any of them has measured it."""
+    free: dict[str, Symbol] = {}
+    measured: set[str] = set()
+    for statement in statements:
+        used = leaves((statement.args, statement.kwargs, [v.meta.shape for v in statement.inputs]))
+        for numbers in (used, leaves(statement.shapes)):
+            symbols = (each for leaf in numbers for each in symbols_in(leaf))
+            free |= {s.name: s for s in symbols if s.name not in measured and s.name not in known}
+            measured.update(each.name for each in statement.measures if each.name not in free)
+    return list(free.values())
 
 
 def renamed(statement: Statement, values: Mapping[Value, Value]) -> Statement:

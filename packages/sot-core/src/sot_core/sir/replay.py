@@ -11,7 +11,7 @@ from paddle.base import core
 
 from sot_compiler.ir.symbols import Expr, symbols_in
 from sot_core.sir.graph import Graph, Value, leaves
-from sot_core.sir.selections import measure
+from sot_core.sir.selections import expect
 
 
 def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
@@ -32,7 +32,7 @@ def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
             return f"dict({render(list(item.items()))})"
         return f"{render(getattr(item, '_make', type(item)))}({render(list(item))})"
 
-    arguments = list(leaves([(each.args, each.kwargs) for each in graph.statements]))
+    arguments = list(leaves([(each.args, each.kwargs, each.expects) for each in graph.statements]))
     needed = {symbol.name for leaf in arguments for symbol in symbols_in(leaf)}
     body = [
         f"{name} = {graph.inputs[index]}.shape[{axis}]"
@@ -51,9 +51,11 @@ def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
         body.append(
             f"{_target(statement.result)} = {render(statement.function)}({', '.join(parts)})"
         )
-        if statement.measures is not None:
-            body.append(f"{statement.measures} = {render(measure)}({statement.outputs[0]})")
         body += [f"{new} = {old}" for old, new in statement.updates]
+        for symbol in statement.measures:
+            holder, axis = statement.holder_of(symbol)
+            body.append(f"{symbol} = {holder}.shape[{axis}]")
+        body += [f"{render(expect)}({condition})" for condition in statement.expects]
         if dead:
             body.append(f"del {', '.join(dead)}")
     body.append(f"return {render(graph.outputs)}")

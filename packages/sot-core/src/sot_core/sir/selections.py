@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from sot_compiler.ir.symbols import MIN_SIZE
+import paddle
+
+SIZED = f"{__name__}.sized"
 
 
 class TooFewSelected(Exception):
-    """Sizes of 0 and 1 broadcast and index in ways of their own, so no symbol stands for them."""
+    """An operator treats a size of 0 or 1 in a way of its own, which the graph lacks."""
 
 
-def measure(selected: Any) -> int:
-    count: int = selected.shape[0]
-    if count < MIN_SIZE:
+def expect(condition: bool) -> None:
+    if not condition:
         raise TooFewSelected
-    return count
+
+
+def sized(count: Any) -> Any:
+    """An empty tensor whose first size is that tensor's value, for a symbol to measure."""
+    return paddle.empty([int(count), 0], "bool")

@@ -140,7 +140,7 @@ class Recorder:
         meta = Meta(shape, dtype_name(real.dtype), real.stop_gradient, place)
         if quick := devices.quick_guard(source, meta):
             details = [guard.condition for guard in t.guards[first_guard:]]
-            t.implied.update(details[-3:] if any(symbols_in(shape)) else details)
+            t.implied.update(details[-3:] if [*symbols_in(shape)] else details)
             t.guards.append(quick)
         tensor = Tensor(graph.Value(meta, origin=str(source), is_weight=is_weight), type(real))
         self.inputs[tensor.node] = tensor
@@ -168,8 +168,7 @@ class Recorder:
         if size in self._sizes:
             t.guards.append(holds("{} == {}", source, t.source_of(self._sizes[size])))
         else:
-            t.guards.append(holds("{} >= {}", source, MIN_SIZE))
-            self._sizes[size] = t.new_symbol(size, source, MIN_SIZE)
+            self._sizes[size] = t.new_symbol(size, source, 0)
         return self._sizes[size]
 
     def record(
@@ -397,7 +396,7 @@ class Recorder:
         sizes = {
             size.name for value in tensors for size in value.meta.shape if isinstance(size, Symbol)
         }
-        sizes |= {each.measures.name for each in statements if each.measures is not None}
+        sizes |= {symbol.name for each in statements for symbol in each.measures}
         mentioned = [(each.args, each.kwargs, each.shapes) for each in statements]
         symbols = {
             s.name: s for leaf in leaves(mentioned) for s in symbols_in(leaf) if s.name not in sizes

@@ -6,9 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sot_compiler.ir.symbols import symbols_in
 from sot_core.sir import graph
-from sot_core.sir.graph import Graph, Statement, leaves, renamed
+from sot_core.sir.graph import Graph, Statement, free_symbols, renamed
 from sot_core.tracer.containers import Table
 from sot_core.tracer.values import Object, Variable
 
@@ -45,8 +44,5 @@ def as_graph(
         tuple(own[value] for value in outputs),
         name,
     )
-    mentioned = leaves([(each.args, each.kwargs, each.shapes) for each in statements])
-    sizes = part.size_symbols()
-    symbols = {s.name: s for leaf in mentioned for s in symbols_in(leaf) if s.name not in sizes}
-    inputs = (*part.inputs, *symbols.values())
-    return dataclasses.replace(part, inputs=inputs), [*saved, *symbols.values()]
+    symbols = free_symbols(statements, part.size_symbols())
+    return dataclasses.replace(part, inputs=(*part.inputs, *symbols)), [*saved, *symbols]

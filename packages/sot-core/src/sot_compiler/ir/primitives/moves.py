@@ -51,16 +51,31 @@ def gather(x: Node, indices: Sequence[Node], *, in_range: bool = False) -> Node:
 
 
 def scatter(
-    x: Node, indices: Sequence[Node], updates: Node, *, add: bool, in_range: bool = False
+    x: Node,
+    indices: Sequence[Node],
+    updates: Node,
+    *,
+    add: bool = False,
+    combine: str = "",
+    in_range: bool = False,
 ) -> Node:
     """A copy of ``x`` after ``x[tuple(indices)] = updates`` or ``+=``, element by element in order.
 
     The indices are as for ``gather``. The node's inputs are ``(x, updates, *indices)``.
+    ``combine`` may be "maximum" or "minimum" instead of ``add``, and then there is no gradient.
     """
     target = gather(x, indices, in_range=in_range)
     updates = ir.broadcast(ir.typed((x, updates))[1], target.shape)
     inputs = x, updates, *target.inputs[1:]
-    return Node("scatter", inputs, x.shape, x.dtype, add=add, **target.attrs)
+    return Node(
+        "scatter",
+        inputs,
+        x.shape,
+        x.dtype,
+        add=add,
+        **target.attrs,
+        **({"combine": combine} if combine else {}),
+    )
 
 
 def _concat_fits(y: Node, *parts: Node) -> bool:
@@ -84,6 +99,7 @@ def _selects(selected: Node, x: Node, *indices: Node) -> bool:
 
 
 def _scatter_gradient(g: Node, y: Node, x: Node, updates: Node, *indices: Node) -> list[Node]:
+    require("combine" not in y.attrs, "a scatter of extremes has no gradient")
     in_range = y.attrs.get("in_range", False)
     rest = scatter(g, indices, ir.zeros_like(updates), add=False, in_range=in_range)
     return [g if y.attrs["add"] else rest, gather(g, indices, in_range=in_range)]

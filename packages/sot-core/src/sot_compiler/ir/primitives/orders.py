@@ -7,7 +7,7 @@ from sot_compiler.ir.nodes import Kind, Node, define, no_gradient, sizes_of
 from sot_compiler.ir.symbols import Size
 
 
-def rank(x: Node, count: Size, method: str, *, descending: bool) -> Node:
+def argsort(x: Node, count: Size, method: str, *, descending: bool) -> Node:
     """The places of the first ``count`` elements along the last axis, with NaN as the largest.
 
     ``method`` decides among equal elements. "stable" and "unstable" take the whole axis. "top"
@@ -15,11 +15,11 @@ def rank(x: Node, count: Size, method: str, *, descending: bool) -> Node:
     """
     keys = x if x.dtype in ir.FLOATS else ir.cast(x, "int64")
     shape = (*x.shape[:-1], count)
-    return Node("rank", (keys,), shape, "int64", method=method, descending=descending)
+    return Node("argsort", (keys,), shape, "int64", method=method, descending=descending)
 
 
 def _fits(y: Node, x: Node) -> bool:
     return sizes_of(y)[:-1] == sizes_of(x)[:-1] and 0 < sizes_of(y)[-1] <= sizes_of(x)[-1]
 
 
-define("rank", Kind.KERNEL, _fits, no_gradient)
+define("argsort", Kind.KERNEL, _fits, no_gradient)

@@ -61,7 +61,7 @@ _reduction("argmax", no_gradient)
 _reduction("argmin", no_gradient)
 define(
     "cumsum",
-    Kind.SCAN,
+    Kind.CUMULATIVE,
     lambda y, x: sizes_of(y) == sizes_of(x),
     _sums_from_the_end,
     cost=2,

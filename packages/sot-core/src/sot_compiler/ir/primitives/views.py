@@ -100,6 +100,9 @@ def beneath_views(node: Node) -> Node:
 
 def lies_within(part: Node, whole: Node, starts: Sequence[Size], steps: Sequence[int]) -> bool:
     """Whether a slice of that shape is in range, at the sizes of the traced call."""
+    source = whole.inputs[0] if whole.op == "after" else whole
+    if source.kind is Kind.RESULT and "room" in source.inputs[0].attrs:
+        return part.ndim == whole.ndim  # The count's hint is made up, and may exceed the room.
     axes = zip(sizes_of(part), sizes_of(whole), map(hint, starts), steps)
     return part.ndim == whole.ndim and all(
         not count or (0 <= start < size and 0 <= start + (count - 1) * step < size)

@@ -22,4 +22,4 @@ def _write(site: Site) -> Code:
     return call(Routine("sort/sort"), "sot_ranking", fields)
 
 
-KERNELS = (Kernel("rank", "rank", _write, (row_major,)),)
+KERNELS = (Kernel("argsort", "argsort", _write, (row_major,)),)

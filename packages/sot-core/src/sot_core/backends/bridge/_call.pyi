@@ -18,6 +18,7 @@ def bind_python(
     dtypes: bytes,
     allocate: Callable[..., Any],
     borrow: Callable[..., Any],
+    is_empty_like: Callable[..., bool],
     main_thread: int | None,
     /,
 ) -> None: ...

@@ -66,7 +66,7 @@ def _marks(tensor: Any) -> tuple[Any, ...]:
 def matcher(
     shape: Sequence[int | None], dtype: str, stop_gradient: bool
 ) -> Callable[[Any], bool] | None:
-    """A quick test for a dense CPU tensor, once ``bind`` has run. ``None`` is any size but 0."""
+    """A quick test for a dense CPU tensor, once ``bind`` has run. ``None`` is any size."""
     if 0 in shape or len(shape) > _MAX_RANK or dtype not in _DTYPE_NUMBERS:
         return None
     return _matcher(tuple(shape), dtype, stop_gradient)
@@ -113,9 +113,21 @@ def _borrow(tensor: Any, shape: list[int], dtype: int, is_written: int) -> tuple
     return held, held.data_ptr()
 
 
+def _is_empty_like(tensor: Any, shape: list[int], dtype: int) -> bool:
+    sizes = list(tensor.shape)
+    if 0 not in sizes or len(sizes) != len(shape) or not tensor.is_dense():
+        return False
+    fits = all(wanted in (size, _ANY_SIZE) for size, wanted in zip(sizes, shape))
+    return (
+        fits and _DTYPE_NUMBERS[dtype_name(tensor.dtype)] == dtype and tensor.place.is_cpu_place()
+    )
+
+
 def _bind_python() -> None:
     sample, numbers = from_array(np.zeros(1)), bytes(_DTYPE_NUMBERS[name] for name in TABLE)
-    _call.bind_python(sample, numbers, _allocate, _borrow, threading.main_thread().ident)
+    _call.bind_python(
+        sample, numbers, _allocate, _borrow, _is_empty_like, threading.main_thread().ident
+    )
 
 
 _bind_python()

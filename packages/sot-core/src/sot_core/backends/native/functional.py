@@ -13,6 +13,7 @@ from sot_core.backends.comparison import as_array
 from sot_core.backends.native.partition import Run, partition_slowly
 from sot_core.errors import BundleError
 from sot_core.ops import Draw, Unlowerable, lower
+from sot_core.sir.control import bodies_of
 from sot_core.sir.graph import Graph, Statement, Value, leaves
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ class Functional:
                 self._add_statement(piece)
 
     def constant(self, real: Any, dtype: str, origin: str = "", *, learned: bool = False) -> Node:
+        if 0 in real.shape:
+            return ir.constant(0, dtype, real.shape)
         is_unset = hasattr(real, "_is_initialized") and not real._is_initialized()
         node = ir.placeholder(() if is_unset else real.shape, dtype, frozen=True, learned=learned)
         self.constants[node], self.origins[node] = None if is_unset else real, origin
@@ -67,6 +70,7 @@ class Functional:
             raise BundleError(f"{statement.name} changes an argument or a weight", statement)
         numbers = leaves((statement.args, statement.kwargs))
         is_fixed = self._fixed.issuperset(statement.inputs) and not statement.is_opaque
+        is_fixed &= not (statement.measures or bodies_of(statement))
         if is_fixed and not any(True for each in numbers for _ in symbols_in(each)):
             self._fixed.update(statement.outputs)
         else:
@@ -108,6 +112,7 @@ class Functional:
                 f"{statement.name} is not compiled: {reason or cause}", statement
             ) from None
         results = ir.substitute(lowered.results.values(), self._drawn(lowered.draws, [statement]))
+        self.checks += results if statement.measures else ()
         self.nodes.update(zip(lowered.results, results))
 
     def _node(self, value: Value, user: Statement) -> Node:

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Optional
 
@@ -26,6 +26,7 @@ from sot_core.backends.native.runs import CompiledRun, call_of
 from sot_core.backends.verification import demote, describe
 from sot_core.options import Options
 from sot_core.signals import is_from_signal
+from sot_core.sir.control import bodies_of, inner_statements
 from sot_core.sir.graph import Graph, Statement, Value
 from sot_core.sir.names import naming, private_names
 
@@ -44,11 +45,13 @@ _reported_failures: set[str] = set()
 
 def wait_until_compiled() -> None:
     """Returns when every graph is compiled, or has failed to be."""
-    graphs = list(_unfinished)
-    for graph in graphs:
-        graph.advance(in_worker=False)
-    for graph in graphs:
-        graph.advance(in_worker=False, wait=True)
+    done: set[NativeGraph] = set()
+    while graphs := [each for each in _unfinished if each not in done]:  # Bodies come later.
+        for graph in graphs:
+            graph.advance(in_worker=False)
+        for graph in graphs:
+            graph.advance(in_worker=False, wait=True)
+        done.update(graphs)
     wait_all()
 
 
@@ -112,6 +115,16 @@ class NativeGraph:
         _unfinished.add(self)
         if options.wait or plan or self._was_built_before():
             self.advance(in_worker=not options.wait, wait=options.wait)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether its compiled code is still to come."""
+        return self in _unfinished
+
+    @property
+    def assumptions(self) -> list[str]:
+        """The conditions on its symbols, as Python, outside which compiled code declines a call."""
+        return list(dict.fromkeys(text for run in self._runs() for text in run.assumptions))
 
     def _use(self, function: Callable[..., Any]) -> None:
         places = self._thawed
@@ -192,6 +205,9 @@ class NativeGraph:
         if not self._plan:
             self._plan = yield from plan_slowly(graph, self._assumed, self._frozen, options)
         plan, reasons = self._plan, self._plan.reasons
+        for body in (body for statement in reasons for body in bodies_of(statement)):
+            if body.graph.statements and body.compiled is None:
+                body.compiled = NativeGraph(body.graph, options)
         requests = {part.key: part.request for part in plan.parts}
         yield None
         loaded = {key: each for key in requests if (each := builds.recall(key, requests[key]))}
@@ -211,7 +227,7 @@ class NativeGraph:
         def compiled(part: Part) -> CompiledRun:
             run, own, request, key = part
             on_verdict = functools.partial(
-                self._on_verdict, sum(s not in reasons for s in run.statements)
+                self._on_verdict, _count_compiled(run.statements, reasons)
             )
             return CompiledRun(
                 run, own, request, loaded[key], on_verdict, whole=graph, wait=options.wait
@@ -221,7 +237,7 @@ class NativeGraph:
         self._pieces = [compiled(each) if isinstance(each, Part) else each for each in plan.pieces]
         self._assemble()
         _unfinished.discard(self)
-        events.count(native_ops=len(graph.statements) - len(reasons))
+        events.count(native_ops=_count_compiled(graph.statements, reasons))
 
         def report() -> None:
             if requests:
@@ -283,6 +299,10 @@ class NativeGraph:
             if signature == repr((graph.inputs, graph.outputs, graph.grad_enabled)):
                 return self._use(only.function)
         return self._use(dataclasses.replace(graph, statements=statements).replay)
+
+
+def _count_compiled(statements: Iterable[Statement], replayed: Container[Statement]) -> int:
+    return sum(1 + len([*inner_statements(each)]) for each in statements if each not in replayed)
 
 
 def _statements_of(piece: CompiledRun | Statement) -> list[Statement]:

@@ -14,17 +14,19 @@ from typing import Union
 
 from sot_compiler import ir
 from sot_compiler.ir import Node, same_elements
-from sot_compiler.ir.symbols import estimate, same, symbols_in
+from sot_compiler.ir.symbols import Symbol, estimate, same, symbols_in
 from sot_core.backends.native import traces
 from sot_core.backends.native.custom_gradients import require_settled_backward
 from sot_core.backends.native.uses import Uses
 from sot_core.ops import Draw, Lowered, Unlowerable, lower, training
 from sot_core.sir import tapes
+from sot_core.sir.control import bodies_of
 from sot_core.sir.custom import ATTACH
-from sot_core.sir.graph import Graph, Statement, Value, leaves
+from sot_core.sir.graph import Graph, Statement, Value, free_symbols, leaves
+from sot_core.sir.selections import SIZED
 
 _MOST_WEIGHTS = 1 << 21
-_FEW_RANKS = 16
+_FEW_RANKS, _FEW_TESTS = 16, 1 << 12
 _MOST_DRAWS, _MOST_DRAWN = 8, 1 << 20
 """A run's random inputs are all made before it starts."""
 
@@ -43,6 +45,10 @@ class Run:
     """Work that may raise, and so is done even if nothing uses it."""
     differentiable: list[Value] = field(default_factory=list)
     """The outputs to which a gradient can come."""
+    measures: list[Symbol] = field(default_factory=list)
+    """The sizes that it sets while it runs."""
+    is_open_ended: bool = False
+    """Whether it measures, branches or loops. It then cannot save a block for a backward pass."""
 
 
 Pieces = tuple[list[Union[Run, Statement]], Mapping[Statement, str]]
@@ -116,10 +122,23 @@ class _Cutter:
                 self.close(place)
             self.pieces.append(statement)
         else:
+            if self._draws_by_measure(lowered):
+                self.close(place)
+                return self.take(statement, place)
             self.sinks = self.uses.sinks[statement] or self.sinks
             self._add(statement, nodes, lowered)
 
+    def _draws_by_measure(self, lowered: Lowered) -> bool:
+        """A run's draws are made before it starts."""
+        recipes = [(draw.node.shape, draw.node.attrs["recipe"][1]) for draw in lowered.draws]
+        used = {symbol.name for leaf in leaves(recipes) for symbol in symbols_in(leaf)}
+        return any(symbol.name in used for symbol in self.run.measures)
+
     def _must_end_before(self, statement: Statement, place: int) -> bool:
+        if self.sinks and _is_open_ended(statement):
+            return True
+        if self.run.is_open_ended and self.uses.sinks[statement]:
+            return True
         if not self.takers and self._ranks_many(statement):
             return True
         # An autograd node needs a run's inputs as they were, so such a run updates none.
@@ -133,7 +152,12 @@ class _Cutter:
 
     def _ranks_many(self, statement: Statement) -> bool:
         """The check could not tell a swap of near ties from a fault, but for a given operand."""
-        if not (statement.facts.ranks and self.defined.keys() & statement.inputs):
+        if not self.defined.keys() & statement.inputs:
+            return False
+        if statement.measures and statement.facts.is_measured:
+            largest = max(estimate(value.meta.shape) for value in statement.inputs)
+            return largest > (_FEW_RANKS if statement.facts.ranks else _FEW_TESTS)
+        if not statement.facts.ranks:
             return False
         return estimate(statement.outputs[0].meta.shape) > _FEW_RANKS
 
@@ -205,8 +229,13 @@ class _Cutter:
     def _require_plain(self, statement: Statement) -> None:
         inputs, outputs = statement.inputs, statement.outputs
         used = [value for value in outputs if self.uses.last[value] >= 0] or outputs
-        if any(same(size, 0) for value in (*inputs, *used) for size in value.meta.shape):
+        is_empty = any(same(size, 0) for value in (*inputs, *used) for size in value.meta.shape)
+        if is_empty and not (bodies_of(statement) or statement.name == SIZED):
             raise Unlowerable("it has an empty tensor")
+        if _is_open_ended(statement) and self.uses.sinks[statement]:
+            raise Unlowerable("its gradient needs a size or a branch that comes from data")
+        if statement.is_opaque and bodies_of(statement):
+            raise Unlowerable("it may return a tensor that it was given, or has effects")
         if not all(value.meta.stop_gradient for value in outputs):
             if all(value.meta.stop_gradient for value in inputs):
                 raise Unlowerable("it makes a leaf that needs a gradient")
@@ -251,6 +280,11 @@ class _Cutter:
             return False
         if statement in self.uses.tapes:
             return False
+        measured = {symbol.name for symbol in self.run.measures}
+        if measured and any(symbol.name in measured for symbol in free_symbols([statement])):
+            return False
+        if self.run.is_open_ended and statement.measures:
+            return False
         return not any(value in self.defined for value in statement.inputs)
 
     def _add(self, statement: Statement, nodes: Mapping[Value, Node], lowered: Lowered) -> None:
@@ -265,6 +299,10 @@ class _Cutter:
                 self.weights += _is_trained(value) * estimate(value.meta.shape)
         self.has_updates |= self._updates_an_input(statement)
         run.statements.append(statement)
+        if _is_open_ended(statement):
+            known = {symbol.name for symbol in (*free_symbols(run.statements), *run.measures)}
+            run.measures += [each for each in statement.measures if each.name not in known]
+            run.is_open_ended = True
         run.draws += lowered.draws
         if statement.is_fallible:
             run.fallible += [*lowered.results.values(), *lowered.writes.values()]
@@ -350,6 +388,10 @@ class _Cutter:
             if storage in self.defined and storage in self.uses.exposed
             if others or _flat(self.nodes[first]) is not _flat(self.nodes[storage])
         }
+
+
+def _is_open_ended(statement: Statement) -> bool:
+    return bool(statement.measures or bodies_of(statement))
 
 
 def _is_trained(value: Value) -> bool:

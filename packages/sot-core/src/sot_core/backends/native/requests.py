@@ -13,18 +13,15 @@ from sot_core.backends.native.partition import Run
 from sot_core.backends.rounding import narrowing
 from sot_core.ops import quirks
 from sot_core.options import Options
-from sot_core.sir.graph import Graph, Value, leaves
+from sot_core.sir.graph import Graph, Value, free_symbols
 
 
 def subgraph(run: Run, whole: Graph) -> Graph:
     """The run's statements as a graph, whose replay does what the compiled run does."""
-    mentioned = [(each.args, each.kwargs, each.shapes) for each in run.statements]
-    mentioned_sizes = [value.meta.shape for value in run.inputs]
-    symbols = {s.name: s for leaf in leaves((mentioned, mentioned_sizes)) for s in symbols_in(leaf)}
     needs_gradient = not all(value.meta.stop_gradient for value in run.outputs)
     return dataclasses.replace(
         whole,
-        inputs=(*run.inputs, *symbols.values()),
+        inputs=(*run.inputs, *free_symbols(run.statements)),
         statements=tuple(run.statements),
         outputs=tuple(run.outputs),
         grad_enabled=whole.grad_enabled or needs_gradient,
@@ -51,10 +48,20 @@ def request_for(
     function = ir.Function((*given.values(),), (*run.outputs.values(),), updates, (*run.fallible,))
     symbols = [each for each in graph.inputs if isinstance(each, Symbol)]
     names = {symbol.name for symbol in symbols}
+    known = names | {symbol.name for symbol in run.measures}
+    expected = [condition for statement in run.statements for condition in statement.expects]
+    at_first, later = [], []
+    for condition in {each.text: each for each in (*assumed, *expected)}.values():
+        used = {symbol.name for symbol in symbols_in(condition)}
+        if used <= names:
+            at_first.append(condition)
+        elif used <= known:
+            later.append(condition)
+    function = dataclasses.replace(function, assumptions=tuple(later))
     return Request(
         function.with_roots(ir.substitute(function.roots, given)),
         symbols,
         [place for place, value in enumerate(run.outputs) if value in run.differentiable],
-        [each for each in assumed if all(symbol.name in names for symbol in symbols_in(each))],
+        at_first,
         compiler.Options(quirks.conventions(), options.exact, **narrowing(options)),
     )

@@ -50,7 +50,8 @@ class CompiledRun:
         self.run, self.graph, self._loaded, self._on_verdict = run, graph, loaded, on_verdict
         executable = loaded.executable
         self.gradient, self._count = executable.gradient, len(run.inputs)
-        self.request, self._rounding = request, rounding_under(request.options)
+        self.request, self.assumptions = request, executable.assumptions
+        self._rounding = rounding_under(request.options)
         # Replaying `paddle.grad` inside the program's own would corrupt that one.
         self._checks_backward_early = any(each.name == GRAD for each in run.statements)
         self._names = [symbol.name for symbol in request.symbols]
@@ -168,9 +169,10 @@ class CompiledRun:
 def call_of(run: CompiledRun, function: Callable[..., Any]) -> Statement:
     """What stands for the run among the replayed statements."""
     own, aliases = run.graph, tuple(run.run.aliases)
-    return Statement(
-        "native", function, own.inputs, {}, own.outputs, own.grad_enabled, updates=aliases
-    )
+    call = Statement("native", function, own.inputs, {}, own.outputs, own.grad_enabled)
+    sizes = {repr(size) for value in own.outputs for size in value.meta.shape}
+    call.updates, call.measures = aliases, tuple(s for s in run.run.measures if s.name in sizes)
+    return call
 
 
 class _Tape(InputTape):

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable
 
 from sot_core.sir import tapes
 from sot_core.sir.aliases import Aliases
-from sot_core.sir.graph import Graph, Statement, Value
+from sot_core.sir.graph import Graph, Statement, Value, free_symbols
 
 
 class Uses:
@@ -32,6 +32,7 @@ class Uses:
             self.last.update(dict.fromkeys(statement.inputs, place))
             for value in statement.inputs:
                 self.first.setdefault(value, place)
+        self._keep_holders(graph)
         self.last.update(dict.fromkeys(graph.outputs, len(graph.statements)))
 
         opaque = [value for each in graph.statements if each.is_opaque for value in each.inputs]
@@ -68,6 +69,16 @@ class Uses:
             self._reach(read[:1] if statement.facts.reads_first_only else read, sinks)
             for value in read if statement in replayed else ():
                 self._reach([value], next(bits))
+
+    def _keep_holders(self, graph: Graph) -> None:
+        """A measured size is read from a result, which so is in use for as long as the symbol."""
+        holders: dict[str, Value] = {}
+        for place, statement in enumerate(graph.statements):
+            for symbol in free_symbols([statement]) if holders else ():
+                if holder := holders.get(symbol.name):
+                    self.last[holder] = max(self.last[holder], place)
+            for symbol in statement.measures:
+                holders.setdefault(symbol.name, statement.holder_of(symbol)[0])
 
     def _find_spent(self, graph: Graph, replayed: Container[Statement]) -> set[Statement]:
         """Returns the statements that no backward pass outside their run can use."""

@@ -19,8 +19,10 @@ from sot_core.ops.rules import (  # noqa: F401
     reductions,
     resizing,
     sampling,
+    selections,
     shapes_only,
     sorting,
+    suppression,
     volumes,
     windows,
 )

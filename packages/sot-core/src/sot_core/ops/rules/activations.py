@@ -12,7 +12,6 @@ from paddle import _C_ops
 from sot_compiler import ir
 from sot_compiler.ir import Node, cast, reduce, require, sum_to, where, with_gradient
 from sot_compiler.ir import elementwise as call
-from sot_compiler.ir.symbols import same
 from sot_core.ops import quirks
 from sot_core.ops.rules.arguments import along, axis_of, dtype_or, listed, number, resized
 from sot_core.ops.rules.arithmetic import clamp, scale
@@ -173,7 +172,7 @@ def _shifted(x: Node, axis: int, *, evens_masked_rows: bool = False) -> Node:
 
 
 def _evens_masked_rows(x: Node, axis: int) -> bool:
-    is_vectorised = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
+    is_vectorised = x.dtype == "float32" and all(size == 1 for size in x.shape[axis + 1 :])
     return is_vectorised and quirks.softmax_evens_masked_rows()
 
 

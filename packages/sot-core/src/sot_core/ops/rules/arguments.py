@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sot_compiler import ir
 from sot_compiler.ir import FLOATS, Node, Unlowerable, require
-from sot_compiler.ir.symbols import Expr, Number, Size, hint
+from sot_compiler.ir.symbols import Expr, Number, Size, Symbol, hint
 from sot_core.ops.dtypes import category, default_float, dtype_name
 
 
@@ -24,6 +27,26 @@ class NeedsContents(Unlowerable):
     ) -> None:
         super().__init__(f"a tensor is given as {role}")
         self.node, self.role, self.is_integer, self.is_list = node, role, is_integer, is_list
+
+
+_counts: contextvars.ContextVar[Sequence[Symbol]] = contextvars.ContextVar("counts", default=())
+
+
+@contextlib.contextmanager
+def measuring(symbols: Sequence[Symbol]) -> Iterator[None]:
+    """Gives a statement's ``measures`` to the rule that is applied meanwhile."""
+    token = _counts.set(symbols)
+    try:
+        yield
+    finally:
+        _counts.reset(token)
+
+
+def measured_count(refusal: Unlowerable | None = None) -> Symbol:
+    """The symbol for the size that the rule takes from data. A call may not have been given one."""
+    if not _counts.get():
+        raise refusal or Unlowerable("it selects by value")
+    return _counts.get()[0]
 
 
 def number(given: Any, role: str = "a size") -> Any:
@@ -90,6 +113,11 @@ def dtype_or(given: Any, default: str | None = None) -> str:
 
 def dtype_of_number(value: Any) -> str:
     return {bool: "bool", int: "int64", float: default_float()}[type(hint(value))]
+
+
+def has_examples(x: Node) -> bool:
+    """Whether it is not empty, though a symbolic batch may become so."""
+    return bool(hint(x.size) > 0 and math.prod(x.shape[1:]) > 0)
 
 
 def floating(x: Node) -> Node:

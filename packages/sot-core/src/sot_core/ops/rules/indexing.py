@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sot_compiler import ir
 from sot_compiler.ir import Node, cast, constant, permute, require, where
-from sot_compiler.ir.symbols import Size, hint
+from sot_compiler.ir.symbols import Size, estimate, hint, same
 from sot_core.ops.dtypes import category
 from sot_core.ops.rules.arguments import (
     DataDependent,
@@ -16,6 +16,7 @@ from sot_core.ops.rules.arguments import (
     integer,
     integers,
     listed,
+    measured_count,
     move_axis,
     positions,
     resized,
@@ -24,6 +25,9 @@ from sot_core.ops.rules.arguments import (
 from sot_core.ops.rules.creation import literal
 from sot_core.ops.rules.table import Written, lowers
 from sot_core.sir.graph import leaves
+
+_LARGE, _MANY_PARTS = 1 << 12, 8
+"""Writing a part is fused with its neighbours, unless the whole is so large, and so much larger."""
 
 
 def _wrapped(index: Node, size: Size) -> Node:
@@ -135,6 +139,10 @@ def _has_no_tensor(item: Any) -> bool:
 
 @lowers("Tensor.__getitem__")
 def getitem(x: Node, item: Any) -> Node:
+    parts = item if isinstance(item, tuple) else (item,)
+    masks = [n for n, part in enumerate(parts) if isinstance(part, Node) and part.dtype == "bool"]
+    if masks:
+        return _masked(x, parts, masks[0])
     subscript = _parse(x, item)
     view = subscript.view(x)
     if not subscript.indices:
@@ -142,6 +150,18 @@ def getitem(x: Node, item: Any) -> Node:
     indices, is_safe = [*subscript.indices.values()], _has_no_tensor(item)
     gathered = ir.gather(permute(view, subscript.order), indices, in_range=is_safe)
     return permute(gathered, subscript.placement(gathered))
+
+
+def _masked(x: Node, parts: Sequence[Any], axis: int) -> Node:
+    """``x[mask]``, or a mask among slices."""
+    mask, count = parts[axis], measured_count(DataDependent("selecting with a mask"))
+    others = [*parts[:axis], *[slice(None)] * mask.ndim, *parts[axis + 1 :]]
+    require(all(isinstance(part, slice) for part in others), "a mask among indices is not compiled")
+    x = getitem(x, tuple(others))
+    end = axis + mask.ndim
+    require(mask.ndim and mask.shape == x.shape[axis:end], "the mask does not fit")
+    flat = ir.reshape(x, [*x.shape[:axis], mask.size, *x.shape[end:]])
+    return take(flat, ir.true_places(mask, count), axis, in_range=True)
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
@@ -179,9 +199,26 @@ def setitem(x: Node, item: Any, value: Any) -> Written:
         view = ir.scatter(view, indices, updates, add=False, in_range=_has_no_tensor(item))
         value = permute(view, _inverse(subscript.order))
     part = ir.reshape(_fitted(value, subscript.shape, x.dtype), subscript.lengths)
+    if subscript.indices and ir.same_shape(part.shape, x.shape) and set(subscript.steps) <= {1}:
+        return Written(None, {x: part})
+    if estimate(x.shape) >= max(_LARGE, _MANY_PARTS * estimate(part.shape)):
+        return Written(None, {x: _with_part(x, part, subscript)})
     place = subscript.starts, x.shape, subscript.steps
     is_inside = ir.pad(constant(True, "bool", part.shape), *place)
     return Written(None, {x: where(is_inside, ir.pad(part, *place), x)})
+
+
+def _with_part(x: Node, part: Node, subscript: _Subscript) -> Node:
+    """As a scatter, which costs only what the part does if the old contents are dead."""
+    is_whole = [
+        same(n, m) and step == 1 for n, m, step in zip(x.shape, part.shape, subscript.steps)
+    ]
+    rank = max(axis for axis in range(x.ndim) if not is_whole[axis]) + 1
+    indices = [
+        positions(part.shape[:rank], axis) * subscript.steps[axis] + subscript.starts[axis]
+        for axis in range(rank)
+    ]
+    return ir.scatter(x, indices, part, in_range=True)
 
 
 @lowers("slice strided_slice")

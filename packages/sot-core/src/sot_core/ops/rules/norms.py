@@ -9,7 +9,7 @@ from sot_compiler import ir
 from sot_compiler.ir import Node, reduce, require, reshape, with_gradient
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import hint
-from sot_core.ops.rules.arguments import along, axes_of, axis_of, integers, resized
+from sot_core.ops.rules.arguments import along, axes_of, axis_of, has_examples, integers, resized
 from sot_core.ops.rules.arithmetic import clip
 from sot_core.ops.rules.rearranging import as_format, channels_first
 from sot_core.ops.rules.reductions import count, p_norm
@@ -20,7 +20,7 @@ _Average = Callable[[Node], Node]
 
 def _standardised(x: Node, average: _Average, epsilon: float) -> tuple[Node, Node, Node]:
     """``x`` with a mean of 0 and a variance of 1, and the mean and variance that it had."""
-    require(x.size > 0, "nothing is normalised")
+    require(has_examples(x), "nothing is normalised")
     mean = average(x)
     centred = x - mean
     variance = average(centred * centred)

@@ -10,10 +10,9 @@ from typing import Any
 
 from sot_compiler import ir
 from sot_compiler.ir import Node, narrow, permute, require, where
-from sot_compiler.ir.symbols import Size, same
+from sot_compiler.ir.symbols import Size, hint, same
 from sot_core.ops import quirks
 from sot_core.ops.rules.arguments import (
-    DataDependent,
     axis_of,
     integer,
     integers,
@@ -25,6 +24,7 @@ from sot_core.ops.rules.arguments import (
     scalar,
     spread,
 )
+from sot_core.ops.rules.selections import repeat_by_counts
 from sot_core.ops.rules.table import lowers
 
 
@@ -49,7 +49,9 @@ def reshape(x: Node, *sizes: Any, shape: Any = None) -> Node:
     if len(wanted) == x.ndim and wanted == list(x.shape):
         # Paddle then returns the very tensor, which inference may rely on only if this is assumed.
         return x
-    if x.size != 0:
+    # A size of 0 stands for the operand's, unless that is empty.
+    is_exact = same(math.prod(wanted), x.size) and hint(x.size) != 0
+    if not is_exact and any(size == 0 for size in wanted) and x.size != 0:
         wanted = [x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
     return ir.reshape(x, _completed(wanted, x.size))
 
@@ -173,7 +175,7 @@ def tile(x: Node, *counts: Any, repeat_times: Any = None, repeats: Any = None) -
 @lowers("repeat_interleave")
 def repeat_interleave(x: Node, repeats: Any, axis: Any = None) -> Node:
     if isinstance(repeats, Node):
-        raise DataDependent("repeat_interleave by a tensor")
+        return repeat_by_counts(x, repeats, axis)
     require(integer(repeats) > 0, "a count is not positive")
     if axis is None:
         x, axis = ir.reshape(x, [x.size]), 0

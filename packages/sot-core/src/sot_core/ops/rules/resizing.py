@@ -13,7 +13,7 @@ from sot_compiler.ir import FLOATS, Node, cast, constant, iota, require, reshape
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import Expr, Size, hint, same
 from sot_core.ops import quirks
-from sot_core.ops.rules.arguments import along, integers, listed, number, per_axis
+from sot_core.ops.rules.arguments import along, has_examples, integers, listed, number, per_axis
 from sot_core.ops.rules.arithmetic import clamp
 from sot_core.ops.rules.indexing import take
 from sot_core.ops.rules.rearranging import as_format, channels_first, repeat_axis
@@ -35,7 +35,9 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Node:
-    require(x.dtype in FLOATS and x.size > 0 and not antialias, "this resizing is not compiled")
+    require(
+        x.dtype in FLOATS and has_examples(x) and not antialias, "this resizing is not compiled"
+    )
     require(type(align_mode) is int, "the options are in another order")
     mode, data_format = mode.lower(), data_format or "NCHW"
     if mode == "area":

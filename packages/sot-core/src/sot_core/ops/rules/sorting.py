@@ -19,7 +19,7 @@ def _ranked(x: Node, axis: int, count: Size, method: str, descending: bool) -> t
         shape = resized(x.shape, axis, count)
         return ir.opaque(shape, x.dtype), ir.opaque(shape, "int64")
     rows = move_axis(x, axis, -1)
-    places = ir.rank(rows, count, method, descending=bool(descending))
+    places = ir.argsort(rows, count, method, descending=bool(descending))
     leading = [positions(places.shape, each) for each in range(x.ndim - 1)]
     values = ir.gather(rows, [*leading, places], in_range=True)
     return move_axis(values, -1, axis), move_axis(places, -1, axis)

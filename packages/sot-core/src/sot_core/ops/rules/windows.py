@@ -10,7 +10,15 @@ from sot_compiler import ir
 from sot_compiler.ir import FLOATS, Node, Window, reduce, require, reshape, where
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import Expr, Size
-from sot_core.ops.rules.arguments import along, integer, listed, per_axis, positions, resized
+from sot_core.ops.rules.arguments import (
+    along,
+    has_examples,
+    integer,
+    listed,
+    per_axis,
+    positions,
+    resized,
+)
 from sot_core.ops.rules.rearranging import as_format, channels_first
 from sot_core.ops.rules.table import lowers
 from sot_core.sir.graph import leaves
@@ -24,7 +32,9 @@ class _Sliding:
     def __init__(
         self, x: Node, data_format: str, size: Any, stride: Any, padding: Any, dilation: Any = 1
     ) -> None:
-        require(x.ndim in (3, 4) and x.dtype in FLOATS and x.size > 0, "this image is not compiled")
+        require(
+            x.ndim in (3, 4) and x.dtype in FLOATS and has_examples(x), "this image is not compiled"
+        )
         self._format, self._count = data_format, x.ndim - 2
         self.image = self.lifted(channels_first(x, data_format))
         self.size, self.stride = self.pair(size, 1), self.pair(stride, 1)
@@ -192,7 +202,7 @@ def avg_pool1d(
 
 
 def _bins(x: Node, output_size: Any) -> list[Size]:
-    require(x.size > 0, "an empty image is pooled")
+    require(has_examples(x), "an empty image is pooled")
     wanted = listed(output_size) * (1 if isinstance(output_size, (list, tuple)) else x.ndim - 2)
     require(len(wanted) == x.ndim - 2, "the sizes do not match the axes")
     return [n if count is None else integer(count) for n, count in zip(x.shape[2:], wanted)]

@@ -86,8 +86,8 @@ def _by_rule(call: Statement, contents: Contents) -> Observation:
     if not seen.follows_rule:
         raise Unlowerable("Paddle departs from the rule")
     guard_arguments(call)
-    # Empty tensors behave differently in many ways, so a size is either always 0 or never.
-    results = map_leaves(lambda size: size if size is None or size > 0 else 0, shapes.results)
+    # A result that is empty now shows nothing of what Paddle does otherwise, so it has to stay so.
+    results = map_leaves(lambda size: specialize(size) if hint(size) == 0 else size, shapes.results)
     return with_shapes(seen, shapes._replace(results=results))
 
 

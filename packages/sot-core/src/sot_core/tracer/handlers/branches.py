@@ -17,7 +17,7 @@ from sot_core.errors import BreakGraphError
 from sot_core.reasons import DataDependencyControlFlowBreak
 from sot_core.sir import graph, tapes
 from sot_core.sir.aliases import looks_alike
-from sot_core.sir.branches import COND, Way, cond
+from sot_core.sir.control import COND, cond_statement
 from sot_core.sir.graph import Statement
 from sot_core.tracer import budgets, devices
 from sot_core.tracer.containers import items_of
@@ -98,7 +98,7 @@ def _end_way(t: Tracer, token: Variable, result: Variable, /) -> Outcome:
     made = {value for each in statements for value in each.outputs}
     if fork.state(t) != fork.before or any(
         (each.is_opaque and each.name != COND)
-        or each.measures is not None
+        or each.measures
         or tapes.takes_gradients(each)
         or any(value.storage not in made for value in each.mutates)
         for each in statements
@@ -121,19 +121,11 @@ def _join(t: Tracer, token: Variable, first: Variable, second: Variable, /) -> O
         name = f"{fork.frame.program.code.co_name}.{('then', 'else')[side]}"
         part, given = as_graph(name, [], statements, outputs)
         part.grad_enabled, part.autocast = t.recorder.grad_enabled, devices.is_autocast_on()
-        ways.append(Way(part))
+        ways.append(part)
         operands.append(given)
-    statement = Statement(
-        COND,
-        cond,
-        (fork.condition, tuple(ways), tuple(operands)),
-        {},
-        tuple(each.node for each in merged.values()),
-        t.recorder.grad_enabled,
-        is_random=any(each.is_random for statements in fork.ways for each in statements),
-        is_fallible=True,
-        is_opaque=True,
-    )
+    results = [each.node for each in merged.values()]
+    statement = cond_statement(fork.condition, ways, operands, results)
+    statement.is_opaque |= may_alias
     t.recorder.reads_modes = True
     t.recorder.append(statement, {})
     t.recorder.known.open_branches -= 1

@@ -30,7 +30,8 @@ static void describe(const sot_operand *operand, const sot_number *registers, De
 }
 
 static Outcome borrow(PyObject *object, const sot_operand *operand, const sot_number *registers, Borrowed *out) {
-    if (operand->use == SOT_UNUSED) return DONE;
+    /* An empty tensor may have no storage. */
+    if (operand->use == SOT_UNUSED || !sot_bytes(operand, registers)) return DONE;
     if (Py_TYPE(object) == &BlockType) {
         out->data = ((Block *)object)->memory.data;
         return ((Block *)object)->memory.bytes >= sot_bytes(operand, registers) ? DONE : DECLINED;

@@ -44,7 +44,7 @@ typedef struct Counts {
     int strong, weak;
 } Counts;
 
-static PyObject *sample, *dtypes, *allocate, *borrow, *stop_gradient_name;
+static PyObject *sample, *dtypes, *allocate, *borrow, *is_empty_like, *stop_gradient_name;
 
 /* C cannot catch the exception of a failed allocation, so larger ones are left to Python. */
 enum { LARGEST_DIRECT_BYTES = 256 << 10 };
@@ -54,11 +54,12 @@ static void *inner(PyObject *tensor) { return tensor + 1; }
 
 PyObject *bind_python(PyObject *module, PyObject *args) {
     unsigned long main_thread;
-    if (!PyArg_ParseTuple(args, "OSOOk", &sample, &dtypes, &allocate, &borrow, &main_thread)) return NULL;
+    if (!PyArg_ParseTuple(args, "OSOOOk", &sample, &dtypes, &allocate, &borrow, &is_empty_like, &main_thread)) return NULL;
     Py_INCREF(sample);
     Py_INCREF(dtypes);
     Py_INCREF(allocate);
     Py_INCREF(borrow);
+    Py_INCREF(is_empty_like);
     watch_signals(main_thread);
     if (!(stop_gradient_name = PyUnicode_InternFromString("stop_gradient"))) return NULL;
     Py_RETURN_NONE;
@@ -216,7 +217,13 @@ static PyObject *matcher_call(PyObject *self, PyObject *const *args, size_t coun
     const Matcher *matcher = (Matcher *)self;
     if (PyVectorcall_NARGS(count) != 1 || names)
         return PyErr_Format(PyExc_TypeError, "a matcher takes one argument");
-    if (!tensor_fits(args[0], &matcher->wanted)) Py_RETURN_FALSE;
+    if (!tensor_fits(args[0], &matcher->wanted)) {
+        if (!PyObject_TypeCheck(args[0], Py_TYPE(sample)) || paddle.initialized(inner(args[0]))) Py_RETURN_FALSE;
+        /* Without storage, Paddle's C++ accessors may throw. */
+        PyObject *answer = PyObject_CallFunction(is_empty_like, "ONi", args[0], shape_of(&matcher->wanted), (int)matcher->wanted.dtype);
+        if (answer != Py_True) return answer;
+        Py_DECREF(answer);
+    }
     PyObject *flag = PyObject_GenericGetAttr(args[0], stop_gradient_name);
     if (!flag) return NULL;
     bool matches = (flag == Py_False) == matcher->needs_gradient;

@@ -1,0 +1,153 @@
+"""Operators whose results have a size that depends on data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from sot_compiler import ir
+from sot_compiler.ir import FLOATS, Node, cast, constant, gather, require, reshape, where
+from sot_core.ops.dtypes import category
+from sot_core.ops.rules.arguments import (
+    DataDependent,
+    along,
+    axis_of,
+    dtype_or,
+    measured_count,
+    move_axis,
+)
+from sot_core.ops.rules.table import lowers
+
+
+def _flat(x: Node) -> Node:
+    return reshape(x, [x.size])
+
+
+def _shifted(x: Node, first: Any) -> Node:
+    """Each element's predecessor, for a vector that is not empty."""
+    return ir.narrow(ir.concat([constant(first, x.dtype, [1]), x], 0), 0, 0, x.shape[0])
+
+
+def _without_nan(x: Node) -> Node:
+    """Where NaN ends up is an accident of eager's algorithm, so such a call is left to eager."""
+    return ir.checked(x, x.eq(x)) if x.dtype in FLOATS else x
+
+
+@lowers("nonzero argwhere _C_ops.nonzero")
+def nonzero(x: Node, as_tuple: bool = False) -> Any:
+    count = measured_count()
+    require(x.ndim > 0, "a scalar has no places")
+    rest, columns = ir.true_places(x, count), list[Node]()
+    for size in reversed(x.shape[1:]):
+        require(size > 0, "an inner axis is empty")
+        above = rest / size
+        rest, columns = above, [rest - above * size, *columns]
+    if as_tuple:
+        return rest, *columns
+    return ir.concat([reshape(each, [count, 1]) for each in (rest, *columns)], 1)
+
+
+@lowers("masked_select _C_ops.masked_select")
+def masked_select(x: Node, mask: Node) -> Node:
+    count = measured_count()
+    x, mask = ir.aligned([x, mask])
+    return gather(_flat(x), [ir.true_places(mask, count)], in_range=True)
+
+
+@lowers("unique")
+def unique(
+    x: Node,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    dtype: Any = "int64",
+    sorted: bool = True,
+) -> Any:
+    count = measured_count()
+    require(axis is None, "distinct slices are not compiled")
+    x, size = _without_nan(_flat(ir.detach(x))), x.size
+    require(size > 0, "there is nothing to sort")
+    order = ir.argsort(x, size, "stable", descending=False)
+    ordered = gather(x, [order], in_range=True)
+    is_first = ordered.ne(_shifted(ordered, 0)) | ir.iota(size).eq(0)
+    starts = ir.true_places(is_first, count)
+    values, zeros = gather(ordered, [starts], in_range=True), constant(0, "int64", [size])
+    groups = ir.cumsum(cast(is_first, "int64"), 0) - 1
+    more = [
+        (return_index, gather(order, [starts], in_range=True)),
+        (return_inverse, ir.scatter(zeros, [order], groups, in_range=True)),
+        (
+            return_counts,
+            ir.scatter(ir.zeros_like(starts), [groups], zeros + 1, add=True, in_range=True),
+        ),
+    ]
+    wanted = [cast(node, dtype_or(dtype)) for is_wanted, node in more if is_wanted]
+    return (values, *wanted) if wanted else values
+
+
+def repeat_by_counts(x: Node, repeats: Node, axis: Any) -> Node:
+    total = measured_count(DataDependent("repeat_interleave by a tensor"))
+    if axis is None:
+        x, axis = _flat(x), 0
+    axis = axis_of(axis, x.ndim)
+    require(category(repeats.dtype) == 1 and repeats.shape == (x.shape[axis],), "the counts differ")
+    require(x.size > 0, "there is nothing to repeat")
+    repeats = cast(repeats, "int64")
+    repeats = ir.checked(repeats, repeats >= 0)
+    zeros = ir.after(
+        constant(0, "int64", [total + 1]), ir.measure(ir.reduce("sum", repeats, [0]), total)
+    )
+    # An element comes from as far along as there are runs that have ended before it.
+    ends = ir.scatter(zeros, [ir.cumsum(repeats, 0)], constant(1, "int64"), add=True)
+    sources = ir.cumsum(ir.narrow(ends, 0, 0, total), 0)
+    return move_axis(gather(move_axis(x, axis, 0), [sources], in_range=True), 0, axis)
+
+
+@lowers("_C_ops.repeat_interleave_with_tensor_index")
+def repeat_kernel(x: Node, repeats: Node, axis: Any, output_size: int = -1) -> Node:
+    require(output_size == -1, "Paddle checks a size that is given")
+    return repeat_by_counts(x, repeats, axis)
+
+
+@lowers("_C_ops.segment_pool")
+def segment_pool(data: Node, segment_ids: Node, pooltype: str) -> Node:
+    """The ids have to ascend. A segment that has no row is 0."""
+    count, size = measured_count(), segment_ids.size
+    require(
+        data.ndim and segment_ids.shape == data.shape[:1] and data.size > 0, "the ids do not fit"
+    )
+    ids = cast(segment_ids, "int64")
+    ids = ir.checked(ids, ids >= _shifted(ids, 0))
+    ids = ir.after(ids, ir.measure(ir.narrow(ids, 0, size - 1, 1) + 1, count))
+    shape = (count, *data.shape[1:])
+
+    def pooled(x: Node, start: Any, **how: Any) -> Node:
+        blank = constant(start, x.dtype, shape[: x.ndim])
+        return ir.scatter(blank, [ids], x, in_range=True, **how)
+
+    if pooltype == "SUM":
+        return pooled(data, 0, add=True)
+    require(data.dtype in FLOATS and pooltype in ("MEAN", "MAX", "MIN"), "it is not compiled")
+    lengths = along(pooled(constant(1, data.dtype, [size]), 0, add=True), 0, data.ndim)
+    if pooltype == "MEAN":
+        return pooled(data, 0, add=True) / ir.elementwise("maximum", lengths, 1)
+    start, combine = (-math.inf, "maximum") if pooltype == "MAX" else (math.inf, "minimum")
+    extremes = where(lengths > 0, pooled(_without_nan(ir.detach(data)), start, combine=combine), 0)
+
+    def backward(g: Node) -> list[Node]:
+        """Each of several equal extremes gets the whole gradient."""
+        slopes, winners = (gather(each, [ids], in_range=True) for each in (g, extremes))
+        return [where(data.eq(winners), slopes, 0)]
+
+    return ir.with_gradient(extremes, [data], backward)
+
+
+def _segments(pooltype: str, data: Node, segment_ids: Node) -> Node:
+    return segment_pool(data, segment_ids, pooltype)
+
+
+for _name in ("sum", "mean", "max", "min"):
+    _rule = functools.partial(_segments, _name.upper())
+    lowers(f"geometric.segment_{_name} incubate.segment_{_name}")(_rule)
