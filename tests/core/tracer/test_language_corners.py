@@ -1,11 +1,11 @@
-"""A slice of the program fuzzer, and the shrunk programs on which it once found a difference."""
+"""Corners of Python that are easy to simulate wrongly, and a slice of the program fuzzer."""
 
 import sys
 
 import pytest
 from program_harness import assert_as_eager, fuzz
 
-FINDINGS = {
+CORNERS = {
     "subscript_of_a_generic_protocol": """
         import typing
         T = typing.TypeVar('T')
@@ -103,9 +103,9 @@ FINDINGS = {
 }
 
 
-@pytest.mark.parametrize("name", FINDINGS)
+@pytest.mark.parametrize("name", CORNERS)
 def test_finding_stays_mended(name):
-    assert_as_eager(FINDINGS[name])
+    assert_as_eager(CORNERS[name])
 
 
 def test_random_programs_do_what_eager_does():
