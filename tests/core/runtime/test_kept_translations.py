@@ -7,11 +7,14 @@ import pytest
 # Each start is a fork of a process that has translated nothing, which saves importing Paddle.
 RESTARTS = """
     import atexit, json, os, sys, traceback, numpy as np, paddle, sot_core
+    from sot_core.ops.shapes import observing
     from sot_core.tracer.interpreter import Tracer
 
     def start(source):
         traces, begin = [], Tracer.__init__
         Tracer.__init__ = lambda *args: traces.append(0) or begin(*args)
+        probes, probe = [], observing.probe
+        observing.probe = lambda *args, **options: probes.append(0) or probe(*args, **options)
         results = []
         for jit in (lambda f: f, lambda f: sot_core.symbolic_translate(f, wait=True)):
             paddle.seed(0)
@@ -20,7 +23,8 @@ RESTARTS = """
         for wanted, found in zip(*results):
             np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5)
         atexit._run_exitfuncs()
-        print(json.dumps({"traced": len(traces), **vars(sot_core.stats())}), flush=True)
+        work = {"traced": len(traces), "probed": len(probes)}
+        print(json.dumps({**work, **vars(sot_core.stats())}), flush=True)
 
     for source in json.load(sys.stdin):
         if not os.fork():
@@ -149,6 +153,8 @@ def test_no_change_meets_a_stale_translation(restarts):
     assert all(old in service for old, _ in CHANGES)
     *starts, unchanged = restarts(service, *(service.replace(*each) for each in CHANGES), service)
     assert all(start["traced"] for start in starts) and not unchanged["traced"]
+    # Operators whose calls are as they were are not tried out again.
+    assert starts[0]["probed"] and not starts[-2]["probed"]
 
 
 @pytest.mark.once
@@ -161,7 +167,7 @@ def test_a_size_that_differs_from_the_kept_one_becomes_a_symbol_at_once(restarts
 @pytest.mark.parametrize("source", [TRAINING, SLOPES, SAVED], ids=["step", "slopes", "saved"])
 def test_whole_jobs_are_kept(restarts, source):
     cold, warm = restarts(source, source)
-    assert cold["native_ops"] > 16 and warm == {**cold, "traced": 0}
+    assert cold["native_ops"] > 16 and warm == {**cold, "traced": 0, "probed": 0}
 
 
 @pytest.mark.once

@@ -225,7 +225,12 @@ def _attempt(
         if outer := stops.out_of_recursion(t, found, continuation.context.break_depths):
             return outer
         # The frames are still those of the failed step, which saves one attempt.
-        return (found.step == t.step - 1 and stops.earlier_stop(t, found)) or found
+        is_here = found.step == t.step - 1
+        if earlier := is_here and stops.earlier_stop(t, found):
+            return earlier
+        if stop or not (is_here and t.retreat()):
+            return found
+        stop = found
     stop = stop if t.frames else None
     if stop and (earlier := stops.earlier_stop(t, stop)):
         return earlier

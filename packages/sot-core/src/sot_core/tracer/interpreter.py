@@ -11,8 +11,13 @@ from typing import Any
 from sot_compiler.ir import symbols
 from sot_core import signals
 from sot_core.bytecode.instructions import UNBOUND, Op, pop_many
-from sot_core.errors import FallbackError
-from sot_core.reasons import Location
+from sot_core.errors import BreakGraphError, FallbackError
+from sot_core.reasons import (
+    DataDependencyControlFlowBreak,
+    DataDependencyOperationBreak,
+    Location,
+    SideEffectBreak,
+)
 from sot_core.tracer import budgets, calls, exceptions, lifetimes
 from sot_core.tracer.containers import items_of, table_of
 from sot_core.tracer.fields import get_field, set_field
@@ -37,6 +42,8 @@ from sot_core.tracer.values import (
 )
 from sot_guards import Source
 
+_LOOK_ONLY = (DataDependencyControlFlowBreak, DataDependencyOperationBreak, SideEffectBreak)
+"""The commonest breaks. Their handlers give up before they change anything."""
 _DELEGATE = protocol.delegate.__code__
 
 
@@ -75,6 +82,7 @@ class Tracer(Heap):
         self.context: Any = None
         """The runtime's, for a function that Paddle is to call later and that is translated too."""
         self._log = log
+        self._stack_before: list[Variable] | None = None
 
     def run(self, stop: int | None = None) -> None:
         """Runs until the outermost frame is left, or until ``stop`` steps are done."""
@@ -282,10 +290,33 @@ class Tracer(Heap):
         args = pop_many(frame.stack, count)
         if constants:
             args += map(Constant, constants)
-        self._deliver(calls.apply(self, function, args))
+        try:
+            self._deliver(calls.apply(self, function, args))
+        except BreakGraphError as failure:
+            self._note_retreat(frame, [*frame.stack, *args[:count]], failure)
+            raise
 
     def _call(self, frame: Frame, argument: Any) -> None:
-        self._deliver(calls.call(self, *pop_call(frame, Op.CALL, argument)))
+        stack = frame.stack[:]
+        try:
+            self._deliver(calls.call(self, *pop_call(frame, Op.CALL, argument)))
+        except BreakGraphError as failure:
+            self._note_retreat(frame, stack, failure)
+            raise
+
+    def _note_retreat(self, frame: Frame, stack: list[Variable], failure: BreakGraphError) -> None:
+        has_only_looked = type(failure) is BreakGraphError and type(failure.reason) in _LOOK_ONLY
+        is_unmoved = self.frames[-1] is frame and self.recorder.last_step != self.step
+        if has_only_looked and is_unmoved and not (self.sealed or self.breaks_for_now):
+            self._stack_before = stack
+
+    def retreat(self) -> bool:
+        """Takes the failed step back, if it has changed nothing. That saves tracing up to it."""
+        if self._stack_before is None:
+            return False
+        frame = self.frames[-1]
+        frame.stack, frame.index, self.step = self._stack_before, frame.index - 1, self.step - 1
+        return True
 
     def _jump(self, frame: Frame, target: int) -> None:
         if target < frame.index:

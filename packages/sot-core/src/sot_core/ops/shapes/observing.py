@@ -17,6 +17,7 @@ from sot_core.ops.binding import RuleFault
 from sot_core.ops.dtypes import default_float, is_floating
 from sot_core.ops.lowering import apply_rule
 from sot_core.ops.rules import rule_for
+from sot_core.ops.shapes import kept
 from sot_core.ops.shapes.probe import Observation, Returned, distinct_inputs, probe, with_numbers
 from sot_core.reasons import DataDependencyDynamicShapeBreak
 from sot_core.signals import is_from_signal
@@ -195,7 +196,12 @@ def _cached(compute: Callable[[Statement], _T], call: Statement, *more: Hashable
             return compute(call)  # An argument cannot be hashed.
     if len(_observations) >= _MOST_CACHED:
         _observations.clear()
-    seen = _observations[key] = compute(call)
+    if compute is _observe:
+        signature = call.name, getattr(call.function, "__qualname__", ""), modes, arguments
+        seen: Any = kept.recalled(signature, lambda: _observe(call))
+    else:
+        seen = compute(call)
+    _observations[key] = seen
     return seen
 
 

@@ -12,6 +12,7 @@ import paddle
 import sot_guards
 from sot_compiler.compiler import digest_of_package
 from sot_core import settings
+from sot_core.ops.shapes import kept
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence.identities import digest_of_code
 from sot_core.tracer.registry import HANDLED
@@ -23,6 +24,7 @@ def switch_off() -> None:
     """After ``reset()``, translations start from nothing."""
     global _is_on
     _is_on = False
+    kept.switch_off()
 
 
 def is_on() -> bool:
