@@ -1,15 +1,17 @@
 """Layers from ``paddle.jit.load``, translated, against Paddle's own run of their programs."""
 
+import copy
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
-from paddle.static import InputSpec
+from saved_harness import assert_same, noise, save
 
 import sot_core
 from sot_core import events
-from sot_core.saved import reader
+from sot_core.saved import files, layers, reader
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -50,22 +52,11 @@ class Doubler(nn.Layer):
 @pytest.fixture
 def saved(tmp_path):
     def save_and_load(layer, *specs):
-        layer.eval()
-        specs = [each if isinstance(each, InputSpec) else InputSpec(each) for each in specs]
-        static = paddle.jit.to_static(layer, input_spec=specs, full_graph=True)
-        paddle.jit.save(static, str(tmp_path / "net"))
-        return paddle.jit.load(str(tmp_path / "net"))
+        return paddle.jit.load(save(layer, tmp_path / "net", *specs))
 
     sot_core.reset()
     with sot_core.min_graph_size_guard(0):
         yield save_and_load
-
-
-def assert_same(found, wanted):
-    assert type(found) is type(wanted)
-    for ours, theirs in zip(*map(paddle.utils.flatten, (found, wanted))):
-        assert (ours.dtype, ours.stop_gradient) == (theirs.dtype, theirs.stop_gradient)
-        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-3, 1e-4, strict=True)
 
 
 def reasons_while(run):
@@ -148,3 +139,104 @@ def test_its_weights_can_be_narrow(saved):
     )
     error = sot_core.symbolic_translate(loaded, freeze=True, weights="int8")(x) - loaded(x)
     assert 1e-5 < error.abs().max() < 0.1
+
+
+class Writer(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.calls = self.create_parameter([1], default_initializer=nn.initializer.Constant(0))
+        self.calls.stop_gradient = True
+
+    def forward(self, x):
+        y = x * 2
+        features = [y]
+        y[0] = 1.0
+        y[1] = 2.0
+        paddle.assign(self.calls + 1, self.calls)
+        return paddle.concat([*features, y * 3 + self.calls])
+
+
+def test_writes_in_place_reach_older_names_and_the_weights(saved, tmp_path):
+    theirs, x = saved(Writer(), [3]), paddle.full([3], 7.0)
+    ours = sot_core.symbolic_translate(paddle.jit.load(str(tmp_path / "net")), wait=True)
+    for _ in range(3):
+        assert_same(ours(x), theirs(x))
+    assert_same(ours.parameters(), theirs.parameters())
+    assert sot_core.stats().native_ops > 4 and not sot_core.stats().breaks
+
+
+@pytest.mark.once
+def test_an_input_of_another_dtype_is_left_to_paddle(saved):
+    loaded, x = saved(Doubler(), [None], [1]), paddle.ones([2], "float64")
+    fast = sot_core.symbolic_translate(loaded, full_graph=True)
+    with pytest.raises(sot_core.BreakGraphError, match="is float64, and not float32"):
+        fast(x, paddle.ones([1]))
+
+
+class Tower(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.drop = nn.Linear(3, 4), nn.Linear(4, 1), nn.Dropout(0.5)
+        self.norm = nn.BatchNorm1D(4)
+
+    def forward(self, x):
+        hidden = self.drop(self.norm(self.first(x)).tanh())
+        return self.second(hidden + hidden.detach() ** 2)
+
+
+def test_a_saved_model_is_trained_further_in_one_graph(saved, tmp_path):
+    def trained(model, wrap):
+        model.train()
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+
+        def step(x):
+            loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            return loss
+
+        paddle.seed(0)
+        step = wrap(step)
+        losses = [step(paddle.to_tensor(noise(5, 3))).numpy() for _ in range(3)]
+        return losses, [each.numpy() for each in model.parameters()]
+
+    wanted = trained(saved(Tower(), [None, 3]), lambda step: step)
+    # Paddle's legacy Layer stops the gradient at its outputs, and such a backward() breaks.
+    translate = sot_core.symbolic_translate(wait=True, full_graph=paddle.framework.use_pir_api())
+    assert_same(trained(sot_core.load_model(tmp_path), translate), wanted)
+    assert sot_core.stats().native_ops > 10
+
+
+class Decorated(nn.Layer):
+    @paddle.jit.to_static(full_graph=True)
+    def forward(self, x):
+        return (x * 2).sin() + 1
+
+
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_a_layer_under_to_static_is_translated_from_its_own_code(saved, is_decorated):
+    body = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
+    layer = Decorated() if is_decorated else paddle.jit.to_static(body, full_graph=True)
+    for fast in layer, lambda x: layer(x):
+        found = sot_core.symbolic_translate(fast, wait=True, full_graph=True)(noise(2, 3))
+        assert_same(found.numpy(), layer(noise(2, 3)).numpy())
+    stats = sot_core.stats()
+    assert stats.graphs == 2 and stats.native_ops >= 4
+
+
+@pytest.mark.once
+def test_the_layer_for_the_other_format_trains_and_is_copied_like_paddles(saved, tmp_path):
+    theirs, x = saved(Tower(), [None, 3]), paddle.to_tensor(noise(5, 3))
+    program = files.File.at(tmp_path / "net.json")
+    ours = copy.deepcopy(layers.SavedLayer(program, str(tmp_path / "net.pdiparams")))
+    assert_same(ours(x), theirs(x))
+    for each in ours, theirs:
+        each.train()
+        each(x).sum().backward()
+    gradients = (
+        [p.grad for p in each.parameters() if not p.stop_gradient] for each in (ours, theirs)
+    )
+    assert_same(*([g.numpy() for g in each] for each in gradients))
+    with pytest.raises(TypeError, match="must be a tensor of float32, not float64"):
+        ours(x.astype("float64"))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from sot_compiler import ir
 from sot_compiler.compiler import Request, compile_function
@@ -54,7 +55,7 @@ class _Samples:
         self._dtype, self._is_frozen, self._trains = dtype, is_frozen, trains
         self.inputs: list[Node] = []
 
-    def _input(self, *shape: int, dtype: str = "", **facts: bool) -> Node:
+    def _input(self, *shape: int, dtype: str = "", **facts: Any) -> Node:
         trained = self._trains and not dtype
         self.inputs.append(ir.placeholder(shape, dtype or self._dtype, trained=trained, **facts))
         return self.inputs[-1]

@@ -11,6 +11,7 @@ from paddle import inference
 from paddle.base import core
 
 from sot_core.backends.bridge.tensors import from_array
+from sot_core.inference.threads import eager_mode
 from sot_core.ops.dtypes import dtype_name
 from sot_core.saved.operations import Slot
 
@@ -37,17 +38,15 @@ class Handle:
             kind = data.dtype if isinstance(data, np.ndarray) else type(data).__name__
             raise TypeError(f"the input {self.slot.name} takes an array of numbers, not {kind}")
         dense = np.asarray(data, data.dtype.newbyteorder("="), order="C")
-        self.hold(from_array(dense))
+        with eager_mode():
+            self.hold(from_array(dense))
 
     def share_external_data(self, data: Any) -> None:
-        if isinstance(data, core.DenseTensor):
-            shared = paddle.Tensor()
-            shared.get_tensor()._share_data_with(data)
-            data = shared
-        if not isinstance(data, paddle.Tensor):
+        if not isinstance(data, (paddle.Tensor, core.DenseTensor)):
             kind = type(data).__name__
             raise TypeError(f"the input {self.slot.name} can share a tensor, not a {kind}")
-        self.hold(data.detach())
+        with eager_mode():
+            self.hold(data.detach() if isinstance(data, paddle.Tensor) else paddle.Tensor(data))
 
     def hold(self, tensor: Any) -> None:
         self.tensor, self._shape = tensor, None

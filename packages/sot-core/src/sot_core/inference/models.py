@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import os
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -21,14 +22,14 @@ from sot_compiler.toolchain.cores import core_count
 from sot_core import events, settings
 from sot_core.backends.bridge import probe
 from sot_core.backends.bridge.tensors import from_array
-from sot_core.backends.comparison import agrees, as_array
 from sot_core.backends.native import NativeGraph, graphs
-from sot_core.errors import InnerError, SotError
+from sot_core.errors import InnerError
 from sot_core.inference import configs, examples
-from sot_core.inference.reference import Reference
+from sot_core.inference.reference import Answer, Reference
 from sot_core.inference.threads import serving
 from sot_core.ops.operators import operator_name
 from sot_core.ops.rules import rule_for
+from sot_core.ops.shapes.probe import summary
 from sot_core.options import Options
 from sot_core.saved import files, reader
 from sot_core.saved.compiled import CompiledProgram
@@ -39,6 +40,11 @@ from sot_core.signals import is_from_signal
 
 _MOST_DISAGREEMENTS = 3
 """One request proves little: a rounding can reorder a detector's boxes."""
+_PATIENCE = 0.1
+"""The share of Paddle's time for which a request waits for the code first. Paddle keeps the GIL
+while it runs, so without these pauses a busy server's build would hardly advance."""
+
+_REJECTIONS = ValueError, IndexError, RuntimeError, OSError, TypeError
 
 _living: weakref.WeakSet[Model] = weakref.WeakSet()
 _parents_references: list[Reference] = []
@@ -58,8 +64,8 @@ class Model:
         self._threads = max(1, min(config.cpu_math_library_num_threads(), core_count()))
         self._lock = threading.RLock()
         self._reference: Reference | None = None
-        self._answered: tuple[list[Any], list[Any]] | None = None
-        """The last request that Paddle has answered, with its answer."""
+        self._may_use_excerpt = True
+        self._excerpt: list[Any] | None = None
         self._disagreements = 0
         self._is_warm = False
         digest = hashlib.sha256(program_file.contents).hexdigest()
@@ -73,9 +79,12 @@ class Model:
             del arrays, parameters
             probe.connect()
             self._compiled = CompiledProgram(self.program, options)
+            self._first: Section | None = None
+            self._is_checked = builds.remembers(*self._note) is not None
+            if not self._is_checked:  # First, so that it does not hold the build up.
+                self._reference = self._paddles(config)
             self._first = self._begin(examples.typical_inputs(self.program.inputs), is_example=True)
-            is_checked = builds.remembers(*self._note) is not None
-            if self._is_repeatable() and (self._is_pending() or not is_checked):
+            if self._is_checked and (self._is_pending() or not self._first):
                 self._reference = self._paddles(config)
             self._warm_up()
         _living.add(self)
@@ -100,14 +109,14 @@ class Model:
         return [x.clone() if place in written else x for place, x in enumerate(inputs)]
 
     def _begin(self, inputs: Sequence[Any], *, is_example: bool) -> Section | None:
-        """Translates and lowers now. The rest of the work is done by other processes."""
+        """Does all but the C compiler's work now, which takes less than starting a worker."""
         is_free = any(None in slot.shape for slot in self.program.inputs)
         if is_example and is_free and not self._compiled.is_dynamic:
             return None
         given = [*inputs, *self._weights, *self.program.constants]
         section = self._compiled.prepare(given, is_example=is_example)
         if section and isinstance(section.compiled, NativeGraph):
-            section.compiled.advance(in_worker=True)
+            section.compiled.advance(in_worker=False)
         return section
 
     def _is_pending(self, *, wait: bool = False) -> bool:
@@ -124,9 +133,8 @@ class Model:
         return not (changes_weights or any(each.has_effects for each in program.body.walk()))
 
     def _paddles(self, config: Any) -> Reference | None:
-        names = [[slot.name for slot in x] for x in (self.program.inputs, self.program.outputs)]
         try:
-            return Reference(config, *names)
+            return Reference(config, self.program) if self._is_repeatable() else None
         except Exception as error:  # Paddle reads no PIR from memory, for one.
             if is_from_signal(error):
                 raise
@@ -141,60 +149,81 @@ class Model:
         statements = section.graph.statements
         if any(x.mutates or x.is_random or (x.is_fallible and x.facts.divides) for x in statements):
             return
-        given = [*examples.small_inputs(program.inputs), *self._weights, *program.constants]
-        if (arguments := section.arguments(dict(zip(program.body.parameters, given)))) is not None:
-            with contextlib.suppress(ValueError, IndexError, RuntimeError, OSError):
+        if (arguments := self._arguments_for(examples.small_inputs(program.inputs))) is not None:
+            with contextlib.suppress(*_REJECTIONS):
                 section.compiled.run(*arguments)
+
+    def _arguments_for(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """Of the first section, if it serves these inputs."""
+        given = [*inputs, *self._weights, *self.program.constants]
+        held = dict(zip(self.program.body.parameters, given))
+        return self._first.arguments(held) if self._first else None
 
     def _beside_paddle(self, reference: Reference, inputs: Sequence[Any]) -> list[Any]:
         # Other threads do not wait for a check, unless that would switch the precision.
+        arrays = [each.numpy() for each in inputs]
         if not self._is_demoted and self._lock.acquire(blocking=self._options.wait):
             try:
                 self._first = self._first or self._begin(inputs, is_example=False)
-                if self._reference and not self._is_pending():
-                    outputs = self._check(reference, inputs)
-                    if outputs is not None:
-                        return outputs
+                if self._reference:
+                    self._try_to_switch(reference, arrays)
             finally:
                 self._lock.release()
         if not self._reference:
             return self._compiled(self._unshared(inputs), self._weights)
-        arrays = [each.numpy() for each in inputs]
-        self._answered = arrays, (answer := reference(arrays))
-        return [from_array(each) for each in answer]
+        if (last := reference.last) and last.inputs is arrays:
+            return [from_array(last.outputs[slot.name]) for slot in self.program.outputs]
+        return [from_array(each) for each in reference(arrays)]
 
-    def _check(self, reference: Reference, inputs: Sequence[Any]) -> list[Any] | None:
-        """Compares one request's answers. Gives the outputs, if that request is this one."""
+    def _try_to_switch(self, reference: Reference, arrays: list[Any]) -> None:
+        """Drops Paddle's predictor if the code is ready, and gives an answer that Paddle gave."""
+        if not reference.last and self._may_use_excerpt:
+            self._answer_excerpt(reference, arrays)
+        if reference.last:
+            end = time.monotonic() + _PATIENCE * reference.last.seconds_for(arrays)
+            while self._is_pending() and (left := end - time.monotonic()) > 0:
+                time.sleep(min(left, 0.005))
+        if self._is_pending():
+            return
         self._warm_up()
-        if builds.remembers(*self._note) is not None:
-            self._drop_reference()
-            return None
-        earlier, self._answered = self._answered, None
-        arrays = earlier[0] if earlier else [each.numpy() for each in inputs]
-        wanted = [from_array(each) for each in (earlier[1] if earlier else reference(arrays))]
+        if not self._is_checked:
+            if not reference.last:
+                reference(arrays)
+            answer = reference.last
+            assert answer
+            is_excerpt = answer.inputs is self._excerpt
+            if fault := self._fault(reference, answer, is_excerpt):
+                reference.last, self._may_use_excerpt = None, False
+                if not is_excerpt:
+                    self._note_disagreement(fault)
+                return
+            builds.remember(b"", *self._note)
+        self._reference = self._excerpt = None
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+
+    def _answer_excerpt(self, reference: Reference, arrays: list[Any]) -> None:
+        """A page takes Paddle seconds and hundreds of megabytes, and its middle shows as much."""
+        self._may_use_excerpt = False
+        part = examples.excerpt(self.program.inputs, arrays)
+        if part and self._arguments_for([*map(from_array, part)]) is not None:
+            self._excerpt = part
+            with contextlib.suppress(*_REJECTIONS):
+                reference(part)
+
+    def _fault(self, reference: Reference, answer: Answer, is_excerpt: bool) -> str | None:
         # Narrow arithmetic has its own check against replay, so the eager kernels stand in.
         is_narrow = bool(self._options.weights or self._options.precision)
         run = Interpreter(self.program) if is_narrow else self._compiled
         try:
-            found = run([*map(from_array, arrays)], self._weights)
-            names = [slot.name for slot in self.program.outputs]
-            wrong = [name for name, x, y in zip(names, found, wanted) if not _agrees(x, y)]
-            fault = wrong and f"its output {wrong[0]} differs from that of Paddle's predictor"
-        except Exception as error:
-            if is_from_signal(error) or isinstance(error, SotError):
+            found = run([*map(from_array, answer.inputs)], self._weights)
+        except _REJECTIONS as error:
+            if is_from_signal(error):
                 raise
-            fault = f"it fails where Paddle's predictor does not: {error}"
-        if fault:
-            self._note_disagreement(fault)
-            return None if earlier else wanted
-        builds.remember(b"", *self._note)
-        self._drop_reference()
-        return None if earlier or is_narrow else found
-
-    def _drop_reference(self) -> None:
-        self._reference = self._answered = None
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+            return f"it fails where Paddle's predictor does not: {summary(error)}"
+        # An excerpt may be blank, and then its tiny outputs are all that there is to compare.
+        name = reference.difference(answer, found, 1e-12 if is_excerpt else 1e-3)
+        return name and f"its output {name} differs from that of Paddle's predictor"
 
     def _note_disagreement(self, fault: str) -> None:
         self._disagreements += 1
@@ -207,12 +236,6 @@ class Model:
         if settings.STRICT_MODE.get():
             raise InnerError(message)
         warnings.warn(message, stacklevel=2)
-
-
-def _agrees(found: Any, wanted: Any) -> bool:
-    if 0 in found.shape and 0 in wanted.shape:
-        return True
-    return agrees(as_array(found), as_array(wanted), tolerance=2e-3, floor=1e-3, on_average=True)
 
 
 def _before_fork() -> None:

@@ -15,6 +15,7 @@ from sot_core.errors import BreakGraphError, FallbackError, SotError
 from sot_core.inference import configs
 from sot_core.inference.handles import Handle
 from sot_core.inference.models import Model
+from sot_core.inference.threads import eager_mode
 from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.shapes.probe import summary
 from sot_core.options import Options
@@ -56,7 +57,8 @@ class Predictor:
         given = [each.tensor for each in handles] if inputs is None else self._ordered(inputs)
         for each in self._outputs:
             each.hold(None)
-        tensors = [_admitted(each.slot, tensor) for each, tensor in zip(handles, given)]
+        with eager_mode():
+            tensors = [_admitted(each.slot, tensor) for each, tensor in zip(handles, given)]
         _call_hooks(self._input_hooks, "feed", handles, tensors)
         outputs = self._answer(tensors)
         _call_hooks(self._output_hooks, "fetch", self._outputs, outputs)

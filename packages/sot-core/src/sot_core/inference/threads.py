@@ -7,17 +7,22 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import paddle
 from paddle.base import core, dygraph, framework, libpaddle
 
 
+def eager_mode() -> contextlib.AbstractContextManager[Any]:
+    """Older programs call their predictors in static mode, where making a tensor would crash."""
+    is_eager = framework.in_dygraph_mode()
+    return contextlib.nullcontext() if is_eager else dygraph.guard(core.CPUPlace())
+
+
 @contextlib.contextmanager
 def serving(threads: int) -> Iterator[None]:
     """Eager mode on the CPU, without gradients or autocast, whatever the caller's mode is."""
-    with contextlib.ExitStack() as stack:
-        if not framework.in_dygraph_mode():
-            stack.enter_context(dygraph.guard(core.CPUPlace()))
+    with eager_mode(), contextlib.ExitStack() as stack:
         if not isinstance(framework._current_expected_place_(), core.CPUPlace):
             stack.enter_context(framework._dygraph_place_guard(core.CPUPlace()))
         if core._get_amp_attrs()._amp_level != core.AmpLevel.O0:

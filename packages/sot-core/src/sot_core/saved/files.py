@@ -112,6 +112,7 @@ def _from_json(file: File) -> Any:
         is_program = False
     if not is_program:
         raise _damaged(file)
+    core.pir.register_paddle_dialect()  # Legacy mode does not.
     pir = paddle.pir.Program()
     with tempfile.NamedTemporaryFile(suffix=".json") as copy:
         copy.write(file.contents)

@@ -29,8 +29,8 @@ class Method(NamedTuple):
     weights: list[tuple[str, str]]
     """For each, the Layer's table that has it, and its key there."""
     trains: bool
-    marks_outputs: bool
-    """Whether outputs need a gradient as they are declared to, even if none flows."""
+    stop_gradients: list[bool | None]
+    """The flag that Paddle's Layer sets on each output, whether or not a gradient flows."""
     digest: str
     """Equal for methods that do the same with the same Layer, also in another process."""
 
@@ -38,9 +38,9 @@ class Method(NamedTuple):
         tensors = [paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs]
         with paddle.set_grad_enabled(self.trains and core._has_grad()):
             outputs = interpreter(tensors, self.weights_of(layer))
-        for output, slot in zip(outputs, self.program.outputs):
-            if self.marks_outputs and output.stop_gradient and not slot.stop_gradient:
-                output.stop_gradient = False
+        for output, flag in zip(outputs, self.stop_gradients):
+            if flag is not None:
+                output.stop_gradient = flag
         return outputs[0] if len(outputs) == 1 else outputs
 
     def weights_of(self, layer: Any) -> list[Any]:
@@ -179,8 +179,13 @@ def _read(layer: Any, holder: Any, *, trains: bool) -> Method:
         if key is None:
             raise Unsupported(f"the weight {slot.name} was not loaded")
         weights.append(("_parameters" if key in layer._parameters else "_buffers", key))
-    facts = program.outline(), weights, trains, is_legacy
-    return Method(program, weights, trains, not is_legacy, sha256(repr(facts).encode()).hexdigest())
+    flags: list[bool | None] = [
+        None if x.stop_gradient or is_legacy else False for x in program.outputs
+    ]
+    if isinstance(layer, TranslatedLayer):  # Even in training, until the caller clears them.
+        flags = [True] * len(flags)
+    facts = program.outline(), weights, trains, flags
+    return Method(program, weights, trains, flags, sha256(repr(facts).encode()).hexdigest())
 
 
 def _from_legacy(holder: Any) -> Any:

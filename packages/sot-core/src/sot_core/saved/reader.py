@@ -267,7 +267,9 @@ class _Reader:
         source, result = op.operand_source(0), op.result(0)
         if self._name == "share_data" and self._rewritten & {source.hash(), result.hash()}:
             raise Unsupported("share_data joins two tensors of which one is changed in place")
-        self._define(op, Kind.MOVE, [self._tensor(source)])
+        move = self._define(op, Kind.MOVE, [self._tensor(source)])
+        if self._name == "share_data":  # A legacy program does not mark what it has detached.
+            move.detached = (move.results,)
 
     def _set_parameter(self, op: Any) -> None:
         if weight := self._weights.get(op.attrs()["parameter_name"]):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 from sot_core.errors import BreakGraphError
 from sot_core.ops.shapes import Contents
@@ -18,12 +19,15 @@ from sot_core.tracer.containers import table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
 from sot_core.tracer.polyfills import saved as polyfills
-from sot_core.tracer.registry import Outcome, handles
+from sot_core.tracer.registry import Outcome, handles, stands_for
 from sot_core.tracer.values import NONE, Constant, Object, Tensor, Variable, new_list, new_tuple
 from sot_guards import Source, holds
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
+
+stands_for(StaticFunction.__call__)(polyfills.call_static)
+stands_for(StaticFunction.__get__)(polyfills.bind_static)
 
 
 def _left_to_paddle(cause: str) -> BreakGraphError:
@@ -93,9 +97,9 @@ def _record(t: Tracer, name: Variable, layer: Variable, /, *inputs: Variable) ->
         recorder.append(statement, tensors)
     made = [tensors.get(value) or Tensor(value) for value in outputs]
     marked = [
-        tensor
-        for tensor, slot in zip(made, program.outputs)
-        if method.marks_outputs and tensor.node.meta.stop_gradient and not slot.stop_gradient
+        new_tuple(tensor, Constant(flag))
+        for tensor, flag in zip(made, method.stop_gradients)
+        if flag not in (None, tensor.node.meta.stop_gradient)
     ]
     return new_tuple(new_list(*made), new_list(*marked))
 

@@ -1,9 +1,10 @@
-"""A method of a loaded Layer. Its program joins the caller's graph, or else runs in sections."""
+"""Stand-ins for the methods that would run a static program."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import paddle
 
 from sot_core.saved import layers
@@ -11,21 +12,22 @@ from sot_core.signals import is_from_signal
 
 
 def call(name: str, context: Any, function: Any, layer: Any, /, *inputs: Any) -> Any:
+    """A loaded Layer's program joins the caller's graph, or else runs in sections."""
     tensors = [each if paddle.is_tensor(each) else paddle.to_tensor(each) for each in inputs]
     recorded = record(name, layer, *tensors)
     if type(recorded) is str:
         return run_apart(recorded, name, context, function, layer, *inputs)
-    outputs, leaves = recorded
-    if leaves:
+    outputs, flags = recorded
+    if flags:
         # Under no_grad, so that the call counts as one that needs no gradient.
         with paddle.no_grad():
-            for output in leaves:
-                output.stop_gradient = False
+            for output, flag in flags:
+                output.stop_gradient = flag
     return outputs[0] if len(outputs) == 1 else outputs
 
 
 def record(name: str, layer: Any, /, *inputs: Any) -> Any:
-    """The outputs, and those to mark as needing a gradient; or why one graph cannot hold it."""
+    """The outputs, and some with a flag to set; or why one graph cannot hold it."""
 
 
 def run_apart(
@@ -44,3 +46,26 @@ def run_apart(
             raise
     # The program has changed nothing so far, and Paddle has the last word on what it rejects.
     return function(layer, *inputs)
+
+
+def call_static(static: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A function under ``to_static`` is traced from its own code. Its program would take arrays."""
+    args = tuple([_as_tensors(each) for each in args])
+    kwargs = {key: _as_tensors(each) for key, each in kwargs.items()}
+    if static._class_instance is None:
+        return static._dygraph_function(*args, **kwargs)
+    return static._dygraph_function(static._class_instance(), *args, **kwargs)
+
+
+def bind_static(static: Any, instance: Any, owner: Any = None, /) -> Any:
+    if instance is None:
+        return static
+    return _call_bound.__get__((static, instance))
+
+
+def _call_bound(pair: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+    return call_static(pair[0], pair[1], *args, **kwargs)
+
+
+def _as_tensors(argument: Any) -> Any:
+    return paddle.to_tensor(argument) if isinstance(argument, np.ndarray) else argument
