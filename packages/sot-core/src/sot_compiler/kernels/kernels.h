@@ -104,7 +104,7 @@ typedef struct {
     sot_matrix a, b, c;
     sot_epilogue epilogue;
     int64_t b_panel; /* If not 0, b is packed in panels, or groups, that lie this far apart. */
-    sot_ahead *ahead; /* For tile.c: given if the product is too large for the caches. */
+    sot_ahead *ahead; /* Given if there is memory to fetch meanwhile. */
     int accumulates;  /* For tile.c and packed.c: the sums go on from what c holds. */
     int streams;      /* For tile.c: b is read along its rows, which needs no fetching. */
     /* The rest is for packed weights. */

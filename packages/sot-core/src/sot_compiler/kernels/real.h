@@ -99,6 +99,17 @@ SOT_INLINE void store_upto(real *p, vec v, int64_t n) {
         VEC(store_n)(p, v, n);
 }
 
+/* The same with no branch where that is free, for the edge of a tile. */
+#define IS_PARTIAL(n) (SOT_HAS_FREE_MASKS && !__builtin_constant_p(n))
+
+SOT_INLINE vec load_lanes(const real *p, int64_t n) {
+    return IS_PARTIAL(n) ? VEC(load_n)(p, min(n, LANES)) : load_upto(p, n);
+}
+
+SOT_INLINE void store_lanes(real *p, vec v, int64_t n) {
+    IS_PARTIAL(n) ? VEC(store_n)(p, v, min(n, LANES)) : store_upto(p, v, n);
+}
+
 /* out[j * out_row + i] = in[i * in_row + j], for one square of LANES. */
 SOT_INLINE void transpose_square(real *out, int64_t out_row, const real *in, int64_t in_row) {
     vec rows[LANES];

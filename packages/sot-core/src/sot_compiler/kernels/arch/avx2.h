@@ -12,6 +12,16 @@ SOT_INLINE void sot_store_words(void *p, vf v, int n) {
     __builtin_ia32_maskstoreps256(p, vi_iota() < n, v);
 }
 
+#define SOT_LANE_OF_HALF(i, x) ((i) % 2 * 4)
+
+SOT_INLINE void vi_store_bytes(void *p, vi v) {
+    __asm__("vpshufb %1, %0, %0" : "+x"(v) : "x"((vi){VF_LANES(SOT_LANE_SAME, 0x0c080400)}));
+    const int64_t bytes = ((vl)VF_SHUFFLE(v, v, SOT_LANE_OF_HALF, 0))[0];
+    __builtin_memcpy(p, &bytes, sizeof bytes);
+}
+
+#define SOT_HAS_FREE_MASKS 0
+
 SOT_INLINE int vi_any(vi mask) { return __builtin_ia32_movmskps256((vf)mask) != 0; }
 
 #ifndef SOT_HAS_ELEMENTWISE_FMA

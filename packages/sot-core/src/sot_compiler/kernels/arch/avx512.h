@@ -12,6 +12,13 @@ SOT_INLINE void sot_store_words(void *p, vf v, int n) {
     __builtin_ia32_storeups512_mask(p, v, (uint16_t)((1u << n) - 1));
 }
 
+SOT_INLINE void vi_store_bytes(void *p, vi v) {
+    typedef char bytes __attribute__((vector_size(VF), aligned(1), may_alias));
+    __asm__("vpmovdb %1, %0" : "=m"(*(bytes *)p) : "v"(v));
+}
+
+#define SOT_HAS_FREE_MASKS 1
+
 SOT_INLINE int vi_any(vi mask) {
     return __builtin_ia32_cmpd512_mask(mask, (vi){0}, 4 /* not equal */, 0xffff) != 0;
 }

@@ -15,6 +15,14 @@ SOT_INLINE vf sot_load_words(const void *p, int n) {
 
 SOT_INLINE void sot_store_words(void *p, vf v, int n) { __builtin_memcpy(p, &v, (size_t)n * 4); }
 
+/* Stores the low byte of each lane. */
+SOT_INLINE void vi_store_bytes(void *p, vi v) {
+    for (int i = 0; i < VF; i++) ((uint8_t *)p)[i] = (uint8_t)v[i];
+}
+
+/* Whether partial loads and stores cost no more than whole ones. */
+#define SOT_HAS_FREE_MASKS 0
+
 /* Whether any lane of a comparison's result is set. */
 SOT_INLINE int vi_any(vi mask) {
     int32_t any = 0;

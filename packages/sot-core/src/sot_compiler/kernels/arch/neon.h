@@ -24,6 +24,14 @@ SOT_INLINE void sot_store_words(void *p, vf v, int n) {
     if (n > 2) words[2] = v[2];
 }
 
+SOT_INLINE void vi_store_bytes(void *p, vi v) {
+    const int16x4_t halves = vmovn_s32((int32x4_t)v);
+    const int32_t bytes = vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(halves, halves)), 0);
+    __builtin_memcpy(p, &bytes, sizeof bytes);
+}
+
+#define SOT_HAS_FREE_MASKS 0
+
 SOT_INLINE int vi_any(vi mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 
 SOT_DEFINE_ORDER(vf, vi)

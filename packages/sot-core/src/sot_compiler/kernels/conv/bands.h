@@ -40,6 +40,14 @@ SOT_INLINE sot_conv band_number(const sot_conv *c, const banding *b, int64_t ind
     return band_of(c, image, min(b->images, c->batch - image), top, min(b->rows, c->h.out - top));
 }
 
+/* The rows of a dense input that the next band reads and this one does not. */
+SOT_INLINE sot_ahead input_after(const sot_conv *band) {
+    const int64_t step = band->h.out * band->h.stride, row = band->x_stride.row * sizeof(real);
+    const int64_t read = step - band->h.stride + (band->h.size - 1) * band->h.dilation + 1;
+    const int64_t first = min(read - band->h.padding, band->h.in) + (band->batch - 1) * band->h.in;
+    return (sot_ahead){(const char *)band->x + first * row, 1, band->batch * step * row};
+}
+
 /* Bands that are too few to share out run in turn, and the loops inside them are shared instead. */
 SOT_INLINE void run_bands(const banding *b, int64_t cost, sot_body *body, void *context) {
     const int64_t threads = sot_threads();

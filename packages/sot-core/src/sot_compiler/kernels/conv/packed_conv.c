@@ -67,6 +67,8 @@ static int convolve_band(const sot_conv *c) {
                      .c = {c->y, c->out_channels, 1}, .epilogue = c->epilogue,
                      .rounding = c->rounding, .factors = c->factors};
     view x = input_of(c);
+    sot_ahead next = input_after(c);
+    if (x.channel == 1 && taps > 1) p.ahead = &next;
     int64_t *rows = offset_tables(pixels + taps);
     if (!rows) return 1;
     /* With one tap, the product itself rounds just the pixels that it reads, each on its own grid. */

@@ -52,7 +52,8 @@ static void compute_blocks(void *context, int64_t begin, int64_t end) {
 }
 
 static void compute(job *j) {
-    const int64_t largest = j->in.channels * j->out.channels <= 64 * 64 ? SOME_TILES : MANY_TILES;
+    const int64_t filters = round_up(j->in.channels, GROUP) * round_up(j->out.channels, GROUP);
+    const int64_t largest = filters <= 64 * 64 ? SOME_TILES : MANY_TILES;
     int64_t blocks = max((j->tiles + largest / 2) / largest, 1);
     if (blocks > 1) blocks = round_up(blocks, sot_threads());
     j->block_size = round_up(ceil_div(j->tiles, blocks), TILE_ROWS);

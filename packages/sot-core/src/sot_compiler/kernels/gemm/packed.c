@@ -28,6 +28,9 @@ enum { EXTENSION = PER_WORD == 2 ? SOT_BFLOAT16_DOTS : 0 };
 typedef vf total;
 #endif
 
+/* Four steps of a strip use up to six lines of a, as it was before it was rounded. */
+enum { FETCHES = PER_WORD == 4 ? 2 : 1, ROWS_AHEAD = 3 * TILE_ROWS };
+
 /* Whether a word of weights serves two steps, since a is float32. */
 #define WIDENS(extended) (PER_WORD == 2 && !(extended))
 
@@ -49,6 +52,17 @@ SOT_INLINE total add_products(total sum, vi a, vi b, const int extended) {
 #define EACH_ROW SOT_UNROLL for (int i = 0; i < rows; i++)
 #define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
 
+/* With a short sum, a tile would spend its time waiting for c and the addend. */
+SOT_INLINE void fetch_later_tile(const sot_product *p, int64_t offset, const int vectors) {
+    const float *c = p->c.data, *addend = p->epilogue.addend;
+    offset += ROWS_AHEAD * p->c.row;
+    for (int i = 0; i < TILE_ROWS; i++, offset += p->c.row)
+        SOT_UNROLL for (int j = 0; j < vectors * VF; j += LINE) {
+            __builtin_prefetch(c + offset + j, 1, 2);
+            if (addend) __builtin_prefetch(addend + offset + j, 0, 2);
+        }
+}
+
 SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t left,
                               const int rows, const int vectors, const int extended) {
     /* A tile of one vector has too few sums to keep the multipliers busy, so it keeps two sets. */
@@ -66,6 +80,7 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
     const int32_t *b = s->b + column_start(column, words), *a[TILE_ROWS];
     total totals[TILE_ROWS][WIDE];
     fetcher ahead = s->ahead;
+    if (rows > 4) fetch_later_tile(s->product, column + s->c[0], vectors);
     EACH_ROW a[i] = s->a[i], totals[i][1] = (total){0};
     EACH_ROW EACH_VECTOR totals[i][j] = (total){0};
     for (int64_t run = 0; run < s->run_count; run++) {
@@ -73,7 +88,7 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
         const int64_t end = at + s->run;
         for (; at < end - 3; at += 4, b += 2 * two_steps * GROUP) {
             __asm__("" : "+r"(at)); /* Or the compiler steps a pointer for each row. */
-            if (rows > 2 && vectors > 1) fetch_next(&ahead);
+            if (rows > 2) SOT_UNROLL for (int i = 0; i < FETCHES; i++) fetch_next(&ahead);
             if (rows <= 2) EACH_VECTOR if (j * VF % GROUP == 0)
                 SOT_UNROLL for (int word = 0; word < 2 * two_steps; word++)
                     fetch_ahead(b + WORD_OFFSET(j, words) + word * GROUP);
@@ -94,7 +109,7 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
     s->ahead.next = ahead.next;
     if (vectors == 1) EACH_ROW totals[i][0] += totals[i][1];
 
-#define LOAD(from) load_upto(from + OFFSET(j), LANES_OF(j))
+#define LOAD(from) load_lanes(from + OFFSET(j), LANES_OF(j))
     const sot_product *p = s->product;
     float *c = (float *)p->c.data + column;
     vf sums[TILE_ROWS][WIDE];
@@ -114,7 +129,7 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
         FINISH_TILE(&p->epilogue, sums[i][j], LOAD(from + column), LOAD(from + column + s->c[i]));
     EACH_ROW {
         float *to = c + s->c[i];
-        EACH_VECTOR store_upto(to + OFFSET(j), sums[i][j], LANES_OF(j));
+        EACH_VECTOR store_lanes(to + OFFSET(j), sums[i][j], LANES_OF(j));
     }
 }
 
@@ -177,7 +192,7 @@ SOT_INLINE int64_t steps_in(const sot_product *p) {
 
 static int64_t fetches_in(const sot_product *p, region block) {
     const int64_t tiles = ceil_div(block.rows, TILE_ROWS) * max((block.right - block.left) / PANEL, 1);
-    return tiles * (steps_in(p) / 4);
+    return tiles * (steps_in(p) / 4) * FETCHES;
 }
 
 /* Sums that are too long for the cache are added in parts: some runs, or some of the only run. */

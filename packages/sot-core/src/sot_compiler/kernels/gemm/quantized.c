@@ -122,11 +122,11 @@ SOT_INLINE void multiply_tile(const sot_product *p, fetcher *fetching, int64_t t
         }
     }
     fetching->next = ahead.next;
-#define LOAD(from) load_upto(from + OFFSET(j), LANES_OF(j))
+#define LOAD(from) load_lanes(from + OFFSET(j), LANES_OF(j))
 #define PLACE (min(top + i, last) * p->c.row + column)
     FINISH_TILE(&p->epilogue, totals[i][j], LOAD(from + column), LOAD(from + PLACE));
     EACH_ROW EACH_VECTOR
-        store_upto((float *)p->c.data + PLACE + OFFSET(j), totals[i][j], LANES_OF(j));
+        store_lanes((float *)p->c.data + PLACE + OFFSET(j), totals[i][j], LANES_OF(j));
 }
 
 #define DEFINE_TILES(name, rows, vectors, method)                                                 \

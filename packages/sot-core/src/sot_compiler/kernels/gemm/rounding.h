@@ -74,13 +74,10 @@ SOT_INLINE grids grids_spanning(extent e) {
     return (grids){scale, (SOT_CODE_BIAS - zero) * scale, inverse, zero + SOT_ROUNDER};
 }
 
-typedef uint8_t bytes __attribute__((vector_size(VF), aligned(1), may_alias));
-
 SOT_INLINE void round_to_bytes(int32_t *out, const float *x, const float *factors, int64_t count,
                                float inverse, float zero) {
     EACH_VALUE(x, factors, count,
-               ((bytes *)out)[i / VF] = __builtin_convertvector(
-                   (vi)fmadd(value, splat(inverse), splat(zero)), bytes));
+               vi_store_bytes(out + i / 4, (vi)fmadd(value, splat(inverse), splat(zero))));
 }
 
 #endif

@@ -23,19 +23,10 @@ typedef struct {
     int64_t part, step; /* In bytes. */
 } fetcher;
 
-/* Of the block after this one, in so many calls of fetch_next. */
-static fetcher next_block(const sot_product *p, region block, int64_t calls) {
-    const int64_t group_bytes = words_in(p->k) * GROUP * 4;
-    const int64_t part = ceil_div(block.right - block.left, GROUP) * group_bytes / STREAMS;
-    return (fetcher){(const char *)p->b.data + ceil_div(block.right, GROUP) * group_bytes, part,
-                     min(ceil_div(part, max(calls, 1)), 64)};
-}
-
-/* The same for so many rows of a. */
-static fetcher next_rows(const sot_product *p, int64_t top, int64_t rows, int64_t calls) {
-    const int64_t part = rows * p->a.row * 4 / STREAMS;
-    return (fetcher){(const char *)p->a.data + top * p->a.row * 4, part,
-                     min(ceil_div(part, max(calls, 1)), 64)};
+/* Of so many bytes, in so many calls of fetch_next. */
+SOT_INLINE fetcher fetcher_of(const void *data, int64_t start, int64_t bytes, int64_t calls) {
+    const int64_t part = bytes / STREAMS;
+    return (fetcher){(const char *)data + start, part, min(ceil_div(part, max(calls, 1)), 64)};
 }
 
 SOT_INLINE void fetch_next(fetcher *f) {
@@ -93,6 +84,22 @@ SOT_INLINE sot_product rows_from(const sot_product *whole, int64_t top, int64_t 
 
 enum { FEW_ROWS = 48 };
 
+/* What is needed after a block of the rows from `top`: more weights, more rows, or what the caller
+ * has named. Past the end of the weights lies the next of a stack of them. */
+static fetcher after_block(const sot_product *p, int64_t top, region block, int is_last,
+                           int64_t calls) {
+    if (is_last && p->ahead) {
+        const int64_t share = p->ahead->bytes / p->m;
+        return fetcher_of(p->ahead->row, top * share, block.rows * share, calls);
+    }
+    if (is_last && !p->a.rows && top + block.rows < p->m)
+        return fetcher_of(p->a.data, (top + block.rows) * p->a.row * 4, block.rows * p->a.row * 4,
+                          calls);
+    const int64_t group_bytes = words_in(p->k) * GROUP * 4;
+    return fetcher_of(p->b.data, ceil_div(block.right, GROUP) * group_bytes,
+                      ceil_div(block.right - block.left, GROUP) * group_bytes, calls);
+}
+
 static void run_tasks(void *context, int64_t begin, int64_t end) {
     tasks *t = context;
     const sot_product *p = t->product;
@@ -104,7 +111,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
         t->rows <= 2 ? t->columns : even_piece(t->columns, block_bytes / column_bytes, UNIT);
     /* Weights that make one block stay in the cache, and then it is a that is waited for. Otherwise
      * the rows that are read again for each block should at least stay in the level 3 cache. */
-    const int waits_for_a = width >= t->columns && t->rows > 256 && !p->a.rows;
+    const int waits_for_a = width >= t->columns && t->rows > FEW_ROWS && !p->a.columns;
     const int64_t row_bytes = rounded_row_bytes(p);
     const int64_t most = waits_for_a ? max(8192 / max(p->k, 1), FEW_ROWS)
                                      : max(4 * cache / max(p->k * 4, 1), 192);
@@ -120,9 +127,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
             for (int64_t j = left; j < right; j += width) {
                 const region block = {part.m, j, min(j + width, right)};
                 const int64_t calls = fetches_in(&part, block);
-                multiply_block(&part, block,
-                               waits_for_a ? next_rows(p, i + height, height, calls)
-                                           : next_block(p, block, calls));
+                multiply_block(&part, block, after_block(p, i, block, j + width >= right, calls));
             }
         }
     }
