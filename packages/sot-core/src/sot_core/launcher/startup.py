@@ -19,7 +19,8 @@ _IN_CHILD = f"__import__({__name__!r}, fromlist='*').Installer(options).arm()"
 
 class Installer:
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options, self._is_idle = options, False
+        self._options = options
+        self._stats: Any = None
 
     def arm(self) -> Installer:
         if "install" not in vars(sys.modules["sot_core"]):
@@ -37,13 +38,7 @@ class Installer:
 
     def _install(self, package: Any) -> None:
         package.install(**self._options)
-        self._is_idle = True
-
-        def hear(event: Any) -> None:
-            self._is_idle = False
-            subscription.close()
-
-        subscription = package.listen(hear)
+        self._stats = package.stats
 
     def _pass_to_children(self, process: Any) -> None:
         # Each child process is sent a copy of this dictionary.
@@ -59,7 +54,9 @@ class Installer:
     def _report_idleness(self, launcher: int) -> None:
         # After a crash, the traceback is the last word.
         has_crashed = hasattr(sys, "last_value")
-        if not self._is_idle or has_crashed or os.getpid() != launcher:
+        # A listener would tell too, but kept translations are not used while there is one.
+        is_idle = self._stats and not any(vars(self._stats()).values())
+        if not is_idle or has_crashed or os.getpid() != launcher:
             return
         cause = "it calls no to_static function. With --all, its Layers and optimizers would be"
         if self._options["everything"]:
