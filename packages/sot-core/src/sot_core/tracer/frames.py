@@ -32,6 +32,7 @@ _SEALED_PADDLE = tuple(
     f"paddle.{name}"
     for name in ("amp", "autograd", "distributed", "framework.io", "hapi", "io", "jit", "optimizer")
 )
+_JACOBIANS = "paddle.autograd.autograd"
 _UNSEALED = {
     "paddle.autograd.backward_mode": ("backward",),
     "paddle.optimizer.optimizer": ("clear_grad",),
@@ -161,9 +162,8 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
         is_layer = module.startswith(_PADDLES_LAYERS) and module != "paddle.nn.layer.layers"
         if is_layer or code.co_name == "forward":
             return Author.USER
-        is_sealed = module.startswith(_SEALED_PADDLE) and code.co_name not in _UNSEALED.get(
-            module, ()
-        )
+        is_open = module == _JACOBIANS or code.co_name in _UNSEALED.get(module, ())
+        is_sealed = module.startswith(_SEALED_PADDLE) and not is_open
         return Author.SEALED if is_sealed else Author.LIBRARY
     if "site-packages" in path or "dist-packages" in path:
         return Author.USER if _uses_paddle(package) else Author.LIBRARY

@@ -14,13 +14,14 @@ from sot_core.errors import BreakGraphError
 from sot_core.ops.rules.optimizers import accumulate, fill
 from sot_core.ops.shapes.probe import silenced_warnings, summary
 from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
-from sot_core.sir import graph, leaves, tapes
+from sot_core.sir import graph, leaves, sparse, tapes
 from sot_core.sir.aliases import looks_alike
 from sot_core.sir.graph import Statement, map_leaves
 from sot_core.tracer import devices
 from sot_core.tracer.saved_tensors import hooks
+from sot_core.tracer.sparse_gradients import Lookups, Part, SparseGradient
 from sot_core.tracer.values import NONE, Constant, Tensor
-from sot_guards import Source, is_equal
+from sot_guards import Source, holds, is_equal
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -41,6 +42,10 @@ class GradSlot:
         self.gradient: Tensor | None = None
         self.state = leaves.PLAIN
         self._effect: tuple[Any, ...] | None = None
+        self.sparse: SparseGradient | None = None
+        """In place of ``gradient``."""
+        self._additions: list[tuple[Any, ...]] = []
+        """The effects that have added to ``sparse``."""
         self._spare: Tensor | None = None
         """The cleared tensor that a backward pass has replaced."""
         if owner.source:
@@ -55,13 +60,19 @@ class GradSlot:
         if t.is_singleton(found, None):
             return None
         gradient = t.look(found)
+        if found.real.is_selected_rows() and self._owner.node.meta.place == "cpu":
+            t.guards.append(holds("{}.is_selected_rows()", source))
+            self.sparse = SparseGradient(t, gradient)
+            return None
         if not (isinstance(gradient, Tensor) and gradient.node.meta.place == "cpu"):
-            raise refusal("reading a gradient", "it is sparse, distributed or not on the CPU")
+            raise refusal("reading a gradient", "it is distributed, or not on the CPU")
         return gradient
 
     def add(self, term: Tensor) -> None:
         """What a backward pass does."""
         old = self.gradient
+        if self.sparse:
+            raise refusal("the backward pass", "it adds a dense gradient to a sparse one")
         if old and self.state is not leaves.CLEARED:
             self._t.recorder.update(accumulate, old, term)
             return
@@ -69,7 +80,24 @@ class GradSlot:
             self._spare = old
         self._set(term, leaves.PLAIN)
 
+    def add_rows(self, part: Part) -> None:
+        t, old = self._t, self.sparse
+        if self.gradient or self._at_first[0]:
+            raise refusal("the backward pass", "it adds a sparse gradient to a dense one")
+        self.sparse = SparseGradient(t, old and old.earlier, [*(old.parts if old else ()), part])
+        self._additions.append((sparse.accumulate, self._owner, *part))
+        t.effects.append(self._additions[-1])
+
+    def _drop_rows(self) -> None:
+        """A sparse gradient that has been cleared is ``None``."""
+        for effect in self._additions:
+            self._t.effects.remove(effect)
+        if self.sparse and self.sparse.earlier:
+            self._t.effects.append((paddle.Tensor.clear_gradient, self._owner))
+        self.sparse, self._additions = None, []
+
     def zero(self) -> None:
+        self._drop_rows()
         t, gradient = self._t, self.gradient
         if gradient is None:
             return
@@ -84,6 +112,7 @@ class GradSlot:
         self._set(gradient, leaves.CLEARED)
 
     def release(self) -> None:
+        self._drop_rows()
         self._spare = None
         self._set(None, self.state)
 
@@ -129,12 +158,21 @@ def _state(t: Tracer, tensor: Tensor) -> str:
 def backward(t: Tracer, roots: list[Tensor], seeds: list[Tensor | None], retain: bool) -> None:
     tape, owners = _tape(t, "backward", roots, seeds)
 
+    lookups, looked_up = Lookups(t, tape), []
+    if lookups.statements:
+        if retain or not lookups.are_alone():
+            raise refusal("backward", "a sparse gradient meets another one")
+        tables = [t.recorder.tensor_of(table) for table in lookups.tables]
+        owners, looked_up = [each for each in owners if each not in tables], lookups.detach()
+
     def call(targets: Sequence[Tensor]) -> Statement:
         args = _nodes(roots), _nodes(targets), _nodes(seeds), retain
-        return Statement(tapes.BACKWARD, leaves.backward, args, {})
+        return Statement(tapes.BACKWARD, (sparse if looked_up else leaves).backward, args, {})
 
     slots = [slot_of(t, owner) for owner in owners]
-    statement, results = _record(t, tape, call, owners, {}, allows_unused=True)
+    statement, results = _record(t, tape, call, [*owners, *looked_up], {}, allows_unused=True)
+    for table, part in lookups.parts(results[len(owners) :]):
+        slot_of(t, table).add_rows(part)
     if tapes.frees_its_tape(statement):
         t.recorder.freed.update(tape.statements)
     for slot, result in zip(slots, results):

@@ -216,3 +216,10 @@ def nll_loss(
         return _reduced(loss, reduction)
     total = sum_(shares)
     return sum_(loss) / where(total.eq(0), 1, total)
+
+
+@lowers("F.log_loss")
+def log_loss(x: Node, label: Node, epsilon: float = 1e-4) -> Node:
+    _alike(x, label)
+    label = ir.detach(label)
+    return -label * call("log", x + epsilon) - (1 - label) * call("log", 1 - x + epsilon)

@@ -12,7 +12,8 @@ from sot_compiler import ir
 from sot_compiler.ir import Node, require, where
 from sot_compiler.ir import elementwise as call
 from sot_compiler.ir.symbols import Number
-from sot_core.ops.rules.table import lowers
+from sot_core.ops.rules.table import lowers, lowers_own
+from sot_core.sir import curvature
 
 Writes = dict[Node, Node]
 UPDATES: dict[str, Callable[..., Writes]] = {}
@@ -95,17 +96,24 @@ def adam(
     param: Node, grad: Node, rate: Node, first: Node, second: Node, largest: Node | None,
     power1: Node, power2: Node, master: Any, skip: Any, beta1: Number, beta2: Number,
     epsilon: Number, is_lazy: bool, rows: int, is_mixed: bool, shares_powers: bool, amsgrad: bool,
+    *, advances_first: bool = False, scales_epsilon: Node | None = None,
 ) -> Writes:  # fmt: skip
+    """The keywords are for the kernel on sparse gradients."""
     _require_plain(master, skip, is_mixed, shares_powers)
     b1, b2 = _exact(beta1, param), _exact(beta2, param)
     writes = {first: _average(first, grad, b1), second: _average(second, grad * grad, b2)}
     variance = writes[second]
     if amsgrad and largest is not None:
         variance = writes[largest] = call("maximum", variance, largest)
+    writes |= {power1: power1 * b1, power2: power2 * b2}
+    if advances_first:
+        power1, power2 = writes[power1], writes[power2]
     correction = call("sqrt", 1 - _scalar(power2, param))
     size = _scalar(rate, param) * (correction / (1 - _scalar(power1, param)))
+    if scales_epsilon is not None:
+        correction = where(scales_epsilon, correction, 1)
     direction = writes[first] / (call("sqrt", variance) + _exact(epsilon, param) * correction)
-    return writes | {param: param - size * direction, power1: power1 * b1, power2: power2 * b2}
+    return writes | {param: param - size * direction}
 
 
 @_updates("_C_ops.adamw_")
@@ -203,3 +211,27 @@ def fill(tensor: Any, number: float) -> None:
 
 UPDATES[f"{__name__}.accumulate"] = lambda gradient, term: {gradient: gradient + term}
 UPDATES[f"{__name__}.fill"] = lambda x, number: {x: ir.constant(number, x.dtype, x.shape)}
+
+
+def _dot(x: Node, y: Node) -> Node:
+    return ir.reduce("sum", x * y, [0], keepdim=False)
+
+
+@lowers_own(curvature.backward_loop)
+def backward_loop(vector: Node, *history: Node) -> list[Node]:
+    def once(state: list[Node], pair: list[Node]) -> tuple[list[Node], list[Node]]:
+        step, change, weight = pair
+        share = _dot(step, state[0]) * weight
+        return [state[0] - change * share], [share]
+
+    scanned = ir.scan(once, [vector], history, reverse=True)
+    return [*scanned.states, *scanned.outputs]
+
+
+@lowers_own(curvature.forward_loop)
+def forward_loop(vector: Node, *history: Node) -> list[Node]:
+    def once(state: list[Node], pair: list[Node]) -> tuple[list[Node], list[Node]]:
+        step, change, weight, share = pair
+        return [state[0] + step * (share - _dot(change, state[0]) * weight)], []
+
+    return ir.scan(once, [vector], history).states

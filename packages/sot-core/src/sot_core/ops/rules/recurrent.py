@@ -9,7 +9,7 @@ from typing import Any
 from sot_compiler import ir
 from sot_compiler.ir import Node, require, reshape, swap_last, where
 from sot_compiler.ir import elementwise as call
-from sot_core.ops.rules.activations import relu
+from sot_core.ops.rules.activations import keep_mask, relu
 from sot_core.ops.rules.arguments import listed
 from sot_core.ops.rules.products import linear
 from sot_core.ops.rules.rearranging import split, stack, unbind
@@ -62,11 +62,18 @@ def rnn(
     """``weights`` has two matrices for each layer and direction, and then two biases for each."""
     directions, steps = 1 + is_bidirectional, x.shape[0]
     count = layers * directions
-    require(is_test or layers == 1 or dropout == 0, "dropout between layers is not compiled")
+    is_kept = None
+    if not is_test and layers > 1 and dropout != 0:
+        require(0 < dropout < 1, "dropping everything is not compiled")
+        # The kernel draws one mask, and uses it between all the layers.
+        shape = (*x.shape[:2], directions * hidden_size)
+        is_kept = ir.drawn(shape, "bool", keep_mask, shape, dropout)
     require(len(weights) == 4 * count and steps > 0, "there are no steps, or no biases")
     loop = _unrolled if isinstance(steps, int) and steps * count <= _MOST_UNROLLED else ir.scan
     states = [list(parts) for parts in zip(*map(unbind, listed(initial)))]
     for layer in range(layers):
+        if layer and is_kept is not None:
+            x = x * ir.cast(is_kept, x.dtype) / (1 - dropout)
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             own = [*weights[2 * index :][:2], *weights[2 * (count + index) :][:2]]

@@ -46,30 +46,10 @@ def nanmean(x: Node, axis: Any = None, keepdim: bool = False) -> Node:
     return opaque(shape, x.dtype)
 
 
-@lowers("multinomial")
-def multinomial(x: Node, num_samples: Any = 1, replacement: bool = False) -> Node:
-    return opaque([*x.shape[:-1], integer(num_samples)], "int64", is_fallible=True)
-
-
 @lowers("metric.accuracy")
 def accuracy(x: Node, label: Node, k: int = 1, correct: None = None, total: None = None) -> Node:
     require(x.ndim == 2 and 0 < k <= x.shape[1] and label.size == x.shape[0], "the shapes differ")
     return opaque((), "float32", is_fallible=True)
-
-
-@lowers("F.ctc_loss")
-def ctc_loss(
-    log_probs: Node,
-    labels: Node,
-    input_lengths: Node,
-    label_lengths: Node,
-    blank: int = 0,
-    reduction: str = "mean",
-    norm_by_times: bool = False,
-    zero_infinity: bool = False,
-) -> Node:
-    shape = log_probs.shape[1:2] if reduction == "none" else ()
-    return opaque(shape, log_probs.dtype, is_fallible=True)
 
 
 def _transform(kind: str, x: Node, sizes: Any, axes: Any) -> Node:

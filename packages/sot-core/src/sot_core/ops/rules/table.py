@@ -15,6 +15,7 @@ from sot_core.sir.graph import Statement, Value
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 _RULES: dict[str, Rule] = {}
+_OWN_RULES: dict[str, Rule] = {}
 Respelling = Callable[[Statement, Value], Optional[Statement]]
 _RESPELLINGS: dict[str, Respelling] = {}
 
@@ -39,6 +40,20 @@ def lowers(paths: str) -> Callable[[_R], _R]:
         return rule
 
     return register
+
+
+def lowers_own(function: Callable[..., Any]) -> Callable[[_R], _R]:
+    """Registers a rule for a function of ours that the tracer records as if it were an operator."""
+
+    def register(rule: _R) -> _R:
+        _OWN_RULES[own_name(function)] = rule
+        return rule
+
+    return register
+
+
+def own_name(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__name__}"
 
 
 def rule_at(path: str) -> Rule:
@@ -71,7 +86,8 @@ def respelled(call: Statement, replaced: Value) -> Statement | None:
 def rule_for(name: str) -> Rule | None:
     # Where a library has replaced paddle.f, the original is known as paddle.tensor.f.
     rules = _by_public_name()
-    return rules.get(name) or rules.get(name.replace("paddle.tensor.", "paddle."))
+    found = rules.get(name) or rules.get(name.replace("paddle.tensor.", "paddle."))
+    return found or _OWN_RULES.get(name)
 
 
 @functools.cache

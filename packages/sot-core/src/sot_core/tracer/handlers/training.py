@@ -11,7 +11,8 @@ from paddle.base import core
 from paddle.optimizer import lr
 
 from sot_core.ops.rules.optimizers import UPDATES, fill
-from sot_core.sir import leaves
+from sot_core.ops.rules.sparse import GRADIENT_PLACES
+from sot_core.sir import leaves, sparse
 from sot_core.tracer import calls, gradients
 from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import items_of
@@ -20,7 +21,8 @@ from sot_core.tracer.gradients import refusal, slot_of
 from sot_core.tracer.handlers.tensors import dense_tensor
 from sot_core.tracer.polyfills import training as polyfills
 from sot_core.tracer.polyfills.paddle import no_context
-from sot_core.tracer.registry import Outcome, handles, methods, stands_for
+from sot_core.tracer.registry import Outcome, handler_of, handles, methods, stands_for
+from sot_core.tracer.sparse_gradients import SparseGradient
 from sot_core.tracer.values import (
     NONE,
     TRUE,
@@ -98,7 +100,16 @@ def _grad(
 
 @handles(_MEMBERS["_grad_ivar"])
 def _read_grad(t: Tracer, owner: Variable, /) -> Outcome:
-    return slot_of(t, dense_tensor(t, owner)).gradient or NONE
+    slot = slot_of(t, dense_tensor(t, owner))
+    return slot.gradient or slot.sparse or NONE
+
+
+def _is_sparse(usual: Any, t: Tracer, tensor: Variable, /) -> Outcome:
+    return TRUE if type(tensor) is SparseGradient else usual(t, tensor)
+
+
+_IS_SPARSE = _MEMBERS["is_selected_rows"]
+handles(_IS_SPARSE)(functools.partial(_is_sparse, handler_of(_IS_SPARSE)))
 
 
 GETTERS[_MEMBERS["grad"]] = GETTERS[_MEMBERS["grad_"]] = _read_grad
@@ -170,7 +181,12 @@ def _kernel(name: str, results: int) -> None:
     def update(t: Tracer, /, *args: Variable) -> Outcome:
         if not any(frame.is_indivisible for frame in t.frames):
             raise refusal(path, "it is called outside an optimizer's step")
-        t.recorder.update(function, *args, name=path)
+        place = GRADIENT_PLACES.get(name, 0)
+        if isinstance(gradient := args[place], SparseGradient):
+            head = Constant(name), Constant(place), *gradient.tensors(t)
+            t.recorder.update(sparse.update, *head, *args[:place], *args[place + 1 :])
+        else:
+            t.recorder.update(function, *args, name=path)
         return new_tuple(*[NONE] * results)
 
 
@@ -193,6 +209,12 @@ def _indivisibly(t: Tracer, function: Variable, /, *args: Variable) -> Outcome:
 def _attempt(t: Tracer, /, *args: Variable) -> Outcome:
     t.effects.append((polyfills.attempt, *args))
     t.must_end = True
+    return NONE
+
+
+@handles(polyfills.begin_break)
+def _begin_break(t: Tracer) -> Outcome:
+    t.count_work()
     return NONE
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
+from paddle.amp import AmpScaler, GradScaler
 from paddle.base import framework
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
@@ -14,6 +15,8 @@ from sot_core.tracer.polyfills import for_real
 from sot_core.tracer.registry import stands_for
 
 _whole_pass = Optimizer._create_optimization_pass
+_set_lr, _scaled_step = Optimizer.set_lr, GradScaler.step
+_scaled_minimizers = AmpScaler.minimize, GradScaler.minimize
 
 
 def indivisibly(function: Callable[..., Any], *args: Any) -> Any:
@@ -37,8 +40,40 @@ def attempt(errors: list[Exception], function: Callable[..., Any], *args: Any) -
         errors.append(error)
 
 
+def as_break(function: Callable[..., Any], *args: Any) -> Any:
+    """Has this call made for real, and not the one that it stands for."""
+    begin_break()
+    return for_real(function, *args)
+
+
+def begin_break() -> None:
+    """Counts as work, so that the break is not moved out to the caller."""
+
+
 def set_rate(tensor: Any, rate: float) -> None:
     tensor.fill_(float(rate))
+
+
+@stands_for(_set_lr)
+def _new_rate(self: Any, value: Any) -> Any:
+    if not isinstance(value, (int, float)) or isinstance(self._learning_rate, LRScheduler):
+        return for_real(_set_lr, self, value)
+    if (rate := self._global_learning_rate()) is not None:
+        set_rate(rate, value)
+    self._learning_rate = float(value)
+    return None
+
+
+@stands_for(_scaled_step)
+def _step_of_scaler(self: Any, optimizer: Any) -> Any:
+    return for_real(_scaled_step, self, optimizer) if self._enable else optimizer.step()
+
+
+@stands_for(*_scaled_minimizers)
+def _minimize_of_scaler(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if self._enable:
+        return for_real(lambda: _scaled_minimizers[0](self, optimizer, *args, **kwargs))
+    return optimizer.minimize(*args, **kwargs)
 
 
 def step(original: Callable[..., Any], optimizer: Any) -> Any:
