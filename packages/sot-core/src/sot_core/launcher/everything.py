@@ -18,6 +18,7 @@ from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
 from sot_core.bytecode.transfer import variables_of
+from sot_core.launcher import lbfgs
 from sot_core.launcher.promotion import PromotedFunction, play, thread
 from sot_core.launcher.steps import StepFinder
 from sot_core.runtime.continuations import Context
@@ -33,13 +34,16 @@ _LEFT_ALONE = (
     *("paddle.io.", "paddle.jit.", "paddle.hapi.model_summary", "paddle.hapi.dynamic_flops"),
 )
 _PASSED_OVER = ("sot_core.", "decorator", "paddle.base.", "paddle.autograd.", "paddle.utils.")
-_EAGER_CALLS, _EAGER_SECONDS = 4, 0.05
-"""For so long, a part of a training step waits for the whole step to be found."""
+_EAGER_PASSES, _EAGER_CALLS, _EAGER_SECONDS = 3, 8, 1.0
+"""A part of a training step waits for the whole step to be found, until so many backward passes
+have run outside one, or until it has itself taken so many calls and seconds."""
 
 _Frames = list[FrameType]
 
 _finder: StepFinder | None = None
 _has_optimizer = False
+_passes = 0
+"""The backward passes that were no part of a promoted step."""
 _parts: dict[tuple[int, Any], _Part] = {}
 _forwards: dict[int, PromotedFunction] = {}
 
@@ -61,12 +65,16 @@ class _Part:
     def __init__(self, owner: Any, key: tuple[int, Any]) -> None:
         assert _finder
         self.trial = Trial(is_final=_finder.context.options.wait)
-        self._calls, self._seconds = 0, 0.0
+        self._calls, self._seconds, self._passes_before = 0, 0.0, _passes
         self._owner = weakref.ref(owner, functools.partial(_parts.pop, key))
 
+    @property
+    def is_waiting(self) -> bool:
+        is_cheap = self._calls < _EAGER_CALLS or self._seconds < _EAGER_SECONDS
+        return is_cheap and _passes - self._passes_before < _EAGER_PASSES and not self.trial.is_won
+
     def run(self, translated: Any, original: Any, args: Any, kwargs: Any, *, trains: bool) -> Any:
-        is_early = self._calls < _EAGER_CALLS or self._seconds < _EAGER_SECONDS
-        if not (trains and is_early) or self.trial.is_won:
+        if not (trains and self.is_waiting):
             return play(self.trial, translated, _call_eagerly, original, args, kwargs)
         started = time.perf_counter()
         try:
@@ -116,6 +124,8 @@ def _call_layer(frames: _Frames, original: Any, args: Any, kwargs: dict[str, Any
     trains = _has_optimizer and core._has_grad()
     if core._has_grad():
         _finder.note_forward(layer, frames)
+    if not trains:
+        _finder.note_inference(frames[0])
     _promote_direct_forward(frames)
     part = _part(layer, trains)
     return part.run(_translate_layer, original, args, kwargs, trains=trains)
@@ -145,13 +155,16 @@ def _note_direct(layer: Any) -> bool:
     """Says whether to translate a call of a promoted ``forward``."""
     assert _finder
     frames = _programs_frames()
-    if frames and core._has_grad():
-        _finder.note_forward(layer, frames)
-    return bool(frames)
+    if not (frames and core._has_grad()):
+        return bool(frames)
+    _finder.note_forward(layer, frames)
+    return not (_has_optimizer and _part(layer, True).is_waiting)
 
 
 def _run_backward(frames: _Frames, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    global _passes
     assert _finder
+    _passes += 1
     try:
         thread.is_inside = True
         result = original(*args, **kwargs)
@@ -171,6 +184,8 @@ def _call_optimizer(frames: _Frames, original: Any, args: Any, kwargs: dict[str,
     assert _finder
     if any(map(callable, (*args[1:], *kwargs.values()))):
         # The closure is a step of its own.
+        if original is lbfgs.STEP:
+            return lbfgs.step(_finder.context, *args, **kwargs)
         return original(*args, **kwargs)
     _finder.note_update(frames)
     return _part(args[0], original).run(_call_translated, original, args, kwargs, trains=True)

@@ -63,6 +63,12 @@ class Source:
         if not is_current:
             raise LookupError(f"{code.co_filename} is not the source of {code.co_name}")
 
+    def blocks(self) -> Iterator[list[ast.stmt]]:
+        yield self._body
+        for node in (node for each in self._body for node in ast.walk(each)):
+            if isinstance(node, ast.stmt):
+                yield from (getattr(node, field, []) for field in ("body", "orelse"))
+
     def loops_around(self, line: int) -> list[ast.stmt]:
         """The outermost comes first."""
         path = [block[place] for block, place in _path_to(self._body, line)]

@@ -167,7 +167,7 @@ class PromotedLoops:
             if each.op is Op.CONST and each.argument is step
         )
         index = next(found, None)
-        if index not in program.entries or sys.gettrace() is not None:
+        if index not in program.entries or sys.gettrace() not in (None, _ignore_calls):
             return
 
         def watch(frame: FrameType, event: str, _: Any) -> Any:

@@ -2,7 +2,8 @@
 
 A step belongs to the innermost frame that holds both the forward and the backward pass. In a loop
 it is the statements from the one to the other, and on to the optimizer. Otherwise it is the whole
-function.
+function. In a loop that decodes, the step is all that follows the model: the model's own graphs are
+large, and must not be translated again for each branch that the sampling takes.
 """
 
 from __future__ import annotations
@@ -10,11 +11,12 @@ from __future__ import annotations
 import ast
 import collections
 import dataclasses
+import functools
 import inspect
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -22,12 +24,14 @@ import paddle
 
 from sot_core.bytecode.decoding import assigned_names, is_in_loop
 from sot_core.bytecode.transfer import variables_of
+from sot_core.launcher.feedback import statements_after_model
 from sot_core.launcher.outlining import Lines, Source, lines_of, names_bound_by
 from sot_core.launcher.promotion import PromotedFunction, PromotedLoops
 from sot_core.runtime.continuations import Context
 from sot_core.runtime.investment import Trial
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_RECURRING = 3
 _MOST_FORWARDS = 256
 _LONGEST_SEARCHED = 16
 
@@ -69,6 +73,7 @@ class StepFinder:
         self.context = context
         self._sites: dict[int, _Site] = {}
         self._local = threading.local()
+        self._inferences: collections.Counter[tuple[int, int]] = collections.Counter()
 
     @property
     def _forwards(self) -> collections.deque[_Forward]:
@@ -78,6 +83,22 @@ class StepFinder:
     def note_forward(self, layer: Any, frames: Sequence[FrameType]) -> None:
         stack = [_Call(_identity(each), each.f_lasti, each.f_lineno) for each in reversed(frames)]
         self._forwards.append(_Forward(stack, time.perf_counter(), weakref.ref(layer)))
+
+    def note_inference(self, frame: FrameType) -> None:
+        """The frame is calling a model, and no backward pass will follow."""
+        code = frame.f_code
+        if code.co_flags & _SUSPENDS:
+            return
+        self._inferences[id(code), frame.f_lasti] += 1
+        if self._inferences[id(code), frame.f_lasti] != _RECURRING:
+            return
+        site, line = self._site_of(frame), frame.f_lineno
+        if not (site.is_hopeless or line in site.promoted) and is_in_loop(code, frame.f_lasti):
+            trial = Trial(is_final=self.context.options.wait)
+            site.promoted[line] = trial, None
+            self._promote_loop(
+                site, frame, trial, lambda _, loop: statements_after_model(loop, line)
+            )
 
     def note_update(self, frames: Sequence[FrameType]) -> None:
         for frame in frames:
@@ -91,8 +112,8 @@ class StepFinder:
         frame = _holder(frames, forwards[-1].stack if forwards else None)
         if frame is None or frame.f_code.co_flags & _SUSPENDS:
             return
-        code, line = _source_code(frame), frame.f_lineno
-        site = self._sites.get(id(code)) or self._sites.setdefault(id(code), _Site(code))
+        site, line = self._site_of(frame), frame.f_lineno
+        code = site.code
         own = [
             (call.line, each)
             for each in forwards
@@ -112,27 +133,36 @@ class StepFinder:
         has_recurred = line in site.passes
         site.passes[line] = max(site.passes.get(line, 0), min((n for n, _ in own), default=line))
         if has_recurred:
-            try:
-                lines = self._promote_loop(site, frame, trial)
-            except (LookupError, SyntaxError, ValueError):
-                site.is_hopeless = True
-            else:
-                site.promoted.update((n, (trial, model)) for n in (line, *lines))
+            lines = self._promote_loop(site, frame, trial, functools.partial(_step, site, frame))
+            site.promoted.update((n, (trial, model)) for n in {line} | (site.passes.keys() & lines))
 
-    def _promote_loop(self, site: _Site, frame: FrameType, trial: Trial) -> Iterable[int]:
+    def _site_of(self, frame: FrameType) -> _Site:
+        code = _source_code(frame)
+        return self._sites.get(id(code)) or self._sites.setdefault(id(code), _Site(code))
+
+    def _promote_loop(
+        self,
+        site: _Site,
+        frame: FrameType,
+        trial: Trial,
+        choose: Callable[[Source, ast.stmt], list[ast.stmt]],
+    ) -> Lines:
+        """``choose`` is given the innermost loop, and picks the step's statements."""
         is_function = site.code.co_flags & inspect.CO_OPTIMIZED
-        if not (is_function or (site.code.co_name == "<module>" and _has_one_namespace(frame))):
-            raise LookupError("it is a class body, or has locals of its own")
-        loops = site.loops = site.loops or PromotedLoops(Source(site.code, frame.f_globals))
-        outermost, *_ = around = loops.source.loops_around(frame.f_lineno)
-        variables = variables_of(frame) if is_function else frame.f_globals
-        step = _statements(site, loops.source, around[-1], frame.f_lineno, variables)
-        if not (step and loops.source.can_outline(step)):
-            return ()
-        lines = lines_of(step)
-        loops.add(self.context, lines, trial)
-        loops.enter(frame, lines, lines_of([outermost]))
-        return site.passes.keys() & lines
+        try:
+            if not (is_function or (site.code.co_name == "<module>" and _has_one_namespace(frame))):
+                raise LookupError("it is a class body, or has locals of its own")
+            loops = site.loops = site.loops or PromotedLoops(Source(site.code, frame.f_globals))
+            around = loops.source.loops_around(frame.f_lineno)
+            step = choose(loops.source, around[-1]) if around else []
+            if not (step and loops.source.can_outline(step)):
+                return range(0)
+            loops.add(self.context, lines_of(step), trial)
+            loops.enter(frame, lines_of(step), lines_of(around[:1]))
+        except (LookupError, SyntaxError, ValueError):
+            site.is_hopeless = True
+            return range(0)
+        return lines_of(step)
 
 
 def _identity(frame: FrameType) -> tuple[int, int]:
@@ -198,10 +228,10 @@ def _has_history(value: Any, depth: int = 2) -> bool:
     return any(_has_history(each, depth - 1) for each, _ in zip(items, range(_LONGEST_SEARCHED)))
 
 
-def _statements(
-    site: _Site, source: Source, loop: ast.stmt, line: int, variables: dict[str, Any]
-) -> list[ast.stmt]:
-    """Those of the loop that make up its step, with all of its backward passes."""
+def _step(site: _Site, frame: FrameType, source: Source, loop: ast.stmt) -> list[ast.stmt]:
+    """The statements of the loop that make up its training step, with all its backward passes."""
+    is_function = site.code.co_flags & inspect.CO_OPTIMIZED
+    line, variables = frame.f_lineno, variables_of(frame) if is_function else frame.f_globals
     body: Lines = lines_of(loop.body)  # type: ignore[attr-defined]
     passes = {end: start for end, start in site.passes.items() if end in body}
     passes = {n: passes[n] for n in passes if source.loops_around(n)[-1:] == [loop]}

@@ -18,7 +18,7 @@ from typing import Any
 from sot_core.bytecode.instructions import UNBOUND
 from sot_core.options import Options
 from sot_core.reasons import Location
-from sot_core.runtime.investment import Account
+from sot_core.runtime.investment import Account, Refusals
 from sot_core.signals import is_from_signal
 from sot_core.tracer import budgets, calls, lifetimes
 from sot_core.tracer.fields import get_field
@@ -108,10 +108,14 @@ def clear_shared_contexts() -> None:
 class Continuation:
     def __init__(self, context: Context, places: tuple[Place, ...], arrival: Arrival) -> None:
         self.context, self.places, self.arrival = context, places, arrival
+        self.is_being_translated = False
+        self.refused = Refusals()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.cache: Cache[Callable[..., Any]] = Cache(budgets.TRANSLATIONS, reraises=is_from_signal)
         self.history = History()
-        self.account = Account(is_patient=context.options.wait)
-        self.is_being_translated = False
+        self.account = Account(is_patient=self.context.options.wait)
         self.reported: set[str] = set()
         """The reasons for which it has fallen back at run time, so that each is told once."""
 

@@ -188,7 +188,8 @@ def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callab
     code = function.__code__
     if context.is_superseded:
         return None
-    if author_of(code, function.__globals__) is not Author.USER:
+    is_constructor = str(function.__globals__.get("__name__")).startswith("namedtuple_")
+    if is_constructor or author_of(code, function.__globals__) is not Author.USER:
         skip_code(code)
         return None
     state = (function, *parameters)

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Sequence
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import paddle
+
 from sot_core.backends import native
+from sot_core.bytecode.prologue import contents_of
 from sot_core.tracer import budgets
 from sot_guards import Miss
 
@@ -20,6 +26,7 @@ _SAVED_BY_HIT = 0.5
 """The share of a run's time that compiled code is taken to save."""
 _RISKED_AFTER_REFUSAL = 0.1
 """The share of eager time that goes to new attempts, in case the arguments have settled."""
+_NO_HOLDERS = (type, types.ModuleType, paddle.Tensor)
 _SHORTEST_ROUND, _EAGER_CALLS_A_ROUND = 0.25, 20
 """A round of a trial lasts that many seconds, and as long as that many eager calls would."""
 _CLEAR_GAIN, _LEAST_GAIN = 1.5, 1.02
@@ -104,6 +111,55 @@ class Account:
         self.culprit = self.culprit or _restless(misses())
         self.refusals += self.culprit is not None
         return self.culprit is not None
+
+
+class Refusals:
+    """For which models a continuation has been given up on. Many may share one function's code."""
+
+    def __init__(self) -> None:
+        self._refused: set[frozenset[int]] = set()
+        self._kept: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_given_up = False
+        self._last, self._repeats, self._needed = frozenset[int](), 0, 1
+
+    def note(self, state: Sequence[Any]) -> None:
+        if not self._has_given_up:
+            models = _models_in(state)
+            self._has_given_up = True
+            self._refused.add(frozenset(models))
+            self._kept.update(models)
+
+    def is_about_another_model(self, state: Sequence[Any]) -> bool:
+        """Each new start needs twice as many calls in a row, lest new models be the rule."""
+        if not self._has_given_up:
+            return False
+        models = frozenset(_models_in(state))
+        # An address may have passed to a new object.
+        if models in self._refused and all(each in self._kept for each in models):
+            return False
+        self._repeats = self._repeats + 1 if models == self._last else 1
+        self._last = models
+        if self._repeats < self._needed:
+            return False
+        self._has_given_up, self._repeats, self._needed = False, 0, 2 * self._needed
+        return True
+
+
+def _models_in(values: Iterable[Any], depth: int = 3) -> dict[int, Any]:
+    """The Layers and optimizers that are among the values, or in their closures or attributes."""
+    found = {}
+    for value in values:
+        kind = type(value)
+        if issubclass(kind, (paddle.nn.Layer, paddle.optimizer.Optimizer)):
+            found[id(value)] = value
+        elif depth and kind is types.FunctionType:
+            found |= _models_in(map(contents_of, value.__closure__ or ()), depth - 1)
+        elif depth and kind is types.CellType:
+            found |= _models_in([contents_of(value)], depth)
+        elif depth and kind.__dictoffset__ and not issubclass(kind, _NO_HOLDERS):
+            with contextlib.suppress(AttributeError):
+                found |= _models_in([*object.__getattribute__(value, "__dict__").values()], 0)
+    return found
 
 
 def _restless(misses: Sequence[Miss]) -> Miss | None:

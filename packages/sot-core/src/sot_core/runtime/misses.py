@@ -72,21 +72,25 @@ def _exclusively(continuation: Continuation) -> Iterator[None]:
 
 
 def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
-    cache, account = continuation.cache, continuation.account
-    if found := cache.lookup(state):
+    if found := continuation.cache.lookup(state):
         events.count(cache_hits=1)
         return found
+    if continuation.refused.is_about_another_model(state):
+        continuation.start_afresh()
+    cache, account = continuation.cache, continuation.account
     events.count(cache_misses=1)
     logs.refresh()
     if cache.is_full:
         why = f"it has been translated {cache.limit} times"
         if why not in continuation.reported:
             _warn(continuation, why, cache.commonest_miss(state))
+        continuation.refused.note(state)
         return give_up(continuation, state, why)
     may_refuse = not (continuation.context.options.full_graph or settings.STRICT_MODE.get())
     if may_refuse and account.refuses(lambda: cache.explain(state)):
         if _UNPAID not in continuation.reported:
             _warn(continuation, _UNPAID, account.culprit)
+        continuation.refused.note(state)
         # A function's callees would only meet the same changing value, each in its turn.
         return give_up(continuation, state, _UNPAID, spares=type(continuation) is not FunctionEntry)
     if not cache.entries and _is_deep_in_recursion(continuation):

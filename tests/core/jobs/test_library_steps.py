@@ -1,0 +1,161 @@
+"""What training libraries do in a step stays in its graph."""
+
+import warnings
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import geometric, nn
+from step_harness import compare, network, noise
+
+import sot_core
+
+
+def gradients_of(jit, function, *batches):
+    """The function's result, and the gradients that it gives, for each batch."""
+    function, seen = jit(function), []
+    for batch in batches:
+        result = function(*batch)
+        (
+            result * paddle.arange(result.size).reshape(result.shape).astype("float32").cos()
+        ).backward()
+        seen.append([result, [each.grad for each in batch]])
+    return seen
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("message", "reduction"), [("add", "sum"), ("mul", "mean"), ("sub", "max"), ("div", "min")]
+)
+def test_messages_pass_in_graphs_of_any_size(message, reduction):
+    def passing(x, weights, senders, receivers):
+        heard = geometric.send_u_recv(x, senders, receivers, reduction)
+        edges = geometric.send_uv(heard, x + 9, senders, receivers, message)
+        size = x.shape[0] + 2
+        return geometric.send_ue_recv(
+            x, edges * weights + 9, senders, receivers, message, reduction, size
+        )
+
+    def graph(nodes, edges):
+        ends = [paddle.randint(0, nodes, [edges]) for _ in range(2)]
+        return noise(nodes, 3, trainable=True), noise(edges, 1, trainable=True), *ends
+
+    outcome = compare(
+        lambda jit: gradients_of(jit, passing, graph(5, 9), graph(7, 8), graph(6, 14))
+    )
+    outcome.assert_whole()
+    assert outcome.stats.translations == 2
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "blank": 4, "norm_by_times": True}])
+def test_ctc_loss_with_repeats_padding_and_labels_that_do_not_fit(options):
+    def batch(times):
+        labels = paddle.to_tensor([[1, 1, 2], [3, 2, 3], [2, 2, 2], [1, 0, 0]], "int32")
+        lengths = paddle.to_tensor([times, 4, 4, 1]), paddle.to_tensor([3, 2, 3, 1])
+        return noise(times, 4, 5, trainable=True), labels, *lengths
+
+    def loss(*batch):
+        return F.ctc_loss(*batch, **options)
+
+    compare(lambda jit: gradients_of(jit, loss, batch(6), batch(9))).assert_whole()
+
+
+@pytest.mark.once
+def test_log_loss():
+    def loss(x, label):
+        return F.log_loss(F.sigmoid(x), label, 0.01)
+
+    compare(
+        lambda jit: gradients_of(jit, loss, (noise(5, 1, trainable=True), paddle.rand([5, 1])))
+    ).assert_whole()
+
+
+@pytest.mark.once
+def test_dropout_between_recurrent_layers_draws_eagers_mask():
+    def job(jit):
+        layer = nn.GRU(3, 4, num_layers=3, dropout=0.4, direction="bidirect")
+        seen = gradients_of(jit, lambda x: layer(x)[0] * 2, *[[noise(2, 3, 3, trainable=True)]] * 2)
+        return seen, paddle.rand([1])
+
+    compare(job).assert_whole()
+
+
+@pytest.mark.once
+def test_samples_are_eagers_and_bad_chances_raise():
+    def job(jit):
+        draw = jit(lambda x: [paddle.multinomial(x * 2), paddle.multinomial(x[0], 3, True)])
+        drawn = [
+            draw(paddle.rand([3, 500]) * (paddle.rand([500]) > 0.5).astype("float32"))
+            for _ in range(30)
+        ]
+        with pytest.raises(ValueError, match="multinomial"):
+            draw(paddle.zeros([3, 500]))
+        return drawn, paddle.rand([1])
+
+    assert not compare(job).replayed
+
+
+def test_losses_that_are_read_before_the_backward_pass_end_no_graph():
+    def job(jit):
+        model, totals = network(3, 4, 1), {"sum": 0.0}
+        points = np.ones((4, 3), "float32")
+        remembered = {(id(points), 0): noise(4, 1), (id(model), 1): None}
+
+        @jit
+        def step(array):
+            loss = (model(paddle.to_tensor(array)) - remembered[id(array), 0]).square().mean()
+            totals["sum"] += loss.item()
+            totals["last"] = float(loss)
+            loss.backward()
+
+        return [(step(points), dict(totals)) for _ in range(4)]
+
+    outcome = compare(job, backend="replay")
+    assert not outcome.breaks
+    assert outcome.stats.translations == 2
+
+
+@pytest.mark.once
+def test_lbfgs_has_one_recursion_for_every_length_of_history():
+    def job(jit):
+        weights, target = (
+            paddle.create_parameter([12], "float64"),
+            paddle.arange(12.0).astype("float64"),
+        )
+        optimizer = paddle.optimizer.LBFGS(
+            max_iter=6, history_size=7, line_search_fn="strong_wolfe", parameters=[weights]
+        )
+
+        def closure():
+            optimizer.clear_grad()
+            loss = ((weights - target).square() * (target + 1)).sum()
+            loss.backward()
+            return loss
+
+        step = jit(lambda: optimizer.step(closure))
+        return [step() for _ in range(2)], weights, optimizer.state["al"]
+
+    names = [graph.name for graph in compare(job).graphs]
+    assert names.count("direction") == 1
+    assert "closure" in names
+
+
+def test_giving_up_on_one_model_is_not_held_against_the_next(monkeypatch):
+    monkeypatch.setattr(sot_core.tracer.budgets, "TRANSLATIONS", 3)
+    sot_core.reset()
+
+    def translated(layer):
+        return sot_core.symbolic_translate(lambda x: sum(layer(x)), backend="replay")
+
+    first, second = translated(nn.Linear(2, 2)), translated(nn.Linear(2, 2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in range(2, 8):
+            first(noise(rows, 2))
+    assert "runs eagerly" in str(caught[0].message)
+    before = sot_core.stats().cache_hits
+    for _ in range(5):
+        second(noise(9, 2))
+    assert sot_core.stats().cache_hits - before == 4
