@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,17 +47,24 @@ def compile_function(request: Request) -> Executable:
 
 def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
     """And what the program "forward" was written from."""
+    given = {symbol.name for symbol in request.symbols}
+
+    def is_known_at_first(condition: Expr) -> bool:
+        return all(symbol.name in given for symbol in symbols_in(condition))
+
+    later = tuple(itertools.filterfalse(is_known_at_first, request.assumptions))
+    function = dataclasses.replace(_without_known_measures(request), assumptions=later)
     with recording() as assumed:
         forward, backward, gradient, saved, rounding = optimize(
-            _without_known_measures(request), request.differentiable, request.options
+            function, request.differentiable, request.options
         )
         procedures: dict[str, Procedure] = {}
         constants = []
         if any(node.attrs.get("frozen") for node in forward.inputs):
             forward, hoisted = freeze(forward)
-            for function, sources in hoisted:
-                name = hashlib.sha256(show(function).encode()).hexdigest()
-                procedures[name] = procedures.get(name) or schedule(function)[0]
+            for part, sources in hoisted:
+                name = hashlib.sha256(show(part).encode()).hexdigest()
+                procedures[name] = procedures.get(name) or schedule(part)[0]
                 constants.append(Constant(name, sources))
         if backward:
             procedures["forward"], procedures["backward"] = schedule_both(forward, backward, saved)
@@ -72,15 +81,14 @@ def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
     }
     functions = {code: number for number, code in enumerate(steps)}
     parameters = [Parameter(each.name, type(each.hint) is float) for each in request.symbols]
-    conditions = [*request.assumptions, *assumed.values()]
+    conditions = [*filter(is_known_at_first, request.assumptions), *assumed.values()]
     programs = {
         name: encode(procedure, calls, functions, parameters, conditions)
         if name in ("forward", "backward")
         else encode(procedure, calls, functions, [], ())
         for name, procedure in procedures.items()
     }
-    given = {symbol.name for symbol in request.symbols}
-    texts = [each.text for each in conditions if all(s.name in given for s in symbols_in(each))]
+    texts = [each.text for each in conditions if is_known_at_first(each)]
     parts = programs, [*steps.values()], parameters, texts, gradient, constants, rounding
     return Executable(*parts), procedures["forward"]
 

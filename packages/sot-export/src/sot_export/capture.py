@@ -5,11 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
 from sot_core import (
@@ -65,25 +68,31 @@ def free_axes(args: Sequence[Any], dynamic_axes: Mapping[int, Sequence[int]] | N
     return sorted(set(found))
 
 
-def capture(fn: Callable[..., Any], args: Sequence[Any], axes: Sequence[Axis]) -> list[Call]:
-    """Calls of ``fn``, on the arguments and then at other sizes. The last graph is general."""
+def capture(
+    fn: Callable[..., Any], args: Sequence[Any], axes: Sequence[Axis], *, for_bundle: bool = False
+) -> list[Call]:
+    """Calls of ``fn``, on the arguments and then at other sizes. The last graph is general.
+
+    Only a graph for a bundle may have branches, loops and sizes that come from data.
+    """
+    new_capturer = functools.partial(_Capturer, fn, for_bundle=for_bundle)
     # A tensor that is passed twice has to be two inputs of the model.
     args = _detached(args)
     with _evaluating(fn), paddle.no_grad(), allow_dynamic_shape_guard(True):
-        first = _Capturer(fn)(args)
+        first = new_capturer()(args)
         if not axes:
             return [first]
         # A size becomes a symbol when it changes, so exactly the free ones are changed.
-        capturer = _Capturer(fn)
-        return [capturer(args), capturer(_resized(args, _other_sizes(fn, args, axes)))]
+        capturer = new_capturer()
+        return [capturer(args), capturer(_resized(args, _other_sizes(new_capturer, args, axes)))]
 
 
 def capture_at_one(
     fn: Callable[..., Any], calls: Sequence[Call], axes: Sequence[Axis]
 ) -> Iterator[tuple[Call, list[Axis]]]:
-    """Calls in which some free sizes are 1, which no symbol is, with the axes that are still free.
+    """Calls in which some free sizes are 1, with the axes that are still free.
 
-    Sizes at which ``fn`` fails are left out.
+    Sizes that the general graph serves are left out, and so are those at which ``fn`` fails.
     """
     sizes = {axis: calls[-1].args[axis[0]].shape[axis[1]] for axis in axes}
     distinct = sorted(set(sizes.values()))
@@ -91,13 +100,34 @@ def capture_at_one(
     for count in counts if len(distinct) <= _MOST_COMBINED else (1, len(distinct)):
         for chosen in itertools.combinations(distinct, count):
             ones = {axis: 1 for axis in axes if sizes[axis] in chosen}
-            capturer = _Capturer(fn)
+            if not _needs_own_graph(calls[-1].graph, chosen):
+                continue
+            capturer = _Capturer(fn, for_bundle=True)
             try:
                 with _evaluating(fn), paddle.no_grad(), allow_dynamic_shape_guard(True):
                     *_, call = (capturer(_resized(each.args, ones)) for each in calls)
             except (ExportError, ValueError, IndexError, RuntimeError, AssertionError):
                 continue
             yield call, [axis for axis in axes if axis not in ones]
+
+
+def _needs_own_graph(general: Graph, ones: Collection[int]) -> bool:
+    """If the sizes that have those values in the general graph are 1 instead."""
+    symbols = [each for each in general.inputs if not isinstance(each, Value)]
+    symbols += [general.inputs[i].meta.shape[axis] for i, axis in general.size_symbols().values()]  # type: ignore[union-attr,misc]
+    symbols += [each for statement in general.statements for each in statement.measures]
+    measured = {each.name for statement in general.statements for each in statement.measures}
+    values = {s.name: 1 if s.hint in ones and s.name not in measured else s.hint for s in symbols}
+
+    def value(number: Any) -> Any:
+        return eval(repr(number), {"math": math}, values)
+
+    with contextlib.suppress(ArithmeticError, NameError):
+        # An image that is smaller than its filter ends the process in Paddle, so it is never tried.
+        if any(value(n) < 1 for each in general.statements for shape in each.shapes for n in shape):
+            return False
+        return not all(map(value, general.assumptions))
+    return True
 
 
 def argument_names(fn: Callable[..., Any], args: Sequence[Any]) -> list[str]:
@@ -123,18 +153,28 @@ class _Run(NamedTuple):
 
 
 class _Capturer:
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], *, for_bundle: bool) -> None:
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
-        self._translated = translate_afresh(fn, self._backend, full_graph=True)
+        backend: Any = functools.partial(self._backend)
+        if for_bundle:
+            backend.makes_bundles = True
+        self._translated = translate_afresh(fn, backend, full_graph=True)
+        self._has_raised = False
         self._runs: list[_Run] = []
 
     def __call__(self, args: list[Any]) -> Call:
         self._runs.clear()
+        self._has_raised = False
         try:
             returned = self._translated(*args)
         except BreakGraphError as error:
             problem = f"{self._name} cannot be saved as one model, because its graph breaks:"
             raise ExportError(f"{problem}\n{error}") from None
+        if self._has_raised:  # Python has done the call again, so the results are no graph's.
+            raise ExportError(
+                f"the graph of {self._name} does not take this example, most likely because it "
+                "selects fewer than two elements. Give an example that selects more."
+            )
         if len(self._runs) > 1:
             raise error_at(self._runs[1].graph.statements[0], "a second graph begins here")
         graph, inputs, made = self._runs[0] if self._runs else _Run(Graph((), (), ()), (), {})
@@ -152,8 +192,10 @@ class _Capturer:
         written = {value.storage for each in graph.statements for value in each.mutates}
 
         def run(*inputs: Any) -> Any:
+            self._has_raised = True
             with graph.rehearsal(inputs) as stand_ins:
                 outputs = graph.replay(*stand_ins)
+            self._has_raised = False
             made = {id(real): (value, real) for value, real in zip(graph.outputs, outputs)}
             for value, real, stand_in in zip(graph.inputs, inputs, stand_ins):
                 if isinstance(value, Value) and value in written:
@@ -179,7 +221,9 @@ def _evaluating(fn: Any) -> Iterator[None]:
             layer.training = mode
 
 
-def _other_sizes(fn: Callable[..., Any], args: list[Any], axes: Sequence[Axis]) -> dict[Axis, int]:
+def _other_sizes(
+    new_capturer: Callable[[], _Capturer], args: list[Any], axes: Sequence[Axis]
+) -> dict[Axis, int]:
     """New sizes that the function accepts. Equal sizes share a symbol, so few may be equal."""
     sizes = {axis: args[axis[0]].shape[axis[1]] for axis in axes}
     groups = collections.defaultdict(list)
@@ -188,11 +232,11 @@ def _other_sizes(fn: Callable[..., Any], args: list[Any], axes: Sequence[Axis]) 
     failures: list[Exception] = []
 
     def move(group: Sequence[Axis], size: int, attempts: int) -> bool:
-        nearby = (2 * size, size + 1, size - 1, size // 2, *(size * n for n in range(3, 9)))
+        nearby = (2 * size, size + 1, size - 1, size // 2, *((size or 1) * n for n in range(3, 9)))
         unused = [n for n in dict.fromkeys(nearby) if n > 1 and n not in (size, *sizes.values())]
         for candidate in unused[:attempts]:
             try:
-                _Capturer(fn)(_resized(args, sizes | dict.fromkeys(group, candidate)))
+                new_capturer()(_resized(args, sizes | dict.fromkeys(group, candidate)))
             except Exception as error:
                 failures.append(error)
             else:
@@ -237,6 +281,9 @@ def _resized(args: list[Any], sizes: Mapping[Axis, int]) -> list[Any]:
     """Repeats the example's own contents, which are valid indices, masks and so on."""
     args = list(args)
     for (index, axis), size in sizes.items():
-        array = args[index].numpy().take(range(size), axis, mode="wrap")
+        array = args[index].numpy()
+        if not array.shape[axis]:
+            array = np.zeros((*array.shape[:axis], 1, *array.shape[axis + 1 :]), array.dtype)
+        array = array.take(range(size), axis, mode="wrap")
         args[index] = paddle.to_tensor(array, place=args[index].place)
     return args

@@ -32,6 +32,8 @@ def save_native(
     precision: str | None = None,
     targets: Sequence[str] | None = None,
     overwrite: bool = False,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
 ) -> Path:
     """Saves ``fn`` as a shared library with its weights, which is first compared with ``fn``.
 
@@ -45,6 +47,8 @@ def save_native(
         targets: Processor levels of one architecture, such as ``["aarch64"]``. The best one is
             chosen when the bundle is loaded. On x86-64, the default is x86-64-v3 and x86-64-v4.
         overwrite: Whether a bundle in that folder is replaced.
+        input_names: For the manifest, a name for each tensor, instead of its parameter's.
+        output_names: Likewise, instead of "output0" and so on.
 
     Returns:
         The folder.
@@ -54,14 +58,20 @@ def save_native(
     final = Path(os.path.abspath(folder))
     is_replaced = overwrite and (final / "manifest.json").exists()
     if not is_replaced and not (final.is_dir() and not any(final.iterdir())):
+        if overwrite and os.path.lexists(final):
+            raise ExportError(
+                f"{folder} is not a bundle, so it is not overwritten. Choose another name."
+            )
         refuse_existing(folder)
-    calls = capture(fn, args, axes)
-    names = argument_names(fn, args)
+    calls = capture(fn, args, axes, for_bundle=True)
+    names = _checked_names("input_names", input_names, len(tensors_in(args)))
+    names = names or argument_names(fn, args)
+    result_names = _checked_names("output_names", output_names, len(calls[-1].results))
     variants = [(calls[-1], axes), *capture_at_one(fn, calls, axes)]
     with staging(final.parent) as scratch:
         (staged := scratch / "bundle").mkdir()
         try:
-            bundled = [_bundled(call, names, free) for call, free in variants]
+            bundled = [_bundled(call, names, free, result_names) for call, free in variants]
             run = write_bundle(
                 bundled, staged, weights=weights, precision=precision, targets=targets
             )
@@ -87,11 +97,25 @@ def save_native(
     return folder
 
 
-def _bundled(call: Call, names: Sequence[str], axes: Sequence[Axis]) -> BundledCall:
+def _checked_names(option: str, names: Sequence[str] | None, count: int) -> list[str]:
+    if names is None:
+        return []
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{option} must be a list of strings, not {names!r}")
+    if len(names) != count or len(set(names)) != count:
+        raise ValueError(f"{option} must have {count} distinct names, not {list(names)}")
+    return list(names)
+
+
+def _bundled(
+    call: Call, names: Sequence[str], axes: Sequence[Axis], output_names: Sequence[str]
+) -> BundledCall:
     tensors = tensors_in(call.args)
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
     outputs = [
         result if value is None else value for value, result in zip(call.outputs, call.results)
     ]
     free = [(places[id(call.args[index])], axis) for index, axis in axes]
-    return BundledCall(call.graph, call.inputs, dict(zip(names, tensors)), outputs, free)
+    return BundledCall(
+        call.graph, call.inputs, dict(zip(names, tensors)), outputs, free, output_names
+    )

@@ -20,13 +20,15 @@ class Tensor(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """The code for some sizes of the inputs. A size of 1 has code of its own, as it broadcasts."""
+    """The code for some sizes of the inputs. A size of 1 has its own where it changes the graph."""
 
     executable: Executable
     shapes: Sequence[Sequence[Dimension]]
-    """Of the bundle's inputs. A free size is at least 2, and equal names mean equal sizes."""
+    """Of the bundle's inputs. Equal names mean equal sizes."""
     operands: Sequence[int | str | None]
     """For each input of the program: an input of the bundle, a weight's name, or nothing."""
+    least: Mapping[str, int]
+    """The least value of each free size, if that is not 0."""
 
 
 class Bundle(NamedTuple):

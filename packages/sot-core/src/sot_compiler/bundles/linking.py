@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import shlex
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sot_compiler.bundles.contents import Bundle, Variant
+from sot_compiler.bundles.features import CPUID
 from sot_compiler.bundles.weights import Placement
 from sot_compiler.ir.dtypes import TABLE
 from sot_compiler.kernels.routines import THREADS, Routine
 from sot_compiler.runtime.executable import executor_source
 from sot_compiler.toolchain import processes, targets
-from sot_compiler.toolchain.builder import builder_for
+from sot_compiler.toolchain.builder import Builder, disk_cache
 from sot_compiler.toolchain.compiler import COMPILE_SECONDS
 from sot_compiler.toolchain.targets import Target
 from sot_compiler.toolchain.units import prelude, source_of
 
-_EXPORTED = "load_format free output_sizes tensor_bytes run set_threads target error"
+_EXPORTED = """load_format free output_sizes tensor_bytes run run_allocating free_outputs
+    set_threads set_max_rounds target error"""
 _OBJECT = "-c", "-fcommon"
 """Every file defines the one pointer ``sot_runtime``."""
 _PRIVATE = "#undef SOT_EXPORT\n#define SOT_EXPORT static"
@@ -27,16 +32,22 @@ _PRIVATE = "#undef SOT_EXPORT\n#define SOT_EXPORT static"
 def link(bundle: Bundle, header: str, placement: Placement, levels: Sequence[Target]) -> bytes:
     """The contents of model.so, for levels of one architecture, the best first."""
     oldest = [each for each in targets.TARGETS.values() if each.machine == levels[0].machine][-1]
-    base, loader = builder_for(oldest), _loader(bundle, header, placement, levels)
+    base, loader = _builder(oldest), _loader(bundle, header, placement, levels)
     jobs = [
-        base.object(loader, (*_OBJECT, "-D_GNU_SOURCE")),
+        base.object(_within(oldest) + loader, (*_OBJECT, "-D_GNU_SOURCE")),
         base.object(THREADS.source, (*_OBJECT, *THREADS.flags, "-Dsot_entry=sot_threads_entry")),
     ]
     steps = {step.name: step for each in bundle.variants for step in each.executable.steps}
     called = {routine for step in steps.values() for routine in step.routines}
     for level in levels:
-        builder = builder_for(level)
-        parts = [_imports(called, level), _PRIVATE, prelude(), source_of(steps.values())]
+        builder = _builder(level)
+        parts = [
+            _within(level),
+            _imports(called, level),
+            _PRIVATE,
+            prelude(),
+            source_of(steps.values()),
+        ]
         jobs.append(builder.object("\n".join([*parts, *_codes(bundle, level)]), _OBJECT))
         for routine in sorted(set(_with_needs(called)), key=repr):
             flags = *_OBJECT, *routine.flags, f"-Dsot_entry={_symbol(routine.name, level)}"
@@ -45,8 +56,30 @@ def link(bundle: Bundle, header: str, placement: Placement, levels: Sequence[Tar
     exports = f"{{ global: {''.join(f'sot_{name}; ' for name in _EXPORTED.split())}local: *; }};"
     # The pool's threads outlive dlclose, and so their code has to.
     flags = "-shared", "-pthread", "-Wl,--version-script=exports,-z,nodelete,-z,noexecstack"
-    command = [*base.compiler().command, *flags, *objects, "-o", "model.so", "-lm"]
+    # Without a name, a program would remember the path with which it was linked.
+    naming = "-Wl,-soname,model.so"
+    command = [*base.compiler().command, *flags, naming, *objects, "-o", "model.so", "-lm"]
     return processes.run(command, {**objects, "exports": exports}, "model.so", COMPILE_SECONDS)
+
+
+def _builder(level: Target) -> Builder:
+    """A bundle's targets decide its instructions, so ``CC`` loses its flags for the processor."""
+    setting = os.environ.get("CC", "").strip()
+    if " -m" in setting:
+        words = shlex.split(setting)
+        setting = shlex.join(w for w in words if not w.startswith("-m") or w.startswith(_HARMLESS))
+    return _cached_builder(setting, disk_cache(), level)
+
+
+_HARMLESS = "-mtune=", "-mabi=", "-m64"
+_cached_builder = functools.cache(Builder)
+
+
+def _within(level: Target) -> str:
+    """C that fails if the compiler goes beyond the level all the same, as a wrapper may make it."""
+    beyond = (name for name in ("avx", "avx2", "avx512f") if name not in level.features)
+    fault = f"CC builds for a newer processor than {level.name}"
+    return "".join(f'#ifdef __{name.upper()}__\n#error "{fault}"\n#endif\n' for name in beyond)
 
 
 def c_string(text: str | bytes) -> str:
@@ -113,9 +146,9 @@ def _loader(bundle: Bundle, header: str, placement: Placement, levels: Sequence[
     ]
     rows = []
     for level in levels:
-        test, codes = _symbol("is_supported", level), _symbol("codes", level)
-        features = "".join(f' && __builtin_cpu_supports("{name}")' for name in level.features)
-        lines += [f"static int {test}(void) {{ return 1{features}; }}"]
+        test, codes = _symbol("features", level), _symbol("codes", level)
+        features = (*(_listed(CPUID[name]) for name in level.features), "{0}")
+        lines += [f"static const feature {test}[] = {_listed(features)};"]
         lines += [f"extern const sot_code *const {codes}[];"]
         rows.append(_listed([c_string(level.name), test, codes]))
     lines += [f"static const target targets[] = {_listed(rows)};"]
@@ -126,13 +159,14 @@ def _variant(variant: Variant, placement: Placement) -> str:
     dimensions = [size for shape in variant.shapes for size in shape]
     parameters = [parameter.text for parameter in variant.executable.parameters]
     free = [*dict.fromkeys([*parameters, *(size for size in dimensions if isinstance(size, str))])]
-    sizes = (-free.index(size) if isinstance(size, str) else size for size in dimensions)
+    sizes = (~free.index(size) if isinstance(size, str) else size for size in dimensions)
     operands = (
         ~each if isinstance(each, int) else placement.offsets.get(each or "", 0)
         for each in variant.operands
     )
+    least = (variant.least.get(name, 0) for name in free)
     program = array("q", variant.executable.programs["forward"])
-    return _listed([_words(program), _words(sizes), len(free), _words(operands)])
+    return _listed([_words(program), _words(sizes), len(free), _words(least), _words(operands)])
 
 
 def _words(numbers: Iterable[int]) -> str:

@@ -5,6 +5,11 @@
  *     sot_run(model, inputs, outputs);
  *     sot_free(model);
  *
+ * Where an output's size comes from data, as a detector's does, the model allocates the outputs:
+ *
+ *     sot_run_allocating(model, inputs, outputs);
+ *     sot_free_outputs(outputs);
+ *
  * Any number of threads may run one model at once.
  */
 #ifndef SOT_MODEL_H
@@ -34,7 +39,8 @@ enum sot_result {
     SOT_WRONG_DTYPE,
     SOT_WRONG_SHAPE,
     SOT_OUT_OF_RANGE, /* An index was, or an integer was divided by zero. */
-    SOT_NO_MEMORY
+    SOT_NO_MEMORY,
+    SOT_TOO_MANY_ROUNDS
 };
 
 /* Maps the folder's weights, and chooses the code for this processor. NULL if it cannot. */
@@ -42,12 +48,21 @@ enum sot_result {
 sot_model *sot_load_format(const char *folder, int format);
 void sot_free(sot_model *model);
 
-/* Sets each output's dtype, rank and sizes, for inputs of these sizes. No `data` is touched. */
+/* Sets each output's dtype, rank and sizes, for inputs of these sizes. No `data` is touched.
+ * A size that comes from data is -1, and then so are the bytes. */
 int sot_output_sizes(const sot_model *model, const sot_tensor *inputs, sot_tensor *outputs);
 int64_t sot_tensor_bytes(const sot_tensor *tensor);
 
-/* The outputs must be as sot_output_sizes left them, with memory that overlaps nothing else. */
+/* The outputs must be as sot_output_sizes left them, with memory that overlaps nothing else.
+ * It refuses a model that has a size from data. An empty tensor needs no `data`. */
 int sot_run(sot_model *model, const sot_tensor *inputs, const sot_tensor *outputs);
+
+/* For any model. It fills in the outputs, whose `data` stay NULL if it fails. */
+int sot_run_allocating(sot_model *model, const sot_tensor *inputs, sot_tensor *outputs);
+void sot_free_outputs(sot_tensor *outputs);
+
+/* A call fails once its `while` loops have taken so many rounds in all. At first it is 0: no limit. */
+void sot_set_max_rounds(sot_model *model, int64_t rounds);
 
 /* The threads of one call: 1 at first, and 0 for one on each core. It holds for this model.so. */
 void sot_set_threads(sot_model *model, int count);

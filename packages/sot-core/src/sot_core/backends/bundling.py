@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import runpy
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +31,8 @@ from sot_core.ops.dtypes import dtype_name
 from sot_core.sir.graph import Graph, Value, leaves
 
 _DEFAULT_TARGETS = {"x86_64": ("x86-64-v3", "x86-64-v4"), "aarch64": ("aarch64",)}
+_UNSETTLED, _COMPARED_ROWS = 0.1, 300
+"""The share of a selection's rows that may differ from replay's, and how many are looked for."""
 
 
 class BundledCall(NamedTuple):
@@ -46,6 +47,7 @@ class BundledCall(NamedTuple):
     """What it gives: values of the graph, or tensors that the graph has not touched."""
     free_axes: Sequence[tuple[int, int]] = ()
     """An argument's place, and an axis. The graph must have a symbol for each that it needs."""
+    output_names: Sequence[str] = ()
 
 
 def write_bundle(
@@ -128,9 +130,13 @@ class _Part:
         outputs = [self._output(each, whole, arguments) for each in call.outputs]
         inputs = *arguments.values(), *whole.constants
         function = ir.Function(inputs, tuple(outputs), checks=tuple(whole.checks))
-        conditions = [*call.graph.assumptions, *assumed.values()]
+        expected = [each for statement in call.graph.statements for each in statement.expects]
+        conditions = [*call.graph.assumptions, *expected, *assumed.values()]
         request = Request(function, symbols, (), conditions, how)
-        executable = compile_function(request)
+        try:
+            executable = compile_function(request)
+        except ir.Unlowerable as cause:
+            raise BundleError(str(cause)) from None
         if extra := executable.parameters[len(symbols) :]:
             raise BundleError(f"a bundle cannot compute {extra[0].text} from its sizes")
 
@@ -153,9 +159,11 @@ class _Part:
             make = functools.partial(_folded, runner, name, sources)
             operands.append(store.add(name, sources, label, make))
         dimensions = [[n if isinstance(n, int) else repr(n) for n in shape] for shape in shapes]
-        self.variant = bundles.Variant(executable, dimensions, operands)
+        least = {each.name: int(max(each.minimum, 0)) for each in symbols}
+        self.variant = bundles.Variant(executable, dimensions, operands, least)
         self.inputs = [*map(_described, call.arguments, arguments.values())]
-        self.outputs = [_described(f"output{n}", node) for n, node in enumerate(outputs)]
+        names = call.output_names or [f"output{number}" for number in range(len(outputs))]
+        self.outputs = [*map(_described, names, outputs)]
 
     @staticmethod
     def _output(output: Any, whole: Functional, arguments: Mapping[int, ir.Node]) -> ir.Node:
@@ -185,16 +193,35 @@ class _Part:
 
         try:
             found = run(*map(as_array, call.arguments.values()))
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, MemoryError) as error:
             raise BundleError(f"the bundle refuses the example: {error}") from None
         rounding = self._rounding
+        selects = any(statement.measures for statement in graph.statements)
         results = zip(found, replay(inputs), replay(rounding.nudged(inputs)))
         for number, (array, wanted, moved) in enumerate(results):
             by_rounding = min(rounding.room * error_of(moved, wanted, 1e-3, True), 1)
             tolerance = max(rounding.tolerance_of(wanted), by_rounding)
-            if not agrees(array, wanted, tolerance=tolerance, floor=1e-3, on_average=True):
+            if agrees(array, wanted, tolerance=tolerance, floor=1e-3, on_average=True):
+                continue
+            if not (selects and _has_nearly_the_same_rows(array, wanted, tolerance)):
                 shapes = [list(each.shape) for each in call.arguments.values()]
                 raise BundleError(f"for inputs of {shapes}, result {number} differs from eager's")
+
+
+def _has_nearly_the_same_rows(found: Any, wanted: Any, tolerance: float) -> bool:
+    """One rounding can swap two detections, or move one across a threshold."""
+    if found.ndim != wanted.ndim or found.shape[1:] != wanted.shape[1:] or not wanted.ndim:
+        return False
+    spare = 1 + int(_UNSETTLED * len(wanted))
+    if abs(len(found) - len(wanted)) > spare:
+        return False
+    are_counts = found.dtype.kind == "i" and found.ndim == 1 and len(found) == len(wanted)
+    if are_counts and np.allclose(found, wanted, _UNSETTLED, 1):
+        return True
+    ours, sample = found.astype("float64"), wanted[:: 1 + len(wanted) // _COMPARED_ROWS]
+    axes = tuple(range(1, found.ndim))
+    matches = (np.isclose(ours, row, tolerance, tolerance).all(axes).any() for row in sample)
+    return sum(not is_found for is_found in matches) <= min(spare, len(sample) // 2)
 
 
 def _symbols_of(call: BundledCall) -> list[Symbol]:
@@ -203,6 +230,8 @@ def _symbols_of(call: BundledCall) -> list[Symbol]:
     shapes = [each.meta.shape if isinstance(each, Value) else each for each in graph.inputs]
     found = {s.name: s for leaf in leaves((shapes, graph.assumptions)) for s in symbols_in(leaf)}
     sizes = {tensors[place].shape[axis] for place, axis in call.free_axes}
+    for statement in graph.statements:
+        found = {name: s for name, s in found.items() if name not in map(repr, statement.measures)}
     for symbol in found.values():
         if type(symbol.hint) is not int or symbol.hint not in sizes:
             raise BundleError("the function uses a number that changes from call to call")
@@ -223,7 +252,7 @@ def _shapes_of(call: BundledCall, symbols: Sequence[Symbol]) -> list[list[Any]]:
         if id([*call.arguments.values()][place]) not in known:
             size = shapes[place][axis]
             shapes[place][axis] = (
-                by_size[size] if size in by_size else Symbol(f"unused{size}", size)
+                by_size[size] if size in by_size else Symbol(f"unused{size}", size, 0)
             )
     return shapes
 
@@ -237,8 +266,8 @@ def _folded(runner: Any, program: str, sources: Sequence[Any]) -> Any:
 
 
 def _compiled_dtype(tensor: Any, role: str) -> str:
-    if not isinstance(tensor, paddle.Tensor) or not math.prod(tensor.shape):
-        raise BundleError(f"{role} is empty")
+    if not isinstance(tensor, paddle.Tensor):
+        raise BundleError(f"{role} is no tensor")
     return _require_dtype(dtype_name(tensor.dtype), role)
 
 

@@ -48,20 +48,13 @@ def request_for(
     function = ir.Function((*given.values(),), (*run.outputs.values(),), updates, (*run.fallible,))
     symbols = [each for each in graph.inputs if isinstance(each, Symbol)]
     names = {symbol.name for symbol in symbols}
-    known = names | {symbol.name for symbol in run.measures}
+    names |= {symbol.name for symbol in run.measures}
     expected = [condition for statement in run.statements for condition in statement.expects]
-    at_first, later = [], []
-    for condition in {each.text: each for each in (*assumed, *expected)}.values():
-        used = {symbol.name for symbol in symbols_in(condition)}
-        if used <= names:
-            at_first.append(condition)
-        elif used <= known:
-            later.append(condition)
-    function = dataclasses.replace(function, assumptions=tuple(later))
+    conditions = {each.text: each for each in (*assumed, *expected)}.values()
     return Request(
         function.with_roots(ir.substitute(function.roots, given)),
         symbols,
         [place for place, value in enumerate(run.outputs) if value in run.differentiable],
-        at_first,
+        [each for each in conditions if all(symbol.name in names for symbol in symbols_in(each))],
         compiler.Options(quirks.conventions(), options.exact, **narrowing(options)),
     )
