@@ -6,12 +6,15 @@ does not cover, and need not reject what Paddle rejects at every size: inference
 
 from sot_core.ops.rules import (  # noqa: F401
     activations,
+    alignment,
     arithmetic,
     composites,
     creation,
+    drawing,
     indexing,
     kernels,
     losses,
+    messages,
     norms,
     products,
     rearranging,
@@ -22,6 +25,7 @@ from sot_core.ops.rules import (  # noqa: F401
     selections,
     shapes_only,
     sorting,
+    sparse,
     suppression,
     volumes,
     windows,
