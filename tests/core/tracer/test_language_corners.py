@@ -104,7 +104,7 @@ CORNERS = {
 
 
 @pytest.mark.parametrize("name", CORNERS)
-def test_finding_stays_mended(name):
+def test_corner_does_what_eager_does(name):
     assert_as_eager(CORNERS[name])
 
 

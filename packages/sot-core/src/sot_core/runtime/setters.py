@@ -27,7 +27,8 @@ def watch() -> None:
         (_C_ops, "assign_value_"),
         (_C_ops, "full_"),
     ):
-        _follow(owner, name, _thaw_tensor)
+        if name in vars(owner):  # Paddle 3.0 has no `set_tensor`.
+            _follow(owner, name, _thaw_tensor)
     _follow(core.DenseTensor, "set", _thaw_dense_tensor)
     _follow(Optimizer, "_create_optimization_pass", _thaw_parameters)
 

@@ -122,7 +122,7 @@ def _translate_anew(
             events.count(**own)
             if is_replayed:
                 options = options._replace(backend="replay")
-            compiled = compile_graph(graph, inputs, options, keeper and keeper.planned)
+            compiled = compile_graph(graph, inputs, options, keeper.planned if keeper else None)
     if not on_run:
         function = script.function(compiled)
         if keeper:

@@ -144,7 +144,7 @@ def _begin_backward(
 
 def _may_change(value: Variable) -> bool:
     """Whether it is a container or an instance that this trace has made."""
-    if type(value) is not Object or value.source or value.cls is SIZE:
+    if type(value) is not Object or value.source or (SIZE is not list and value.cls is SIZE):
         return False
     return issubclass(value.cls, _CONTAINERS) or "__dict__" in value.fields
 
