@@ -49,6 +49,31 @@ def test_messages_pass_in_graphs_of_any_size(message, reduction):
 
 
 @pytest.mark.once
+def test_segments_of_given_ids_are_counted_by_a_guard_and_so_meet_their_labels():
+    def job(jit):
+        head = nn.Linear(6, 2)
+
+        @jit
+        def step(x, ids, labels):
+            parts = [
+                geometric.segment_mean(x, paddle.to_tensor(ids)),
+                geometric.segment_max(x, paddle.to_tensor(ids)),
+            ]
+            F.cross_entropy(head(paddle.concat(parts, 1)), labels).backward()
+            return x.grad
+
+        sizes = [(9, 3), (12, 4), (20, 7), (14, 5)]
+        return [
+            step(noise(n, 3, trainable=True), np.arange(n) // 3, paddle.randint(0, 2, [k]))
+            for n, k in sizes
+        ]
+
+    outcome = compare(job)
+    outcome.assert_whole("to_tensor")
+    assert outcome.stats.translations <= 3
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("options", [{}, {"reduction": "none", "blank": 4, "norm_by_times": True}])
 def test_ctc_loss_with_repeats_padding_and_labels_that_do_not_fit(options):
     def batch(times):

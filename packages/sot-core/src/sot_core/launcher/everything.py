@@ -27,7 +27,7 @@ from sot_core.runtime.investment import Trial
 from sot_core.runtime.twins import original_of
 from sot_core.tracer.registry import handles
 
-_OPTIMIZER_METHODS = ("step", "minimize", "clear_grad")
+_OPTIMIZER_METHODS = ("__init__", "step", "minimize", "clear_grad")
 # Under these, a call is either part of a translated one, or loads data, or only surveys a model.
 _LEFT_ALONE = (
     *("sot_core.runtime.", "sot_core.tracer.", "sot_core.ops.", "sot_core.backends."),
@@ -54,7 +54,6 @@ def translate_everything(context: Context) -> None:
     if is_first:
         _replace(Layer, "__call__", _call_layer)
         _replace(core.eager, "run_backward", _run_backward)
-        _replace(Optimizer, "__init__", _note_optimizer)
         _cover_optimizers(Optimizer)
         Optimizer.__init_subclass__ = classmethod(_on_subclass)
 
@@ -196,7 +195,7 @@ def _cover_optimizers(cls: type) -> None:
         # A translated optimizer has a context of its own.
         for name in () if hasattr(each, "_sot_context") else _OPTIMIZER_METHODS:
             if name in vars(each):
-                _replace(each, name, _call_optimizer)
+                _replace(each, name, _note_optimizer if name == "__init__" else _call_optimizer)
 
 
 def _family(cls: Any) -> list[type]:

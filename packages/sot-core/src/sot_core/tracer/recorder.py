@@ -159,6 +159,11 @@ class Recorder:
         t.guards.append(is_equal(source.length(), len(shape)))
         return tuple(map(self._open_size, shape, sources, changing))
 
+    def size_from(self, size: int, source: Source) -> Size:
+        """A size that a guard computes."""
+        is_changing = self._t.history.is_changing(source, size, is_size=True)
+        return self._open_size(size, source, is_changing and size >= MIN_SIZE)
+
     def _open_size(self, size: int, source: Source, is_changing: bool) -> Size:
         t = self._t
         if not is_changing:

@@ -8,7 +8,8 @@ from typing import Any
 from sot_compiler import ir
 from sot_compiler.ir import FLOATS, Node, require, reshape, where
 from sot_core.ops.rules.arguments import along, integer
-from sot_core.ops.rules.table import lowers
+from sot_core.ops.rules.table import lowers, lowers_own
+from sot_core.sir import segments
 
 _EXTREMES = {"max": (-math.inf, "maximum"), "min": (math.inf, "minimum")}
 
@@ -58,6 +59,13 @@ def _received(messages: Node, receivers: Node, nodes: Any, operation: str, size:
         return [where(messages.eq(winners), slopes, 0)]
 
     return ir.with_gradient(extremes, [messages], backward)
+
+
+@lowers_own(segments.pool)
+def pool(data: Node, ids: Node, operation: str, count: Any) -> Node:
+    places = ir.elementwise("maximum", ir.iota(ids.shape[0]) - 1, 0)
+    ascending = ir.checked(ids, ids >= ir.gather(ids, [places], in_range=True))
+    return _received(data, ascending, count, operation, None)
 
 
 @lowers("geometric.send_u_recv")

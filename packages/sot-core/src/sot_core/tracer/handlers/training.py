@@ -18,6 +18,7 @@ from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import items_of
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.gradients import refusal, slot_of
+from sot_core.tracer.handlers import segments  # noqa: F401
 from sot_core.tracer.handlers.tensors import dense_tensor
 from sot_core.tracer.polyfills import training as polyfills
 from sot_core.tracer.polyfills.paddle import no_context
@@ -27,6 +28,7 @@ from sot_core.tracer.values import (
     NONE,
     TRUE,
     Constant,
+    Object,
     Symbolic,
     Tensor,
     Unread,
@@ -153,6 +155,21 @@ def _grad_can_be_none() -> bool:
 
 
 SETTERS[_MEMBERS["grad"]] = _set_grad
+
+
+def _set_class(t: Tracer, owner: Variable, given: Variable) -> Outcome:
+    """Paddle's ``hessian`` turns the Jacobian that it has made into its subclass."""
+    owner, cls = t.look(owner), t.real_of(given)
+    is_new = type(owner) is Object and not (owner.source or owner.recipe)
+    if not (is_new and t.type_of(given) is type and cls.__bases__ == (t.type_of(owner),)):
+        raise unsupported("changing an object's class")
+    if "__slots__" in vars(cls) or not t.type_of(owner).__dictoffset__:
+        raise unsupported("changing an object's class")
+    owner.cls = cls  # type: ignore[attr-defined]
+    return NONE
+
+
+SETTERS[vars(object)["__class__"]] = _set_class
 
 
 def _overwriter(name: str) -> None:
