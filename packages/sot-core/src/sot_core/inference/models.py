@@ -22,7 +22,7 @@ from sot_compiler.toolchain.cores import core_count
 from sot_core import events, settings
 from sot_core.backends.bridge import probe
 from sot_core.backends.bridge.tensors import from_array
-from sot_core.backends.native import NativeGraph, graphs
+from sot_core.backends.native import NativeGraph
 from sot_core.errors import InnerError
 from sot_core.inference import configs, examples
 from sot_core.inference.reference import Answer, Reference
@@ -37,6 +37,8 @@ from sot_core.saved.interpreter import Interpreter
 from sot_core.saved.operations import Kind
 from sot_core.saved.sections import Section
 from sot_core.signals import is_from_signal
+from sot_core.sir.control import WHILE, inner_statements
+from sot_core.sir.selections import TooFewSelected
 
 _MOST_DISAGREEMENTS = 3
 """One request proves little: a rounding can reorder a detector's boxes."""
@@ -124,7 +126,7 @@ class Model:
         if not isinstance(graph, NativeGraph):
             return False
         graph.advance(in_worker=True, wait=wait)
-        return graph in graphs._unfinished
+        return graph.is_pending
 
     def _is_repeatable(self) -> bool:
         """Whether two runs of a request give one answer, and leave no trace."""
@@ -146,11 +148,14 @@ class Model:
         if self._is_warm or not section or self._is_pending():
             return
         self._is_warm = True
-        statements = section.graph.statements
+        outer = section.graph.statements
+        statements = [x for each in outer for x in (each, *inner_statements(each))]
+        if any(x.name == WHILE for x in statements):  # Made-up inputs may never end it.
+            return
         if any(x.mutates or x.is_random or (x.is_fallible and x.facts.divides) for x in statements):
             return
         if (arguments := self._arguments_for(examples.small_inputs(program.inputs))) is not None:
-            with contextlib.suppress(*_REJECTIONS):
+            with contextlib.suppress(TooFewSelected, *_REJECTIONS):
                 section.compiled.run(*arguments)
 
     def _arguments_for(self, inputs: Sequence[Any]) -> list[Any] | None:

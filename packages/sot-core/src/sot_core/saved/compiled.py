@@ -14,6 +14,7 @@ from paddle.base import core
 
 from sot_core import collector, events, settings
 from sot_core.backends import compile_graph
+from sot_core.backends.native import NativeGraph
 from sot_core.errors import BreakGraphError
 from sot_core.options import Options
 from sot_core.reasons import Location
@@ -21,6 +22,7 @@ from sot_core.saved.interpreter import Interpreter
 from sot_core.saved.operations import Block, Operation, SavedProgram, Slot
 from sot_core.saved.sections import Section, Translator
 from sot_core.sir.graph import leaves
+from sot_core.sir.selections import TooFewSelected
 
 _MOST_PINNED = 2
 """Once a place has so many sections, its later ones leave to Paddle what would fix a free size."""
@@ -37,6 +39,9 @@ class CompiledProgram(Interpreter):
         self._options, self._lock = options, threading.RLock()
         self._sections: dict[tuple[Block, int], list[Section]] = {}
         self._on_run: dict[Section, list[Callable[[], Any]]] = {}
+        self._unmeasured: set[tuple[Block, int]] = set()
+        """The places whose graph has expected more of the data than the program does."""
+        self._building: set[Section] = set()
         _living.add(self)
 
     @property
@@ -67,7 +72,14 @@ class CompiledProgram(Interpreter):
         """Runs a section and the operation after it, and gives the index of the next one."""
         section, arguments = self._find(block, start, held)
         if section is not None:
-            return self._run_section(section, arguments, block, held)
+            try:
+                return self._run_section(section, arguments, block, held)
+            except TooFewSelected:
+                with self._lock:
+                    self._unmeasured.add((block, start))
+                    known = self._sections[block, start]
+                    self._sections[block, start] = [each for each in known if each is not section]
+                return start
         if _has_empty_operand(block.operations[start], held):
             self.step(block, start, held)
             return start + 1
@@ -77,6 +89,10 @@ class CompiledProgram(Interpreter):
 
     def _find(self, block: Block, start: int, held: dict[Slot, Any]) -> tuple[Any, Any]:
         for section in self._sections.get((block, start), ()):
+            if section in self._building and not section.compiled.is_pending:
+                # Code that declines a size would replay it for ever.
+                section.narrow(section.compiled.assumptions)
+                self._building.discard(section)
             if (arguments := section.arguments(held)) is not None:
                 return section, arguments
         return None, None
@@ -100,7 +116,9 @@ class CompiledProgram(Interpreter):
         self, block: Block, start: int, held: dict[Slot, Any], *, is_example: bool = False
     ) -> Section:
         may_pin = not is_example and len(self._sections.get((block, start), ())) < _MOST_PINNED
-        choices = self.trains, core._has_grad(), self.is_dynamic, may_pin, is_example
+        is_own = self._options.backend in ("auto", "native", "replay")
+        may_measure = is_own and (block, start) not in self._unmeasured
+        choices = self.trains, core._has_grad(), self.is_dynamic, may_pin, may_measure, is_example
         with collector.paused():
             return Translator(self.program, block, start, held, *choices).translate()
 
@@ -127,6 +145,8 @@ class CompiledProgram(Interpreter):
             events.count(graphs=1, ops=len(graph.statements))
             with collector.paused():
                 section.compiled = compile_graph(graph, inputs, self._options)
+        if isinstance(section.compiled, NativeGraph):
+            self._building.add(section)
         known.append(section)
 
     def _run_section(

@@ -61,7 +61,10 @@ class Interpreter:
     def evaluate(self, operation: Operation, *arguments: Any) -> Any:
         kind = operation.kind
         if kind is Kind.CALL:
-            return self.call(operation.function, *arguments)
+            given = [*arguments]
+            for place in operation.attributes:
+                given[place] = self.as_attribute(given[place])
+            return self.call(operation.function, *given)
         if kind is Kind.MOVE:
             return arguments[0]
         if kind is Kind.ITEM:
@@ -74,9 +77,11 @@ class Interpreter:
             return self.branch(operation.blocks, *arguments)
         if kind is Kind.LOOP:
             return self.loop(operation.blocks[0], *arguments)
-        if not self.truth(arguments[0]):
+        return self.require(arguments[0])
+
+    def require(self, condition: Any) -> None:
+        if not self.truth(condition):
             raise ValueError("an assertion of the saved program does not hold")
-        return None
 
     def select(self, choice: Any, options: Sequence[Any]) -> Any:
         return options[self.integer(choice)]
@@ -88,6 +93,13 @@ class Interpreter:
         while self.truth(condition):
             condition, *carried = self.run(body, [*carried, *operands])
         return carried
+
+    def as_attribute(self, tensor: Any) -> Any:
+        """Eager kernels fail on some tensors of integers where they take the integers."""
+        if tensor.dtype not in (paddle.int32, paddle.int64) or len(tensor.shape) > 1:
+            return tensor
+        numbers = tensor.numpy().ravel().tolist()
+        return numbers[0] if len(numbers) == 1 else numbers
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)

@@ -14,7 +14,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sot_core.sir.graph import leaves, map_leaves
 
@@ -33,6 +33,8 @@ class Slot:
     stop_gradient: bool = True
     name: str = ""
     """Of an input or a weight."""
+    is_placeholder: bool = False
+    """Whether a branch yields it only to have something to yield, so that nothing reads it."""
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
@@ -40,6 +42,18 @@ class Slot:
 
 class Array(tuple):
     """A tensor array. Unlike a list that an operator returns, it may have any length."""
+
+
+class Stacked(NamedTuple):
+    """A tensor array whose length only running the graph tells, as one tensor."""
+
+    items: Any
+    skipped: int
+    """1 if the first row is no item, so that the tensor is never empty."""
+
+    @property
+    def length(self) -> Any:
+        return self.items.meta.shape[0] - self.skipped
 
 
 class Kind(enum.Enum):
@@ -68,6 +82,8 @@ class Operation:
     """Its place among the program's operators, which serves as a line number."""
     detached: tuple[Slot, ...] = ()
     """The results at which the program stops gradients."""
+    attributes: tuple[int, ...] = ()
+    """The places of the arguments that are tensors, but stand for numbers."""
     has_effects: bool = False
     """Whether it has to run even if nothing reads its results."""
 

@@ -223,6 +223,9 @@ class _Reader:
     def _if(self, op: Any) -> None:
         condition = self._tensor(op.operand_source(0))
         blocks, used, changed, has_effects = self._nested(op)
+        if op.attrs().get("fake_false_branch"):
+            for slot in set(blocks[1].yields) - set(used):
+                slot.is_placeholder = True
         ways = tuple(Block(used, each.operations, each.yields + changed) for each in blocks)
         results = [*map(self._slot, op.results()), *changed]
         self._add(Kind.BRANCH, [condition, used], results, blocks=ways, has_effects=has_effects)
@@ -313,16 +316,19 @@ class _Reader:
         operands, attrs = dict(zip(op.get_input_names(), op.operands_source())), op.attrs()
         if self._sets_training and "is_test" in attrs:
             attrs["is_test"] = False
-        arguments = []
+        arguments, attributes = [], []
         for key, is_attribute in _parameters_of(op):
             if key in operands:
                 arguments.append((self._numbers if is_attribute else self._tensor)(operands[key]))
+                if is_attribute and type(arguments[-1]) is Slot:
+                    attributes.append(len(arguments) - 1)
             elif key in attrs:
                 arguments.append(self._attribute(attrs[key]))
             else:
                 raise Unsupported(f"{name} was saved without its {key}")
         function = getattr(_C_ops, name)
         operation = self._define(op, Kind.CALL, arguments, function=function)
+        operation.attributes = tuple(attributes)
         is_training = name in _OWN_WRITES and not attrs.get("is_test")
         operation.has_effects = is_training or draws(operation) or not operator_name(function)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ import numpy as np
 import paddle
 
 from sot_compiler.ir import symbols
-from sot_compiler.ir.symbols import Expr, Symbol, symbols_in
+from sot_compiler.ir.symbols import Expr, Symbol
 from sot_core.errors import BreakGraphError
 from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.shapes import Contents
@@ -23,9 +25,9 @@ from sot_core.reasons import (
     InferMetaBreak,
     Location,
 )
-from sot_core.saved.emitter import Emitter
-from sot_core.saved.operations import Array, Block, SavedProgram, Slot
-from sot_core.sir.graph import Graph, Meta, Statement, Value, leaves, map_leaves
+from sot_core.saved.control import ControlEmitter
+from sot_core.saved.operations import Array, Block, SavedProgram, Slot, Stacked
+from sot_core.sir.graph import Graph, Meta, Statement, Value, free_symbols, leaves, map_leaves
 
 
 class Operand(NamedTuple):
@@ -61,13 +63,23 @@ class Section:
             for value, operand in self.operands.items()
             if not value.is_weight
         ]
-        texts = " and ".join(each.text for each in self.graph.assumptions) or "True"
-        self._assumptions = compile(texts, "<guards>", "eval")
+        self.narrow(())
 
     @property
     def is_rejected(self) -> bool:
         """Whether Paddle refuses the operation at its end, perhaps only for these operands."""
         return isinstance(self.reason, InferMetaBreak)
+
+    def narrow(self, conditions: Sequence[str]) -> None:
+        """Adds what a backend has assumed of the sizes."""
+        graph = self.graph
+        given = {*graph.size_symbols(), *(x.name for x in graph.inputs), "math"}
+        names = {text: compile(text, "<guards>", "eval").co_names for text in conditions}
+        texts = [each.text for each in graph.assumptions]
+        texts += [text for text in conditions if not set(names[text]) - given - set(dir(builtins))]
+        self._assumptions = compile(
+            " and ".join(dict.fromkeys(texts)) or "True", "<guards>", "eval"
+        )
 
     def arguments(self, held: Mapping[Slot, Any]) -> list[Any] | None:
         """For the graph, if the section is right for these tensors."""
@@ -103,7 +115,9 @@ class Section:
                 return leaf
             return made[leaf] if leaf in made else self.operands[leaf].of(held)
 
-        held.update(map_leaves(real, self.assigned))
+        for slot, each in map_leaves(real, self.assigned).items():
+            is_stacked = isinstance(each, Stacked)
+            held[slot] = Array(paddle.unbind(each.items)[each.skipped :]) if is_stacked else each
 
 
 @dataclasses.dataclass
@@ -119,6 +133,8 @@ class Translator:
     is_dynamic: bool = True
     may_pin: bool = True
     """Whether an operation may fix a free size. If not, the section ends before it."""
+    may_measure: bool = True
+    """Whether the graph may have branches, loops and sizes that come from data."""
     is_example: bool = False
     """Whether the tensors are made up, so that their contents must decide nothing."""
 
@@ -142,8 +158,14 @@ class Translator:
         self._elements: dict[str, tuple[Value, int]] = {}
         self._symbols: dict[str, Symbol] = {}
         contents = Contents(self._real_input, self._read_input)
-        emitter = Emitter(
-            self.program, contents, trains=self.trains, grad_enabled=self.grad_enabled
+        numbers = itertools.count()
+
+        def new_symbol(hint: int, minimum: int) -> Symbol:
+            return Symbol(f"u{next(numbers)}", hint, minimum)
+
+        maker = new_symbol if self.may_measure else None
+        emitter = ControlEmitter(
+            self.program, contents, maker, trains=self.trains, grad_enabled=self.grad_enabled
         )
         values: dict[Slot, Any] = {}
         assigned: dict[Slot, None] = {}
@@ -223,6 +245,8 @@ class Translator:
                 raise BreakGraphError(DataDependencyDynamicShapeBreak(message))
 
     def _real_input(self, value: Value) -> Any:
+        if value not in self._operands:  # It is a loop's state.
+            return None
         real = self._operands[value].of(self.held)
         fits = tuple(real.shape) == tuple(map(symbols.hint, value.meta.shape))
         return real if fits and (value.is_weight or not self.is_example) else None
@@ -250,12 +274,6 @@ class Translator:
             self.grad_enabled,
             assumptions=tuple(assumptions),
         )
-        known = {
-            *graph.size_symbols(),
-            *(symbol.name for each in statements for symbol in each.measures),
-        }
-        mentioned = leaves([(each.args, each.shapes) for each in statements])
-        more = {s.name: s for leaf in mentioned for s in symbols_in(leaf) if s.name not in known}
-        graph.inputs += tuple(more.values())
+        graph.inputs += tuple(free_symbols(statements, graph.size_symbols()))
         graph.check()
         return graph

@@ -8,11 +8,13 @@ import numpy as np
 import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
+from sot_compiler.ir.symbols import Symbol
 from sot_core.errors import BreakGraphError
 from sot_core.ops.shapes import Contents
-from sot_core.reasons import UnsupportedPaddleAPIBreak
+from sot_core.reasons import DataDependencyDynamicShapeBreak, UnsupportedPaddleAPIBreak
 from sot_core.saved import layers
-from sot_core.saved.emitter import Emitter
+from sot_core.saved.control import ControlEmitter
+from sot_core.saved.emitter import NewSymbol
 from sot_core.saved.operations import Unsupported
 from sot_core.tracer import devices
 from sot_core.tracer.containers import table_of
@@ -21,7 +23,7 @@ from sot_core.tracer.folding import to_real
 from sot_core.tracer.polyfills import saved as polyfills
 from sot_core.tracer.registry import Outcome, handles, stands_for
 from sot_core.tracer.values import NONE, Constant, Object, Tensor, Variable, new_list, new_tuple
-from sot_guards import Source, holds
+from sot_guards import Source, holds, is_same, pinned
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
@@ -68,8 +70,15 @@ def _method_of(t: Tracer, name: str, layer: Variable) -> tuple[layers.Method, So
     return method, source.apply(layers.method_of, held, is_test, label=f"the saved {name}")
 
 
-@handles(polyfills.record)
-def _record(t: Tracer, name: Variable, layer: Variable, /, *inputs: Variable) -> Outcome:
+@handles(polyfills.keep_breaks_here)
+def _keep_breaks_here(t: Tracer, /) -> Outcome:
+    t.count_work()
+    return NONE
+
+
+@handles(polyfills.run)
+def _run(t: Tracer, name: Variable, /, *arguments: Variable) -> Outcome:
+    _, _, layer, *inputs = arguments
     method, source = _method_of(t, to_real(t, name), layer)
     program, recorder = method.program, t.recorder
     t.guards.append(holds("{}.digest == {}", source, method.digest))
@@ -85,14 +94,18 @@ def _record(t: Tracer, name: Variable, layer: Variable, /, *inputs: Variable) ->
     known = recorder.known
     contents = Contents(lambda value: (known.real([value]) or [None])[0], known.sizes_in)
     grad_enabled = method.trains and recorder.grad_enabled
-    emitter = Emitter(program, contents, trains=method.trains, grad_enabled=grad_enabled)
+    emitter = ControlEmitter(
+        program, contents, _symbol_maker(t), trains=method.trains, grad_enabled=grad_enabled
+    )
     try:
         outputs = emitter.run_program(values)
     except BreakGraphError as error:
-        if not (t.context and t.context.has_own_backend):
-            raise
-        t.count_work()  # Or the break would move out to the Layer's method, which is Paddle's.
-        return Constant(f"at its {error.reason.location.name}, {error.reason.message}")  # type: ignore[union-attr]
+        where = error.reason.location
+        error.reason.message = (
+            f"at {where and where.name} in a saved program, {error.reason.message}"
+        )
+        error.reason.hint = "The program's parts are compiled, apart from the caller's graph."
+        raise
     for statement in emitter.statements:
         recorder.append(statement, tensors)
     made = [tensors.get(value) or Tensor(value) for value in outputs]
@@ -101,7 +114,23 @@ def _record(t: Tracer, name: Variable, layer: Variable, /, *inputs: Variable) ->
         for tensor, flag in zip(made, method.stop_gradients)
         if flag not in (None, tensor.node.meta.stop_gradient)
     ]
-    return new_tuple(new_list(*made), new_list(*marked))
+    return t.inline(polyfills.finish, new_list(*made), new_list(*marked))
+
+
+def _symbol_maker(t: Tracer) -> NewSymbol | None:
+    context = t.context
+    if not (context and context.has_own_backend and context.may_select):
+        return None
+    births: list[int] = []
+
+    def new_symbol(hint: int, minimum: int) -> Symbol:
+        if not births:
+            t.guards.append(is_same(pinned(context).attribute("may_select"), True))
+            message = "a size that a saved program takes from data is needed"
+            births.append(t.recorder.postpone(DataDependencyDynamicShapeBreak(message)))
+        return t.recorder.selections.new_symbol(hint, births[0], minimum)
+
+    return new_symbol
 
 
 def _weights_of(
@@ -116,10 +145,3 @@ def _weights_of(
         t.recorder.buffers.add(constants.item(place))
         found.append(t.read(real, constants.item(place)))
     return [each for each in found if each]
-
-
-@handles(polyfills.run_apart)
-def _run_apart(t: Tracer, cause: Variable, /, *args: Variable) -> Outcome:
-    reason = UnsupportedPaddleAPIBreak(f"a saved program needs several graphs: {to_real(t, cause)}")
-    reason.hint = "Its parts are compiled, apart from the caller's graph."
-    raise BreakGraphError(reason)

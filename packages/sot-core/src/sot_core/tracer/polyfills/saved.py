@@ -13,27 +13,16 @@ from sot_core.signals import is_from_signal
 
 def call(name: str, context: Any, function: Any, layer: Any, /, *inputs: Any) -> Any:
     """A loaded Layer's program joins the caller's graph, or else runs in sections."""
-    tensors = [each if paddle.is_tensor(each) else paddle.to_tensor(each) for each in inputs]
-    recorded = record(name, layer, *tensors)
-    if type(recorded) is str:
-        return run_apart(recorded, name, context, function, layer, *inputs)
-    outputs, flags = recorded
-    if flags:
-        # Under no_grad, so that the call counts as one that needs no gradient.
-        with paddle.no_grad():
-            for output, flag in flags:
-                output.stop_gradient = flag
-    return outputs[0] if len(outputs) == 1 else outputs
+    keep_breaks_here()
+    return run(name, context, function, layer, *[_as_tensors(each) for each in inputs])
 
 
-def record(name: str, layer: Any, /, *inputs: Any) -> Any:
-    """The outputs, and some with a flag to set; or why one graph cannot hold it."""
+def keep_breaks_here() -> None:
+    """They would move out to the Layer's method, which leaves the whole program to Paddle."""
 
 
-def run_apart(
-    cause: str, name: str, context: Any, function: Any, layer: Any, /, *inputs: Any
-) -> Any:
-    """Called for real."""
+def run(name: str, context: Any, function: Any, layer: Any, /, *inputs: Any) -> Any:
+    """It has a handler, and is called for real if one graph cannot hold the program."""
     holder = layer._program_holder_dict[name]
     method = layers.method_of(layer, holder, layer._is_test)
     try:
@@ -46,6 +35,15 @@ def run_apart(
             raise
     # The program has changed nothing so far, and Paddle has the last word on what it rejects.
     return function(layer, *inputs)
+
+
+def finish(outputs: list[Any], flags: list[tuple[Any, bool]], /) -> Any:
+    if flags:
+        # Under no_grad, so that the call counts as one that needs no gradient.
+        with paddle.no_grad():
+            for output, flag in flags:
+                output.stop_gradient = flag
+    return outputs[0] if len(outputs) == 1 else outputs
 
 
 def call_static(static: Any, /, *args: Any, **kwargs: Any) -> Any:
