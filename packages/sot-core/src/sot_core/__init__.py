@@ -21,7 +21,7 @@ if not _is_launching():
     )
     from sot_core.inference import PredictorPool, create_predictor
     from sot_core.launcher.paddle_jit import install
-    from sot_core.saved.layers import load_model
+    from sot_core.saved.layers import load_model, model_specs
     from sot_core.settings import allow_dynamic_shape_guard, min_graph_size_guard, strict_mode_guard
     from sot_core.sir.graph import Graph, Meta, Statement, Value, leaves, map_leaves
 
@@ -53,6 +53,7 @@ __all__ = [
     "load_model",
     "map_leaves",
     "min_graph_size_guard",
+    "model_specs",
     "reasons",
     "refresh",
     "register_backend",

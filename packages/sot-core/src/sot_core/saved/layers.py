@@ -19,7 +19,7 @@ from sot_core.options import Options
 from sot_core.saved import files, reader
 from sot_core.saved.compiled import CompiledProgram
 from sot_core.saved.interpreter import Interpreter
-from sot_core.saved.operations import SavedProgram, Unsupported
+from sot_core.saved.operations import SavedProgram, Slot, Unsupported
 
 
 class Method(NamedTuple):
@@ -97,8 +97,7 @@ class SavedLayer(paddle.nn.Layer):
 
     def _input_spec(self) -> list[Any]:
         """As Paddle's loaded Layers have it."""
-        slots = method_of(self, self._program_holder_dict["forward"], True).program.inputs
-        return [paddle.static.InputSpec(each.shape, each.dtype, each.name) for each in slots]
+        return _specs(method_of(self, self._program_holder_dict["forward"], True).program.inputs)
 
 
 def load_model(prefix: str | os.PathLike[str]) -> Any:
@@ -118,6 +117,20 @@ def load_model(prefix: str | os.PathLike[str]) -> Any:
             flag = f"FLAGS_enable_pir_api={int(suffix == '.json')}"
             raise ValueError(f"only Paddle can run {program}, with {flag}: {cause}") from None
     return paddle.jit.load(stem) if is_for_paddle else layer
+
+
+def model_specs(prefix: str | os.PathLike[str]) -> tuple[list[Any], list[Any]]:
+    """An ``InputSpec`` for each input and each output of a saved model, with the saved names."""
+    path, _ = files.files_with_prefix(os.fspath(prefix))
+    try:
+        program = reader.read(files.parse(files.File.at(path)).pir, path)
+    except Unsupported as cause:
+        raise ValueError(f"only Paddle can run {path}: {cause}") from None
+    return _specs(program.inputs), _specs(program.outputs)
+
+
+def _specs(slots: Sequence[Slot]) -> list[Any]:
+    return [paddle.static.InputSpec([*each.shape], each.dtype, each.name) for each in slots]
 
 
 METHODS = [
