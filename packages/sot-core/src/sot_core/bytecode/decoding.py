@@ -103,16 +103,11 @@ def only_defines(body: CodeType) -> bool:
 
 def is_in_loop(code: CodeType, offset: int) -> bool:
     """Whether the opcode there can be reached again by a jump back."""
+    end = len(code.co_code)
+    if VERSION >= (3, 12):  # Handlers lie at the end of the code, and jump back from there.
+        end = min((row.target for row in read_exception_table(code)), default=end)
     jumps = (each for each in read_opcodes(code) if each.name in JUMPS)
-    return any(
-        each.target <= offset < each.start for each in jumps if not _ends_handler(code, each)
-    )
-
-
-def _ends_handler(code: CodeType, jump: Opcode) -> bool:
-    """From 3.12, handlers lie at the end of the code, and jump back from there."""
-    handlers = [row.target for row in read_exception_table(code)]
-    return VERSION >= (3, 12) and jump.start > min(handlers, default=jump.start)
+    return any(each.target <= offset < each.start < end for each in jumps)
 
 
 def assigned_names(code: CodeType) -> set[str]:

@@ -18,8 +18,9 @@ from sot_core.sir import sparse
 
 GRADIENT_PLACES = {"sgd_": 2, "momentum_": 1, "adam_": 1, "adagrad_": 1, "rmsprop_": 2, "lamb_": 1}
 """The kernels that take a sparse gradient, and where. Eager's others raise or crash."""
-_IS_LAZY = 13
-"""Its place among Adam's arguments."""
+_FIRST_MOMENT, _IS_LAZY = 3, 13
+"""Places among Adam's arguments."""
+_NEGLIGIBLE = 1e-30
 
 
 @lowers_own(sparse.look_up)
@@ -36,9 +37,9 @@ def update(kernel: str, place: int, rows: Node, values: Node, *others: Any) -> W
     if kernel == "adam_":
         is_touched = None
         if not is_lazy:
-            untouched = ir.constant(0, table.dtype, (table.shape[0], 1))
-            one = ir.constant(1, table.dtype)
-            is_touched = ir.scatter(untouched, [rows], one, in_range=True) > 0
+            # For each element, so that narrow rows do not cut the loop into short vectors.
+            untouched = ir.constant(False, "bool", table.shape)
+            is_touched = ir.scatter(untouched, [rows], ir.constant(True, "bool"), in_range=True)
         rule = functools.partial(_adam, is_touched)
     if is_lazy or kernel in ("sgd_", "adagrad_"):
         return _by_rows(rule, args, place, rows, values)
@@ -77,7 +78,12 @@ def _totals(rows: Node, values: Node) -> Node:
 
 def _adam(is_touched: Node | None, *args: Any) -> Writes:
     require(_adam_is_as_known(), "this Paddle's sparse Adam is not known")
-    return optimizers.adam(*args, advances_first=True, scales_epsilon=is_touched)
+    writes = optimizers.adam(*args, advances_first=True, scales_epsilon=is_touched)
+    if is_touched is not None:
+        # An idle row's moment would decay into denormal numbers, which are slow, and stay there.
+        first = args[_FIRST_MOMENT]
+        writes[first] = where(abs(writes[first]) < _NEGLIGIBLE, 0, writes[first])
+    return writes
 
 
 @functools.cache
