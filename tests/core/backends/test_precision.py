@@ -180,3 +180,17 @@ def test_a_profile_says_what_each_layer_got_and_lost():
     first, second, third = (step for step in steps if step.flops)
     assert (first.arithmetic, second.arithmetic, third.arithmetic) == ("bfloat16", "int8", None)
     assert 5e-4 < first.error < 4e-3 < second.error < 2e-2 and third.error is None
+
+
+@pytest.mark.parametrize("side", [14, 50])
+def test_the_levels_that_a_depthwise_convolution_leaves_cost_no_accuracy(side):
+    model = nn.Sequential(nn.Conv2D(48, 48, 3, padding=1, groups=48), nn.Conv2D(48, 40, 1))
+    with paddle.no_grad():
+        model[0].bias.set_value(3 * paddle.randn([48]))
+        x = paddle.randn([3, 48, side, side]) / 4
+        fast = symbolic_translate(model, freeze=True, precision="int8")
+        got, want = fast(x), model(x)
+        levels = want.mean([2, 3], keepdim=True)
+        assert 2e-3 < error(got - levels, want - levels) < 0.025
+        x[0] *= 1e3
+        assert error(fast(x)[1:], got[1:]) == 0

@@ -27,6 +27,7 @@ enum sot_slot {
     SOT_OFFSETS,
     SOT_WORKSPACE,
     SOT_DOUBTS,
+    SOT_CENTRES,
     SOT_SLOTS
 };
 
@@ -111,6 +112,8 @@ typedef struct {
     int64_t run; /* Each of a.columns starts so many neighbouring columns. */
     enum sot_rounding rounding;
     const float *factors;  /* For each column of a: it is multiplied by them as it is rounded. */
+    const float *offsets;  /* And then these are added. */
+    const void *wide;      /* For centred.c: b once more, in bfloat16 and without the factors. */
     const sot_grid *grids; /* For each row of an a that is rounded to 8 bits. */
 } sot_product;
 
@@ -174,8 +177,10 @@ typedef struct {
     sot_epilogue epilogue;
     int (*narrow_groups)(const void *groups); /* groups.c, if it suits groups that fit a vector. */
     const void *transformed;                  /* For packed_winograd.c and sliding.c. */
-    enum sot_rounding rounding;               /* These two as for a product. */
+    enum sot_rounding rounding;               /* These three as for a product. */
     const float *factors;
+    const void *wide;
+    int (*multiply)(const void *product); /* For packed_conv.c, if it is not the format's own. */
 } sot_conv;
 
 /* The pointwise product's a is the depthwise convolution's y, which is in no tensor. */

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sot_compiler.ir import Node, Users, rewrite, sizes_of
+from sot_compiler.ir import Kind, Node, Users, rewrite, sizes_of
 from sot_compiler.ir.symbols import estimate, hint
 from sot_compiler.kernels.conv import suits_winograd
 from sot_compiler.options import Options
@@ -21,6 +21,7 @@ _MOST_TERMS_FOR_INT8 = 1 << 16
 """More could overflow a sum of 32 bits."""
 _FEWEST_CHANNELS_FOR_INT8 = 8
 """A network's first layer takes differences of pixels, which magnifies their rounding."""
+_FEWEST_PIXELS_TO_CENTRE = 128
 # Winograd's method saves more than bfloat16 does, unless its fourfold filters serve few pixels.
 _MANY_PIXELS, _MANY_CHANNELS = 400, 32
 
@@ -34,7 +35,8 @@ def choose_arithmetic(roots: Sequence[Node], options: Options) -> list[Node]:
             continue
         has_frozen_weights = _packs(node) and node.inputs[1] in frozen
         if options.precision == "int8" and has_frozen_weights and _suits_int8(node):
-            chosen[node] = node.with_inputs(node.inputs, arithmetic="int8")
+            how = {"centred": True} if _follows_depthwise(node) else {}
+            chosen[node] = node.with_inputs(node.inputs, arithmetic="int8", **how)
         elif options.has_bfloat16 and _suits_bfloat16(node, has_frozen_weights):
             chosen[node] = node.with_inputs(node.inputs, arithmetic="bfloat16")
     return rewrite(roots, chosen)
@@ -69,6 +71,17 @@ def _suits_int8(node: Node) -> bool:
     if node.op == "conv" and sizes_of(node.inputs[1])[1] < _FEWEST_CHANNELS_FOR_INT8:
         return False
     return _gains(node) and _FEWEST_TERMS_FOR_INT8 <= _product_of(node)[1] <= _MOST_TERMS_FOR_INT8
+
+
+def _follows_depthwise(node: Node) -> bool:
+    """Whether it is a pointwise convolution of many pixels, with only elementwise work between."""
+    if node.op != "conv" or sizes_of(node.inputs[1])[2:] != (1, 1):
+        return False
+    source = node.inputs[0]
+    while source.kind is Kind.ELEMENTWISE:
+        source = next((x for x in source.inputs if x.op != "broadcast"), source.inputs[0])
+    is_depthwise = source.op == "conv" and sizes_of(source.inputs[1])[1] == 1
+    return is_depthwise and estimate(node.shape[2:]) >= _FEWEST_PIXELS_TO_CENTRE
 
 
 def _suits_bfloat16(node: Node, has_frozen_weights: bool) -> bool:

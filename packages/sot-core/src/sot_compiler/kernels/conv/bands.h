@@ -30,6 +30,11 @@ SOT_INLINE banding cut_into_bands(const sot_conv *c, int64_t pixels, int64_t few
     return (banding){images, rows, down, ceil_div(c->batch, images) * down};
 }
 
+/* For a product whose rows affect each other's rounding. */
+SOT_INLINE banding one_image_at_a_time(const sot_conv *c, banding b) {
+    return (banding){1, b.rows, b.down, c->batch * b.down};
+}
+
 /* The pixels of the result that come before a band. */
 SOT_INLINE int64_t pixels_before(const sot_conv *c, const banding *b, int64_t index) {
     return (index / b->down * b->images * c->h.out + index % b->down * b->rows) * c->w.out;

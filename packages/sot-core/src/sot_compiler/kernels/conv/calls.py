@@ -18,7 +18,7 @@ from sot_compiler.kernels.calls import (
     typed,
 )
 from sot_compiler.kernels.gemm.calls import matmul
-from sot_compiler.kernels.gemm.packed import Packed, packed_matmul, product_fields
+from sot_compiler.kernels.gemm.packed import Packed, multiplier, packed_matmul, product_fields
 from sot_compiler.kernels.routines import Routine
 
 _FEW_CHANNELS = 4
@@ -134,7 +134,10 @@ def packed_conv(
     """
     weight = Operand(filters.pointer, (out.shape[1], x.shape[1], *size), ())
     how = _Convolution("float32", x, weight, out, window, 1)
-    routine = Routine("conv/packed_conv", (filters.format,), (filters.multiplier,))
+    routine = Routine("conv/packed_conv", (filters.format,), (multiplier(filters.format),))
+    if filters.wide:  # Its product takes one image at a time.
+        fields = how.fields(epilogue) | filters.fields() | {"multiply": filters.multiplier.name}
+        return call(routine, "sot_conv", fields, filters.multiplier)
     if planes:
         routine = typed("conv/packed_winograd", "float32", filters.multiplier, routine)
     general = call(

@@ -32,16 +32,17 @@ static int round_band(view *x, sot_product *p, const sot_conv *c) {
 #ifdef SOT_BYTES
     sot_grid *found = (sot_grid *)(out + words);
     for (int64_t image = 0; image < x->batch; image++) {
-        float *values = x->data + image * x->image;
-        if (c->factors)
-            for (float *pixel = values; pixel < values + x->image; pixel += x->column)
-                EACH_VALUE(pixel, c->factors, c->in_channels,
-                           store_upto(pixel + i, value, c->in_channels - i));
-        extent e = extent_of(values, NULL, x->image);
+        float *pixel = x->data + image * x->image;
+        const values all = {pixel, .count = x->image};
+        for (; c->factors && pixel < all.x + all.count; pixel += x->column) {
+            const values own = {pixel, c->factors, .count = c->in_channels};
+            EACH_VALUE(own, store_upto(pixel + i, value, own.count - i));
+        }
+        extent e = extent_of(all);
         SOT_FOLD(e.above, VF, vi_max);
         SOT_FOLD(e.below, VF, vi_max);
         const grids g = grids_spanning(e);
-        round_to_bytes(out + image * x->image / 4, values, NULL, x->image, g.inverse[0], g.zero[0]);
+        round_to_bytes(out + image * x->image / 4, all, g.inverse[0], g.zero[0]);
         for (int64_t i = 0; i < pixels; i++)
             found[image * pixels + i] = (sot_grid){g.scale[0], g.offset[0]};
     }
@@ -65,7 +66,7 @@ static int convolve_band(const sot_conv *c) {
     const int64_t channels = round_up(c->in_channels, taps > 1 ? PER_WORD : 1);
     sot_product p = {.m = pixels, .n = c->out_channels, .k = taps * channels, .b = {c->weight},
                      .c = {c->y, c->out_channels, 1}, .epilogue = c->epilogue,
-                     .rounding = c->rounding, .factors = c->factors};
+                     .rounding = c->rounding, .factors = c->factors, .wide = c->wide};
     view x = input_of(c);
     sot_ahead next = input_after(c);
     if (x.channel == 1 && taps > 1) p.ahead = &next;
@@ -85,7 +86,7 @@ static int convolve_band(const sot_conv *c) {
     list_grid(runs, 1, 0, c->h.size, c->h.dilation * x.row, c->w.size / joined,
               c->w.dilation * x.column);
     p.a = (sot_matrix){x.data, 0, 0, rows, taps > 1 ? runs : NULL}, p.run = joined * x.channels;
-    return PACKED_PRODUCT(&p);
+    return (c->multiply ? c->multiply : PACKED_PRODUCT)(&p);
 }
 
 static void convolve_bands(void *context, int64_t begin, int64_t end) {
@@ -101,6 +102,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     if (!pixels) return 0;
     const int64_t floats = max(c->in_channels, 4) * c->h.stride * c->w.stride;
     job j = {c, cut_into_bands(c, max(BAND_FLOATS / floats, FEWEST_PIXELS), FEWEST_ROWS)};
+    if (c->wide) j.bands = one_image_at_a_time(c, j.bands);
     const int64_t depth = c->h.size * c->w.size * c->in_channels;
     run_bands(&j.bands, fma_cycles(pixels * depth * c->out_channels), convolve_bands, &j);
     return j.failed;

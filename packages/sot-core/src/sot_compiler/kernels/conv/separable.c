@@ -32,6 +32,7 @@ SOT_EXPORT int sot_entry(const sot_separable *pair) {
     const sot_product *p = &pair->pointwise;
     if (!p->m) return 0;
     job j = {pair, cut_into_bands(&pair->depthwise, max(BAND_FLOATS / p->k, FEWEST_PIXELS), 1)};
+    if (p->wide) j.bands = one_image_at_a_time(&pair->depthwise, j.bands);
     run_bands(&j.bands, fma_cycles(p->m * p->k * (p->n + 32)), convolve_bands, &j);
     return j.failed;
 }

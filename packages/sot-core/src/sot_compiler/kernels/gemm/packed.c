@@ -233,19 +233,20 @@ static void round_rows(sot_product *p, void *memory) {
     const int64_t m = p->m, k = p->k, row = rounded_row(p);
     int32_t *out = memory;
 #ifdef SOT_BYTES
-    const float *factors = p->factors;
+    const float *factors = p->factors, *offsets = p->offsets;
+#define VALUES(i) ((values){ROW(i), factors, offsets, k})
     sot_grid *found = (sot_grid *)(out + m * row + SPARE_WORDS);
     for (int64_t top = 0; top < m; top += VF) {
         const int64_t rows = min(m - top, VF);
         vi above[VF], below[VF];
         for (int64_t i = 0; i < VF; i++) {
-            const extent e = i < rows ? extent_of(ROW(top + i), factors, k) : (extent){0};
+            const extent e = i < rows ? extent_of(VALUES(top + i)) : (extent){0};
             above[i] = e.above, below[i] = e.below;
         }
         const grids g = grids_spanning((extent){vi_maxima(above), vi_maxima(below)});
         for (int64_t lane = 0; lane < rows; lane++) {
-            const float *x = ROW(top + lane);
-            round_to_bytes(out + (top + lane) * row, x, factors, k, g.inverse[lane], g.zero[lane]);
+            round_to_bytes(out + (top + lane) * row, VALUES(top + lane), g.inverse[lane],
+                           g.zero[lane]);
             found[top + lane] = (sot_grid){g.scale[lane], g.offset[lane]};
         }
     }

@@ -41,13 +41,18 @@ class Packed(NamedTuple):
     """Whether the other operand may be rounded to the format's ``activations``."""
     factors: str | None = None
     """Points to what each row was divided by. The kernel multiplies the other operand by them."""
+    wide: str | None = None
+    """Points to the matrix in bfloat16, if the other operand is to be centred."""
 
     @property
     def multiplier(self) -> Routine:
+        if self.wide:
+            return Routine("gemm/centred", (), (multiplier(self.format), multiplier("bfloat16")))
         return multiplier(self.format)
 
     def fields(self) -> dict[str, object]:
-        return {"rounding": "SOT_MAY_ROUND" if self.rounds else None, "factors": self.factors}
+        rounding = "SOT_MAY_ROUND" if self.rounds else None
+        return {"rounding": rounding, "factors": self.factors, "wide": self.wide}
 
 
 def packed_shape(weights: str, rows: int, columns: int) -> tuple[int, int, int]:

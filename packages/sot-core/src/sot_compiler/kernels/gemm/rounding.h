@@ -35,28 +35,33 @@ typedef struct {
     vi above, below;
 } extent;
 
-/* Runs `statement` on each `value`, a vector of x times the factors, which starts at i. */
-#define EACH_VALUE(x, factors, count, statement)                                         \
-    do {                                                                                 \
-        int64_t i = 0;                                                                   \
-        vf value;                                                                        \
-        if (factors)                                                                     \
-            _Pragma("GCC unroll 2") for (; i + VF <= (count); i += VF)                   \
-                value = load(x + i) * load(factors + i), statement;                      \
-        else                                                                             \
-            _Pragma("GCC unroll 2") for (; i + VF <= (count); i += VF)                   \
-                value = load(x + i), statement;                                          \
-        if (i == (count)) break;                                                         \
-        value = vf_load_n(x + i, (count) - i);                                           \
-        if (factors) value *= vf_load_n(factors + i, (count) - i);                       \
-        statement;                                                                       \
+/* Values that are rounded as x * factor + offset. Either of those may be missing. */
+typedef struct {
+    const float *x, *factors, *offsets;
+    int64_t count;
+} values;
+
+SOT_INLINE vf values_at(values v, int64_t i, int64_t lanes) {
+    const vf x = load_upto(v.x + i, lanes);
+    if (!v.factors) return x;
+    const vf factors = load_upto(v.factors + i, lanes);
+    return v.offsets ? fmadd(x, factors, load_upto(v.offsets + i, lanes)) : x * factors;
+}
+
+/* Runs `statement` on each `value`, which is the vector that starts at i. */
+#define EACH_VALUE(v, statement)                                                 \
+    do {                                                                         \
+        int64_t i = 0;                                                           \
+        vf value;                                                                \
+        _Pragma("GCC unroll 2") for (; i + VF <= v.count; i += VF)               \
+            value = values_at(v, i, VF), statement;                              \
+        if (i < v.count) value = values_at(v, i, v.count - i), statement;        \
     } while (0)
 
-SOT_INLINE extent extent_of(const float *x, const float *factors, int64_t count) {
+SOT_INLINE extent extent_of(values v) {
     vi above = {0};
     vu below = (vu)vi_splat(INT32_MIN);
-    EACH_VALUE(x, factors, count,
-               (above = vi_max(above, (vi)value), below = vu_max(below, (vu)value)));
+    EACH_VALUE(v, (above = vi_max(above, (vi)value), below = vu_max(below, (vu)value)));
     return (extent){above, (vi)below & INT32_MAX};
 }
 
@@ -74,10 +79,8 @@ SOT_INLINE grids grids_spanning(extent e) {
     return (grids){scale, (SOT_CODE_BIAS - zero) * scale, inverse, zero + SOT_ROUNDER};
 }
 
-SOT_INLINE void round_to_bytes(int32_t *out, const float *x, const float *factors, int64_t count,
-                               float inverse, float zero) {
-    EACH_VALUE(x, factors, count,
-               vi_store_bytes(out + i / 4, (vi)fmadd(value, splat(inverse), splat(zero))));
+SOT_INLINE void round_to_bytes(int32_t *out, values v, float inverse, float zero) {
+    EACH_VALUE(v, vi_store_bytes(out + i / 4, (vi)fmadd(value, splat(inverse), splat(zero))));
 }
 
 #endif

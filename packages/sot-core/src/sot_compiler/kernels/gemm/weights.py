@@ -1,7 +1,7 @@
 """What the kernels for frozen weights read in their place.
 
-A product's node has two attributes for this. ``weights`` is the format that the user asked for,
-and ``arithmetic`` is what both operands may be rounded to.
+A product's node has attributes for this. ``weights`` is the format that the user asked for,
+``arithmetic`` is what both operands may be rounded to, and ``centred`` asks for centred.c.
 """
 
 from __future__ import annotations
@@ -30,18 +30,20 @@ def pack(matrix: Node, weights: str = "float32") -> Node:
 
 
 def pack_taps(node: Node, taps: Node) -> list[Node]:
-    """The operands for weights [tap, channel, column]: their matrix, and any factors."""
+    """The operands for weights [tap, channel, column]: what the pointers of a ``Packed`` point to."""
     weights, (count, channels, columns) = format_of(node), map(int, taps.shape)
-    factors: list[Node] = []
+    extras: list[Node] = []
     if weights == "bytes":
+        wide = pack(ir.reshape(taps, [count * channels, columns]), "bfloat16")
         taps, factors = _equalized(taps)
+        extras = [factors, wide] if node.attrs.get("centred") else [factors]
     if count > 1 and FORMATS[weights].words == 1:  # Each tap starts a word.
         channels += -channels % FORMATS[weights].rows
         taps = ir.pad(taps, [0, 0, 0], [count, channels, columns], [1, 1, 1])
-    return [pack(ir.reshape(taps, [count * channels, columns]), weights), *factors]
+    return [pack(ir.reshape(taps, [count * channels, columns]), weights), *extras]
 
 
-def _equalized(taps: Node) -> tuple[Node, list[Node]]:
+def _equalized(taps: Node) -> tuple[Node, Node]:
     """Moves part of each channel's size from its weights to its activations.
 
     All channels share a grid, which one with huge activations or weights would take for itself.
@@ -51,11 +53,11 @@ def _equalized(taps: Node) -> tuple[Node, list[Node]]:
     sizes = ir.elementwise("sqrt", ir.reduce("sum", taps * taps, [0, 2]))
     ratios = sizes / (ir.reduce("sum", sizes, [1]) / int(sizes.size) + 1e-30) + 1e-12
     factors = ir.elementwise("minimum", ir.elementwise("sqrt", ratios), 2 * ratios)
-    return taps / factors, [ir.reshape(factors, [factors.size])]
+    return taps / factors, ir.reshape(factors, [factors.size])
 
 
 def operand(node: Node, inputs: Sequence[Operand]) -> Packed:
     """From what ``pack_taps`` gave, once it is in memory."""
-    weights, (matrix, *factors) = format_of(node), (each.pointer for each in inputs)
+    weights, (matrix, *extras) = format_of(node), (each.pointer for each in inputs)
     rounds = node.attrs.get("arithmetic", "") == FORMATS[weights].activations
-    return Packed(matrix, weights, rounds, *factors)
+    return Packed(matrix, weights, rounds, *extras)
