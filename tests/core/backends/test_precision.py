@@ -184,10 +184,10 @@ def test_a_profile_says_what_each_layer_got_and_lost():
 
 @pytest.mark.parametrize("side", [14, 50])
 def test_the_levels_that_a_depthwise_convolution_leaves_cost_no_accuracy(side):
-    model = nn.Sequential(nn.Conv2D(48, 48, 3, padding=1, groups=48), nn.Conv2D(48, 40, 1))
+    model = nn.Sequential(nn.Conv2D(48, 48, 3, padding=1, groups=48), nn.Conv2D(48, 90, 1))
     with paddle.no_grad():
         model[0].bias.set_value(3 * paddle.randn([48]))
-        x = paddle.randn([3, 48, side, side]) / 4
+        x = paddle.randn([3, 48, side, side]) * 2
         fast = symbolic_translate(model, freeze=True, precision="int8")
         got, want = fast(x), model(x)
         levels = want.mean([2, 3], keepdim=True)

@@ -17,6 +17,8 @@ from sot_compiler.passes.packing import frozen_nodes
 # Rounding an operand pays only if each of its elements is then multiplied often enough.
 _FEWEST_TERMS, _FEWEST_COLUMNS, _FEWEST_ROWS = 16, 16, 32
 _FEWEST_TERMS_FOR_INT8 = 32
+_FEWEST_WEIGHTS_TO_BEAT_BFLOAT16 = 4096
+"""Finding each row's grid takes as long as so many multiplications save."""
 _MOST_TERMS_FOR_INT8 = 1 << 16
 """More could overflow a sum of 32 bits."""
 _FEWEST_CHANNELS_FOR_INT8 = 8
@@ -34,7 +36,7 @@ def choose_arithmetic(roots: Sequence[Node], options: Options) -> list[Node]:
         if node.dtype != "float32" or node in frozen or has_gradient:
             continue
         has_frozen_weights = _packs(node) and node.inputs[1] in frozen
-        if options.precision == "int8" and has_frozen_weights and _suits_int8(node):
+        if options.precision == "int8" and has_frozen_weights and _suits_int8(node, options):
             how = {"centred": True} if _follows_depthwise(node) else {}
             chosen[node] = node.with_inputs(node.inputs, arithmetic="int8", **how)
         elif options.has_bfloat16 and _suits_bfloat16(node, has_frozen_weights):
@@ -67,10 +69,13 @@ def _gains(node: Node) -> bool:
     return terms >= _FEWEST_TERMS and columns >= _FEWEST_COLUMNS
 
 
-def _suits_int8(node: Node) -> bool:
+def _suits_int8(node: Node, options: Options) -> bool:
     if node.op == "conv" and sizes_of(node.inputs[1])[1] < _FEWEST_CHANNELS_FOR_INT8:
         return False
-    return _gains(node) and _FEWEST_TERMS_FOR_INT8 <= _product_of(node)[1] <= _MOST_TERMS_FOR_INT8
+    _, terms, columns = _product_of(node)
+    if options.has_bfloat16 and terms * columns < _FEWEST_WEIGHTS_TO_BEAT_BFLOAT16:
+        return False
+    return _gains(node) and _FEWEST_TERMS_FOR_INT8 <= terms <= _MOST_TERMS_FOR_INT8
 
 
 def _follows_depthwise(node: Node) -> bool:

@@ -24,41 +24,75 @@ typedef struct {
 
 #if defined(SOT_BFLOAT16) || defined(SOT_BYTES)
 
-/* Turns a dense x into words. With bytes, each image has one grid, which all its pixels get. */
-static int round_band(view *x, sot_product *p, const sot_conv *c) {
-    const int64_t pixels = c->h.out * c->w.out, words = x->batch * x->image / PER_WORD + SPARE_WORDS;
-    int32_t *out = sot_runtime->scratch(SOT_PACKED_B, words * 4 + p->m * (int64_t)sizeof(sot_grid));
-    if (!out) return 1;
+/* Turns a row of pixels into words. For bytes, the factors repeat for a vector of pixels. */
+SOT_INLINE void round_row(int32_t *out, values row, int64_t period, const grids *g) {
 #ifdef SOT_BYTES
-    sot_grid *found = (sot_grid *)(out + words);
-    for (int64_t image = 0; image < x->batch; image++) {
-        float *pixel = x->data + image * x->image;
-        const values all = {pixel, .count = x->image};
-        for (; c->factors && pixel < all.x + all.count; pixel += x->column) {
-            const values own = {pixel, c->factors, .count = c->in_channels};
-            EACH_VALUE(own, store_upto(pixel + i, value, own.count - i));
+    for (int64_t left = row.count; left > 0; left -= period, row.x += period, out += period / 4)
+        row.count = min(left, period), round_to_bytes(out, row, g->inverse[0], g->zero[0]);
+#else
+    round_to_bfloat16(out, row.x, row.count);
+#endif
+}
+
+static grids grid_of_image(values row, int64_t period, int64_t rows, int64_t stride) {
+    extent all = {0};
+    for (const float *first = row.x; rows > 0; rows--, first += stride)
+        for (int64_t i = 0; i < row.count; i += period) {
+            const extent e = extent_of((values){first + i, row.factors, NULL, min(row.count - i, period)});
+            all = (extent){vi_max(all.above, e.above), vi_max(all.below, e.below)};
         }
-        extent e = extent_of(all);
-        SOT_FOLD(e.above, VF, vi_max);
-        SOT_FOLD(e.below, VF, vi_max);
-        const grids g = grids_spanning(e);
-        round_to_bytes(out + image * x->image / 4, all, g.inverse[0], g.zero[0]);
-        for (int64_t i = 0; i < pixels; i++)
+    SOT_FOLD(all.above, VF, vi_max);
+    SOT_FOLD(all.below, VF, vi_max);
+    return grids_spanning(all);
+}
+
+SOT_INLINE void fill(int32_t *out, int64_t count, int32_t word) {
+    for (int64_t i = 0; i < count; i += VF) vi_store(out + i, vi_splat(word));
+}
+
+/* Pads x, and turns it into words. With bytes, all the pixels of an image get one grid. */
+static int round_band(view *x, sot_product *p, const sot_conv *c, int64_t channels) {
+    const int64_t height = reach(c->h), width = reach(c->w);
+    int64_t top = c->h.padding, left = c->w.padding;
+    if (x->channel != 1 || x->column != channels || x->channels != channels) {
+        if (pad_densely(x, top, left, height, width, channels)) return 1;
+        top = left = 0;
+    }
+    const int64_t column = channels / PER_WORD, row = width * column, period = VF * channels;
+    const int64_t words = x->batch * height * row + SPARE_WORDS, pixels = c->h.out * c->w.out;
+    int32_t *const out = (int32_t *)scratch(SOT_PACKED_B, words + period + 2 * p->m);
+    if (!out) return 1;
+    float *factors = c->factors ? (float *)out + words : NULL;
+    sot_grid *found = (sot_grid *)(out + words + period);
+    if (factors) clear_run(factors, period);
+    for (int64_t i = 0; factors && i < VF; i++)
+        copy_run(factors + i * channels, c->factors, c->in_channels);
+    top = min(top, height), left = min(left, width);
+    const int64_t rows = min(x->height, height - top), columns = min(x->width, width - left);
+    for (int64_t image = 0; image < x->batch; image++) {
+        values from = {x->data + image * x->image, factors, .count = columns * channels};
+        const grids g = PER_WORD == 4 ? grid_of_image(from, period, rows, x->row) : (grids){0};
+        const int32_t zero = (((vu)g.zero)[0] & 0xff) * 0x1010101u;
+        int32_t *done = out + image * height * row, *end = done + height * row;
+        int32_t *next = done + top * row + left * column;
+        for (int64_t i = 0; i < rows; i++, from.x += x->row, next += row) {
+            fill(done, next - done, zero);
+            round_row(next, from, period, &g);
+            done = next + columns * column;
+        }
+        fill(done, end - done, zero);
+        for (int64_t i = 0; PER_WORD == 4 && i < pixels; i++)
             found[image * pixels + i] = (sot_grid){g.scale[0], g.offset[0]};
     }
-    p->grids = found, p->epilogue = showing_nan(p->epilogue);
-#else
-    round_to_bfloat16(out, x->data, x->batch * x->image);
-#endif
-    x->data = (float *)out, x->channels /= PER_WORD;
-    x->image /= PER_WORD, x->row /= PER_WORD, x->column /= PER_WORD;
+    *x = (view){(float *)out, x->batch, column, height, width, height * row, 1, row, column};
     p->rounding = SOT_IS_ROUNDED;
+    if (PER_WORD == 4) p->grids = found, p->epilogue = showing_nan(p->epilogue);
     return 0;
 }
 
 #else
 #define multiplies_words(rounding) 0
-#define round_band(x, p, c) 0
+#define round_band(x, p, c, channels) 0
 #endif
 
 static int convolve_band(const sot_conv *c) {
@@ -73,10 +107,10 @@ static int convolve_band(const sot_conv *c) {
     int64_t *rows = offset_tables(pixels + taps);
     if (!rows) return 1;
     /* With one tap, the product itself rounds just the pixels that it reads, each on its own grid. */
-    const int rounds = multiplies_words(c->rounding) && taps > 1;
-    if (rounds || channels > x.channels) {
+    if (multiplies_words(c->rounding) && taps > 1) {
+        if (round_band(&x, &p, c, channels)) return 1;
+    } else if (channels > x.channels) {
         if (pad_densely(&x, c->h.padding, c->w.padding, reach(c->h), reach(c->w), channels)) return 1;
-        if (rounds && round_band(&x, &p, c)) return 1;
     } else if (padded_input(c, &x, 1)) {
         return 1;
     }

@@ -7,18 +7,15 @@
 #include "gemm/rounding.h"
 #include "gemm/tasks.h"
 
-/* Some rows of a, and the part of their sums that is being added. */
+/* The part of a block's sums that is being added. */
 typedef struct {
     const sot_product *product;
-    const int32_t *a[TILE_ROWS]; /* Rows that the tile has to spare repeat the last one. */
-    int64_t c[TILE_ROWS];
-    sot_grid grids[TILE_ROWS];
+    const int32_t *a, *b;
     const int64_t *runs; /* Where each starts in a row. */
     int64_t run_count, run, group_words;
-    const int32_t *b;
-    int accumulates, is_last;
+    int accumulates, is_last, extended;
     fetcher ahead;
-} strip;
+} pass;
 
 #if defined(SOT_BYTES)
 enum { EXTENSION = SOT_INTEGER_DOTS };
@@ -63,7 +60,7 @@ SOT_INLINE void fetch_later_tile(const sot_product *p, int64_t offset, const int
         }
 }
 
-SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t left,
+SOT_INLINE void multiply_tile(pass *s, int64_t top, int64_t column, int64_t spread, int64_t left,
                               const int rows, const int vectors, const int extended) {
     /* A tile of one vector has too few sums to keep the multipliers busy, so it keeps two sets. */
 #define STEP(step)                                                                         \
@@ -76,12 +73,17 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
             EACH_VECTOR row[j] = add_products(row[j], word, weights[j], extended);         \
         }                                                                                  \
     } while (0)
+    const sot_product *p = s->product;
     const int64_t words = s->group_words, two_steps = WIDENS(extended) ? 1 : 2;
     const int32_t *b = s->b + column_start(column, words), *a[TILE_ROWS];
     total totals[TILE_ROWS][WIDE];
     fetcher ahead = s->ahead;
-    if (rows > 4) fetch_later_tile(s->product, column + s->c[0], vectors);
-    EACH_ROW a[i] = s->a[i], totals[i][1] = (total){0};
+    if (rows > 4) fetch_later_tile(p, top * p->c.row + column, vectors);
+    if (p->a.rows)
+        EACH_ROW a[i] = s->a + p->a.rows[top + i];
+    else
+        EACH_ROW a[i] = s->a + (top + i) * p->a.row;
+    EACH_ROW totals[i][1] = (total){0};
     EACH_ROW EACH_VECTOR totals[i][j] = (total){0};
     for (int64_t run = 0; run < s->run_count; run++) {
         int64_t at = s->runs[run];
@@ -110,80 +112,82 @@ SOT_INLINE void multiply_tile(strip *s, int64_t column, int64_t spread, int64_t 
     if (vectors == 1) EACH_ROW totals[i][0] += totals[i][1];
 
 #define LOAD(from) load_lanes(from + OFFSET(j), LANES_OF(j))
-    const sot_product *p = s->product;
-    float *c = (float *)p->c.data + column;
+    const int64_t first = top * p->c.row + column, c_row = p->c.row;
+    float *c = (float *)p->c.data + first;
     vf sums[TILE_ROWS][WIDE];
 #ifdef SOT_BYTES
+    const sot_grid *grids = p->grids + top;
     const int32_t *header = (int32_t *)p->b.data + column_start(column, words);
     EACH_VECTOR {
         const vf scale = load(header + WORD_OFFSET(j, words));
         const vf codes = s->is_last ? load(header + WORD_OFFSET(j, words) + GROUP) : splat(0);
         EACH_ROW sums[i][j] =
-            (vf_from_vi(totals[i][j]) * s->grids[i].scale + codes * s->grids[i].offset) * scale;
+            (vf_from_vi(totals[i][j]) * grids[i].scale + codes * grids[i].offset) * scale;
     }
 #else
     EACH_ROW EACH_VECTOR sums[i][j] = totals[i][j];
 #endif
-    if (s->accumulates) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(c + s->c[i]);
+    if (s->accumulates) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(c + i * c_row);
     if (s->is_last)
-        FINISH_TILE(&p->epilogue, sums[i][j], LOAD(from + column), LOAD(from + column + s->c[i]));
-    EACH_ROW {
-        float *to = c + s->c[i];
-        EACH_VECTOR store_lanes(to + OFFSET(j), sums[i][j], LANES_OF(j));
-    }
+        FINISH_TILE(&p->epilogue, sums[i][j], LOAD(from + column), LOAD(from + first + i * c_row));
+    EACH_ROW EACH_VECTOR store_lanes(c + i * c_row + OFFSET(j), sums[i][j], LANES_OF(j));
 }
 
-typedef int64_t tiles(strip *s, int64_t column, int64_t end);
-
-#define DEFINE_TILES(name, rows, vectors, extended)                                       \
-    NOINLINE int64_t name(strip *s, int64_t column, int64_t end) {                        \
-        RUN_TILES(vectors, rows <= 2 && (vectors) > 1,                                    \
-                  multiply_tile(s, column, spread, end - column, rows, vectors, extended)); \
+/* Covers the rows from `top` to `bottom`, and as many columns as it can. Returns the next one. */
+#define DEFINE_TILES(name, rows, vectors, extended)                                             \
+    NOINLINE int64_t name(pass *s, int64_t top, int64_t bottom, int64_t first, int64_t end) {   \
+        const tiling t = tiling_of(first, end, vectors, rows <= 2 && (vectors) > 1);            \
+        for (; top < bottom; top += rows)                                                       \
+            for (int64_t column = first; column < t.last; column += t.step)                     \
+                multiply_tile(s, top, column, t.spread, end - column, rows, vectors, extended); \
+        return t.next;                                                                          \
     }
 /* Calls of the extended ones are left out, and so is their code, where no processor has them. */
-#define DEFINE_BOTH(name, rows, vectors)          \
-    DEFINE_TILES(name##_plain, rows, vectors, 0)  \
+#define DEFINE_BOTH(name, rows, vectors)            \
+    DEFINE_TILES(name##_plain, rows, vectors, 0)    \
     DEFINE_TILES(name##_extended, rows, vectors, 1)
-#define RUN(name, end) \
-    column = (EXTENSION & SOT_POSSIBLE_EXTENSIONS && extended ? name##_extended : name##_plain)(s, column, end)
+#define RUN(name, end)                                                                              \
+    column = (EXTENSION & SOT_POSSIBLE_EXTENSIONS && s->extended ? name##_extended : name##_plain)( \
+        s, top, bottom, column, end)
 DEFINE_BOTH(six_rows, TILE_ROWS, TILE_VECTORS)
 DEFINE_BOTH(six_rows_of_three, TILE_ROWS, 3)
 DEFINE_BOTH(six_rows_of_two, TILE_ROWS, 2)
 DEFINE_BOTH(six_narrow_rows, TILE_ROWS, 1)
 DEFINE_BOTH(four_rows, 4, TILE_VECTORS)
 DEFINE_BOTH(two_rows, 2, SOT_REGISTERS / 4 < WIDE ? SOT_REGISTERS / 4 : WIDE)
+DEFINE_BOTH(two_narrow_rows, 2, 1)
 DEFINE_BOTH(one_row, 1, WIDE)
 DEFINE_BOTH(one_narrow_row, 1, 1)
 
-static void multiply_strip(strip *s, int64_t rows, int64_t column, int64_t end, int extended) {
-    if (rows == 1) RUN(one_row, end);
-    if (rows == 2) RUN(two_rows, end);
-    if (rows == 1 && column < end) RUN(one_narrow_row, end);
-    const int64_t vectors = ceil_div(end - column, VF);
+static void multiply_sixes(pass *s, int64_t top, int64_t bottom, int64_t column, int64_t end) {
     /* Five vectors go faster as three and two than as four and one. */
-    const int64_t whole = VF == GROUP && vectors % 4 == 1 ? end - 5 * VF + VF - 1 : end;
-    if (whole - column > PANEL - VF && rows > 4) RUN(six_rows, whole);
-    if (whole - column > PANEL - VF && rows <= 4) RUN(four_rows, whole);
+    const int splits_five = VF == GROUP && ceil_div(end - column, VF) % 4 == 1;
+    const int64_t whole = splits_five ? end - 4 * VF - 1 : end;
+    if (whole - column > PANEL - VF) RUN(six_rows, whole);
     if (VF == GROUP && end - column > 2 * VF) RUN(six_rows_of_three, end);
     if (TILE_VECTORS > 2 && end - column > VF) RUN(six_rows_of_two, end);
     if (column < end) RUN(six_narrow_rows, end);
 }
 
-static void multiply_strips(strip *s, region block, int64_t skipped) {
-    const sot_product *p = s->product;
-    const int extended = PER_WORD == 4 ? has_extension(EXTENSION) : p->rounding == SOT_IS_ROUNDED;
-    for (int64_t top = 0, rows; top < block.rows; top += rows) {
-        const int64_t left = block.rows - top;
-        /* Fewer than four rows cannot keep the multipliers busy, so 8 is cut as 4 + 4. */
-        rows = left == 7 || left == 8 ? 4 : min(left, TILE_ROWS);
-        SOT_UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-            const int64_t row = top + min(i, rows - 1);
-            s->a[i] = (int32_t *)p->a.data + (p->a.rows ? p->a.rows[row] : row * p->a.row) + skipped;
-            s->c[i] = row * p->c.row;
-            if (PER_WORD == 4) s->grids[i] = p->grids[row];
-        }
-        multiply_strip(s, rows, block.left, block.right, extended);
+/* Of four rows, two or one. */
+static void multiply_rest(pass *s, int64_t top, int64_t bottom, int64_t column, int64_t end) {
+    if (bottom - top == 1) {
+        RUN(one_row, end);
+        if (column < end) RUN(one_narrow_row, end);
+        return;
     }
+    bottom - top == 2 ? (RUN(two_rows, end)) : (RUN(four_rows, end));
+    if (column < end) RUN(two_narrow_rows, end);
+}
+
+static void multiply_strips(pass *s, region block) {
+    /* Two rows cannot keep the multipliers busy, so 8 is cut as 4 + 4. */
+    int64_t top = block.rows / TILE_ROWS * TILE_ROWS;
+    if (top && block.rows - top >= 2 && block.rows - top < 4) top -= TILE_ROWS;
+    if (top) multiply_sixes(s, 0, top, block.left, block.right);
+    for (int64_t rows = 4; rows; rows /= 2)
+        for (; block.rows - top >= rows; top += rows)
+            multiply_rest(s, top, top + rows, block.left, block.right);
 }
 
 SOT_INLINE int64_t steps_in(const sot_product *p) {
@@ -200,17 +204,22 @@ static void multiply_block(const sot_product *p, region block, fetcher ahead) {
     static const int64_t only_run = 0;
     const int64_t steps = steps_in(p), width = block.right - block.left;
     const int widens = WIDENS(p->rounding == SOT_IS_ROUNDED);
-    strip s = {p, .runs = &only_run, .run_count = 1, .ahead = ahead};
+    pass s = {p, p->a.data, .runs = &only_run, .run_count = 1, .ahead = ahead};
+    s.extended = PER_WORD == 4 ? has_extension(EXTENSION) : p->rounding == SOT_IS_ROUNDED;
     s.group_words = p->b_panel ? p->b_panel : words_in(p->k) * GROUP;
-    const int64_t most = block.rows > TILE_ROWS ? sot_runtime->level2_bytes / 2 / (width * 4) : steps;
-    const int64_t depth = even_piece(steps, max(most, 512), p->a.columns ? p->run : BLOCK);
+    int64_t depth = max(steps, 1);
+    if (steps > 512 && block.rows > TILE_ROWS)
+        depth = even_piece(steps, max(sot_runtime->level2_bytes / 2 / (width * 4), 512),
+                           p->a.columns ? p->run : BLOCK);
     for (int64_t first = 0; first < max(steps, 1); first += depth) {
         s.b = (int32_t *)p->b.data + (HEADER_WORDS + (first >> widens)) * GROUP;
         s.run = min(depth, steps - first);
         s.accumulates = p->accumulates || first > 0, s.is_last = first + depth >= steps;
         if (p->a.columns)
             s.runs = p->a.columns + first / p->run, s.run_count = s.run / p->run, s.run = p->run;
-        multiply_strips(&s, block, p->a.columns ? 0 : first);
+        else
+            s.a = (int32_t *)p->a.data + first;
+        multiply_strips(&s, block);
     }
 }
 
@@ -252,7 +261,9 @@ static void round_rows(sot_product *p, void *memory) {
     }
     p->grids = found, p->epilogue = showing_nan(p->epilogue);
 #else
-    for (int64_t i = 0; i < m; i++) round_to_bfloat16(out + i * row, ROW(i), k);
+    const int is_dense = !a.rows && a.row == k && 2 * row == k;
+    for (int64_t i = 0; i < (is_dense ? 1 : m); i++)
+        round_to_bfloat16(out + i * row, ROW(i), is_dense ? m * k : k);
 #endif
     p->a = (sot_matrix){out, row, 1}, p->rounding = SOT_IS_ROUNDED;
 }

@@ -129,11 +129,13 @@ SOT_INLINE void multiply_tile(const sot_product *p, fetcher *fetching, int64_t t
         store_lanes((float *)p->c.data + PLACE + OFFSET(j), totals[i][j], LANES_OF(j));
 }
 
-#define DEFINE_TILES(name, rows, vectors, method)                                                 \
-    NOINLINE int64_t name(const sot_product *p, fetcher *f, int64_t top, int64_t column,          \
-                          int64_t end) {                                                          \
-        RUN_TILES(vectors, rows == 1,                                                             \
-                  multiply_tile(p, f, top, column, spread, end - column, rows, vectors, method)); \
+#define DEFINE_TILES(name, rows, vectors, method)                                            \
+    NOINLINE int64_t name(const sot_product *p, fetcher *f, int64_t top, int64_t column,     \
+                          int64_t end) {                                                     \
+        const tiling t = tiling_of(column, end, vectors, rows == 1);                         \
+        for (; column < t.last; column += t.step)                                            \
+            multiply_tile(p, f, top, column, t.spread, end - column, rows, vectors, method); \
+        return t.next;                                                                       \
     }
 DEFINE_TILES(several_rows, ROWS, TILE_VECTORS, PLAIN_PAIRS)
 DEFINE_TILES(several_rows_extended, ROWS, TILE_VECTORS, EXTENDED_PAIRS)

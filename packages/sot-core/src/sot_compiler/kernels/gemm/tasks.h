@@ -42,15 +42,19 @@ SOT_INLINE void fetch_ahead(const int32_t *words) { __builtin_prefetch(words + 1
 /* The same in words, given those of a group. */
 #define WORD_OFFSET(j, words) ((j) * VF / GROUP * (spread / GROUP * (words)) + (j) * VF % GROUP)
 
-/* Runs as many tiles as there is room for from `column` to `end`, and returns the next column.
- * A tile's last vector may be short of lanes.
- * Tiles that stream take their groups from far apart, so that each stream is one long run. */
-#define RUN_TILES(vectors, streams, tile)                                                   \
-    const int64_t width = (vectors) * VF;                                                   \
-    const int64_t count = ceil_div(end - column, VF) / (vectors);                           \
-    const int64_t spread = (streams) ? count * GROUP : GROUP, next = column + count * width;  \
-    for (int64_t left = count; left > 0; left--, column += (streams) ? GROUP : width) tile;   \
-    return next
+/* Tiles start every `step` columns until `last`, and cover the columns until `next`. */
+typedef struct {
+    int64_t step, last, spread, next;
+} tiling;
+
+/* As many tiles as there is room for. A tile's last vector may be short of lanes. Tiles that stream
+ * take their groups from far apart, so that each stream is one long run. */
+SOT_INLINE tiling tiling_of(int64_t first, int64_t end, const int vectors, const int streams) {
+    const int64_t count = ceil_div(end - first, VF) / vectors, width = vectors * VF;
+    const int64_t step = streams ? GROUP : width;
+    return (tiling){step, first + count * step, streams ? count * GROUP : GROUP,
+                    first + count * width};
+}
 
 /* Of a tile's vector j, given the columns that are `left` from its first. */
 #define LANES_OF(j) ((j) < vectors - 1 ? VF : left - OFFSET(j))
@@ -137,6 +141,12 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
 static int multiply_in_tasks(const sot_product *p) {
     if (!p->m || !p->n) return 0;
     const int64_t cost = fma_cycles(max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
+    /* Planning would be much of the time of a small product, such as one of Winograd's planes. */
+    if (cost < SOT_PARALLEL_CYCLES && p->m <= FEW_ROWS && !p->ahead && !rounded_row_bytes(p)) {
+        const region all = {p->m, 0, p->n};
+        multiply_block(p, all, after_block(p, 0, all, 0, fetches_in(p, all)));
+        return 0;
+    }
     const int64_t threads =
         cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
     tasks t = {p, p->m, p->n, 1};

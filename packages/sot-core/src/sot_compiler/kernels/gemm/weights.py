@@ -30,7 +30,7 @@ def pack(matrix: Node, weights: str = "float32") -> Node:
 
 
 def pack_taps(node: Node, taps: Node) -> list[Node]:
-    """The operands for weights [tap, channel, column]: what the pointers of a ``Packed`` point to."""
+    """The operands for weights [tap, channel, column]: all that a ``Packed`` points to."""
     weights, (count, channels, columns) = format_of(node), map(int, taps.shape)
     extras: list[Node] = []
     if weights == "bytes":
