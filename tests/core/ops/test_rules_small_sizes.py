@@ -1,5 +1,8 @@
 """Code that was compiled for larger sizes serves 0 and 1, wherever its guards let those in."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -31,7 +34,7 @@ def test_compiled_code_agrees_with_eager_at_sizes_zero_and_one(expression):
 
 
 @pytest.mark.once
-def test_a_batch_of_one_or_none_needs_no_compilation_of_its_own(monkeypatch):
+def test_a_batch_of_one_or_none_needs_no_compilation_of_its_own():
     layers = (
         paddle.nn.Conv2D(3, 8, 3),
         paddle.nn.ReLU(),
@@ -45,7 +48,12 @@ def test_a_batch_of_one_or_none_needs_no_compilation_of_its_own(monkeypatch):
         before = sot_core.stats().translations
         for batch in (1, 0):
             wanted = model(x := paddle.randn([batch, 3, 4, 4])).numpy()
-            with monkeypatch.context() as patch:
-                patch.setattr(paddle._C_ops, "conv2d", None)  # So that replay would fail.
-                np.testing.assert_allclose(fast(x).numpy(), wanted, rtol=1e-4, atol=1e-6)
+            files = set()
+            sys.setprofile(lambda frame, *_, files=files: files.add(frame.f_code.co_filename))
+            try:
+                found = fast(x)
+            finally:
+                sys.setprofile(None)
+            np.testing.assert_allclose(found.numpy(), wanted, rtol=1e-4, atol=1e-6)
+            assert not any("conv" in Path(name).name for name in files), "it was replayed"
     assert sot_core.stats().translations == before

@@ -51,13 +51,13 @@ def three_ways(x):
     "function",
     [root_or_square, lambda x: root_or_square(x * 2) + 1, lambda x: sum(three_ways(x)[:2])],
 )
-def test_both_ways_are_compiled_in_one_translation(function):
+def test_both_sides_are_compiled_in_one_translation(function):
     stats = compare(function, full_graph=True)
     assert (stats.translations, stats.demotions) == (1, 0)
     assert 0.7 * stats.ops < stats.native_ops < stats.ops
 
 
-def test_a_way_that_returns_its_argument_returns_that_very_tensor():
+def test_a_side_that_returns_its_argument_returns_that_very_tensor():
     @marked
     def halved(x):
         return x / 2 if x.sum() > 0 else x
@@ -101,7 +101,12 @@ def takes_an_item(x):
     return y * next(scales)
 
 
-@pytest.mark.parametrize("function", [appends, writes, raises, loops, reshapes, takes_an_item])
-def test_a_way_that_does_more_than_compute_breaks_the_graph(function):
+@pytest.mark.parametrize("function", [appends, writes, raises, takes_an_item])
+def test_a_side_that_does_more_than_compute_breaks_the_graph(function):
     stats = compare(marked(function))
     assert stats.breaks and not stats.fallbacks
+
+
+@pytest.mark.parametrize("function", [loops, reshapes])
+def test_gradients_pass_through_a_loop_and_through_sides_of_different_sizes(function):
+    assert not compare(marked(function), full_graph=True).demotions

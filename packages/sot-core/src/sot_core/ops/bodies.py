@@ -7,10 +7,11 @@ from typing import Any
 
 from sot_compiler import ir
 from sot_compiler.ir import Function, Node, require
-from sot_compiler.ir.symbols import recording
+from sot_compiler.ir.symbols import assume, recording
 from sot_core.sir.aliases import Aliases
 from sot_core.sir.control import COND, bodies_of
 from sot_core.sir.graph import Graph, Statement, Value
+from sot_core.sir.selections import ASSURE, EXPECT
 
 _Lower = Callable[[Statement, Mapping[Value, Node]], Any]
 
@@ -36,6 +37,19 @@ def lower_control(
     return dict(zip(statement.outputs, results))
 
 
+def lower_helper(statement: Statement, nodes: Mapping[Value, Node]) -> Node:
+    """For ``sized`` and ``assure``."""
+    given = statement.args[0]
+    if statement.name == ASSURE:
+        truth = ir.cast(ir.reshape(nodes[given], ()), "bool")
+        return ir.checked(truth, truth if statement.args[1] else ~truth)
+    empty = ir.constant(0, "bool", statement.result.meta.shape)
+    if isinstance(given, Value):
+        return ir.after(empty, ir.measure(nodes[given], *statement.measures))
+    require(given >= 0, "a counter is negative")
+    return empty
+
+
 def _as_function(graph: Graph, lower: _Lower) -> Function:
     """What its rules assume is checked only when the body runs."""
     tensors = [value for value in graph.inputs if isinstance(value, Value)]
@@ -46,6 +60,9 @@ def _as_function(graph: Graph, lower: _Lower) -> Function:
     last_use |= dict.fromkeys(map(tensor, graph.outputs), len(graph.statements))
     with recording() as assumed:
         for place, statement in enumerate(graph.statements):
+            if statement.name == EXPECT:
+                assume(statement.args[0])
+                continue
             require(not statement.is_opaque, f"{statement.name} has effects beyond its tensors")
             lowered = lower(
                 statement, {value: contents[tensor(value)] for value in statement.inputs}

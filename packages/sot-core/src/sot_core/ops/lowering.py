@@ -10,12 +10,12 @@ from sot_compiler.ir import DTYPES, FLOATS, Kind, Node, require
 from sot_compiler.ir.symbols import Size, assume, evaluate, hint
 from sot_core.ops import quirks
 from sot_core.ops.binding import call_rule
-from sot_core.ops.bodies import lower_control
+from sot_core.ops.bodies import lower_control, lower_helper
 from sot_core.ops.rules import Written
 from sot_core.ops.rules.arguments import measuring
 from sot_core.sir.control import bodies_of
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
-from sot_core.sir.selections import SIZED
+from sot_core.sir.selections import ASSURE, SIZED
 
 
 class Draw(NamedTuple):
@@ -67,9 +67,8 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     """The statement in terms of its inputs' nodes. Call it inside ``symbols.recording()``."""
     if bodies_of(statement):
         return Lowered(lower_control(statement, nodes, lower), {}, ())
-    if statement.name == SIZED:
-        count, empty = ir.measure(nodes[statement.args[0]], *statement.measures), statement.result
-        return Lowered({empty: ir.after(ir.constant(0, "bool", empty.meta.shape), count)}, {}, ())
+    if statement.name in (SIZED, ASSURE):
+        return Lowered({statement.result: lower_helper(statement, nodes)}, {}, ())
     require(not statement.is_opaque, f"{statement.name} has effects beyond its tensors")
     for value in (*statement.inputs, *statement.outputs):
         is_here = value.meta.place in ("cpu", "unset")

@@ -113,6 +113,7 @@ TABLE = {
         randint_like shard_index scatter_add scatter_reduce select_scatter slice_scatter cross
         masked_scatter cosine_embedding_loss multi_margin_loss hsigmoid_loss dice_loss
         adaptive_log_softmax_with_loss softmax_with_cross_entropy npair_loss edit_distance
+        send_u_recv send_ue_recv
         send_uv nll_loss put_along_axis take_along_axis index_add index_put embedding""",
     "takes_halves": """astype cast type_as to half bfloat16 float16 float32 float64 float double
         reshape view flatten squeeze unsqueeze transpose t expand broadcast_to tile flip roll concat

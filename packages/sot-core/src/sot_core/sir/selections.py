@@ -6,11 +6,11 @@ from typing import Any
 
 import paddle
 
-SIZED = f"{__name__}.sized"
+SIZED, EXPECT, ASSURE = (f"{__name__}.{name}" for name in ("sized", "expect", "assure"))
 
 
 class TooFewSelected(Exception):
-    """An operator treats a size of 0 or 1 in a way of its own, which the graph lacks."""
+    """The data has taken a turn that the graph lacks: mostly, a selection is empty."""
 
 
 def expect(condition: bool) -> None:
@@ -18,6 +18,12 @@ def expect(condition: bool) -> None:
         raise TooFewSelected
 
 
+def assure(condition: Any, wanted: bool) -> Any:
+    """Raises unless the tensor's truth is as wanted. Its result only keeps it in compiled code."""
+    expect(bool(condition) is wanted)
+    return paddle.full([], wanted, "bool")
+
+
 def sized(count: Any) -> Any:
-    """An empty tensor whose first size is that tensor's value, for a symbol to measure."""
+    """An empty tensor whose first size is that number, or that tensor's value."""
     return paddle.empty([int(count), 0], "bool")

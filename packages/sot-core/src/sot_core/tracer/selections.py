@@ -7,6 +7,7 @@ real after all.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -34,13 +35,27 @@ class Selections:
         self._births: dict[str, int] = {}
         self._measured_by: dict[str, Statement] = {}
         """The statements that can check a condition on their symbols."""
+        self.may_be: dict[Value, set[Value]] = {}
+        """For a branch's or a loop's result, the older storage that it may turn out to be."""
+        self.assured: collections.Counter[object] = collections.Counter()
+        """For each loop, how many of its tests the trace has taken to stay in it."""
         self._counts: dict[Value, Symbol] = {}
         """Of the true elements of masks, so that what one mask selects has one size."""
+
+    @property
+    def may_expect(self) -> bool:
+        """Whether the graph may raise for unusual data, and so have Python do its work again."""
+        context = self._t.context
+        return bool(context and context.has_own_backend and context.may_select)
+
+    def guard_expecting(self) -> None:
+        t = self._t
+        t.guards.append(is_same(pinned(t.context).attribute("may_select", _LABEL), True))
 
     def infer(self, call: Statement, reason: BreakGraphReasonBase) -> Statement | None:
         """``None`` if the call has to break the graph."""
         t, selector = self._t, selector_of(call)
-        if not (selector and t.context and t.context.has_own_backend and t.context.may_select):
+        if not (selector and self.may_expect):
             return None
         is_mask = counts_a_mask(call, selector)
         count = self._counts.get(selector) if is_mask else None
@@ -48,7 +63,7 @@ class Selections:
             count = self.new_symbol(likely_count(call, selector), t.recorder.postpone(reason))
         if not infer_selection(call, count):
             return None
-        t.guards.append(is_same(pinned(t.context).attribute("may_select", _LABEL), True))
+        self.guard_expecting()
         self._measured_by.setdefault(count.name, call)
         if is_mask:
             self._counts[selector] = count
@@ -59,6 +74,10 @@ class Selections:
         symbol = Symbol(f"u{len(self._births)}", hint, minimum)
         self._births[symbol.name] = born
         return symbol
+
+    def note_measured(self, statement: Statement) -> None:
+        for symbol in statement.measures:
+            self._measured_by[symbol.name] = statement
 
     def note(self, statement: Statement) -> None:
         if statement.mutates or statement.is_opaque:
@@ -73,6 +92,9 @@ class Selections:
         for place, (text, condition) in reversed([*enumerate(t.assumed.items())]):
             symbols = {each.name: each for each in symbols_in(condition)}
             counts = [each for name, each in symbols.items() if name in self._measured_by]
+            if counts and _is_plain_arithmetic(condition):
+                del t.assumed[text], t.assumers[place : place + 1]
+                continue
             least = _least_sufficient(condition, counts) if counts else None
             if least is None:
                 continue
@@ -81,10 +103,36 @@ class Selections:
                 statement.expects += (condition if len(symbols) == 1 else count >= least,)
             del t.assumed[text], t.assumers[place : place + 1]
 
+    def take_assumptions(self, start: int) -> list[Expr]:
+        """Removes the bounds on such symbols that the trace has assumed since it had that many."""
+        t, taken = self._t, []
+        for place, (text, condition) in reversed([*enumerate(t.assumed.items())][start:]):
+            if _is_bound(condition) and self.birth_in([condition]) is not None:
+                taken.append(condition)
+                del t.assumed[text], t.assumers[place : place + 1]
+        return taken[::-1]
+
     def birth_in(self, numbers: Iterable[Any]) -> int | None:
         """The step of the first selection whose count is a part of these numbers."""
         symbols = (s for each in numbers for s in symbols_in(each)) if self._births else ()
         return min((self._births[s.name] for s in symbols if s.name in self._births), default=None)
+
+
+def _is_plain_arithmetic(condition: Expr) -> bool:
+    """Whether it only says that some arithmetic does not raise, which on a size it never does."""
+    if condition.op != "isinstance":
+        return False
+    op, operands = condition.args[0].op, condition.args[0].args
+    return op in _ARITHMETIC or (op == "truediv" and not isinstance(operands[1], Expr))
+
+
+def _is_bound(condition: Expr) -> bool:
+    """An equation holds only for the hint, which is made up."""
+    if condition.op == "isinstance":
+        return _is_plain_arithmetic(condition)
+    if condition.op == "not_":
+        return getattr(condition.args[0], "op", "") in ("lt", "le", "gt", "ge", "eq")
+    return condition.op in ("lt", "le", "gt", "ge", "ne")
 
 
 def _least_sufficient(condition: Expr, counts: Iterable[Symbol]) -> int | None:
@@ -97,4 +145,5 @@ def _least_sufficient(condition: Expr, counts: Iterable[Symbol]) -> int | None:
     return None
 
 
+_ARITHMETIC = ("add", "sub", "mul", "float")
 _LABEL = "whether the graph mostly takes the counts of its selections"

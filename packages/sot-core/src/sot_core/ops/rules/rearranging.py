@@ -173,9 +173,10 @@ def tile(x: Node, *counts: Any, repeat_times: Any = None, repeats: Any = None) -
 
 
 @lowers("repeat_interleave")
-def repeat_interleave(x: Node, repeats: Any, axis: Any = None) -> Node:
+def repeat_interleave(x: Node, repeats: Any, axis: Any = None, *, output_size: Any = None) -> Node:
     if isinstance(repeats, Node):
-        return repeat_by_counts(x, repeats, axis)
+        return repeat_by_counts(x, repeats, axis, output_size)
+    require(output_size is None, "Paddle checks a size that is given")
     require(integer(repeats) > 0, "a count is not positive")
     if axis is None:
         x, axis = ir.reshape(x, [x.size]), 0

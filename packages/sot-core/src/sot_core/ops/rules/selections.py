@@ -14,6 +14,7 @@ from sot_core.ops.rules.arguments import (
     along,
     axis_of,
     dtype_or,
+    integer,
     measured_count,
     move_axis,
 )
@@ -87,8 +88,9 @@ def unique(
     return (values, *wanted) if wanted else values
 
 
-def repeat_by_counts(x: Node, repeats: Node, axis: Any) -> Node:
-    total = measured_count(DataDependent("repeat_interleave by a tensor"))
+def repeat_by_counts(x: Node, repeats: Node, axis: Any, output_size: Any = None) -> Node:
+    refusal = DataDependent("repeat_interleave by a tensor")
+    total = measured_count(refusal) if output_size is None else integer(output_size)
     if axis is None:
         x, axis = _flat(x), 0
     axis = axis_of(axis, x.ndim)
@@ -96,9 +98,11 @@ def repeat_by_counts(x: Node, repeats: Node, axis: Any) -> Node:
     require(x.size > 0, "there is nothing to repeat")
     repeats = cast(repeats, "int64")
     repeats = ir.checked(repeats, repeats >= 0)
-    zeros = ir.after(
-        constant(0, "int64", [total + 1]), ir.measure(ir.reduce("sum", repeats, [0]), total)
-    )
+    count, zeros = ir.reduce("sum", repeats, [0]), constant(0, "int64", [total + 1])
+    if output_size is None:
+        zeros = ir.after(zeros, ir.measure(count, measured_count()))
+    else:
+        repeats = ir.checked(repeats, count.eq(total))
     # An element comes from as far along as there are runs that have ended before it.
     ends = ir.scatter(zeros, [ir.cumsum(repeats, 0)], constant(1, "int64"), add=True)
     sources = ir.cumsum(ir.narrow(ends, 0, 0, total), 0)
@@ -107,8 +111,7 @@ def repeat_by_counts(x: Node, repeats: Node, axis: Any) -> Node:
 
 @lowers("_C_ops.repeat_interleave_with_tensor_index")
 def repeat_kernel(x: Node, repeats: Node, axis: Any, output_size: int = -1) -> Node:
-    require(output_size == -1, "Paddle checks a size that is given")
-    return repeat_by_counts(x, repeats, axis)
+    return repeat_by_counts(x, repeats, axis, None if output_size == -1 else output_size)
 
 
 @lowers("_C_ops.segment_pool")

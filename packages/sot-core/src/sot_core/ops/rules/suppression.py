@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from typing import Any
 
@@ -126,3 +127,19 @@ def matrix_nms(
         bboxes, scores, score_threshold, nms_top_k, keep_top_k, *decay
     )
     return rows, counts if return_rois_num else None, places if return_index else None
+
+
+def _with_attributes(rule: Any, tensors: int) -> Any:
+    """The legacy kernels take their options as names and values by turns."""
+
+    def legacy(*args: Any) -> Any:
+        measured_count()
+        options = dict(zip(args[tensors::2], args[tensors + 1 :: 2]))
+        require(options.keys() <= inspect.signature(rule).parameters.keys(), "an unknown option")
+        return rule(*args[:tensors], **options)
+
+    return legacy
+
+
+lowers("_legacy_C_ops.multiclass_nms3")(_with_attributes(multiclass_nms3, 3))
+lowers("_legacy_C_ops.matrix_nms")(_with_attributes(matrix_nms_kernel, 2))

@@ -1,157 +1,179 @@
 """A branch on a tensor, in a function under ``paddle.jit.marker.capture_control_flow``.
 
-The rest of the function is traced twice, and becomes one statement with two graphs. If either way
+The rest of the function is traced twice, and becomes one statement with two graphs. If either side
 does more than compute its result, the branch breaks the graph as any other does.
 """
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container
+from typing import TYPE_CHECKING
 
-from sot_compiler.ir.symbols import same
+import paddle
+
+from sot_compiler.ir.symbols import Size, Symbol, same
 from sot_core.bytecode.instructions import Op
-from sot_core.errors import BreakGraphError
-from sot_core.reasons import DataDependencyControlFlowBreak
-from sot_core.sir import graph, tapes
-from sot_core.sir.aliases import looks_alike
-from sot_core.sir.control import COND, cond_statement
-from sot_core.sir.graph import Statement
-from sot_core.tracer import budgets, devices
+from sot_core.sir.control import cond_statement
+from sot_core.sir.graph import Statement, Value
+from sot_core.tracer import budgets, joins, rounds
 from sot_core.tracer.containers import items_of
 from sot_core.tracer.frames import Frame, captures_branches
+from sot_core.tracer.handlers import loops
+from sot_core.tracer.joins import Scope, refusal
 from sot_core.tracer.polyfills import branches as polyfills
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.subgraphs import as_graph, reachable
-from sot_core.tracer.values import Constant, Object, Tensor, Variable
+from sot_core.tracer.subgraphs import reachable
+from sot_core.tracer.values import Constant, Object, Symbolic, Tensor, Variable, number
 
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-_PLAIN = (type(None), bool, int, float, str)
+_TESTS = (bool, operator.truth, polyfills.decide)
 
 
-@dataclasses.dataclass(eq=False)
-class _Fork:
-    frame: Frame
-    condition: graph.Value
-    first_statement: int
-    objects: list[Object]
-    """All that the trace had made, and that a way can get at."""
-    before: Any = None
-    ways: list[list[Statement]] = dataclasses.field(default_factory=list)
-
-    def state(self, t: Tracer) -> Any:
-        objects = [(t.changes[each], getattr(each, "position", 0)) for each in self.objects]
-        return objects, len(t.effects), len(t.advanced), t.recorder.grad_enabled
-
-
-def _refusal(cause: str) -> BreakGraphError:
-    message = f"a branch needs a tensor's value, and cannot be captured, since {cause}"
-    return BreakGraphError(DataDependencyControlFlowBreak(message))
+class _Fork(Scope):
+    def __init__(self, t: Tracer, frame: Frame, condition: Value) -> None:
+        super().__init__(t, frame)
+        self.condition = condition
+        self.sides: list[list[Statement]] = []
+        self.results: dict[tuple[Value, Value], Tensor] = {}
+        self.measures: dict[str, Symbol] = {}
+        """By the two sizes that each stands for."""
 
 
 def fork_at(t: Tracer, condition: Tensor) -> Outcome:
-    """The frame that traces both ways, or ``None`` if the branch is not marked for capture."""
+    """What traces both sides or the whole loop; ``None`` if the function is not marked for that."""
     frame = t.frames[-1]
     op, argument = frame.instructions[frame.index - 1][:2]
-    is_branch = op is Op.APPLY and argument[0] in (bool, operator.truth)
+    is_branch = op is Op.APPLY and argument[0] in _TESTS
     if not (is_branch and t.context and t.context.has_own_backend and captures_branches(frame)):
         return None
     if not all(same(size, 1) for size in condition.node.meta.shape):
         return None
     if frame.place.is_guarded or any(each.frames for each in t.generators):
-        raise _refusal("it is inside a try, a with or a generator")
+        raise refusal("it is inside a try, a with or a generator")
     if t.recorder.known.open_branches >= budgets.NESTED_BRANCHES:
-        raise _refusal("too many follow one another")
-    roots = [each for outer in t.frames for each in (*outer.slots, *outer.stack)]
-    roots += [each for _, *values in t.effects for each in values]
-    objects = [each for each in reachable(*roots) if isinstance(each, Object)]
-    fork = _Fork(frame, condition.node, len(t.recorder.statements), objects)
-    fork.before = fork.state(t)
-    t.recorder.known.open_branches += 1
-    both = t.inline(polyfills.both_ways, Constant(fork))
-    assert isinstance(both, Frame)
-    both.is_indivisible = True
-    return both
+        raise refusal("too many follow one another")
+    loop = rounds.loop_at(frame.program, frame.index)
+    outcome = loop and loops.enter(t, loop, condition)
+    if outcome is None:
+        outcome = t.inline(polyfills.both_sides, Constant(_Fork(t, frame, condition.node)))
+    if isinstance(outcome, Frame):
+        outcome.is_indivisible = True
+    return outcome
+
+
+@handles(polyfills.decide)
+def _decide(t: Tracer, value: Variable, /) -> Outcome:
+    value = t.look(value)
+    if isinstance(value, Symbolic) and t.recorder.selections.birth_in([value.expr]) is not None:
+        test = value.expr if type(value.expr.hint) is bool else value.expr != 0
+        if test.op in ("eq", "ne", "lt", "le", "gt", "ge"):
+            sides = [
+                loops.record(t, paddle.full, (), number(side), _dtype_of(test.args))
+                for side in test.args
+            ]
+            value = loops.record(t, getattr(paddle.Tensor, f"__{test.op}__"), *sides)
+    return t.call(Constant(operator.truth), value)
+
+
+def _dtype_of(numbers: tuple[Size, ...]) -> str:
+    return "int64" if all(type(getattr(n, "hint", n)) is int for n in numbers) else "float64"
 
 
 @handles(polyfills.follow)
 def _follow(t: Tracer, fork: Variable, answer: Variable, /) -> Outcome:
     twin: Frame = copy.copy(t.real_of(fork).frame)
     twin.slots, twin.stack = [*twin.slots], [*twin.stack, answer]
+    twin.program = rounds.with_decisions(twin.program)
+    twin.instructions = twin.program.instructions
     return twin
 
 
 @handles(polyfills.refuse_error)
 def _refuse_error(t: Tracer, /) -> Outcome:
-    raise _refusal("one of its ways raises")
+    raise refusal("its code may raise")
 
 
-@handles(polyfills.end_way)
-def _end_way(t: Tracer, token: Variable, result: Variable, /) -> Outcome:
+@handles(polyfills.end_side)
+def _end_side(t: Tracer, token: Variable, result: Variable, /) -> Outcome:
     fork: _Fork = t.real_of(token)
-    statements = t.recorder.statements[fork.first_statement :]
-    del t.recorder.statements[fork.first_statement :]
-    made = {value for each in statements for value in each.outputs}
-    if fork.state(t) != fork.before or any(
-        (each.is_opaque and each.name != COND)
-        or each.measures
-        or tapes.takes_gradients(each)
-        or any(value.storage not in made for value in each.mutates)
-        for each in statements
-    ):
-        raise _refusal("one of its ways has side effects, or a size that depends on data")
-    fork.ways.append(statements)
+    fork.sides.append(fork.end_body(t))
     return result
 
 
 @handles(polyfills.join)
 def _join(t: Tracer, token: Variable, first: Variable, second: Variable, /) -> Outcome:
     fork: _Fork = t.real_of(token)
-    merged: dict[tuple[Tensor, Tensor], Tensor] = {}
-    result = _merge(t, first, second, merged)
-    ways, operands, may_alias = [], [], False
-    for side, statements in enumerate(fork.ways):
-        outputs = [pair[side].node for pair in merged]
-        made = {value for each in statements for value in each.outputs}
-        may_alias |= len(made & {value.storage for value in outputs}) < len(outputs)
-        name = f"{fork.frame.program.code.co_name}.{('then', 'else')[side]}"
-        part, given = as_graph(name, [], statements, outputs)
-        part.grad_enabled, part.autocast = t.recorder.grad_enabled, devices.is_autocast_on()
-        ways.append(part)
+    result = _merge(t, fork, first, second)
+    graphs, operands, is_shared = [], [], False
+    for side, statements in enumerate(fork.sides):
+        outputs = [pair[side] for pair in fork.results]
+        graph, given = fork.graph_of(t, ("then", "else")[side], [], statements, outputs)
+        graphs.append(graph)
         operands.append(given)
-    results = [each.node for each in merged.values()]
-    statement = cond_statement(fork.condition, ways, operands, results)
-    statement.is_opaque |= may_alias
-    t.recorder.reads_modes = True
-    t.recorder.append(statement, {})
-    t.recorder.known.open_branches -= 1
+        origins = [joins.origins_of(t, [value]) for value in outputs]
+        is_shared |= len(set().union(*origins)) < sum(map(len, origins))
+    made = {value for statements in fork.sides for each in statements for value in each.outputs}
+    older = {x.node: joins.origins_of(t, pair) - made for pair, x in fork.results.items()}
+    results, measures = [*older], [*fork.measures.values()]
+    statement = cond_statement(fork.condition, graphs, operands, results, measures)
+    t.recorder.selections.may_be.update(older)
     t.leave_through(fork.frame)
-    # A result that is an older tensor in one way only: the next segment sees which it was.
-    t.must_end |= may_alias
+    # A result that is an older tensor on one side only: the next segment sees which it was.
+    others = joins.storage_seen_from(t, joins.roots_of(t, t.frames)) | _kept_as_they_are(
+        t, result, older
+    )
+    is_visible = is_shared or any(not others.isdisjoint(each) for each in older.values())
+    if is_visible and not joins.makes_bundle(t):
+        if t.recorder.known.open_branches == 1:
+            statement.is_opaque = t.must_end = True
+        elif is_shared:
+            raise refusal("it gives one tensor twice")
+    fork.record(t, statement)
     return result
 
 
-def _merge(
-    t: Tracer, first: Variable, second: Variable, merged: dict[tuple[Tensor, Tensor], Tensor]
-) -> Variable:
+def _kept_as_they_are(t: Tracer, result: Variable, merged: Container[Value]) -> set[Value]:
+    tensors = (each for each in reachable(result) if isinstance(each, Tensor))
+    return joins.origins_of(t, (each.node for each in tensors if each.node not in merged))
+
+
+def _merge(t: Tracer, fork: _Fork, first: Variable, second: Variable) -> Variable:
     first, second = t.look(first), t.look(second)
-    if first is second:
+    if joins.is_same_constant(first, second):
         return first
+    counts = [joins.count_in(each) for each in (first, second)]
+    if counts[0] is not None and counts[1] is not None:
+        holders = [joins.holding(counts[0]), joins.holding(counts[1])]
+        for statements, holder in zip(fork.sides, holders):
+            statements.append(holder)
+        both = _merge(t, fork, *(Tensor(holder.result) for holder in holders))
+        return number(both.node.meta.shape[0])  # type: ignore[attr-defined]
+    if isinstance(first, loops.NoItems) or isinstance(second, loops.NoItems):
+        first, second = (
+            loops.as_stack(t, each, other, statements)
+            for each, other, statements in zip((first, second), (second, first), fork.sides)
+        )
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         one, other = first.node.meta, second.node.meta
-        is_alike = looks_alike(first.node, second.node) and one[2:] == other[2:]
-        if is_alike and first.cls is second.cls:
-            return merged.setdefault((first, second), Tensor(graph.Value(one), first.cls))
-    elif isinstance(first, Constant) and isinstance(second, Constant):
-        values = first.value, second.value
-        if all(type(each) in _PLAIN for each in values) and repr(values[0]) == repr(values[1]):
-            return first
+        if joins.are_alike(one, other) and first.cls is second.cls:
+            shape = tuple(_common_size(t, fork, *sizes) for sizes in zip(one.shape, other.shape))
+            merged = Tensor(Value(one._replace(shape=shape)), first.cls)
+            return fork.results.setdefault((first.node, second.node), merged)
     elif isinstance(first, Object) and isinstance(second, Object):
         pair = [[*items_of(t, each)] for each in (first, second) if each.cls is tuple]
         if len(pair) == 2 and len(pair[0]) == len(pair[1]):
-            return Object(tuple, [_merge(t, a, b, merged) for a, b in zip(*pair)])
-    raise _refusal("its ways give results of different kinds, shapes or dtypes")
+            return Object(tuple, [_merge(t, fork, a, b) for a, b in zip(*pair)])
+    raise refusal("its sides give results of different kinds, ranks or dtypes")
+
+
+def _common_size(t: Tracer, fork: _Fork, first: Size, second: Size) -> Size:
+    if same(first, second):
+        return first
+    key = repr((first, second))
+    if key not in fork.measures:
+        fork.measures[key] = fork.new_symbol(t, first, second)
+    return fork.measures[key]
