@@ -15,6 +15,7 @@ from sot_compiler.codegen import render
 from sot_compiler.ir import Function, rewrite, show, topological
 from sot_compiler.ir.symbols import Expr, Symbol, recording, symbols_in
 from sot_compiler.options import Options
+from sot_compiler.passes.equalities import respell
 from sot_compiler.passes.freeze import freeze
 from sot_compiler.passes.pipeline import optimize
 from sot_compiler.runtime.executable import Constant, Executable, Step
@@ -54,6 +55,7 @@ def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
 
     later = tuple(itertools.filterfalse(is_known_at_first, request.assumptions))
     function = dataclasses.replace(_without_known_measures(request), assumptions=later)
+    function = respell(function, filter(is_known_at_first, request.assumptions))
     with recording() as assumed:
         forward, backward, gradient, saved, rounding = optimize(
             function, request.differentiable, request.options

@@ -7,6 +7,7 @@ which whoever is ``recording`` must check before reusing what they built.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import math
@@ -276,7 +277,7 @@ def _simplify(op: str, args: tuple[Any, ...]) -> Any:
         return _simplify("mul", (args[0], -1)) if op == "neg" else None
     if len(args) != 2:
         return None
-    left, right = map(_terms, args)
+    left, right = map(terms_of, args)
     if op in ("add", "sub"):
         return _polynomial([*left, *((f, c if op == "add" else -c) for f, c in right)])
     if op == "mul":
@@ -294,28 +295,26 @@ def _simplify(op: str, args: tuple[Any, ...]) -> Any:
 
 
 def _exact_quotient(dividend: Size, divisor: Size) -> Size | None:
-    if hint(divisor) <= 0:
+    """By long division, whose leading terms are the first."""
+    if hint(divisor) <= 0 or hint(dividend) % hint(divisor):
         return None
-    if isinstance(dividend, int) and isinstance(divisor, int):
-        return None if dividend % divisor else dividend // divisor
-    (factors, scale), *rest = _terms(divisor)
-    terms = []
-    for term, coefficient in _terms(dividend):
-        remaining = [factor.text for factor in term]
-        with contextlib.suppress(ValueError):
-            for factor in factors:
-                remaining.remove(factor.text)
-            by_text = {factor.text: factor for factor in term}
-            terms.append((tuple(by_text[text] for text in remaining), coefficient // scale))
-            if not rest:
-                continue
-            # The leading terms suggest the only quotient worth trying for a sum.
-            break
-    candidate = _polynomial(terms)
-    return candidate if repr(candidate * divisor) == repr(dividend) else None
+    (leading, scale), *_ = divisors = terms_of(divisor)
+    terms: list[tuple[_Monomial, int]] = []
+    while isinstance(dividend, Expr) or dividend:
+        (factors, coefficient), *_ = dividends = terms_of(dividend)
+        spare = collections.Counter(factor.text for factor in factors)
+        spare.subtract(factor.text for factor in leading)
+        if coefficient % scale or any(count < 0 for count in spare.values()):
+            return None
+        by_text = {factor.text: factor for factor in factors}
+        rest, times = tuple(by_text[text] for text in spare.elements()), coefficient // scale
+        terms.append((rest, times))
+        dividend = _polynomial([*dividends, *((rest + f, -times * c) for f, c in divisors)])
+    return _polynomial(terms)
 
 
-def _terms(number: Size) -> tuple[tuple[_Monomial, int], ...]:
+def terms_of(number: Size) -> tuple[tuple[_Monomial, int], ...]:
+    """An integer as a sum: each term's factors, and its coefficient."""
     if not isinstance(number, Expr):
         return (((), number),)
     return number.args if number.op == "polynomial" else (((number,), 1),)

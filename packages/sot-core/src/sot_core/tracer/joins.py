@@ -13,12 +13,13 @@ from sot_compiler.ir.symbols import MIN_SIZE, Size, Symbol, hint, same, symbols_
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import DataDependencyControlFlowBreak
 from sot_core.sir import tapes
+from sot_core.sir.bodies import as_graph
 from sot_core.sir.graph import Graph, Meta, Statement, Value
 from sot_core.sir.selections import EXPECT, SIZED, expect, sized
 from sot_core.tracer import devices
 from sot_core.tracer.containers import number_of
 from sot_core.tracer.recorder import Unfetched
-from sot_core.tracer.subgraphs import as_graph, reachable
+from sot_core.tracer.subgraphs import reachable
 from sot_core.tracer.values import Constant, Object, Tensor, Unread, Variable
 
 if TYPE_CHECKING:

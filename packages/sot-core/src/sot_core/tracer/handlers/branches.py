@@ -75,7 +75,10 @@ def _decide(t: Tracer, value: Variable, /) -> Outcome:
                 loops.record(t, paddle.full, (), number(side), _dtype_of(test.args))
                 for side in test.args
             ]
-            value = loops.record(t, getattr(paddle.Tensor, f"__{test.op}__"), *sides)
+            if both := fork_at(
+                t, loops.record(t, getattr(paddle.Tensor, f"__{test.op}__"), *sides)
+            ):
+                return both
     return t.call(Constant(operator.truth), value)
 
 

@@ -15,6 +15,7 @@ from paddle.base import core
 
 from sot_core.sir import custom, graph, tapes
 from sot_core.sir.aliases import looks_alike
+from sot_core.sir.bodies import as_graph
 from sot_core.sir.graph import Statement
 from sot_core.tracer.containers import items_of, new_dict
 from sot_core.tracer.frames import Frame
@@ -23,7 +24,7 @@ from sot_core.tracer.handlers.tensors import dense_tensor
 from sot_core.tracer.polyfills import custom_gradients as polyfills
 from sot_core.tracer.purity import SIZE
 from sot_core.tracer.registry import Outcome, handles
-from sot_core.tracer.subgraphs import as_graph, reachable
+from sot_core.tracer.subgraphs import reachable
 from sot_core.tracer.values import (
     NONE,
     SCALARS,
