@@ -53,6 +53,9 @@ class History:
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))
 
+    def has_been(self, source: Source, value: float) -> bool:
+        return repr(value) in self._seen.get(source, ())
+
     def pin_of(self, subject: Source) -> str:
         """What needed the subject as a constant, or if it is a shape, one of its sizes."""
         found = (why for source, why in self.pins.items() if subject in (source, _owner(source)))

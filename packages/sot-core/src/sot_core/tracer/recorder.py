@@ -173,6 +173,8 @@ class Recorder:
         if size in self._sizes:
             t.guards.append(holds("{} == {}", source, t.source_of(self._sizes[size])))
         else:
+            if t.history.has_been(source, 1):  # It has quicker code of its own, as a decoding step.
+                t.guards.append(holds("{} != 1", source))
             self._sizes[size] = t.new_symbol(size, source, 0)
         return self._sizes[size]
 

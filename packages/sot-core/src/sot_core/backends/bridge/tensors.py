@@ -90,7 +90,7 @@ def _allocate(shape: list[int], dtype: int, needs_gradient: int) -> tuple[Any, i
     tensor = _C_ops.empty(shape, _DTYPES[dtype], _CPU)
     if needs_gradient:
         tensor.stop_gradient = False
-    return tensor, tensor.data_ptr()
+    return tensor, tensor.data_ptr() or 0
 
 
 def _borrow(tensor: Any, shape: list[int], dtype: int, is_written: int) -> tuple[Any, ...]:
