@@ -12,6 +12,8 @@ from typing import Any
 from sot_compiler import ir
 from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir import Node
+from sot_compiler.ir.primitives import selections
+from sot_compiler.ir.symbols import Symbol
 from sot_compiler.kernels.routines import THREADS, Routine
 from sot_compiler.options import Options
 
@@ -45,7 +47,7 @@ def _routines_of(requests: Iterable[Request]) -> list[Routine]:
 def _request(dtype: str, *, is_frozen: bool = False, trains: bool = False) -> Request:
     samples = _Samples(dtype, is_frozen, trains)
     smooth = [*samples.products(), *samples.convolutions(), *samples.others()]
-    outputs = *smooth, *samples.without_gradients()
+    outputs = *smooth, *samples.without_gradients(), *samples.selections()
     function = ir.Function(tuple(samples.inputs), outputs)
     return Request(function, (), range(len(smooth)) if trains else ())
 
@@ -111,3 +113,11 @@ class _Samples:
         )
         yield ir.pool_regions(image, spans, self._input(4, dtype="int64"), [7, 7], 2)
         yield ir.argsort(self._input(4, 256, dtype=self._dtype), 8, "top", descending=True)
+
+    def selections(self) -> Iterator[Node]:
+        counts = (Symbol(f"count{place}", 2, minimum=0) for place in itertools.count())
+        boxes, scores = (self._input(1, *shape, dtype=self._dtype) for shape in [(8, 4), (2, 8)])
+        yield selections.true_places(scores, next(counts))
+        yield selections.suppress([ir.reshape(boxes, [8, 4])], 0.5, -1, next(counts))
+        how = selections.Detection("drop", -1, -1, -1, is_normalized=True, least_score=0.1)
+        yield selections.detect(boxes, scores, how, next(counts))[0]
