@@ -72,12 +72,23 @@ class Selector(Model):
         return paddle.masked_select(scores, scores > 2).exp(), paddle.nonzero(scores > 2)
 
 
+class Recurrent(Model):
+    """Its program has a parameter for the state of dropout, which no file holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.context = nn.LSTM(4, 4, direction="bidirect")
+
+    def forward(self, x):
+        return self.context(self.mix(x).unsqueeze(0))[0]
+
+
 REQUESTS = noise(3, 4) * 3, noise(1, 4), -abs(noise(5, 4)) * 9, noise(2, 4) * 0.001, noise(4, 4) + 3
 MODELS = [
     Decoder,
     *(
         pytest.param(x, marks=pytest.mark.once)
-        for x in (Smoother, Filler, Grower, Chooser, Selector)
+        for x in (Smoother, Filler, Grower, Chooser, Selector, Recurrent)
     ),
 ]
 

@@ -10,19 +10,23 @@ from paddle import _C_ops
 
 from sot_compiler.ir import symbols
 from sot_compiler.ir.symbols import Expr, Symbol, symbols_in
+from sot_core import settings
 from sot_core.errors import BreakGraphError
 from sot_core.ops.rules import rule_for
 from sot_core.ops.shapes import Contents, infer, operator_name, selecting
 from sot_core.reasons import (
+    BreakGraphReasonBase,
     DataDependencyControlFlowBreak,
     DataDependencyDynamicShapeBreak,
     DataDependencyOperationBreak,
     InferMetaBreak,
     Location,
+    UnsupportedOperationBreak,
     UnsupportedPaddleAPIBreak,
 )
 from sot_core.saved.interpreter import Held, Interpreter
 from sot_core.saved.operations import Block, Operation, SavedProgram
+from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Meta, Statement, Value, leaves
 from sot_core.sir.selections import SIZED, sized
 
@@ -72,9 +76,10 @@ class Emitter(Interpreter):
                 super().apply(operation, held)
             for condition in assumed.values():
                 self._rely_on(condition, operation.name)
-        except (BreakGraphError, IndexError, ValueError) as error:
-            is_break = isinstance(error, BreakGraphError)
-            reason = error.reason if is_break else InferMetaBreak(str(error))  # type: ignore[union-attr]
+        except Exception as error:
+            if is_from_signal(error):
+                raise
+            reason = _reason_for(error)
             place = Location(self.program.filename, operation.number, operation.name)
             reason.location = reason.location or place
             raise BreakGraphError(reason) from None
@@ -190,6 +195,16 @@ class Emitter(Interpreter):
 
     def shape(self, tensor: Any) -> Sequence[Any]:
         return tuple(tensor.meta.shape)
+
+
+def _reason_for(error: Exception) -> BreakGraphReasonBase:
+    if isinstance(error, BreakGraphError):
+        return error.reason
+    if isinstance(error, (IndexError, ValueError)):
+        return InferMetaBreak(str(error))
+    if settings.STRICT_MODE.get():
+        raise error
+    return UnsupportedOperationBreak(f"the translator failed: {error!r}")
 
 
 def _has_constant_sizes(arguments: Sequence[Any]) -> bool:

@@ -24,9 +24,10 @@ from sot_core.saved.operations import (
     Unsupported,
     prune,
 )
+from sot_core.signals import is_from_signal
 
 _MOST_LITERALS = 64
-_IGNORED = ("data", "feed", "fetch", "shadow_output", "parameter", "set_persistable_value", "yield")
+_IGNORED = ("data", "feed", "fetch", "shadow_output", "set_persistable_value", "yield")
 _IDENTITIES = """assign assign_out assign_array share_data shadow_feed memcpy memcpy_d2h
     memcpy_h2d"""
 _OWN_WRITES = ("batch_norm", "rnn")
@@ -54,7 +55,14 @@ def read(
         sets_training: Whether to turn each ``is_test`` off, as a legacy Layer's ``train()`` does.
     """
     place = place or paddle.framework._current_expected_place()
-    return _Reader(place, sets_training).program(pir.global_block(), filename, ends)
+    reader = _Reader(place, sets_training)
+    try:
+        return reader.program(pir.global_block(), filename, ends)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        if is_from_signal(error):
+            raise
+        # Releases and exporters spell operators in many ways, and Paddle knows them all.
+        raise Unsupported(f"its {reader._name} cannot be read: {error!r}") from None
 
 
 def draws(operation: Operation) -> bool:
@@ -65,8 +73,7 @@ def draws(operation: Operation) -> bool:
 
 def weights_of(block: Any) -> dict[str, Any]:
     """The values that a file of parameters fills, by name."""
-    ops = [op for op in block.ops if op.name() in ("builtin.parameter", "pd_op.data")]
-    return {op.result(0).name: op.result(0) for op in ops if _is_weight(op)}
+    return {op.result(0).name: op.result(0) for op in block.ops if _is_weight(op)}
 
 
 class _Reader:
@@ -257,6 +264,13 @@ class _Reader:
         else:
             self._literals[op.result(0).hash()] = op
 
+    def _parameter(self, op: Any) -> None:
+        """One that is not stored is a recurrent layer's state for dropout."""
+        if not _is_weight(op):
+            slot = self._slot(op.result(0))
+            shape, dtype = [size or 1 for size in slot.shape], getattr(paddle, slot.dtype)
+            self._add(Kind.CALL, [shape, 0, dtype, self._place], slot, function=_C_ops.full)
+
     def _combine(self, op: Any) -> None:
         self._lists[op.result(0).hash()] = op.operands_source()
 
@@ -334,6 +348,7 @@ class _Reader:
 
 
 _SPECIAL: dict[str, Callable[[_Reader, Any], None]] = {
+    "builtin.parameter": _Reader._parameter,
     "builtin.combine": _Reader._combine,
     "builtin.split": _Reader._split,
     "builtin.slice": _Reader._item,
@@ -367,8 +382,8 @@ def _ends_of(block: Any) -> tuple[list[Any], list[Any], list[str]]:
 
 
 def _is_weight(op: Any) -> bool:
-    is_data = op.name() == "pd_op.data" and bool(op.result(0).persistable)
-    return is_data or bool(op.name() == "builtin.parameter")
+    is_given = op.name() in ("builtin.parameter", "pd_op.data")
+    return is_given and bool(op.result(0).persistable)
 
 
 def _declared(value: Any, name: str) -> Slot:
