@@ -103,6 +103,8 @@ class Compiled(Event):
     """The statements that were left to replay, each with the reason."""
     profile: Callable[..., Sequence[StepTime]] | None = None
     """``profile(*inputs)`` runs the graph, effects included, and times its compiled steps."""
+    is_frozen: bool = False
+    """Whether its weights are packed once, under ``freeze=True``."""
 
 
 @dataclass(frozen=True)

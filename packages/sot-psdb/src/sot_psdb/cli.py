@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+import paddle
+
 import sot_core
 from sot_psdb.markers import fallback
 from sot_psdb.recording import Recording
@@ -36,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "show":
             report, status = load_report(source), 0
         else:
-            report, status = _explain_script(source, own[split + 1 :], options.scope)
+            report, status = _explain_script(source, own[split + 1 :], options)
         report.show()
         for kind, path in outputs.items():
             getattr(report, f"save_{kind}")(path)
@@ -52,18 +54,21 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser(
         "explain",
         prog="sot-psdb explain",
-        usage="%(prog)s SCRIPT [--all | --as-is] [--html FILE] [--json FILE] [-- script arguments]",
+        usage="%(prog)s SCRIPT [options] [-- script arguments]",
         help="run a script, and report its graphs, breaks, fallbacks and recompiles",
     )
     explain.add_argument("file", metavar="SCRIPT", type=Path, help="a Python file, unchanged")
     scope = explain.add_mutually_exclusive_group()
     for name, meaning in (
-        ("all", "translate each outermost Layer call and each optimizer step"),
+        ("all", "also translate its training steps, Layers, optimizers and predictors"),
         ("as-is", "translate only what the script asks for"),
     ):
         scope.add_argument(
             f"--{name}", dest="scope", action="store_const", const=name, help=meaning
         )
+    explain.add_argument("--freeze", action="store_true", help="as for python -m sot_core")
+    for name in ("weights", "precision"):
+        explain.add_argument(f"--{name}", help="as for python -m sot_core")
     show = commands.add_parser("show", help="print a saved report, or convert it")
     show.add_argument("file", metavar="REPORT", type=Path, help="a report, as JSON or HTML")
     for command in (explain, show):
@@ -85,12 +90,19 @@ def _problem_with(output: Path, source: Path) -> str | None:
 
 
 def _explain_script(
-    script: Path, arguments: Sequence[str], scope: str | None
+    script: Path, arguments: Sequence[str], options: argparse.Namespace
 ) -> tuple[Report, int]:
     """The report, also of a script that fails, and the script's exit status."""
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
-    sot_core.install(everything=scope == "all")
+    scope = options.scope
+    chosen = {name: getattr(options, name) for name in ("freeze", "weights", "precision")}
+    if any(chosen.values()) and not scope:
+        raise ValueError("--freeze, --weights and --precision need --all or --as-is")
+    # Without `wait`, the time that measuring takes would count against translating.
+    sot_core.install(everything=scope == "all", wait=True, **chosen)
+    if not scope:
+        paddle.inference.create_predictor = sot_core.create_predictor
     recording = Recording(script.name)
     run = _run if scope else sot_core.translate_afresh(_run_hooked, provisional=True)
     with recording.listening():

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 from sot_core.reasons import BreakGraphReasonBase
 
+BUSY = 1.3
+"""The load from which the machine counts as busy with other work."""
+
 
 @dataclass
 class Finding:
@@ -36,6 +39,12 @@ class CompiledStep(Finding):
     """For a product or a convolution, its rate as a share of the processor's peak."""
     statements: list[int]
     """The places, among its graph's statements, of those whose work it does."""
+    arithmetic: str | None = None
+    """To what it rounds its operands under ``precision=``, if it does."""
+    weights: str | None = None
+    """The format of its weights under ``weights=``."""
+    error: float | None = None
+    """What either of those costs this step alone, as a share of its result."""
 
 
 @dataclass
@@ -50,6 +59,12 @@ class CapturedGraph(Finding):
     """What the backend generated, if it has anything to show."""
     steps: list[CompiledStep] = field(default_factory=list)
     """The profile of one run of its compiled code."""
+    trains: bool = False
+    """Whether it records or takes gradients, or changes weights."""
+    is_frozen: bool = False
+    weight_bytes: int = 0
+    translated_seconds: float = 0.0
+    """What its runs after the first have taken."""
 
     @property
     def seconds(self) -> float:
@@ -96,6 +111,34 @@ class Replayed(Finding):
 
 
 @dataclass
+class Uncaptured(Finding):
+    """Work of one kind that one function does outside the graphs, at its costliest line."""
+
+    kind: str
+    """"layer", "operators", "backward", "optimizer", "predictor", "data" or "python"."""
+    work: str
+    cause: str
+    """"not asked", "outside", "break", "fallback", "scattered" or "no tensors"."""
+    reason: str
+    seconds: float
+    share: float
+    """Of the job's time, without setting up and translating."""
+    other_lines: list[str]
+    caller: str
+    """The user's line, if this one is a library's."""
+
+
+@dataclass
+class Advice:
+    """An option of ``python -m sot_core`` that is worth a try."""
+
+    option: str
+    effect: str
+    speed_up: float
+    """An estimate, for the whole job."""
+
+
+@dataclass
 class Timing:
     """Seconds, over all that was watched, with translating and warming up left out."""
 
@@ -108,6 +151,12 @@ class Timing:
     optimizer: float
     python: float
     """All the rest, with the operators that are in no graph."""
+    load: float = 1.0
+    """How much longer the graphs took by the clock than they had the processor for."""
+
+    @property
+    def is_busy(self) -> bool:
+        return self.load > BUSY
 
     @property
     def translated(self) -> float:

@@ -16,6 +16,7 @@ from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
 
 from sot_psdb import wording
 from sot_psdb.findings import CapturedGraph, Finding
+from sot_psdb.places import library_of
 
 if TYPE_CHECKING:
     from sot_psdb.report import Report
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _LEGEND = {
     "compiled": "compiled",
     "replayed": "replayed",
+    "uncaptured": "outside",
     "break": "graph break",
     "fallback": "fallback",
 }
@@ -83,13 +85,19 @@ class _Page:
         for section in wording.sections(self._report):
             entries = _tag("ol", *map(self._entry, section.entries))
             yield _tag("section", _tag("h2", section.title), entries, class_=section.kind)
+        if advice := wording.advice(self._report):
+            items = (_tag("li", _tag("b", option), " ", gain) for option, gain in advice)
+            heading = _tag("h2", "What to try next, with python -m sot_core")
+            yield _tag("section", heading, _tag("ol", *items), class_="compiled")
 
     def sources(self) -> Iterator[_Html]:
         marks = self._marks()
         for filename, text in self._report.sources.items():
             if marked := marks.get(filename):
                 rows = _tag("div", *self._source_rows(filename, text, marked), class_="listing")
-                name = _tag("summary", os.path.basename(filename), title=filename)
+                library = library_of(filename)
+                owner = [" ", _tag("small", f"in {library}")] if library else []
+                name = _tag("summary", os.path.basename(filename), *owner, title=filename)
                 yield _tag("details", name, rows, open="")
 
     def graph(self, index: int) -> _Html:
@@ -134,6 +142,7 @@ class _Page:
             "": report.recompiles,
             "compiled": operators,
             "replayed": report.replayed,
+            "uncaptured": report.uncaptured,
             "break": report.breaks,
             "fallback": report.fallbacks,
         }

@@ -1,4 +1,7 @@
-"""Times a graph on stand-ins for its inputs, so that the program notices nothing."""
+"""Times a graph on stand-ins for its inputs, so that the program notices nothing.
+
+Times are this thread's processor time, which other work on the machine does not add to.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from typing import Any
 import paddle
 
 from sot_core import Graph, Statement
-from sot_psdb.findings import CompiledStep
+from sot_psdb.findings import CompiledStep, Operator
 
 Run = Callable[..., Sequence[Any]]
 
@@ -34,9 +37,9 @@ def statement_seconds(graph: Graph, inputs: Sequence[Any]) -> dict[Statement, fl
 
     def timed(statement: Statement) -> Statement:
         def function(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
+            started = time.thread_time()
             result = statement.function(*args, **kwargs)
-            elapsed = time.perf_counter() - started
+            elapsed = time.thread_time() - started
             seconds[statement] = min(seconds.get(statement, math.inf), elapsed)
             return result
 
@@ -48,16 +51,26 @@ def statement_seconds(graph: Graph, inputs: Sequence[Any]) -> dict[Statement, fl
     return seconds
 
 
-def profile(graph: Graph, measure: Callable[..., Any], inputs: Sequence[Any]) -> list[CompiledStep]:
+def profile(
+    graph: Graph, operators: Sequence[Operator], measure: Callable[..., Any], inputs: Sequence[Any]
+) -> list[CompiledStep]:
     """``measure`` is the backend's. It has to build code, and without that there is no profile."""
     places = {statement: place for place, statement in enumerate(graph.statements)}
     steps = []
     with contextlib.suppress(Exception), graph.rehearsal(inputs) as stand_ins:
         for step in measure(*stand_ins):
             own = sorted(places[each] for each in step.statements if each in places)
-            first = graph.statements[own[0] if own else 0]
-            figures = step.seconds, step.flops, step.peak_share
-            steps.append(CompiledStep(first.filename, first.lineno, step.name, *figures, own))
+            first = operators[own[0] if own else 0]
+            # More than all of it means that other work held up the measuring of the peak.
+            figures = (
+                step.seconds,
+                step.flops,
+                step.peak_share if (step.peak_share or 0) <= 1 else None,
+            )
+            rounding = step.arithmetic, step.weights, step.error
+            steps.append(
+                CompiledStep(first.filename, first.lineno, step.name, *figures, own, *rounding)
+            )
     return steps
 
 
@@ -70,11 +83,11 @@ def pass_seconds(
     with contextlib.suppress(Exception):
         for _ in range(_TIMINGS):
             with graph.rehearsal(inputs) as stand_ins:
-                started = time.perf_counter()
+                started = time.thread_time()
                 outputs = run(*stand_ins)
                 if starts := [outputs[index] for index in roots]:
                     seeds = [paddle.ones_like(each) for each in starts]
-                    started = time.perf_counter()
+                    started = time.thread_time()
                     paddle.autograd.backward(starts, seeds)
-                found.append(time.perf_counter() - started)
+                found.append(time.thread_time() - started)
     return min(found, default=None)

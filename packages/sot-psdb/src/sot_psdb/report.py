@@ -14,6 +14,7 @@ from typing import Any
 from sot_core import reasons
 from sot_psdb import page, terminal
 from sot_psdb.findings import (
+    Advice,
     Break,
     CapturedGraph,
     CompiledStep,
@@ -22,6 +23,7 @@ from sot_psdb.findings import (
     Recompile,
     Replayed,
     Timing,
+    Uncaptured,
 )
 
 REPORT_VERSION = 1
@@ -31,6 +33,7 @@ _FORMAT = "sot-psdb report"
 _EMBEDDED = re.compile(r'<script type="application/json" id="report">(.*?)</script>', re.DOTALL)
 _JSON_TYPES: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "list[str]": list}
 _JSON_TYPES |= {"list[int]": list, "float | None": (int, float, type(None))}
+_JSON_TYPES |= {"bool": bool, "str | None": (str, type(None))}
 
 
 @dataclass(repr=False)
@@ -48,6 +51,9 @@ class Report:
     """What the explained call returned. It is not saved."""
     timing: Timing | None = None
     """Where the time went, if any graph ran."""
+    uncaptured: list[Uncaptured] = field(default_factory=list)
+    """The work that ran outside the graphs."""
+    advice: list[Advice] = field(default_factory=list)
 
     @property
     def replayed(self) -> list[Replayed]:
@@ -91,6 +97,8 @@ class Report:
             "recompiles": [vars(each) for each in self.recompiles],
             "replayed": [vars(each) for each in self.replayed],
             "timing": self.timing and vars(self.timing),
+            "uncaptured": [vars(each) for each in self.uncaptured],
+            "advice": [vars(each) for each in self.advice],
             "sources": self.sources,
         }
         return json.dumps(document, indent=1)
@@ -118,6 +126,8 @@ class Report:
                 [_build(Recompile, each) for each in document["recompiles"]],
                 dict(document["sources"]),
                 timing=_timing_from_json(document.get("timing")),
+                uncaptured=[_build(Uncaptured, each) for each in document.get("uncaptured", ())],
+                advice=[_build(Advice, each) for each in document.get("advice", ())],
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"the report is damaged: {error!r}") from error
@@ -152,7 +162,12 @@ def load_report(path: str | os.PathLike[str]) -> Report:
 
 
 def _build(kind: Any, entries: dict[str, Any]) -> Any:
-    fields = dataclasses.fields(kind)
+    # A field with a default is newer than some reports.
+    fields = [
+        each
+        for each in dataclasses.fields(kind)
+        if each.name in entries or each.default is dataclasses.MISSING
+    ]
     for each in fields:
         if not isinstance(entries[each.name], _JSON_TYPES.get(str(each.type), object)):
             raise TypeError(f"{each.name} is no {each.type}")

@@ -3,6 +3,9 @@
 Graphs, backward passes and optimizer steps are timed as they run, and so are the gaps between them.
 Each counts with its median, which leaves warming up out. Eager's time differs only in the graphs,
 each of which is timed both ways on the same inputs.
+
+Times are the thread's processor time. The gaps may hold waiting for data, so they go by the clock,
+unless the graphs show that the machine is busy with other work.
 """
 
 from __future__ import annotations
@@ -15,20 +18,38 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
 
 from sot_core import Graph, translates
 from sot_psdb import rehearsals
-from sot_psdb.findings import CapturedGraph, Timing
+from sot_psdb.findings import BUSY, CapturedGraph, Timing
+from sot_psdb.places import OPTIMIZER_METHODS
 from sot_psdb.rehearsals import Run
 
 _SAMPLES_KEPT = 255
+_WARMING_CALLS = 2
+_MUCH_LONGER = 4
+"""A run that takes so many times longer than all before it has inputs that tell more."""
 _MOST_AWAITING = 10_000
-_OPTIMIZER_METHODS = ("step", "minimize", "clear_grad")
+_SHORTEST_TELLING = 0.02
+"""Graphs that have run for fewer seconds say nothing of the machine's load."""
 _running: list[Stopwatch] = []
+
+
+class _Instant(NamedTuple):
+    clock: float
+    processor: float
+
+
+def _now() -> _Instant:
+    return _Instant(time.perf_counter(), time.thread_time())
+
+
+def _since(start: _Instant) -> _Instant:
+    return _Instant(time.perf_counter() - start.clock, time.thread_time() - start.processor)
 
 
 class _Samples:
@@ -65,7 +86,9 @@ class _Watch:
         """The seconds of its timed runs that went to a replay which was decided at run time."""
         self.timed = 0.0
         self.profile: Callable[..., Any] | None = None
-        """What times its compiled steps, until that has been done."""
+        """What times its compiled steps."""
+        self.is_profiled = False
+        self.longest = 0.0
         self.backward_passes = 0
         self.roots: set[int] = set()
         """The outputs that the program's own backward pass has reached."""
@@ -75,6 +98,10 @@ class _Watch:
     def rehearse(self, run: Run, inputs: Sequence[Any]) -> bool:
         """Says if there was a pass to time. The backward one waits until the program has run it."""
         missing = {False, bool(self.backward_passes and self.roots)} - self.passes.keys()
+        if False in missing:
+            seconds = rehearsals.statement_seconds(self.graph, inputs)
+            for statement, operator in zip(self.graph.statements, self.finding.statements):
+                operator.seconds = seconds.get(statement, 0.0)
         for backward in sorted(missing):
             self.passes[backward] = None
             if rehearsals.can_repeat(self.graph):
@@ -84,10 +111,23 @@ class _Watch:
                 translated = time_of(self.graph, run) if self.is_compiled else eager
                 if eager and translated:
                     self.passes[backward] = _Rehearsed(translated, eager)
-        profile, self.profile = self.profile, None
+        profile = None if self.is_profiled else self.profile
+        self.is_profiled = self.profile is not None
         if profile and rehearsals.can_repeat(self.graph):
-            self.finding.steps = rehearsals.profile(self.graph, profile, inputs)
+            self.finding.steps = rehearsals.profile(
+                self.graph, self.finding.statements, profile, inputs
+            )
         return bool(missing or profile)
+
+    def note_run(self, seconds: float) -> None:
+        """Libraries often warm a model up on a tiny input, which must not stand for the rest."""
+        self.timed += seconds
+        self.finding.translated_seconds += seconds if self.runs.count else 0.0
+        self.runs.add(seconds if self.runs.count else None)
+        rehearsed = self.passes.get(False)
+        if rehearsed and seconds > _MUCH_LONGER * max(rehearsed.translated, self.longest, 1e-3):
+            self.longest, self.is_profiled = seconds, False
+            self.passes.clear()
 
     def follow(self, outputs: Sequence[Any]) -> None:
         """An output that only steers a branch has a gradient which eager would never compute."""
@@ -136,14 +176,16 @@ class Stopwatch:
         """What is being timed. Whatever happens inside it is part of it."""
         self._current: _Watch | None = None
         self._last: Hashable = None
-        self._gap_start: float | None = None
+        self._gap_start: _Instant | None = None
+        self._in_graphs = _Instant(0.0, 0.0)
+        self._is_held_up = False
         self._disturbances = 0
 
     @contextlib.contextmanager
     def running(self, *, is_one_call: bool) -> Iterator[None]:
         """A script's time before its first graph and after its last is no part of a step."""
         self._thread, self._last = threading.current_thread(), None
-        self._gap_start = time.perf_counter() if is_one_call else None
+        self._gap_start = _now() if is_one_call else None
         with _parts_timed(self):
             yield
         if is_one_call:
@@ -177,20 +219,23 @@ class Stopwatch:
             self._end_gap(watch)
         self._part, self._current = outer or "graph", watch
         try:
-            if watch.rehearse(run, inputs):
-                self._disturbances += 1
-            watch.replayed, started = replayed, time.perf_counter()
+            self._is_held_up = True
+            self._disturbances += watch.rehearse(run, inputs)
+            self._is_held_up = False
+            watch.replayed, started = replayed, _now()
             outputs = run(*inputs)
-            seconds = time.perf_counter() - started
+            clock, seconds = _since(started)
         finally:
-            self._part, self._current = outer, None
-        watch.runs.add(seconds if watch.runs.count else None)
-        watch.timed += seconds
+            self._part, self._current, self._is_held_up = outer, None, False
+        self._in_graphs = _Instant(
+            self._in_graphs.clock + clock, self._in_graphs.processor + seconds
+        )
+        watch.note_run(seconds)
         watch.follow(outputs)
         if outer:
             self._optimizer_graphs.add(watch)
         else:
-            self._last, self._gap_start = watch, time.perf_counter()
+            self._last, self._gap_start = watch, _now()
         if any(not each.meta.stop_gradient for each in watch.graph.outputs):
             self._awaiting_backward.append(watch)
             del self._awaiting_backward[:-_MOST_AWAITING]
@@ -201,24 +246,39 @@ class Stopwatch:
             return function(*args, **kwargs)
         key = part, (function, self._last)
         self._end_gap(key)
-        self._part, disturbances, started = part, self._disturbances, time.perf_counter()
+        # Paddle sets its kernels up, and an optimizer its state, in the first calls.
+        self._is_held_up = self._samples[key].count < _WARMING_CALLS
+        self._part, disturbances, started = part, self._disturbances, _now()
         try:
             return function(*args, **kwargs)
         finally:
-            self._part, self._last, self._gap_start = None, function, time.perf_counter()
+            self._part, self._last, self._gap_start = None, function, _now()
+            self._is_held_up = False
             is_steady = disturbances == self._disturbances
-            self._samples[key].add(self._gap_start - started if is_steady else None)
+            self._samples[key].add(_since(started).processor if is_steady else None)
             while part == "backward" and self._awaiting_backward:
                 self._awaiting_backward.pop().backward_passes += 1
 
     def _end_gap(self, following: Hashable) -> None:
-        started, key = self._gap_start, ("python", (self._last, following))
-        self._samples[key].add(None if started is None else time.perf_counter() - started)
+        gap = _since(self._gap_start) if self._gap_start else (None, None)
+        for part, seconds in zip(("python by the clock", "python"), gap):
+            self._samples[part, (self._last, following)].add(seconds)
+
+    def state(self) -> str | None:
+        """What the thread is at, for a sampler."""
+        if self._is_held_up:
+            return "held up"
+        return "graph" if self._current else self._part
 
     def timing(self) -> Timing | None:
         parts = dict.fromkeys(("compiled", "replayed", "backward", "optimizer", "python"), 0.0)
+        parts["python by the clock"] = 0.0
         for (part, _), samples in self._samples.items():
             parts[part] += samples.total()
+        by_the_clock, (clock, processor) = parts.pop("python by the clock"), self._in_graphs
+        load = max(clock / processor, 1.0) if processor > _SHORTEST_TELLING else 1.0
+        if load <= BUSY:
+            parts["python"] = by_the_clock
         saved = 0.0
         for watch in self._watches.values():
             compiled, replayed, gain = watch.split()
@@ -229,14 +289,14 @@ class Stopwatch:
         total = sum(parts.values())
         if not (total and self._watches):
             return None
-        return Timing(eager=max(total + saved, parts["python"]), **parts)
+        return Timing(eager=max(total + saved, parts["python"]), load=load, **parts)
 
 
 @contextlib.contextmanager
 def _parts_timed(stopwatch: Stopwatch) -> Iterator[None]:
     places = [("backward", core.eager, name) for name in ("run_backward", "run_partial_grad")]
     for cls in _family(paddle.optimizer.Optimizer):
-        places += [("optimizer", cls, name) for name in _OPTIMIZER_METHODS if name in vars(cls)]
+        places += [("optimizer", cls, name) for name in OPTIMIZER_METHODS if name in vars(cls)]
     with contextlib.ExitStack() as undo:
         for part, owner, name in () if _running else places:
             original = vars(owner)[name]
@@ -269,10 +329,10 @@ def _timed_replay(graph: Graph) -> Run:
     replay, operators = _REPLAY.func(graph), _operators(graph)
 
     def timed(*inputs: Any) -> Any:
-        started = time.perf_counter()
+        started = time.thread_time()
         outputs = replay(*inputs)
         if _running:
-            _running[-1].note_replay(operators, time.perf_counter() - started)
+            _running[-1].note_replay(operators, time.thread_time() - started)
         return outputs
 
     return timed

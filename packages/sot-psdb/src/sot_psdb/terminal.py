@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _COLOURS = {
     "graph": "cyan", "compiled": "green", "replayed": "yellow",
     "break": "red", "fallback": "magenta", "recompile": "blue",
-    "backward": "blue", "optimizer": "magenta", "python": "dim",
+    "backward": "blue", "optimizer": "magenta", "python": "dim", "uncaptured": "red",
 }  # fmt: skip
 _ENTRIES_SHOWN = 20
 _BAR_WIDTH = 30
@@ -55,6 +55,10 @@ def text_of(report: Report) -> Text:
             lines += _lines_of(entry, colour, None if section is graphs else report)
         if rest := section.entries[_ENTRIES_SHOWN:]:
             lines.append(Text(f"  and {len(rest)} more, which the JSON and the HTML list", "dim"))
+    if report.advice:
+        lines += [Text(), Text("What to try next, with python -m sot_core", "bold")]
+    for option, gain in wording.advice(report):
+        lines.append(Text.assemble("  ", (_safe(option), "bold"), f"  {_safe(gain)}"))
     return Text("\n").join(lines)
 
 

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sot_core.reasons import FallbackInlineCallBreak
-from sot_psdb.findings import CapturedGraph, Finding, Timing
+from sot_psdb.findings import CapturedGraph, CompiledStep, Finding, Timing
+from sot_psdb.places import library_of
 
 if TYPE_CHECKING:
     from sot_psdb.report import Report
 
 _GUARDS_SHOWN = 3
+_NEGLIGIBLE = 0.005
 _PARTS = {
     "compiled": "compiled code",
     "replayed": "replayed operators",
@@ -23,27 +25,29 @@ _PARTS = {
     "optimizer": "optimizer",
     "python": "Python and eager operators",
 }
-_REMEDIES = {
-    "replayed": "Most of the time goes to replayed operators, which are listed with their reasons.",
-    "backward": "Most of the time goes to the backward pass. In a translated function that holds "
-    "the whole step, it is compiled with the forward pass and the optimizer.",
-    "optimizer": "Most of the time goes to the optimizer: translate it too, or the whole step.",
-    "python": "Most of the time is spent outside the graphs, where compiling cannot help: in "
-    "Python, in loading data, or in operators that are not translated.",
+_HINTS = {
+    "layer": "Wrap it in sot_core.symbolic_translate, or run with --all.",
+    "operators": "Move it into a function under sot_core.symbolic_translate.",
+    "backward": "In a translated function that holds the whole step, it is compiled with the "
+    "forward pass and the optimizer. --all finds such steps.",
+    "optimizer": "Translate the optimizer or the whole step, or run with --all.",
+    "predictor": "Use sot_core.create_predictor, or run with --all.",
 }
+"""For work that nobody has asked to translate."""
+_SECONDS_A_BREAK = 2e-5
+"""Roughly what another segment costs a call. It serves only to order the findings."""
 # The first that matches a failed guard fits it.
 _RECOMPILE_HINTS = {
     r", since \S+ at ": "That operator needs the size as a constant. Pad to a few sizes.",
     r", since ": "That line needs the value as a constant, as range(), a subscript or == does. "
     "Keep it to a few values, or do that work with tensors.",
     r"\.shape\b": "A size that changes becomes a symbol, so this settles by itself. "
-    "dynamic=True makes it one from the start. Sizes 0 and 1 are always translated apart.",
+    "Sizes 0 and 1 are always translated apart.",
     r"\.dtype\b": "Cast the tensor to one dtype before the call.",
     r"stop_gradient|grad_enabled|\.training\b": "Training and evaluation are translated apart.",
     r"^len\(": "Keep the container's length the same, or stack its items into one tensor.",
     r"^type\(| is (not )?None": "Pass the same kind of object in each call.",
-    r"== -?[\d.e+-]+ \(": "A number that changes becomes a symbol, so this settles by itself. "
-    "dynamic=True makes an argument one from the start.",
+    r"== -?[\d.e+-]+ \(": "A number that changes becomes a symbol, so this settles by itself.",
     "": "Each value needs a translation of its own. Keep it to a few.",
 }
 
@@ -55,6 +59,8 @@ class Entry:
     headline: str
     details: list[str] = field(default_factory=list)
     hint: str = ""
+    seconds: float = 0.0
+    """What it loses."""
 
 
 @dataclass
@@ -80,35 +86,53 @@ def totals(report: Report) -> list[tuple[str, str, str]]:
 
 def speed(timing: Timing) -> str:
     times = f"{duration(timing.translated)} against {duration(timing.eager)}"
-    return f"{timing.speed_up:.2f}x the speed of eager: {times}, without warming up"
+    text = f"{timing.speed_up:.2f}x the speed of eager: {times}, without warming up"
+    if timing.is_busy:
+        text += (
+            f". The machine was busy, and the program waited {1 - 1 / timing.load:.0%} of the "
+            "time. These are processor times, so measure again when it is idle."
+        )
+    return text
 
 
 def split(timing: Timing) -> list[tuple[str, str, float, float]]:
     """The kind, label, seconds and share of each part of the time."""
     seconds = {kind: getattr(timing, kind) for kind in _PARTS}
-    return [(k, _PARTS[k], s, s / timing.translated) for k, s in seconds.items() if s > 0]
+    return [
+        (k, _PARTS[k], s, s / timing.translated)
+        for k, s in seconds.items()
+        if s > _NEGLIGIBLE * timing.translated
+    ]
 
 
 def verdict(report: Report) -> str:
-    """What is left to gain, unless the sections say so."""
-    parts = split(report.timing) if report.timing else []
-    remedy = next((_REMEDIES.get(kind, "") for kind, _, _, share in parts if share > 0.5), "")
-    if sections(report):
-        return remedy
-    if report.graphs:
-        return f"All that was translated was captured and compiled. {remedy}".strip()
-    return "No tensor work was translated."
+    """What the sections would otherwise leave unsaid."""
+    eager = [each for each in report.uncaptured if each.cause != "no tensors"]
+    if eager:
+        share = sum(each.share for each in eager)
+        return f"{share:.0%} of the time is tensor work outside the graphs."
+    if not report.graphs:
+        return "No tensor work was translated."
+    has_trouble = report.fallbacks or report.breaks or report.recompiles or report.replayed
+    return "" if has_trouble else "All that was translated was captured and compiled."
 
 
 def sections(report: Report) -> list[Section]:
-    """The kinds of trouble that there are, the kind that tends to cost most first."""
+    """The kinds of trouble that there are. The first entry is the largest loss."""
     found = [
+        Section("uncaptured", "Outside the graphs", list(_uncaptured(report))),
         Section("fallback", "Fallbacks", list(_fallbacks(report))),
         Section("break", "Graph breaks", list(_breaks(report))),
         Section("recompile", "Recompiles", list(_recompiles(report))),
         Section("replayed", "Replayed, not compiled", list(_replayed(report))),
     ]
-    return [each for each in found if each.entries]
+    for entry in (entry for section in found for entry in section.entries):
+        if library := library_of(entry.finding.filename):
+            entry.details.append(f"This line is in the library {library}.")
+            # Only a launcher's option or a wrapper around the call is in the user's hands.
+            is_unasked = getattr(entry.finding, "cause", "") == "not asked"
+            entry.hint = "Run with --all." if is_unasked else ""
+    return sorted((each for each in found if each.entries), key=lambda s: -s.entries[0].seconds)
 
 
 def graph_entry(graph: CapturedGraph) -> Entry:
@@ -135,14 +159,44 @@ def step_entries(graphs: Sequence[CapturedGraph]) -> list[tuple[Entry, float, fl
         cost = f"{duration(seconds)}, {seconds / total:.0%} of compiled code"
         cost += f", at {peak:.0%} of the processor's peak" if peak else ""
         others = [f"fused with {place(*each)}" for each in lines[1:]]
+        others += _rounding([step for step, _ in group])
         found.append((Entry(group[0][0], cost, name, others), seconds / total, peak))
     return sorted(found, key=lambda each: -each[1])
+
+
+def _rounding(steps: Sequence[CompiledStep]) -> list[str]:
+    parts = {f"{step.arithmetic} arithmetic" for step in steps if step.arithmetic}
+    parts |= {f"{step.weights} weights" for step in steps if step.weights}
+    error = max(step.error or 0 for step in steps)
+    cost = f", which changes its result by up to {error:.2%}" if error else ""
+    return [f"with {' and '.join(sorted(parts))}{cost}"] if parts else []
+
+
+def advice(report: Report) -> list[tuple[str, str]]:
+    """Each option, and what it does and is likely to gain."""
+    return [
+        (each.option, f"about {each.speed_up:.1f}x: it {each.effect}") for each in report.advice
+    ]
+
+
+def _uncaptured(report: Report) -> Iterator[Entry]:
+    for each in report.uncaptured:
+        cost = f"{each.share:.0%} of the time, {duration(each.seconds)}"
+        details = [f"reason: {each.reason}"]
+        if each.other_lines:
+            details.append(f"also at {', '.join(map(_relative, each.other_lines))}")
+        if each.caller:
+            details.append(f"called from {_relative(each.caller)}")
+        is_plain_work = each.cause == "outside" and each.kind == "operators"
+        hint = _HINTS[each.kind] if each.cause == "not asked" or is_plain_work else ""
+        yield Entry(each, cost, each.work, details, hint, each.seconds)
 
 
 def _fallbacks(report: Report) -> Iterator[Entry]:
     for each in report.fallbacks:
         headline = f"CPython runs the rest of {each.name}: {each.message}"
-        yield Entry(each, counted(each.runs, "run"), headline, hint=FallbackInlineCallBreak.hint)
+        hint, seconds = FallbackInlineCallBreak.hint, each.runs * _SECONDS_A_BREAK
+        yield Entry(each, counted(each.runs, "run"), headline, [], hint, seconds)
 
 
 def _breaks(report: Report) -> Iterator[Entry]:
@@ -153,7 +207,8 @@ def _breaks(report: Report) -> Iterator[Entry]:
             f"called from {place(call.filename, call.lineno)}, in {call.name}"
             for call in reversed(reason.chain[:-1])
         ]
-        yield Entry(each, counted(each.runs, "run"), headline, calls, reason.hint)
+        seconds = each.runs * _SECONDS_A_BREAK
+        yield Entry(each, counted(each.runs, "run"), headline, calls, reason.hint, seconds)
 
 
 def _recompiles(report: Report) -> Iterator[Entry]:
@@ -165,18 +220,19 @@ def _recompiles(report: Report) -> Iterator[Entry]:
         # Those that name a cause say most.
         ranked = sorted(failures, key=lambda guard: (", since " not in guard, -failures[guard]))
         guards = [f"failed guard: {guard}" for guard in ranked[:_GUARDS_SHOWN]]
-        cost = f"{counted(len(group), 'time')}, {duration(sum(each.seconds for each in group))}"
+        seconds = sum(each.seconds for each in group)
+        cost = f"{counted(len(group), 'time')}, {duration(seconds)}"
         headline = f"{group[0].name} was translated again"
         hint = next(
             hint for sign, hint in _RECOMPILE_HINTS.items() if re.search(sign, "".join(ranked[:1]))
         )
-        yield Entry(group[0], cost, headline, guards, hint)
+        yield Entry(group[0], cost, headline, guards, hint, seconds)
 
 
 def _replayed(report: Report) -> Iterator[Entry]:
     for each in report.replayed:
         cost = f"{counted(each.runs, 'run')}, {duration(each.seconds)}"
-        yield Entry(each, cost, f"{each.name}: {each.reason}")
+        yield Entry(each, cost, f"{each.name}: {each.reason}", seconds=each.seconds)
 
 
 def counted(count: int, noun: str) -> str:
@@ -190,4 +246,8 @@ def duration(seconds: float) -> str:
 
 
 def place(filename: str, lineno: int) -> str:
-    return f"{filename.removeprefix(os.getcwd() + os.sep)}:{lineno}"
+    return _relative(f"{filename}:{lineno}")
+
+
+def _relative(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

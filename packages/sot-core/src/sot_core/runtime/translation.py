@@ -85,7 +85,7 @@ def _translate(
 def _translate_anew(
     continuation: Continuation, state: Sequence[Any], store: TranslationStore | None
 ) -> tuple[Check, Callable[..., Any]]:
-    started = time.perf_counter()
+    started = time.thread_time()
     options, history = continuation.context.options, continuation.history
     events.count(translations=1)
     history.is_first = not continuation.cache.entries
@@ -112,7 +112,7 @@ def _translate_anew(
         free_symbols.record(continuation, t)
         keeper = Keeper(store, capture) if t.is_portable else None
     t.release()
-    seconds = time.perf_counter() - started
+    seconds = time.thread_time() - started
     on_run: list[Callable[[], Any]] = []
     # A listener or a compiler may take long.
     with signals.released():

@@ -245,7 +245,8 @@ class NativeGraph:
             if events.has_listeners():
                 source = "\n".join(each.source for each in loaded.values())
                 timer = functools.partial(profile, graph, self._pieces)
-                events.emit(events.Compiled(graph, "native", source, reasons, timer))
+                is_frozen = bool(self._frozen)
+                events.emit(events.Compiled(graph, "native", source, reasons, timer, is_frozen))
 
         return report
 

@@ -1,0 +1,176 @@
+"""Finds the work that runs outside the graphs, by looking at the program's stack now and then.
+
+No event tells of code that was never translated. Samples are weighed by the thread's processor
+time, so a busy machine does not distort their shares.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import linecache
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import paddle
+
+from sot_core.reasons import Location
+from sot_psdb import places
+
+_INTERVAL = 0.004
+_NAMES = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
+_SETTING_UP_CALLS = ("_find_and_load", "create_predictor", "wait_until_compiled")
+_SETTING_UP = (
+    "paddle.framework.io",
+    "sot_compiler.",
+    "sot_core.backends.verification",
+    "sot_core.runtime.misses",
+    "sot_psdb.rehearsals",
+)
+_LOADING = ("/paddle/io/", "/paddle/vision/datasets/", "/paddle/vision/transforms/")
+
+
+class Activity(NamedTuple):
+    """What the program was doing."""
+
+    kind: str
+    """"layer", "operators", "backward", "optimizer", "predictor", "data" or "python"."""
+    name: str
+    """Of the Layer or the optimizer."""
+    line: Location
+    """The program's or a library's line that does it."""
+    users_line: Location | None
+    stack: tuple[Location, ...]
+    """The program's frames, innermost first, among which a break or a fallback may be."""
+
+
+class Sampler:
+    """``state()`` gives the part that the stopwatch is timing, or "held up"."""
+
+    def __init__(self, state: Callable[[], str | None]) -> None:
+        self._state = state
+        self.activities: dict[Activity, float] = collections.defaultdict(float)
+        """The seconds of each."""
+        self.seconds = 0.0
+        """Of all the work that counts, in graphs too."""
+        self._has_begun = False
+        self._kinds: dict[tuple[CodeType, int], str] = {}
+        self._since_work: dict[Activity, float] = collections.defaultdict(float)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """It samples the thread that starts it."""
+        done = threading.Event()
+        arguments = threading.get_ident(), done
+        thread = threading.Thread(target=self._run, args=arguments, name="sot-psdb", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _run(self, target: int, done: threading.Event) -> None:
+        clock = _clock_of(target)
+        last = clock()
+        while not done.wait(_INTERVAL):
+            state, frames = self._state(), places.stack_of(sys._current_frames().get(target))
+            last, seconds = (now := clock()), now - last
+            self._note(state, frames, seconds)
+            del frames  # They hold the program's tensors.
+
+    def _note(self, state: str | None, frames: Sequence[FrameType], seconds: float) -> None:
+        if state == "held up" or not frames or any(map(_is_setting_up, frames)):
+            return
+        activity = None if state == "graph" else self._activity(state, frames)
+        # What comes before the first tensor work, or after the last, is no part of the job.
+        if activity and activity.kind in ("data", "python"):
+            self._since_work[activity] += seconds * self._has_begun
+            return
+        self._has_begun = True
+        self.seconds += seconds + sum(self._since_work.values())
+        for each, spent in self._since_work.items():
+            self.activities[each] += spent
+        self._since_work.clear()
+        if activity:
+            self.activities[activity] += seconds
+
+    def _activity(self, state: str | None, frames: Sequence[FrameType]) -> Activity | None:
+        """``None`` for our own work: guards, side effects and compiled backward passes."""
+        program = list(places.programs_frames(frames))
+        innermost = frames[0]
+        is_timing = innermost.f_globals.get("__name__") == "sot_psdb.stopwatch"
+        if not program or (places.is_ours(innermost) and not (is_timing or _is_relay(innermost))):
+            return None
+        caller, name = program[0], ""
+        if state in ("backward", "optimizer"):
+            kind, name = state, places.callee_of(frames) if state == "optimizer" else ""
+        elif any(each in frame.f_code.co_filename for frame in frames for each in _LOADING):
+            kind = "data"
+        elif layer := _outermost_layer(frames):
+            kind, name = "layer", places.layer_of(layer)
+            caller = next(places.programs_frames(frames[frames.index(layer) + 1 :]), caller)
+        elif places.library_of(innermost.f_code.co_filename) == "paddle":
+            kind = "operators"
+        else:
+            kind = self._kind_of_line(caller) if caller is innermost else "python"
+        stack = tuple(map(places.location_of, program))
+        return Activity(kind, name, places.location_of(caller), places.users_line(frames), stack)
+
+    def _kind_of_line(self, frame: FrameType) -> str:
+        """An operator such as ``+`` has no frame, so the names on its line have to tell."""
+        filename, lineno, _ = places.location_of(frame)
+        if (frame.f_code, lineno) not in self._kinds:
+            names = _NAMES.findall(linecache.getline(filename, lineno))
+            scope = {**frame.f_globals, **frame.f_locals}
+            found = [each for name in names for each in _objects_along(scope, name)]
+            kind = "python"
+            if any(type(each) is paddle.inference.Predictor for each in found):
+                kind = "predictor"
+            elif any(each is paddle or issubclass(type(each), paddle.Tensor) for each in found):
+                kind = "operators"
+            self._kinds[frame.f_code, lineno] = kind
+        return self._kinds[frame.f_code, lineno]
+
+
+def _clock_of(thread: int) -> Callable[[], float]:
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return time.perf_counter
+    clock = time.pthread_getcpuclockid(thread)
+    return lambda: time.clock_gettime(clock)
+
+
+def _is_setting_up(frame: FrameType) -> bool:
+    """Importing, translating, compiling, and making or loading a model happen once."""
+    code, module = frame.f_code, frame.f_globals.get("__name__")
+    if code.co_name in _SETTING_UP_CALLS or str(module).startswith(_SETTING_UP):
+        return True
+    is_layers = code.co_name in ("__init__", "set_state_dict") and code.co_argcount > 0
+    return is_layers and issubclass(type(frame.f_locals.get("self")), paddle.nn.Layer)
+
+
+def _is_relay(frame: FrameType) -> bool:
+    """Whether one of our frames only passes a call on to Paddle's compiled code."""
+    return str(frame.f_globals.get("__name__")).startswith("sot_core.launcher")
+
+
+def _outermost_layer(frames: Sequence[FrameType]) -> FrameType | None:
+    """Among those that run eagerly. A break's callers are only stubs, which have no variables."""
+    return next((frame for frame in reversed(frames) if places.layer_of(frame)), None)
+
+
+def _objects_along(scope: dict[str, Any], dotted: str) -> Iterator[Any]:
+    """For ``a.b.c``, as many of ``a``, ``a.b`` and ``a.b.c`` as are there without running code."""
+    for name in dotted.split("."):
+        if name not in scope:
+            return
+        yield (found := scope[name])
+        try:
+            scope = object.__getattribute__(found, "__dict__")
+        except AttributeError:
+            return

@@ -1,0 +1,100 @@
+"""A report names the work that ran outside the graphs, in the user's terms, and what to try."""
+
+import dataclasses
+import time
+
+import paddle
+import pytest
+from paddle import nn
+
+import sot_core
+import sot_psdb as psdb
+from sot_psdb import advice, wording
+from sot_psdb.findings import Break, CapturedGraph, CompiledStep, Timing, Uncaptured
+
+
+class Backbone(nn.Layer):
+    def forward(self, x):
+        """Long enough for the sampler, however busy the machine is."""
+        end = time.thread_time() + 0.3
+        while time.thread_time() < end:
+            x = paddle.tanh(x)
+        return x
+
+
+def test_a_network_that_runs_eagerly_is_the_first_finding(tmp_path):
+    backbone = Backbone()
+    eagerly = sot_core.disable(lambda x: backbone(x))
+
+    def serve(x):
+        return eagerly(x + 1) * 2
+
+    report = psdb.explain(serve, "replay")(paddle.ones([64]))
+    first = report.uncaptured[0]
+    assert (first.kind, first.cause, first.filename) == ("layer", "break", __file__)
+    assert "Backbone" in first.work and "disabled" in first.reason and first.share > 0.5
+    assert wording.sections(report)[0].entries[0].finding is first
+    assert "is tensor work outside the graphs" in str(report)
+    report.save_html(tmp_path / "report.html")
+    assert psdb.load_report(tmp_path / "report.html").uncaptured == report.uncaptured
+
+
+def test_paddles_own_code_is_shown_as_the_line_that_called_it():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+    fast, update = (sot_core.translate_afresh(each, "replay") for each in (model, optimizer.step))
+
+    @sot_core.disable
+    def step(x):
+        fast(x).sum().backward()
+        update()
+
+    explained = psdb.explain(lambda x: step(x), "replay")
+    report = [explained(paddle.ones([1, 2])) for _ in range(4)][-1]
+    assert {graph.name for graph in report.graphs} == {"Sequential.forward", "Adam.step"}
+    assert [*report.sources] == [__file__]
+    assert not report.recompiles
+
+
+def report_of(**parts):
+    empty = psdb.Report("job.py", [], [], [], [], {})
+    return dataclasses.replace(empty, **parts)
+
+
+def test_a_librarys_line_gets_no_hint_that_asks_for_an_edit():
+    reason = sot_core.reasons.DataDependencyControlFlowBreak("a branch")
+    places = "/venv/lib/site-packages/deepxde/model.py", "job.py"
+    theirs, own = (str(report_of(breaks=[Break(each, 1, reason, 5)])) for each in places)
+    assert "in the library deepxde" in theirs and "Hint" not in theirs
+    assert "Hint: paddle.where" in own
+
+
+def test_a_busy_machine_is_named():
+    busy, idle = (str(report_of(timing=Timing(2, 1, 0, 0, 0, 0, load))) for load in (2.0, 1.05))
+    assert "The machine was busy" in busy and "busy" not in idle
+
+
+def test_advice_follows_from_the_times_and_leaves_out_what_is_in_use():
+    product = CompiledStep("job.py", 1, "matmul", 1.0, 1e9, 0.5, [0])
+    graph = CapturedGraph("job.py", 1, "forward", 100, "native", [], [], [], "", [product])
+    graph.weight_bytes, graph.translated_seconds = 10**8, 5.0
+    eager = Uncaptured("job.py", 2, "layer", "", "not asked", "", 5.0, 0.5, [], "")
+    found = {each.option: each.speed_up for each in advice.advise([graph], [eager], 10.0)}
+    assert found["--all"] == pytest.approx(10 / 7.5) and found["--freeze"] == pytest.approx(1.25)
+    assert found["--freeze --precision int8"] > found["--freeze"]
+    graph.is_frozen, product.arithmetic, eager.cause = True, "int8", "outside"
+    assert advice.advise([graph], [eager], 10.0) == []
+
+
+@pytest.mark.once
+def test_a_predictor_is_explained(tmp_path):
+    model, prefix = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), str(tmp_path / "model")
+    paddle.jit.save(model, prefix, [paddle.static.InputSpec([None, 8])])
+    (program,) = [*tmp_path.glob("*.json"), *tmp_path.glob("*.pdmodel")]
+    explained = psdb.explain(paddle.inference.Config(str(program), f"{prefix}.pdiparams"))
+    x = paddle.rand([3, 8])
+    report = [explained(x.numpy()) for _ in range(2)][-1]
+    assert paddle.allclose(report.result[0], model(x), atol=1e-5)
+    [graph] = report.graphs
+    assert (graph.filename, graph.backend) == (__file__, "native")
+    assert program.name in graph.name and graph.is_frozen and graph.steps
