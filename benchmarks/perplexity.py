@@ -1,4 +1,4 @@
-"""Measures what each format of frozen weights costs SmolLM2-135M-Instruct in perplexity.
+"""Measures what narrow weights and arithmetic cost SmolLM2-135M-Instruct in perplexity.
 
     pip install huggingface_hub safetensors tokenizers ml_dtypes
     python benchmarks/perplexity.py [--text FILE] [--windows 16]
@@ -28,6 +28,14 @@ from tokenizers import Tokenizer
 import sot_core
 
 MODEL, WINDOW = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
+NARROW = [
+    {"precision": "bfloat16"},
+    {"weights": "int8"},
+    {"weights": "int8", "precision": "int8"},
+    {"precision": "int8"},
+    {"weights": "int4"},
+    {"weights": "int4", "precision": "int8"},
+]
 
 
 class Llama(paddle.nn.Layer):
@@ -93,6 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens")
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
     options = parser.parse_args()
     text = options.text.read_text() if options.text else "\n".join(topics.values())
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
@@ -113,18 +122,22 @@ def main() -> None:
             losses = [float(loss(paddle.to_tensor(tokens[at : at + WINDOW]))) for at in starts]
         return math.exp(np.mean(losses))
 
+    table = {}
+
     def report(name: str, found: float) -> None:
-        print(f"{name:32}{found:9.4f}{found / reference - 1:+9.2%}", flush=True)
+        table[name] = found
+        print(f"{name:40}{found:9.4f}{found / reference - 1:+9.2%}", flush=True)
 
     report("eager", reference := perplexity(plain := model()))
-    for weights in ("bfloat16", "int8", "int4"):
+    for narrow in NARROW:
         sot_core.reset()
-        report(
-            weights, perplexity(sot_core.symbolic_translate(plain, freeze=True, weights=weights))
-        )
+        name = ", ".join(f'`{key}="{value}"`' for key, value in narrow.items())
+        report(name, perplexity(sot_core.symbolic_translate(plain, freeze=True, **narrow)))
         assert sot_core.stats().native_ops and not sot_core.stats().demotions, sot_core.stats()
     for rounding in (around_zero, least_to_greatest):
         report(f"4 bits, {rounding.__name__.replace('_', ' ')}", perplexity(model(rounding)))
+    if options.json:
+        options.json.write_text(json.dumps(table, indent=1))
 
 
 if __name__ == "__main__":
