@@ -21,6 +21,8 @@ from sot_compiler.toolchain.cores import core_count
 
 _SMALLEST_UNIT = 6000
 """In characters. A smaller file takes longer to start and link than to compile."""
+_LARGEST_UNIT = 50_000
+"""Each file is kept when it is done, so a process that exits in mid-build loses only a few."""
 
 
 class _Unit(NamedTuple):
@@ -90,9 +92,10 @@ _SERVICES = "sot_run_in_parallel", "sot_finish"
 
 
 def _spread(steps: list[Step]) -> list[list[Step]]:
-    """As many files as there are cores to compile them, of about equal length."""
+    """At least as many files as there are cores to compile them, of about equal length."""
     total = sum(len(step.code) for step in steps)
     count = min(core_count(), total // _SMALLEST_UNIT + 1, len(steps))
+    count = max(count, min(total // _LARGEST_UNIT + 1, len(steps)))
     by_length = sorted(steps, key=lambda step: len(step.code))
     return [by_length[start::count] for start in range(count)]
 
