@@ -353,3 +353,17 @@ def test_a_spawned_process_starts_without_paddle_and_returns_the_scripts_own_obj
     """
     done = run_script(source, "-m", "sot_core", "--all")
     assert done.stdout == "False\n", done.stderr
+
+
+def test_a_program_that_waits_for_any_child_gets_only_its_own(run_script):
+    source = """
+        import os, subprocess, threading
+        from sot_compiler.toolchain import processes
+
+        build = ["sh", "-c", "sleep 0.1; touch out"], {}, "out", 60
+        threading.Thread(target=processes.run, args=build).start()
+        child = subprocess.Popen(["sh", "-c", "sleep 0.5; exit 3"])
+        print(os.waitpid(-1, os.WNOHANG), os.wait() == (child.pid, 3 << 8))
+    """
+    done = run_script(source, "-m", "sot_core")
+    assert done.stdout == "(0, 0) True\n", done.stderr

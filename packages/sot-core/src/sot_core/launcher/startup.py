@@ -12,6 +12,7 @@ import os
 import sys
 from typing import Any
 
+from sot_core.launcher.children import hide_own_children
 from sot_core.launcher.imports import STARTING_CHILD, after_import
 
 _IN_CHILD = f"__import__({__name__!r}, fromlist='*').Installer(options).arm()"
@@ -26,6 +27,7 @@ class Installer:
         if "install" not in vars(sys.modules["sot_core"]):
             # The package has left out its imports for our sake. The program gets a whole one.
             del sys.modules["sot_core"]
+        hide_own_children()
         # Each imports the other, so whichever the program asks for first is complete last.
         after_import("sot_core", self._install)
         after_import("paddle", lambda _: importlib.import_module("sot_core"))
