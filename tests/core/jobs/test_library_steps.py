@@ -184,3 +184,34 @@ def test_giving_up_on_one_model_is_not_held_against_the_next(monkeypatch):
     for _ in range(5):
         second(noise(9, 2))
     assert sot_core.stats().cache_hits - before == 4
+
+
+def test_a_cache_that_gains_an_id_in_each_call_needs_one_translation():
+    def job(jit):
+        cache, arrays = {(id(job), 0): None}, [np.full(2, n, "float32") for n in range(5)]
+
+        @jit
+        def scaled(array):
+            if (id(array), 0) not in cache:
+                cache[id(array), 0] = paddle.to_tensor(array) * 2
+            return cache[id(array), 0] + 1
+
+        return [scaled(each) for each in arrays], len(cache)
+
+    outcome = compare(job, backend="replay")
+    assert (outcome.stats.translations, outcome.breaks) == (1, [])
+
+
+def test_a_step_past_the_limits_is_left_to_paddle(monkeypatch):
+    monkeypatch.setattr(sot_core.tracer.budgets, "PARAMETERS", 3)
+    monkeypatch.setattr(sot_core.tracer.budgets, "DERIVATIVES", 2)
+
+    def job(jit):
+        model, x = network(2, 2, 1), noise(3, 2, trainable=True)
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+        jit(lambda: (model(x).sum().backward(), optimizer.step()))()
+        return model.parameters(), jit(lambda: [paddle.grad(x.sin(), x) for _ in range(3)])()
+
+    outcome = compare(job, backend="replay")
+    assert ["3 parameters" in each for each in outcome.breaks[:2]] == [True, True]
+    assert outcome.stats.fallbacks == 1

@@ -53,6 +53,8 @@ class Context:
         self.break_depths: dict[Place, set[int]] = {}
         """At which depths of a recursion each place has broken the graph."""
         self._continuations: dict[tuple[tuple[Place, ...], Arrival], Continuation] = {}
+        self.runs_here = options.backend in ("auto", "native", "replay")
+        """Whether graphs stay in this process, behind their guards, and may call our functions."""
         self.has_own_backend = options.backend in ("auto", "native", "replay") or hasattr(
             options.backend, "makes_bundles"
         )

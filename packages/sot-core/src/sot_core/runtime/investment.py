@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import statistics
+import threading
 import time
 import types
 import weakref
@@ -31,6 +32,20 @@ _SHORTEST_ROUND, _EAGER_CALLS_A_ROUND = 0.25, 20
 """A round of a trial lasts that many seconds, and as long as that many eager calls would."""
 _CLEAR_GAIN, _LEAST_GAIN = 1.5, 1.02
 _ROUNDS_TO_LOSE, _ROUNDS_TO_WIN = 3, 8
+_USUAL_TRANSLATIONS, _MOST_REPEATS, _SECONDS_OF_REPEATS = 3, 24, 1.0
+"""A trial is lost once its places have been translated so often, and so long, past the usual."""
+
+
+class _Running(threading.local):
+    trial: Trial | None = None
+
+
+_running = _Running()
+
+
+def is_trial_lost() -> bool:
+    """Whether the call under way belongs to a trial that has been lost in the meantime."""
+    return _running.trial is not None and _running.trial.is_lost
 
 
 class Trial:
@@ -47,6 +62,7 @@ class Trial:
         self._waits = native.provisional_runs()
         self._translated: list[float] = []
         self._eager: list[float] = []
+        self._repeats: list[float] = []
 
     def run(self, translated: Callable[..., Any], eager: Callable[..., Any], args: Any) -> Any:
         if self.is_won:
@@ -58,13 +74,22 @@ class Trial:
             is_over, self._seconds, self._calls = False, 0.0, 0
             self._waits = native.provisional_runs()
         started = time.perf_counter()
-        result = (eager if is_over else translated)(*args)
+        try:
+            _running.trial = self
+            result = (eager if is_over else translated)(*args)
+        finally:
+            _running.trial = None
         seconds = time.perf_counter() - started
         if is_over:
             self._judge(seconds)
         else:
             self._seconds, self._calls = self._seconds + seconds, self._calls + 1
         return result
+
+    def charge_repeat(self, seconds: float) -> None:
+        self._repeats.append(seconds)
+        if len(self._repeats) > _MOST_REPEATS and sum(self._repeats) > _SECONDS_OF_REPEATS:
+            self.is_lost = True
 
     def _judge(self, eager_seconds: float) -> None:
         self._eager.append(eager_seconds)
@@ -95,6 +120,8 @@ class Account:
     def charge(self, seconds: float) -> None:
         self.spent += seconds if self.translations and seconds > _NEGLIGIBLE else 0
         self.translations += 1
+        if _running.trial and self.translations > _USUAL_TRANSLATIONS:
+            _running.trial.charge_repeat(seconds)
 
     def timed(self, segment: Callable[..., Any], loaded: Sequence[Any]) -> Any:
         """Runs a new segment. Its first run is as a rule a replay, and so tells eager's time."""

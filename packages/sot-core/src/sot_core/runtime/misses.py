@@ -19,6 +19,7 @@ from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
 from sot_core.runtime._hook import call_hooked
 from sot_core.runtime.continuations import Arrival, Continuation, FunctionEntry
+from sot_core.runtime.investment import is_trial_lost
 from sot_core.runtime.pauses import Pause, hand_over, raising, raising_at
 from sot_core.runtime.translation import translate, translate_prelude
 from sot_core.tracer import budgets
@@ -34,7 +35,7 @@ os.register_at_fork(after_in_child=_translating._at_fork_reinit)  # type: ignore
 
 def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
     """A segment and its arguments, as a cache hit gives them; or else a ``Pause``."""
-    if not framework.in_dygraph_mode():
+    if not framework.in_dygraph_mode() or is_trial_lost():
         return hand_over(continuation, state)
     with _exclusively(continuation):
         if continuation.is_being_translated:

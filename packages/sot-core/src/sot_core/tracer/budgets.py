@@ -22,6 +22,10 @@ IDLE_STEPS = 250_000
 """Instructions since the last statement. Plain Python is quicker run than simulated."""
 ITEMS = 8_000
 """The longest container that is unpacked item by item."""
+DERIVATIVES = 32
+"""Calls of ``paddle.grad`` in one graph. Each one is tried, and lowered, with its whole tape."""
+PARAMETERS = 2_048
+"""Of one backward pass or optimizer step."""
 TRANSLATIONS = 64
 """Of one function, or one place after a break."""
 SMALL_SELECTIONS = 4

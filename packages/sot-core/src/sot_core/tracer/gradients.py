@@ -17,7 +17,7 @@ from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
 from sot_core.sir import graph, leaves, sparse, tapes
 from sot_core.sir.aliases import looks_alike
 from sot_core.sir.graph import Statement, map_leaves
-from sot_core.tracer import devices
+from sot_core.tracer import budgets, devices
 from sot_core.tracer.saved_tensors import hooks
 from sot_core.tracer.sparse_gradients import Lookups, Part, SparseGradient
 from sot_core.tracer.values import NONE, Constant, Tensor
@@ -60,7 +60,8 @@ class GradSlot:
         if t.is_singleton(found, None):
             return None
         gradient = t.look(found)
-        if found.real.is_selected_rows() and self._owner.node.meta.place == "cpu":
+        may_be_sparse = t.context and t.context.runs_here and self._owner.node.meta.place == "cpu"
+        if may_be_sparse and found.real.is_selected_rows():
             t.guards.append(holds("{}.is_selected_rows()", source))
             self.sparse = SparseGradient(t, gradient)
             return None
@@ -160,6 +161,8 @@ def backward(t: Tracer, roots: list[Tensor], seeds: list[Tensor | None], retain:
 
     lookups, looked_up = Lookups(t, tape), []
     if lookups.statements:
+        if not (t.context and t.context.runs_here):
+            raise refusal("backward", "this backend has no sparse gradients")
         if retain or not lookups.are_alone():
             raise refusal("backward", "a sparse gradient meets another one")
         tables = [t.recorder.tensor_of(table) for table in lookups.tables]
@@ -189,6 +192,9 @@ def grad(
     create_graph: bool,
     allows_unused: bool,
 ) -> list[Tensor | None]:
+    if sum(each.name == tapes.GRAD for each in t.recorder.statements) >= budgets.DERIVATIVES:
+        message = f"paddle.grad is called more than {budgets.DERIVATIVES} times"
+        raise budgets.HandOver(message, 0, recursive=True)
     tape, _ = _tape(t, "paddle.grad", roots, seeds)
     t.identify(*targets)
 
@@ -224,6 +230,8 @@ def _tape(
         raise refusal(what, cause) from None
     if not recorder.freed.isdisjoint(tape.statements):
         raise refusal(what, "an earlier backward pass has freed what it needs")
+    if len(tape.sources) > budgets.PARAMETERS:
+        raise refusal(what, f"it reaches more than {budgets.PARAMETERS} parameters")
     owners = [recorder.tensor_of(source) for source in tape.sources]
     t.identify(*owners)
     for owner in owners:

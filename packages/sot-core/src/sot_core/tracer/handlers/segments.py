@@ -26,7 +26,8 @@ def _reduce(function: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) ->
     data, ids = (t.look(given[key]) if key in given else None for key in ("data", "segment_ids"))
     is_plain = isinstance(data, Tensor) and isinstance(ids, Tensor) and len(args) + len(kwargs) == 2
     origin = is_plain and _fit(data.node, ids.node) and _origin(t, ids.node)  # type: ignore[union-attr]
-    if not origin or (count := segments.count_of(origin.real)) < 1:
+    runs_here = t.context and t.context.runs_here
+    if not (origin and runs_here) or (count := segments.count_of(origin.real)) < 1:
         return t.recorder.record(operator_name(function) or "", function, args, kwargs)
     assert isinstance(data, Tensor) and isinstance(ids, Tensor) and origin.source
     source = origin.source.apply(segments.count_of, label=f"the segments of {origin.source}")

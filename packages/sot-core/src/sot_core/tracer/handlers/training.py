@@ -13,7 +13,7 @@ from paddle.optimizer import lr
 from sot_core.ops.rules.optimizers import UPDATES, fill
 from sot_core.ops.rules.sparse import GRADIENT_PLACES
 from sot_core.sir import leaves, sparse
-from sot_core.tracer import calls, gradients
+from sot_core.tracer import budgets, calls, gradients
 from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import items_of
 from sot_core.tracer.frames import Frame
@@ -246,12 +246,21 @@ def _set_rate(t: Tracer, tensor: Variable, rate: Variable, /) -> Outcome:
     return NONE
 
 
+def _is_too_large(t: Tracer, optimizer: Variable) -> bool:
+    """It only chooses between a graph and a break, so it needs no guard."""
+    groups = getattr(t.real_of(optimizer), "_param_groups", None) or ()
+    count = sum(len(each["params"]) if isinstance(each, dict) else 1 for each in groups)
+    return count > budgets.PARAMETERS
+
+
 def _through(polyfill: Callable[..., Any], functions: list[Any], count: int) -> None:
     """Registers a polyfill that is given the original, and that many arguments."""
 
     def handler(original: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
         if len(args) != count or kwargs:
             raise refusal(original.__qualname__, "it has these arguments")
+        if _is_too_large(t, args[0]):
+            raise refusal(original.__qualname__, f"it has over {budgets.PARAMETERS} parameters")
         return t.inline(polyfill, Constant(original), *args)
 
     for function in functions:
