@@ -49,15 +49,14 @@ class ExtensionHook(BuildHookInterface):
         scope = os.environ.get("SOT_PREBUILD", "").strip() or "common"
         folder = builder.PREBUILT if is_editable else Path(self.scratch.name, "kernels")
         try:
-            files = prebuild(folder, scope)
+            prebuild(folder, scope)
         except BuildError as error:
             if scope == "all":
                 raise
-            self.app.display_warning(f"The kernels will be built at first use: {error}")
-            return
+            self.app.display_warning(f"Some kernels will be built at first use: {error}")
         home = builder.PREBUILT.relative_to(source_root).as_posix()
         if not is_editable:
-            included.update((str(file), f"{home}/{file.name}") for file in files)
+            included.update((str(file), f"{home}/{file.name}") for file in folder.glob("*.so"))
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()

@@ -32,6 +32,7 @@ def prebuild(folder: Path, scope: str) -> list[Path]:
 
 
 def build(folder: Path, routines: Sequence[Routine], levels: Iterable[Target]) -> list[Path]:
+    """If a routine fails, the others are in the folder by the time that its error is raised."""
     folder.mkdir(parents=True, exist_ok=True)
     builders = [builder.Builder("", builder.disk_cache(), level) for level in levels]
     wanted = {
@@ -48,6 +49,8 @@ def build(folder: Path, routines: Sequence[Routine], levels: Iterable[Target]) -
 
     for path in set(folder.glob("*.so")) - wanted.keys():
         path.unlink()
-    for job in [Job(functools.partial(write, path)) for path in wanted if not path.exists()]:
-        job.result()
+    jobs = [Job(functools.partial(write, path)) for path in wanted if not path.exists()]
+    for error in [job.exception() for job in jobs]:
+        if error:
+            raise error
     return [*wanted]
