@@ -25,7 +25,7 @@ MODULES = "sot_guards sot_core sot_core.events sot_core.reasons sot_export sot_p
 LAYERS = """settings options reasons errors signals collector events plugins bytecode sir
     ops backends saved inference tracer runtime api extension launcher __init__ __main__"""
 COMPILER_LAYERS = """ir options views kernels passes schedule codegen runtime toolchain compiler
-    rounding worker builds arrays audit profiling bundles __init__"""
+    rounding worker builds arrays audit profiling bundles survey prebuild __init__"""
 # The frame hook imports nothing.
 ANYONE_MAY_USE = ("sot_core.runtime._hook",)
 NEEDS = {
@@ -101,7 +101,7 @@ def test_packages_import_only_the_public_names_of_what_they_need(package):
             assert not rest or rest.partition(".")[0] in public, (file, name)
 
 
-@pytest.mark.parametrize("package", ["sot_core"])
+@pytest.mark.parametrize("package", ["sot_core", "sot_compiler"])
 def test_layers_import_only_upward(package):
     order = (LAYERS if package == "sot_core" else COMPILER_LAYERS).split()
     wrong = [

@@ -47,7 +47,7 @@ class Loaded:
         return self._builder.key("passed", self._key, check)
 
 
-def recall(key: str, request: Request) -> Loaded | None:
+def _recall(key: str, request: Request) -> Loaded | None:
     """The request's code if it needs no compiling, for the best target that it was built for."""
     for builder in builders():
         if (loaded := _living.get((builder, key))) and _applies(loaded.executable, request):
@@ -61,30 +61,44 @@ def recall(key: str, request: Request) -> Loaded | None:
 
 
 def build(requests: Mapping[str, Request], *, in_worker: bool) -> Future[dict[str, Loaded]]:
-    """Starts to compile the requests, given by their keys. The C compiler never delays it."""
+    """Code for the requests, by their keys. It is done at once if all of it can be recalled.
+
+    The scheduler runs here or in a worker process. The C compiler never delays the caller.
+    """
+    recalled = {key: each for key in requests if (each := _recall(key, requests[key]))}
+    if len(recalled) == len(requests):
+        done: Future[dict[str, Loaded]] = Future()
+        done.set_result(recalled)
+        return done
     builder = builders()[0]
-    ready = {key: each for key in requests if (each := _stored(builder, key, requests[key]))}
-    missing = [key for key in requests if key not in ready]
-    pickled = pickle.dumps([requests[key] for key in missing]) if in_worker and missing else None
-    units = {key: Units.build(builder, each.steps) for key, each in ready.items()}
+    started: dict[str, tuple[Executable, Units]] = {}
 
-    def add(key: str, executable: Executable) -> None:
-        ready[key], units[key] = executable, Units.build(builder, executable.steps)
+    def start(key: str, executable: Executable) -> None:
+        started[key] = executable, Units.build(builder, executable.steps)
 
-    for key in () if pickled else missing:
-        add(key, compile_function(requests[key]))
+    new = []
+    for key, request in requests.items():
+        if key in recalled:
+            continue
+        if stored := _stored(builder, key, request):
+            start(key, stored)
+            continue
+        new.append(key)
+        if not in_worker:
+            start(key, compile_function(request))
+    pickled = pickle.dumps([requests[key] for key in new]) if in_worker and new else None
 
     def finish() -> dict[str, Loaded]:
         if pickled:
             builder.compiler()  # Without one, the worker's time would be wasted.
-            for key, executable in zip(missing, compile_elsewhere(pickled)):
-                add(key, executable)
-        loaded = {key: Loaded(ready[key], units[key], key) for key in ready}
-        for key in loaded:
-            if key in missing:
-                builder.cache.write(key, ready[key].to_bytes())
-            units[key].store(builder.key("units", key))
-        return loaded
+            for key, executable in zip(new, compile_elsewhere(pickled)):
+                start(key, executable)
+        loaded = {key: Loaded(*started[key], key) for key in started}
+        for key, (executable, units) in started.items():
+            if key in new:
+                builder.cache.write(key, executable.to_bytes())
+            units.store(builder.key("units", key))
+        return recalled | loaded
 
     return Job(finish)
 

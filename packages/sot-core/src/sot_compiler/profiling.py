@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
-import math
 import time
 from array import array
 from collections.abc import Iterator, Mapping
@@ -92,19 +91,8 @@ def work_of(procedure: Procedure, symbols: Mapping[str, Any]) -> Iterator[Work]:
 
 
 def _flops(node: Node) -> Size:
-    first = node.inputs[0]
-    if node.op == "matmul":
-        return 2 * node.size * first.shape[-1]
-    if node.op in ("conv", "conv_input_grad", "conv_weight_grad"):
-        output, image = {"conv": (node, first), "conv_input_grad": (first, node)}.get(
-            node.op, node.inputs
-        )
-        taps = math.prod(node.attrs["window"].size)
-        return 2 * output.size * taps * (image.shape[1] // node.attrs["groups"])
-    if node.op in ("attention", "attention_grad"):
-        query, key = node.inputs[:2] if node.op == "attention" else node.inputs[3:5]
-        return (4 if node.op == "attention" else 10) * query.size * key.shape[2]
-    return 0
+    count = node.primitive.flops
+    return count(node, *node.inputs) if count else 0
 
 
 class Stopwatch:

@@ -58,10 +58,11 @@ def held() -> Iterator[None]:
     """Handlers wait for ``deliver`` or the end of the block, so none sees Paddle mid-probe."""
     holders = {}
     try:
-        for number, handler in _handlers().items() if _is_main_thread() else ():
-            if type(handler) is not _Holder and handler is not _signal.default_int_handler:
-                holders[number] = _Holder(handler)
-                call_keeping_action(number, _signal.signal, holders[number])
+        if _is_main_thread():
+            for number, handler in _handlers().items():
+                if type(handler) is not _Holder and handler is not _signal.default_int_handler:
+                    holders[number] = _Holder(handler)
+                    call_keeping_action(number, _signal.signal, holders[number])
         with _holding(True):
             yield
     except Interrupted as interrupted:

@@ -298,10 +298,11 @@ def _parts_timed(stopwatch: Stopwatch) -> Iterator[None]:
     for cls in _family(paddle.optimizer.Optimizer):
         places += [("optimizer", cls, name) for name in OPTIMIZER_METHODS if name in vars(cls)]
     with contextlib.ExitStack() as undo:
-        for part, owner, name in () if _running else places:
-            original = vars(owner)[name]
-            undo.callback(setattr, owner, name, original)
-            setattr(owner, name, _timed(part, original))
+        if not _running:
+            for part, owner, name in places:
+                original = vars(owner)[name]
+                undo.callback(setattr, owner, name, original)
+                setattr(owner, name, _timed(part, original))
         if not _running:
             undo.callback(setattr, Graph, "replay", _REPLAY)
             Graph.replay = _TIMED_REPLAY  # type: ignore[assignment]

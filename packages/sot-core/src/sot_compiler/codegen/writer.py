@@ -61,7 +61,7 @@ class _Writer:
         call.code = "\n".join([*lines, "return failed;"])
         # Loads are hoisted out of inner loops, so an empty nest must not even begin.
         call.work = [product(loop.sizes[variable] for variable in outer)]
-        indirect = (e.buffer for e in loop.code if e.buffer and len(e.args) > (e.op in STORES))
+        indirect = (e.buffer for e in loop.code if e.buffer and e.offsets)
         call.needs = [(product(loop.sizes), buffer.size) for buffer in indirect]
 
     def _suits_vectors(self) -> bool:
@@ -72,7 +72,7 @@ class _Writer:
         for each in varying:
             if each.op in CUMULATIVE and loop.reduced[-1]:
                 return False
-            if each.op in STORES and each.args[1:] and self._may_collide(each):
+            if each.op in STORES and each.offsets and self._may_collide(each):
                 return False
         if any(each.dtype == "float32" and not each.buffer for each in varying):
             return True
@@ -85,7 +85,7 @@ class _Writer:
 
     def _has_vectors(self, each: Instruction) -> bool:
         if each.index:
-            return same(each.index.strides[-1], 1) and len(each.args) <= (each.op in STORES)
+            return same(each.index.strides[-1], 1) and not each.offsets
         operand = self.code[each.args[-1]].dtype
         return bool(expressions.vector(_COMBINE.get(each.op, each.op), operand, each.dtype))
 
@@ -205,7 +205,8 @@ class _Writer:
             reducers = [
                 number
                 for number, each in enumerate(self.code)
-                if each.op in _COMBINE and self.sweeps[number] == sweep + (each.op in REDUCERS)
+                if each.op in _COMBINE
+                and self.sweeps[number] == (sweep + 1 if each.op in REDUCERS else sweep)
             ]
             if inside or reducers:
                 self._sweep(inner, inside, reducers)

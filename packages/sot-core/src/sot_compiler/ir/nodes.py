@@ -16,7 +16,7 @@ from sot_compiler import ir
 from sot_compiler.ir.symbols import Number, Size, Symbol, hint, same
 
 Shape = tuple[Size, ...]
-Operand = Union["Node", Number]
+NodeOrNumber = Union["Node", Number]
 Rule = Callable[..., Sequence[Optional["Node"]]]
 """``rule(gradient, node, *node.inputs)`` gives the gradients of the node's first inputs."""
 
@@ -57,6 +57,10 @@ class Primitive:
     """Its kernel copes with an empty operand. Other kernels only ever see sizes of 1 or more."""
     bodies: tuple[str, ...] = ()
     """The attributes that hold functions which it runs."""
+    is_piecewise: bool = False
+    """Its inputs fill separate parts of its result, so a loop that inlines it is cut in pieces."""
+    flops: Callable[..., Size] | None = None
+    """``flops(node, *node.inputs)`` counts the arithmetic of a product, for profiles."""
 
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -160,8 +164,8 @@ class Node:
     def __bool__(self) -> bool:
         raise TypeError("a node's value is not known until the graph runs")
 
-    def _binary(op: str, reflected: bool = False) -> Callable[[Node, Operand], Node]:  # type: ignore[misc]
-        def method(self: Node, other: Operand) -> Node:
+    def _binary(op: str, reflected: bool = False) -> Callable[[Node, NodeOrNumber], Node]:  # type: ignore[misc]
+        def method(self: Node, other: NodeOrNumber) -> Node:
             return ir.elementwise(op, other, self) if reflected else ir.elementwise(op, self, other)
 
         return method

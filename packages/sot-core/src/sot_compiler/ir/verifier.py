@@ -48,4 +48,6 @@ def _alike(node: Node) -> list[str]:
         return []
     if node.op in COMPARISONS:
         return dtypes
-    return [node.dtype, *dtypes[node.op == "where" :]]
+    if node.op == "where":
+        return [node.dtype, *dtypes[1:]]
+    return [node.dtype, *dtypes]

@@ -337,7 +337,9 @@ def _images(nodes: Sequence[Node]) -> set[Node]:
     for node in nodes:
         if has_kernel(node):
             pending += images(node)
-        elif node.op in ELEMENTWISE or node.op in ("concat", "pad", "slice", "reshape"):
+        elif (
+            node.op in ELEMENTWISE or node.primitive.is_piecewise or node.op in ("slice", "reshape")
+        ):
             for each in node.inputs:
                 if node.op != "reshape" or same_shape(node.shape, each.shape):
                     neighbours[node].append(each)

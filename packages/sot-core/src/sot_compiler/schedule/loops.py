@@ -44,6 +44,11 @@ class Instruction(NamedTuple):
     """The primitive with which "accumulate" joins its value to what is in memory."""
 
     @property
+    def offsets(self) -> tuple[int, ...]:
+        """For a load or store, the instruction that adds to ``index``, if there is one."""
+        return self.args[1:] if self.op in STORES else self.args
+
+    @property
     def key(self) -> tuple[object, ...]:
         # The number as text: 0.0 must not match -0.0.
         return self[:5], repr(self.number), self[6:]
@@ -122,7 +127,9 @@ class Loop:
         result: list[int] = []
         for each in self.code:
             ready = max((result[arg] for arg in each.args), default=0)
-            result.append(max(ready + (each.op in REDUCERS), each.sweep))
+            if each.op in REDUCERS:
+                ready += 1
+            result.append(max(ready, each.sweep))
         return result
 
     def dependence(self) -> list[int]:

@@ -33,7 +33,7 @@ def materialized(nodes: Sequence[Node], required: set[Node]) -> set[Node]:
     for node in nodes:
         cycles, length, loads = expression = _expression(node, inlined)
         is_cheap = cycles <= _CHEAP_TO_REPEAT and len(loads) <= 1 and node not in operands
-        is_cheap &= node.op not in ("concat", "pad")
+        is_cheap &= not node.primitive.is_piecewise
         is_cheap &= repeats.get(node, 0) < _MANY_TIMES or not cycles
         if (node in repeats and not is_cheap and node.inputs) or length > _LONGEST_EXPRESSION:
             stored.add(beneath_views(node))
@@ -75,7 +75,7 @@ def _demand(nodes: Sequence[Node], stored: set[Node]) -> tuple[set[Node], dict[N
                 operands.add(each)
             elif node.kind in (Kind.REDUCTION, Kind.SCATTER):
                 demand[each] += estimate(each.shape)
-            elif node.op in ("concat", "pad"):
+            elif node.primitive.is_piecewise:
                 demand[each] += elements * estimate(each.shape) / size
             else:
                 demand[each] += elements

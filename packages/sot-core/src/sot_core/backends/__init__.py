@@ -14,11 +14,10 @@ from sot_core.backends.native.frozen import thaw
 from sot_core.options import Options
 from sot_core.plugins import entry_point, entry_points
 from sot_core.sir.control import inner_statements
-from sot_core.sir.graph import Graph, Value
+from sot_core.sir.graph import Graph, Runner, Value
 
 __all__ = ["Choice", "compile_graph", "get_backend", "register_backend", "resolve", "thaw"]
 
-Runner = Callable[..., Sequence[Any]]
 Backend = Callable[[Graph, Sequence[Any]], Runner]
 Choice = Union[str, Backend]
 
@@ -27,7 +26,7 @@ _BUILT_IN = ("auto", "native", "paddle", "replay")
 _registered: dict[str, Backend] = {}
 
 
-class Compiled(Protocol):
+class Runnable(Protocol):
     @property
     def run(self) -> Runner:
         """Read anew for each call: it changes when code is ready, or is demoted."""
@@ -74,7 +73,7 @@ def resolve(backend: Choice) -> Choice:
 
 def compile_graph(
     graph: Graph, example_inputs: Sequence[Any], options: Options, keep: Keeper | None = None
-) -> Compiled:
+) -> Runnable:
     backend = options.backend
     if callable(backend):
         return CustomGraph(graph, example_inputs, backend, getattr(backend, "__name__", "custom"))

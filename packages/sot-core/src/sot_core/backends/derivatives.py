@@ -20,9 +20,9 @@ from sot_core.backends import interpreter
 from sot_core.backends.bridge import autograd
 from sot_core.ops import quirks
 
-Runner = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+GradientFunction = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 """From a function's tensors and its symbols' values to its outputs, which have no history."""
-Accelerator = Callable[[Function, Sequence[Any], Runner], Runner]
+Accelerator = Callable[[Function, Sequence[Any], GradientFunction], GradientFunction]
 """Gives a quicker runner for a function that was made under some assumptions."""
 
 
@@ -85,7 +85,7 @@ class _Derivative:
         sources = autodiff.sources_of(function.outputs)
         self._sources = [place for place, node in enumerate(inputs) if node in sources]
         self.next = Derivatives(function, of.symbols, of.accelerate)
-        self._run: Runner = self._interpret
+        self._run: GradientFunction = self._interpret
         if of.accelerate and self.reached:
             self._run = of.accelerate(function, [*assumed.values()], self._interpret)
 

@@ -66,9 +66,10 @@ def rebuild_frame(
         known[shape] = _generate(code, site, shape, len(passed))
     generated, target = known[shape]
 
-    for cell in passed if Kind.LASTI in site.layout else ():
-        if cell.cell_contents is _THIS_OFFSET:
-            cell.cell_contents = target // 2
+    if Kind.LASTI in site.layout:
+        for cell in passed:
+            if cell.cell_contents is _THIS_OFFSET:
+                cell.cell_contents = target // 2
     function = FunctionType(generated, namespace, None, None, (*cells, *passed))
     # The signature stays, for debuggers and super(). The prologue overwrites these arguments.
     keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]

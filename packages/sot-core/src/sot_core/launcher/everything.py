@@ -192,8 +192,9 @@ def _call_optimizer(frames: _Frames, original: Any, args: Any, kwargs: dict[str,
 
 def _cover_optimizers(cls: type) -> None:
     for each in dict.fromkeys(_family(cls)):
-        # A translated optimizer has a context of its own.
-        for name in () if hasattr(each, "_sot_context") else _OPTIMIZER_METHODS:
+        if hasattr(each, "_sot_context"):  # A translated optimizer has a context of its own.
+            continue
+        for name in _OPTIMIZER_METHODS:
             if name in vars(each):
                 _replace(each, name, _note_optimizer if name == "__init__" else _call_optimizer)
 

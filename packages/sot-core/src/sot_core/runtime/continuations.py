@@ -159,7 +159,7 @@ class Continuation:
         """Gives a new tracer its frames."""
         values = [t.read(state[i], argument(i, name)) for i, name in enumerate(self._names())]
         self.history.fresh_results = frozenset(value.source for value in values)
-        t.mortals = [real for real in state if lifetimes.is_mortal(real)]
+        t.watched_objects = [real for real in state if lifetimes.has_visible_end(real)]
         for place, start in self.spans:
             count = len(place.program.slots)
             namespace, handled, *rest = values[start : start + 2 + count + place.depth]

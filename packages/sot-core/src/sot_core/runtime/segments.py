@@ -206,7 +206,9 @@ def _finish(lines: list[str], unrepeatable: set[int], first_line: int, error: Ba
     if entry is None or not is_from_signal(error):
         raise error
     index = entry.tb_lineno - first_line
-    remaining = lines[max(index + (index in unrepeatable), 0) :]
+    if index in unrepeatable:
+        index += 1
+    remaining = lines[max(index, 0) :]
     variables = dict(entry.tb_frame.f_locals)
     exec("\n".join(remaining), entry.tb_frame.f_globals, variables)
     return raising(variables["outcome"], error)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from sot_compiler.ir import symbols
 from sot_core import events, settings, signals
-from sot_core.backends import Compiled, Runner, compile_graph
+from sot_core.backends import Runnable, Runner, compile_graph
 from sot_core.backends.bridge import probe
 from sot_core.backends.native import NativeGraph
 from sot_core.errors import BreakGraphError, InnerError
@@ -74,7 +74,7 @@ def _translate(
     capture, plan = found
     graph, options = capture.graph, continuation.context.options
     events.count(translations=1, **capture.counts)
-    compiled: Compiled | None = None
+    compiled: Runnable | None = None
     if graph and plan:
         compiled = NativeGraph(graph, options, plan=plan)
     elif graph:
@@ -171,7 +171,7 @@ def _watched(callbacks: list[Callable[[], None]], segment: Callable[..., Any], l
 class _Watched:
     """A compiled graph whose runs a listener has asked to see."""
 
-    def __init__(self, callbacks: list[Callable[[], Any]], compiled: Compiled) -> None:
+    def __init__(self, callbacks: list[Callable[[], Any]], compiled: Runnable) -> None:
         self._callbacks, self._compiled = callbacks, compiled
 
     @property
@@ -251,9 +251,10 @@ def _guards(t: Tracer, assumed: dict[str, symbols.Expr]) -> list[Guard]:
 
 def _note_pins(t: Tracer, *, is_graph: bool) -> None:
     """Finds the symbols of which the trace has assumed the very value."""
-    for symbol, source in t.symbols.values() if is_graph else ():
-        if type(symbol.hint) is int and repr(symbol == symbol.hint) in t.assumed:
-            t.history.fixed.add(source)
+    if is_graph:
+        for symbol, source in t.symbols.values():
+            if type(symbol.hint) is int and repr(symbol == symbol.hint) in t.assumed:
+                t.history.fixed.add(source)
     for condition, who in zip(t.assumed.values(), t.assumers):
         if condition.op == "eq" and not isinstance(condition.args[1], symbols.Expr):
             for source in map(t.source_of, symbols.symbols_in(condition)):

@@ -55,8 +55,9 @@ class Interpreter:
     def apply(self, operation: Operation, held: Held) -> None:
         arguments = map_leaves(lambda x: held[x] if type(x) is Slot else x, operation.arguments)
         _assign(held, operation.results, self.evaluate(operation, *arguments))
-        for slot in operation.detached if self.trains else ():
-            held[slot] = self.detach(held[slot])
+        if self.trains:
+            for slot in operation.detached:
+                held[slot] = self.detach(held[slot])
 
     def evaluate(self, operation: Operation, *arguments: Any) -> Any:
         kind = operation.kind

@@ -30,7 +30,7 @@ from sot_core.saved.operations import Array, Block, SavedProgram, Slot, Stacked
 from sot_core.sir.graph import Graph, Meta, Statement, Value, free_symbols, leaves, map_leaves
 
 
-class Operand(NamedTuple):
+class SlotItem(NamedTuple):
     """Where a section finds a tensor."""
 
     slot: Slot
@@ -48,7 +48,7 @@ class Section:
     reason: BreakGraphReasonBase | None
     """Why, unless the block ends there."""
     graph: Graph
-    operands: dict[Value, Operand]
+    operands: dict[Value, SlotItem]
     """All that it has looked at. The graph's inputs are among them."""
     elements: dict[str, tuple[Value, int]]
     """For each symbol that is an element of a small tensor, where it is."""
@@ -154,7 +154,7 @@ class Translator:
         return section
 
     def _attempt(self) -> Section | None:
-        self._operands: dict[Value, Operand] = {}
+        self._operands: dict[Value, SlotItem] = {}
         self._elements: dict[str, tuple[Value, int]] = {}
         self._symbols: dict[str, Symbol] = {}
         contents = Contents(self._real_input, self._read_input)
@@ -204,10 +204,10 @@ class Translator:
                 DataDependencyOperationBreak("a tensor array may have any length")
             )
         if isinstance(real, list):
-            return [self._open_tensor(Operand(slot, item)) for item in range(len(real))]
-        return real if real is None else self._open_tensor(Operand(slot, None))
+            return [self._open_tensor(SlotItem(slot, item)) for item in range(len(real))]
+        return real if real is None else self._open_tensor(SlotItem(slot, None))
 
-    def _open_tensor(self, operand: Operand) -> Value:
+    def _open_tensor(self, operand: SlotItem) -> Value:
         real, slot, name = operand.of(self.held), operand.slot, f"x{len(self._operands)}"
         if not real._is_initialized() and 0 not in real.shape:
             raise BreakGraphError(DataDependencyOperationBreak("a tensor has no storage"))
@@ -239,7 +239,9 @@ class Translator:
         return False
 
     def _refuse_pins(self, assumed: Mapping[str, Expr], name: str) -> None:
-        for condition in () if self.may_pin else assumed.values():
+        if self.may_pin:
+            return
+        for condition in assumed.values():
             if condition.op == "eq" and not all(isinstance(x, Expr) for x in condition.args):
                 message = f"{name} needs a free size as a constant"
                 raise BreakGraphError(DataDependencyDynamicShapeBreak(message))

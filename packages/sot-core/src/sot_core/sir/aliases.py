@@ -40,7 +40,9 @@ class Aliases:
             self.made_dense[statement] = frozenset(twins)
         if facts.is_subscript:
             self.subscripted.add(statement.inputs[0].storage)
-        for view in () if statement.mutates else statement.outputs:
+        if statement.mutates:
+            return
+        for view in statement.outputs:
             sources = (each for each in statement.inputs if each.storage is view.base)
             if view.base and any(looks_alike(view, source) for source in sources):
                 self._look_alikes.add(view.base)

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 from sot_compiler.ir.symbols import Expr, Size, Symbol, symbols_in
 from sot_core.sir.facts import Facts, facts_of
 
+Runner = Callable[..., Sequence[Any]]
+"""A function from a graph's inputs to its outputs."""
+
 
 class Meta(NamedTuple):
     """All that is known of a tensor. Strides are not: any tensor may be a strided view."""

@@ -32,7 +32,10 @@ def takes_gradients(statement: Statement) -> bool:
 
 def frees_its_tape(statement: Statement) -> bool:
     """Then a later backward pass through any part of that tape raises."""
-    return statement.name == BACKWARD and not statement.args[3]
+    if statement.name != BACKWARD:
+        return False
+    _roots, _leaves, _seeds, retain_graph = statement.args
+    return not retain_graph
 
 
 def tape_of(roots: Sequence[Value], earlier: Sequence[Statement], aliases: Aliases) -> Tape:

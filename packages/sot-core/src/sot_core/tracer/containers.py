@@ -312,7 +312,7 @@ class Table:
             self._known.add(key)
         if self._owner.source:
             replaced = dict.get(self._owner.real, key) if type(key) in SCALARS else None
-            self._t.must_end |= lifetimes.is_mortal(replaced) and method != "move_to_end"
+            self._t.must_end |= lifetimes.has_visible_end(replaced) and method != "move_to_end"
             self._t.write(self._owner, getattr(self._base, method), value_of_key(key), *values)
 
     def _settle_keys(self) -> None:

@@ -67,7 +67,7 @@ class Heap:
         """For each place in a key, what has been there: an ``Address``, or a large ``int``."""
         self.changes: collections.Counter[Object] = collections.Counter()
         """How often each object has been changed, be it new or not."""
-        self.mortals: list[Any] = []
+        self.watched_objects: list[Any] = []
         """The real objects in the frames whose end the program can see."""
         self.shared_arrays: set[Variable] = set()
         """NumPy views, and the arrays that they were taken of."""

@@ -96,7 +96,7 @@ class Tracer(Heap):
             instruction = frame.instructions[frame.index]
             frame.index += 1
             self.step += 1
-            if self.must_end or (self.mortals and self._has_dropped_mortal()):
+            if self.must_end or (self.watched_objects and self._has_dropped_watched()):
                 raise Cut
             if self._log and frame.author is Author.USER:
                 self._log(f"{frame.place.location}: {instruction.op.name} {instruction.argument}")
@@ -195,8 +195,10 @@ class Tracer(Heap):
             who = f"{self.recorder.statements[-1].name} at {who}"
         self.assumers += [who] * (len(self.assumed) - len(self.assumers))
 
-    def _has_dropped_mortal(self) -> bool:
-        return self.step > 1 and not all(lifetimes.is_held(m, self.frames) for m in self.mortals)
+    def _has_dropped_watched(self) -> bool:
+        return self.step > 1 and not all(
+            lifetimes.is_held(m, self.frames) for m in self.watched_objects
+        )
 
     def _push(self, *frames: Frame) -> None:
         for frame in frames:

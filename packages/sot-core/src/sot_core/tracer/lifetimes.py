@@ -27,7 +27,7 @@ _LONG_LIVED = (
 )
 
 
-def is_mortal(real: Any) -> bool:
+def has_visible_end(real: Any) -> bool:
     """Whether dropping the object may run a finaliser or clear a weak reference."""
     kind = type(real)
     if kind is types.GeneratorType:

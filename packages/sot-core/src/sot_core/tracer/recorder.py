@@ -306,15 +306,16 @@ class Recorder:
     def _refuse_writes_to_leaves(self, statement: Statement) -> None:
         """Paddle raises for a leaf that needs a gradient, but only after it has written to it."""
         writes_contents = statement.grad_enabled and not statement.facts.sets_flag
-        for value in statement.mutates if writes_contents else ():
-            if value.meta.stop_gradient:
-                continue
-            given, is_leaf = self.inputs.get(value.storage), False
-            if given and given.source:
-                answer = self._t.read(given.real.is_leaf, given.source.attribute("is_leaf"))
-                is_leaf = self._t.is_singleton(answer, True)
-            if is_leaf or self.is_leaf(value):
-                raise BreakGraphError(InferMetaBreak("a leaf that needs a gradient is changed"))
+        if writes_contents:
+            for value in statement.mutates:
+                if value.meta.stop_gradient:
+                    continue
+                given, is_leaf = self.inputs.get(value.storage), False
+                if given and given.source:
+                    answer = self._t.read(given.real.is_leaf, given.source.attribute("is_leaf"))
+                    is_leaf = self._t.is_singleton(answer, True)
+                if is_leaf or self.is_leaf(value):
+                    raise BreakGraphError(InferMetaBreak("a leaf that needs a gradient is changed"))
 
     def to_arguments(
         self,

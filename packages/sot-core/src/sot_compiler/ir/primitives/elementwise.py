@@ -10,7 +10,7 @@ from sot_compiler.ir.dtypes import arithmetic, is_float
 from sot_compiler.ir.nodes import (
     Kind,
     Node,
-    Operand,
+    NodeOrNumber,
     Rule,
     define,
     no_gradient,
@@ -19,7 +19,7 @@ from sot_compiler.ir.nodes import (
 )
 
 
-def elementwise(op: str, *operands: Operand) -> Node:
+def elementwise(op: str, *operands: NodeOrNumber) -> Node:
     """Nothing is promoted: nodes must share one dtype, which plain numbers take."""
     require(op in ELEMENTWISE, f"{op} is no primitive")
     nodes = aligned(typed(operands))
@@ -43,7 +43,7 @@ def copy(x: Node) -> Node:
     return Node("cast", (x,), x.shape, x.dtype)
 
 
-def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+def where(condition: Node, if_true: NodeOrNumber, if_false: NodeOrNumber) -> Node:
     """At least one of the two choices must be a node."""
     nodes = aligned([cast(condition, "bool"), *typed((if_true, if_false))])
     return Node("where", nodes, nodes[0].shape, nodes[1].dtype)
@@ -55,7 +55,7 @@ def checked(x: Node, is_valid: Node) -> Node:
     return Node("checked", nodes, nodes[0].shape, x.dtype)
 
 
-def typed(operands: Sequence[Operand]) -> list[Node]:
+def typed(operands: Sequence[NodeOrNumber]) -> list[Node]:
     dtype, *others = {each.dtype for each in operands if isinstance(each, Node)}
     require(not others, "the operands' dtypes differ")
     return [each if isinstance(each, Node) else ir.constant(each, dtype) for each in operands]

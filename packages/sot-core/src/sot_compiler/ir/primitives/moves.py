@@ -110,8 +110,9 @@ define(
     Kind.MOVE,
     lambda y, x: ir.lies_within(x, y, y.attrs["starts"], y.attrs["steps"]),
     lambda g, y, x: [ir.strided_slice(g, y.attrs["starts"], x.shape, y.attrs["steps"])],
+    is_piecewise=True,
 )
-define("concat", Kind.MOVE, _concat_fits, _concat_gradient)
+define("concat", Kind.MOVE, _concat_fits, _concat_gradient, is_piecewise=True)
 define(
     "gather",
     Kind.MOVE,

@@ -159,15 +159,24 @@ define(
     Kind.KERNEL,
     _matmul_fits,
     lambda g, y, a, b: [g @ ir.swap_last(b), ir.swap_last(a) @ g],
+    flops=lambda y, a, *rest: 2 * y.size * a.shape[-1],
 )
 define("pack", Kind.KERNEL, lambda y, matrix: y.ndim == matrix.ndim + 1, None)
 define("unpack", Kind.KERNEL, lambda y, packed, indices: y.ndim == indices.ndim + 1, None)
-define("attention", Kind.KERNEL, _attention_fits, _attention_gradient, expand=_expanded_attention)
+define(
+    "attention",
+    Kind.KERNEL,
+    _attention_fits,
+    _attention_gradient,
+    expand=_expanded_attention,
+    flops=lambda y, query, key, *rest: 4 * query.size * key.shape[2],
+)
 define(
     "attention_grad",
     Kind.KERNEL,
     lambda y, grad, output, statistics, *rest: _attention_fits(y, *rest),
     None,
     expand=_expanded_attention_grad,
+    flops=lambda y, grad, output, statistics, query, key, *rest: 10 * query.size * key.shape[2],
 )
 define("result", Kind.RESULT, lambda y, call: call.kind is Kind.KERNEL, None)

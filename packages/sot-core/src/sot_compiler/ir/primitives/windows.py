@@ -98,6 +98,11 @@ def _expanded_pool_grad(y: Node, grad: Node, *image: Node) -> list[Node]:
     return [ir.strided_slice(sum(rest, first), corner, y.shape, [1] * 4)]
 
 
+def _flops(call: Node, output: Node, image: Node) -> Size:
+    taps = math.prod(call.attrs["window"].size)
+    return 2 * output.size * taps * (image.shape[1] // call.attrs["groups"])
+
+
 define(
     "conv",
     Kind.KERNEL,
@@ -106,6 +111,7 @@ define(
         conv_input_grad(g, weight, *_how(y), x.shape),
         conv_weight_grad(g, x, *_how(y)),
     ],
+    flops=lambda y, x, *rest: _flops(y, y, x),
 )
 define(
     "conv_input_grad",
@@ -115,6 +121,7 @@ define(
         conv(g, weight, *_how(y), grad.shape[2:]),
         conv_weight_grad(grad, g, *_how(y)),
     ],
+    flops=lambda y, grad, *rest: _flops(y, grad, y),
 )
 define(
     "conv_weight_grad",
@@ -124,6 +131,7 @@ define(
         conv(x, g, *_how(y), grad.shape[2:]),
         conv_input_grad(grad, g, *_how(y), x.shape),
     ],
+    flops=lambda y, grad, x: _flops(y, grad, x),
 )
 define(
     "pool",

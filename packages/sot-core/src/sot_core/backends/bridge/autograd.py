@@ -74,7 +74,7 @@ def _backward(context: Any, *seeds: Any) -> Any:
     return (found,) if is_mended else ([None, *found],)
 
 
-class Compiled(paddle.autograd.PyLayer):
+class _CompiledLayer(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, tape: Tape, inputs: list[Any]) -> Any:
         context.tape, context.count, tape.context = tape, len(inputs), context
@@ -85,17 +85,17 @@ class Compiled(paddle.autograd.PyLayer):
 
 # Paddle's own method is Python, in which a signal's handler could raise. This binds it in C.
 _bound = functools.partial(functools.partial, _call.call_uninterrupted, is_from_signal, _backward)
-Compiled._backward_function.backward = property(_bound)
+_CompiledLayer._backward_function.backward = property(_bound)
 
 
 def join(tape: Tape, inputs: list[Any], outputs: tuple[Any, ...]) -> Sequence[Any]:
     """The outputs, which must be fresh tensors, with the tape as their history."""
     tape.outputs = outputs
     if is_mended:
-        Compiled.apply(tape, inputs)
+        _CompiledLayer.apply(tape, inputs)
         _call.make_reusable(tape.context)
     else:
-        Compiled.apply(tape, [_Witness.apply(*inputs), *inputs])
+        _CompiledLayer.apply(tape, [_Witness.apply(*inputs), *inputs])
         outputs = _behind_a_gate(outputs)
     # Either would close a cycle that passes through C++, where the collector cannot see it.
     tape.context = tape.outputs = None
@@ -147,7 +147,7 @@ class _Sample:
         leaf.stop_gradient = False
         self._outputs = tape.outputs = (tensors.from_array([0.0]),)
         with paddle.enable_grad():
-            Compiled.apply(tape, [tensors.from_array([0.0]), leaf])
+            _CompiledLayer.apply(tape, [tensors.from_array([0.0]), leaf])
         self._context, tape.context.tape = tape.context, None
         for _ in range(hooks):
             self._outputs[0].register_hook(lambda grad: grad)

@@ -10,7 +10,7 @@ from sot_compiler import ir
 from sot_compiler.ir import Node
 from sot_compiler.ir.symbols import symbols_in
 from sot_core.backends.comparison import as_array
-from sot_core.backends.native.partition import Run, partition_slowly
+from sot_core.backends.native.partition import Run, partition
 from sot_core.errors import BundleError
 from sot_core.ops import Draw, Unlowerable, lower
 from sot_core.sir.control import bodies_of
@@ -40,7 +40,7 @@ class Functional:
                 self._fix(value, real)
         for statement in graph.statements:
             self._survey(statement)
-        pieces, self._reasons = _finished(partition_slowly(graph))
+        pieces, self._reasons = _finished(partition(graph))
         for piece in pieces:
             if isinstance(piece, Run):
                 self._add_run(piece)

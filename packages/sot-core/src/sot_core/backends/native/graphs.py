@@ -20,7 +20,7 @@ from sot_compiler.toolchain import BuildError, wait_all
 from sot_core import collector, events
 from sot_core.backends.bridge import probe
 from sot_core.backends.native.frozen import thaw
-from sot_core.backends.native.plans import Part, Plan, plan_slowly
+from sot_core.backends.native.plans import Part, Plan, make_plan
 from sot_core.backends.native.profiles import profile
 from sot_core.backends.native.runs import CompiledRun, call_of
 from sot_core.backends.verification import demote, describe
@@ -203,26 +203,24 @@ class NativeGraph:
     def _build(self) -> _Stages:
         graph, options = self._graph, self._options
         if not self._plan:
-            self._plan = yield from plan_slowly(graph, self._assumed, self._frozen, options)
+            self._plan = yield from make_plan(graph, self._assumed, self._frozen, options)
         plan, reasons = self._plan, self._plan.reasons
         for body in (body for statement in reasons for body in bodies_of(statement)):
             if body.graph.statements and body.compiled is None:
                 body.compiled = NativeGraph(body.graph, options)
         requests = {part.key: part.request for part in plan.parts}
         yield None
-        loaded = {key: each for key in requests if (each := builds.recall(key, requests[key]))}
-        build = None
-        if missing := {key: requests[key] for key in requests if key not in loaded}:
-            build = builds.build(missing, in_worker=self._in_worker)
+        build = builds.build(requests, in_worker=self._in_worker)
+        if not build.done():
             # The next process may use it, even if this one never calls the graph again.
             remember = functools.partial(builds.remember, b"", *self._identity())
             build.add_done_callback(lambda done: done.exception() or remember())
         if self._keep and requests:
             yield from self._keep(plan)
             self._keep = None
-        while build and not build.done():
+        while not build.done():
             yield build
-        loaded |= build.result() if build else {}
+        loaded = build.result()
 
         def compiled(part: Part) -> CompiledRun:
             run, own, request, key = part

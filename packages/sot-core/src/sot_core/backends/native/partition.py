@@ -3,32 +3,28 @@
 A run returns fresh tensors, and has one autograd node. So it ends wherever the program could
 tell: before a write that another tensor would see, and where gradients can part ways. A statement
 that takes gradients joins the run if its whole tape is there, and is replayed otherwise.
+
+``mutation.py`` makes a run pure, and ``limits.py`` says when one is long enough.
 """
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Union
 
 from sot_compiler import ir
-from sot_compiler.ir import Node, same_elements
-from sot_compiler.ir.symbols import Symbol, estimate, same, symbols_in
-from sot_core.backends.native import traces
+from sot_compiler.ir import Node
+from sot_compiler.ir.symbols import Symbol, same, symbols_in
+from sot_core.backends.native import limits
 from sot_core.backends.native.custom_gradients import require_settled_backward
+from sot_core.backends.native.mutation import Contents
 from sot_core.backends.native.uses import Uses
 from sot_core.ops import Draw, Lowered, Unlowerable, lower, training
-from sot_core.sir import tapes
 from sot_core.sir.control import bodies_of
 from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement, Value, free_symbols, leaves
 from sot_core.sir.selections import SIZED
-
-_MOST_WEIGHTS = 1 << 21
-_FEW_RANKS, _FEW_TESTS = 16, 1 << 12
-_MOST_DRAWS, _MOST_DRAWN = 8, 1 << 20
-"""A run's random inputs are all made before it starts."""
 
 
 @dataclass(eq=False)
@@ -55,8 +51,8 @@ Pieces = tuple[list[Union[Run, Statement]], Mapping[Statement, str]]
 """The pieces in their order, and the reason for each statement that is replayed."""
 
 
-def partition_slowly(graph: Graph) -> Generator[None, None, Pieces]:
-    """Pauses after each statement."""
+def partition(graph: Graph) -> Generator[None, None, Pieces]:
+    """It yields after each statement, so that the work can be spread over calls."""
     replayed: dict[Statement, str] = {}
     while True:
         cutter = _Cutter(graph, replayed)
@@ -74,46 +70,29 @@ def partition_slowly(graph: Graph) -> Generator[None, None, Pieces]:
 class _Cutter:
     def __init__(self, graph: Graph, replayed: Mapping[Statement, str]) -> None:
         self.uses = Uses(graph, replayed)
-        self.replayed, self.made_dense = replayed, self.uses.aliases.made_dense
+        self.replayed = replayed
         self.pieces: list[Run | Statement] = []
         self.reasons: dict[Statement, str] = {}
-        inside = {taker: tape for taker, tape in self.uses.tapes.items() if taker not in replayed}
-        self.targets = {self.uses.tensor(value) for taker in inside for value in taker.args[1]}
-        self.awaited = {each: taker for taker, tape in inside.items() for each in tape.statements}
-        """For each statement on such a tape, the last statement that walks it."""
-        self.trains = bool(self.uses.tapes) or any(
-            training.is_update(each)
-            or (not each.grad_enabled and any(map(_is_trained, each.mutates)))
-            for each in graph.statements
-        )
         self._open()
 
     def _open(self) -> None:
-        self.run = Run()
+        self.contents = Contents(self.uses)
+        self.run = Run(inputs=self.contents.inputs, writes=self.contents.writes)
         self.sinks = 0
-        self.weights = 0
-        """How many elements the run's trained weights have."""
-        self.nodes: dict[Value, Node] = {}
-        """The contents of each tensor object that the run has met."""
-        self.probes: dict[Value, Node] = {}
-        self.defined: dict[Value, Statement] = {}
-        self.sharers: dict[Value, list[Value]] = collections.defaultdict(list)
-        self.views: set[Value] = set()
+        """Those that all its statements with a gradient have. See ``Uses.sinks``."""
         self.takers: set[Statement] = set()
         """The statements still to come that need this run to go on."""
         self.has_updates = False
-        self.versioned: dict[Value, None] = {}
-        """The inputs whose writes eager counts."""
 
     def take(self, statement: Statement, place: int) -> None:
         if self._must_end_before(statement, place):
             self.close(place)
-        nodes = {value: self._node(value) for value in statement.inputs}
+        nodes = {value: self.contents.node(value) for value in statement.inputs}
         try:
             self._require_plain(statement)
-            self._require_steady_sources(statement)
+            self.contents.require_steady_sources(statement)
             lowered = self._lower(statement, nodes)
-            self._require_unseen_changes(statement, lowered, place)
+            self.contents.require_unseen_changes(statement, lowered, place)
             if any(self.uses.last[value] >= 0 for value in lowered.scratch):
                 raise Unlowerable("a kernel's working state is used")
         except Unlowerable as reason:
@@ -139,41 +118,20 @@ class _Cutter:
             return True
         if self.run.is_open_ended and self.uses.sinks[statement]:
             return True
-        if not self.takers and self._ranks_many(statement):
+        if not self.takers and limits.ranks_many(statement, self.contents.defined):
             return True
         # An autograd node needs a run's inputs as they were, so such a run updates none.
         if not (sinks := self.uses.sinks[statement]):
-            if self.sinks and self._updates_an_input(statement):
+            if self.sinks and self.contents.updates_an_input(statement):
                 return True
-            return statement.is_random and self._has_enough_draws()
+            # Draws that a backward pass needs would be kept in eager mode too.
+            is_optional = statement.is_random and not (self.sinks or self.takers)
+            return is_optional and limits.are_enough_draws(self.run.draws)
         if self.sinks not in (0, sinks) or self.has_updates:
             return True
-        return not self.takers and self._has_enough_weights(statement, place)
-
-    def _ranks_many(self, statement: Statement) -> bool:
-        """The check could not tell a swap of near ties from a fault, but for a given operand."""
-        if not self.defined.keys() & statement.inputs:
+        if self.takers:
             return False
-        if statement.measures and statement.facts.is_measured:
-            largest = max(estimate(value.meta.shape) for value in statement.inputs)
-            return largest > (_FEW_RANKS if statement.facts.ranks else _FEW_TESTS)
-        if not statement.facts.ranks:
-            return False
-        return estimate(statement.outputs[0].meta.shape) > _FEW_RANKS
-
-    def _updates_an_input(self, statement: Statement) -> bool:
-        is_update = training.is_update(statement) or self._is_unrecorded_write(statement)
-        return is_update and any(value.storage not in self.defined for value in statement.mutates)
-
-    def _has_enough_draws(self) -> bool:
-        """Those that a backward pass needs would be kept in eager mode too."""
-        shapes = [draw.node.shape for draw in self.run.draws]
-        if len(shapes) < _MOST_DRAWS or self.sinks or self.takers:
-            return False
-        return (
-            any(True for _ in symbols_in(tuple(shapes)))
-            or sum(map(estimate, shapes)) >= _MOST_DRAWN
-        )
+        return limits.has_enough_weights(self.contents, self.uses, statement, place)
 
     def _lower(self, statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
         if statement in self.replayed:
@@ -181,50 +139,15 @@ class _Cutter:
         if tape := self.uses.tapes.get(statement):
             if not set(self.run.statements).issuperset(tape.statements):
                 raise Unlowerable("a part of its forward pass is replayed, or in another run")
-            tensor = self.uses.tensor
-            probes = {v: self.probes[tensor(v)] for v in nodes if tensor(v) in self.probes}
-            return training.lower_gradients(statement, nodes, probes)
+            return training.lower_gradients(statement, nodes, self.contents.probes([*nodes]))
         if statement.name == ATTACH:
             require_settled_backward(statement, self.uses)
             return training.lower_attachment(statement, nodes)
         if training.is_update(statement):
             return training.lower_update(statement, nodes)
-        if self._is_unrecorded_write(statement):
+        if self.contents.is_unrecorded_write(statement):
             return training.lower_unrecorded(statement, nodes)
         return lower(statement, nodes)
-
-    def _is_unrecorded_write(self, statement: Statement) -> bool:
-        """Such as clipping a gradient in place, or an update that the user has written out."""
-        is_whole = statement.facts.writes_first and not statement.name.endswith("__setitem__")
-        if not (self.trains and is_whole) or statement.grad_enabled or statement.updates:
-            return False
-        if training.is_update(statement):
-            return False
-        # A tensor with a history would keep it for its new contents.
-        return all(value.meta.stop_gradient or self._is_leaf(value) for value in statement.mutates)
-
-    def _is_leaf(self, value: Value) -> bool:
-        """Or an input, whose history is as Paddle has it."""
-        first = self.uses.tensor(value)
-        return first not in self.defined or self.defined[first].name == tapes.BACKWARD
-
-    def _has_enough_weights(self, statement: Statement, place: int) -> bool:
-        """Whether to end the run before another layer, where that costs next to nothing.
-
-        A run's gradients all exist at once, and only then are added to those that the weights have.
-        """
-        is_layer = any(
-            _is_trained(value) and len(value.meta.shape) > 1 and self.uses.first[value] == place
-            for value in statement.inputs
-        )
-        if not is_layer or self.weights < _MOST_WEIGHTS:
-            return False
-        live = [value for value in self.defined if self.uses.last[value] >= place]
-        return self.weights >= 16 * sum(estimate(value.meta.shape) for value in live)
-
-    def _node(self, value: Value) -> Node:
-        node = self.nodes.get(self.uses.tensor(value))
-        return ir.placeholder(value.meta.shape, value.meta.dtype) if node is None else node
 
     def _require_plain(self, statement: Statement) -> None:
         inputs, outputs = statement.inputs, statement.outputs
@@ -243,37 +166,6 @@ class _Cutter:
             if any(value.meta.dtype not in ir.FLOATS for value in reached):
                 raise Unlowerable("its gradient is not a float")
 
-    def _require_steady_sources(self, statement: Statement) -> None:
-        """For the backward pass, eager may save a copy of what a run reads where it is."""
-        sources = {value.storage for value in statement.inputs if value not in statement.mutates}
-        if self.uses.sinks[statement] and any(
-            self.uses.is_changed_too_soon(source, statement)
-            for source in sources - self.defined.keys()
-        ):
-            raise Unlowerable("it reads a tensor that is changed later")
-
-    def _require_unseen_changes(self, statement: Statement, lowered: Lowered, place: int) -> None:
-        uses = self.uses
-        if not self.defined.keys() >= self.made_dense.get(statement, set()):
-            raise Unlowerable("it may give new storage to a tensor that compiled code did not make")
-        for target in {*lowered.writes, *(old for old, _ in statement.updates)}:
-            others = [
-                v for v in self.sharers[target.storage] if uses.tensor(v) is not uses.tensor(target)
-            ]
-            if any(uses.last[other] >= place for other in others):
-                raise Unlowerable("it changes a tensor that shares its storage with another")
-            if target.storage in self.defined:
-                continue
-            if self._updates_an_input(statement) and uses.tensor(target) is target.storage:
-                continue
-            # Only a write that eager, too, makes without a new version can be done at the end.
-            is_named = target in leaves((statement.args[:1], statement.kwargs.get("out")))
-            is_plain = (
-                target.meta.stop_gradient and not statement.updates and target not in self.defined
-            )
-            if others or is_named or not is_plain:
-                raise Unlowerable("it changes a tensor that compiled code did not make")
-
     def _may_overtake(self, statement: Statement) -> bool:
         """Whether a replayed statement can go before the open run, and so leave it whole."""
         if statement.mutates or statement.is_opaque or statement.is_random or self.run.writes:
@@ -285,19 +177,12 @@ class _Cutter:
             return False
         if self.run.is_open_ended and statement.measures:
             return False
-        return not any(value in self.defined for value in statement.inputs)
+        return not any(value in self.contents.defined for value in statement.inputs)
 
     def _add(self, statement: Statement, nodes: Mapping[Value, Node], lowered: Lowered) -> None:
-        run, tensor = self.run, self.uses.tensor
-        for value, node in nodes.items():
-            if value not in self.defined and value not in run.inputs:
-                # Under a second name, one tensor is two inputs, of which just one is read.
-                is_first = self.nodes.setdefault(tensor(value), node) is node
-                is_new = is_first and node not in run.inputs.values()
-                run.inputs[value] = node if is_new else ir.placeholder(node.shape, node.dtype)
-                self.sharers[value.storage].append(value)
-                self.weights += _is_trained(value) * estimate(value.meta.shape)
-        self.has_updates |= self._updates_an_input(statement)
+        run = self.run
+        self.has_updates |= self.contents.updates_an_input(statement)
+        self.contents.record(statement, nodes, lowered)
         run.statements.append(statement)
         if _is_open_ended(statement):
             known = {symbol.name for symbol in (*free_symbols(run.statements), *run.measures)}
@@ -306,99 +191,28 @@ class _Cutter:
         run.draws += lowered.draws
         if statement.is_fallible:
             run.fallible += [*lowered.results.values(), *lowered.writes.values()]
-        for value, node in (*lowered.writes.items(), *lowered.results.items()):
-            # A copy stays one, since the backward pass may need it after the original has changed.
-            is_input = self.uses.has_gradients and same_elements(node).op == "input"
-            is_copy = is_input and (value.base is None or value in lowered.writes)
-            node = ir.copy(node) if is_copy else node
-            if tensor(value) in self.targets and tapes.is_recorded(statement):
-                node, self.probes[tensor(value)] = training.watched(node)
-            self.nodes[tensor(value)] = node
-        for value in statement.outputs:
-            self.defined[value] = statement
-            self.sharers[value.storage].append(value)
-            if value.base is not None and tensor(value) is value:
-                self.views.add(value)
-        for target in (*lowered.writes, *(old for old, _ in statement.updates)):
-            if target.storage in self.defined:
-                self.views.discard(tensor(target))  # What it was a view of is dead.
-                continue
-            run.writes[target.storage] = lowered.writes[target]
-            if self._is_unrecorded_write(statement):
-                self.versioned[target.storage] = None
-        if statement in self.awaited:
-            self.takers.add(self.awaited[statement])
+        if taker := self.uses.awaited.get(statement):
+            self.takers.add(taker)
         self.takers.discard(statement)
-        if tapes.frees_its_tape(statement):
-            freed = self.uses.tapes[statement].statements
-            for value in {tensor(value) for each in freed for value in each.outputs}:
-                self.nodes[value] = ir.detach(self.nodes[value])
 
     def close(self, place: int) -> None:
         """Ends the run before that statement."""
         run, uses = self.run, self.uses
-        needed = {value for value in self.defined if uses.last[value] >= place}
-        shared = self._shared_storage(needed)
-        remade: list[Statement] = []
-        for statement in reversed(run.statements):
-            wanted = needed & {*statement.outputs, *self.made_dense.get(statement, ())}
-            if any(self._needs_replay(value, shared) for value in wanted):
-                remade.insert(0, statement)
-                needed.difference_update(statement.outputs)
-                needed.update(self.defined.keys() & statement.inputs)
+        needed, remade = self.contents.survivors(run.statements, place)
         first_names: dict[Value, Value] = {}
-        for value in reversed([value for value in self.defined if value in needed]):
+        for value in reversed(needed):
             first = first_names.setdefault(uses.tensor(value), value)
             if first is value:
-                run.outputs[value] = self.nodes[uses.tensor(value)]
+                run.outputs[value] = self.contents.node(value)
             else:
                 run.aliases.append((first, value))
         run.differentiable = [value for value in run.outputs if uses.sinks_of([value])]
         if run.outputs or run.writes or run.fallible or run.draws:
-            self.pieces += [run, *self._traces()]
+            self.pieces += [run, *self.contents.traces([*run.outputs])]
         self.pieces += remade
         self.reasons.update(dict.fromkeys(remade, "its result shares storage with its argument"))
         self._open()
 
-    def _traces(self) -> list[Statement]:
-        freed = [
-            value
-            for value in self.run.outputs
-            if self.uses.tensor(value) in self.uses.spent
-            and not value.meta.stop_gradient
-            and not self._is_leaf(value)
-        ]
-        versions = [traces.new_versions([*self.versioned])] if self.versioned else []
-        return [*versions, *([traces.freed_history(freed)] if freed else [])]
-
-    def _needs_replay(self, value: Value, shared: set[Value]) -> bool:
-        """Whether a value that outlives the run has to be made from its source by eager's call."""
-        return value.storage not in self.defined or (
-            value in self.views and value.storage in shared
-        )
-
-    def _shared_storage(self, needed: set[Value]) -> set[Value]:
-        """The run's own storage, for whose views a dense copy cannot stand in."""
-        tensors: dict[Value, set[Value]] = collections.defaultdict(set)
-        for value in needed:
-            tensors[value.storage].add(self.uses.tensor(value))
-        return {
-            storage
-            for storage, (first, *others) in tensors.items()
-            if storage in self.defined and storage in self.uses.exposed
-            if others or _flat(self.nodes[first]) is not _flat(self.nodes[storage])
-        }
-
 
 def _is_open_ended(statement: Statement) -> bool:
     return bool(statement.measures or bodies_of(statement))
-
-
-def _is_trained(value: Value) -> bool:
-    return value.is_weight and not value.meta.stop_gradient
-
-
-def _flat(node: Node) -> Node:
-    while node.op in ("reshape", "detach", "with_gradient"):
-        node = node.inputs[0]
-    return node

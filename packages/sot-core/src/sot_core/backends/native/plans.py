@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sot_compiler.compiler import Request
 from sot_compiler.ir import Node, topological
 from sot_compiler.ir.symbols import Expr
-from sot_core.backends.native.partition import Run, partition_slowly
+from sot_core.backends.native.partition import Run, partition
 from sot_core.backends.native.requests import request_for, subgraph
 from sot_core.options import Options
 from sot_core.sir.graph import Graph, Statement, Value
@@ -35,11 +35,11 @@ class Plan(NamedTuple):
         return topological(root for part in self.parts for root in part.request.function.roots)
 
 
-def plan_slowly(
+def make_plan(
     graph: Graph, assumed: Mapping[str, Expr], frozen: Container[Value], options: Options
 ) -> Generator[None, None, Plan]:
     """Whoever resumes it adds to ``assumed`` what has been assumed since the last pause."""
-    pieces, reasons = yield from partition_slowly(graph)
+    pieces, reasons = yield from partition(graph)
     plan = Plan([], reasons)
     for piece in pieces:
         if not isinstance(piece, Run):

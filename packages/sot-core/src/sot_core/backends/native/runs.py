@@ -16,12 +16,12 @@ from sot_compiler.compiler import Request
 from sot_compiler.rounding import rounded
 from sot_core.backends.bridge import autograd
 from sot_core.backends.bridge.tensors import from_array
-from sot_core.backends.derivatives import Derivatives, InputTape, Runner, version_of
+from sot_core.backends.derivatives import Derivatives, GradientFunction, InputTape, version_of
+from sot_core.backends.native.callables import CompiledGradient, program
 from sot_core.backends.native.checking import Trial
 from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
-from sot_core.backends.native.programs import CompiledGradient, program
 from sot_core.backends.rounding import FLOAT32, rounding_under
 from sot_core.backends.verification import Verification
 from sot_core.sir.custom import ATTACH
@@ -83,7 +83,9 @@ class CompiledRun:
             flags = [flags[place] for place in self.gradient.reached]
             self.backward = program(loaded, "backward", request.symbols, flags)
 
-            def accelerate(function: Any, assumed: Sequence[Any], interpret: Runner) -> Runner:
+            def accelerate(
+                function: Any, assumed: Sequence[Any], interpret: GradientFunction
+            ) -> GradientFunction:
                 higher = Request(function, request.symbols, (), assumed, request.options)
                 return CompiledGradient(higher, interpret, Verification(whole, "native"), wait=wait)
 

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Container, Iterable
 
+from sot_core.ops import training
 from sot_core.sir import tapes
 from sot_core.sir.aliases import Aliases
 from sot_core.sir.graph import Graph, Statement, Value, free_symbols
@@ -45,6 +46,12 @@ class Uses:
         self._walked_at = {
             statement: taker for taker, tape in self.tapes.items() for statement in tape.statements
         }
+        inside = {taker: tape for taker, tape in self.tapes.items() if taker not in replayed}
+        self.targets = {self.tensor(value) for taker in inside for value in taker.args[1]}
+        """The tensors whose gradients are taken inside a run."""
+        self.awaited = {each: taker for taker, tape in inside.items() for each in tape.statements}
+        """For each statement on the way to them, the last statement that takes those gradients."""
+        self.trains = bool(self.tapes) or any(map(_updates_weights, graph.statements))
         self.spent: set[Value] = set()
         """Tensors from which a backward pass would find nothing but freed nodes, or gradients."""
         idle = self._find_spent(graph, replayed)
@@ -67,26 +74,30 @@ class Uses:
             self.sinks[statement] = sinks
             read = statement.inputs
             self._reach(read[:1] if statement.facts.reads_first_only else read, sinks)
-            for value in read if statement in replayed else ():
-                self._reach([value], next(bits))
+            if statement in replayed:
+                for value in read:
+                    self._reach([value], next(bits))
 
     def _keep_holders(self, graph: Graph) -> None:
         """A measured size is read from a result, which so is in use for as long as the symbol."""
         holders: dict[str, Value] = {}
         for place, statement in enumerate(graph.statements):
-            for symbol in free_symbols([statement]) if holders else ():
-                if holder := holders.get(symbol.name):
-                    self.last[holder] = max(self.last[holder], place)
+            if holders:
+                for symbol in free_symbols([statement]):
+                    if holder := holders.get(symbol.name):
+                        self.last[holder] = max(self.last[holder], place)
             for symbol in statement.measures:
                 holders.setdefault(symbol.name, statement.holder_of(symbol)[0])
 
     def _find_spent(self, graph: Graph, replayed: Container[Statement]) -> set[Statement]:
         """Returns the statements that no backward pass outside their run can use."""
         idle: set[Statement] = set()
+        if not self.tapes:
+            return idle
         for taker, tape in self.tapes.items():
             if taker not in replayed and tapes.frees_its_tape(taker):
                 idle.update(tape.statements)
-        for statement in graph.statements if self.tapes else ():
+        for statement in graph.statements:
             needy = [self.tensor(v) for v in statement.inputs if not v.meta.stop_gradient]
             if statement.name == tapes.BACKWARD or (needy and self.spent.issuperset(needy)):
                 idle.add(statement)
@@ -120,3 +131,13 @@ class Uses:
             is_last = tapes.frees_its_tape(taker) or not self.sinks[reader] & self._outside
             end = self._places[taker] if is_last else end
         return any(self._places[reader] < place < end for place in self.writes[storage])
+
+
+def is_trained(value: Value) -> bool:
+    return value.is_weight and not value.meta.stop_gradient
+
+
+def _updates_weights(statement: Statement) -> bool:
+    if training.is_update(statement):
+        return True
+    return not statement.grad_enabled and any(map(is_trained, statement.mutates))

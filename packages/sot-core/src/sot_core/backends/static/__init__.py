@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sot_core import events
@@ -14,11 +14,9 @@ from sot_core.backends.static.runs import StaticRun
 from sot_core.backends.verification import demote
 from sot_core.ops.shapes.probe import summary
 from sot_core.signals import is_from_signal
-from sot_core.sir.graph import Graph, Statement, Value
+from sot_core.sir.graph import Graph, Runner, Statement, Value
 
 __all__ = ["compile_static"]
-
-Runner = Callable[..., Sequence[Any]]
 
 _MOST_VARIANTS = 16
 _MOST_SIGHTINGS = 1024

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import paddle
 
 from sot_core.backends.static import derivatives
-from sot_core.backends.static.programs import can_build
+from sot_core.backends.static.building import can_build
 from sot_core.ops.dtypes import is_floating
 from sot_core.sir import tapes
 from sot_core.sir.aliases import Aliases

@@ -12,8 +12,8 @@ import paddle
 
 from sot_core.backends.bridge import autograd
 from sot_core.backends.custom import is_close
+from sot_core.backends.static.building import Program, exact_passes
 from sot_core.backends.static.derivatives import StaticDerivatives
-from sot_core.backends.static.programs import Program, exact_passes
 from sot_core.backends.verification import Disagreement, Verification, eager_side
 from sot_core.ops.shapes.probe import silenced_warnings
 from sot_core.sir.aliases import Aliases

@@ -196,8 +196,8 @@ def _register_rearranging(method: Any, indices: int) -> None:
         except (TypeError, OverflowError):
             raise unsupported(f"{method.__name__} with these arguments") from None
         t.write(sequence, method, *map(Constant, positions), *logged)
-        if result and lifetimes.is_mortal(real := getattr(result, "real", None)):
-            t.mortals.append(real)
+        if result and lifetimes.has_visible_end(real := getattr(result, "real", None)):
+            t.watched_objects.append(real)
         return result or NONE
 
 

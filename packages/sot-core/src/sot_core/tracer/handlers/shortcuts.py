@@ -148,12 +148,13 @@ def _start_of_forward(program: Program) -> int:
 )
 def _get_member(t: Tracer, frame: Frame) -> Variable | None:
     layer, name = frame.slots[0], _name_in(t, frame.slots[1])
-    for kind in _MEMBER_TABLES if name else ():
-        table = _table_in(t, layer, kind)
-        if table is None:
-            break
-        if found := table.get(name):
-            return found
+    if name:
+        for kind in _MEMBER_TABLES:
+            table = _table_in(t, layer, kind)
+            if table is None:
+                break
+            if found := table.get(name):
+                return found
     return None
 
 

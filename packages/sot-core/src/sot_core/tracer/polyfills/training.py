@@ -95,10 +95,11 @@ def _lacks_state(optimizer: Any, groups: list[Any]) -> bool:
         return True
     # It stays empty in an optimizer that has no accumulators.
     known = optimizer._already_create_accumulator
-    for group in groups if known else ():
-        for param in group["params"] if isinstance(group, dict) else [group]:
-            if not param.stop_gradient and param.name not in known and param.grad is not None:
-                return True
+    if known:
+        for group in groups:
+            for param in group["params"] if isinstance(group, dict) else [group]:
+                if not param.stop_gradient and param.name not in known and param.grad is not None:
+                    return True
     return False
 
 

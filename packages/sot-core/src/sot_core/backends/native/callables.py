@@ -12,7 +12,7 @@ from sot_compiler.compiler import Request
 from sot_compiler.ir.symbols import Symbol
 from sot_core.backends.bridge import _call
 from sot_core.backends.comparison import agrees
-from sot_core.backends.derivatives import Runner
+from sot_core.backends.derivatives import GradientFunction
 from sot_core.backends.native.checking import GRADIENT_TOLERANCE
 from sot_core.backends.verification import Disagreement, Inconclusive, Verification
 
@@ -41,10 +41,15 @@ def program(
 
 
 class CompiledGradient:
-    """A runner for a higher gradient, which is interpreted until its code is ready and checked."""
+    """A higher gradient, which is interpreted until its code is ready and checked."""
 
     def __init__(
-        self, request: Request, interpret: Runner, verification: Verification, *, wait: bool
+        self,
+        request: Request,
+        interpret: GradientFunction,
+        verification: Verification,
+        *,
+        wait: bool,
     ) -> None:
         self._request, self._interpret, self._verification = request, interpret, verification
         self._key, self._wait = request.key(), wait
