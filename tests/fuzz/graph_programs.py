@@ -12,7 +12,43 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-SCOPE = {"paddle": paddle, "F": F}
+marked = getattr(getattr(paddle.jit, "marker", None), "capture_control_flow", lambda f: f)
+
+
+@marked
+def branch(test, then, otherwise):
+    return then() if test else otherwise()
+
+
+@marked
+def loop(state, rounds, step):
+    while rounds > 0:
+        state, rounds = step(state), rounds - 1
+    return state
+
+
+@marked
+def collect(state, rounds, step):
+    states, state = [state], state * 1
+    for turn in range(6):
+        if rounds <= turn:
+            break
+        state = step(state)
+        states.append(state + turn)
+    return paddle.stack(states)
+
+
+@marked
+def grow(state, rounds, step):
+    whole = state * 1
+    while whole.shape[0] < 99 and rounds > 0:
+        state, rounds = step(state), rounds - 1
+        if rounds != 1:
+            whole = paddle.concat([whole, state])
+    return whole
+
+
+SCOPE = {"paddle": paddle, "F": F, **{f.__name__: f for f in (branch, loop, collect, grow)}}
 
 # Operands: x and y are floats, i and j integers, m is a mask, and t is of any dtype. The first one
 # in a line leads: the others broadcast with it, and a, b and order are its axes.
@@ -94,6 +130,16 @@ _WRITE = """
     {x}.fill_({c}); {x}.multiply_({y}); {x}.masked_fill_({m}, {c}); F.relu_({x}); {x}.tril_()
     {x}[{index}] += {c}; paddle.assign({y}, {x}); {x}.stop_gradient = {flag}
 """
+_SELECT = """
+    {x}[{m}]; {x}[{x} > {c}]; {i}[{i} > {k}]; paddle.masked_select({x}, {m}); {x}[:, {x}[0] > {c}]
+    paddle.nonzero({m}); paddle.nonzero({x}); {x}[{x}.flatten(1).sum(1) > {c}]; {x}[{x} > 9]
+    paddle.unique({i}); paddle.unique({x}.detach(), return_counts=True)[{bit}]
+    {x}.repeat_interleave((paddle.arange({x}.shape[{a}]) + {any_i}.sum()) % 3, {a})
+    paddle.geometric.segment_sum({x}, (paddle.arange({x}.shape[0]) + {any_i}.sum() % 3) // 2)
+    paddle.geometric.segment_max({x}, (paddle.arange({x}.shape[0]) + {any_i}.sum() % 3) // 2)
+    paddle.scatter({x}, {any_i}.flatten()[:1] % {x}.shape[0], {y}[:1])
+    paddle.index_add({x}, {any_i}.flatten()[:2] % {x}.shape[0], 0, {x}[:2])
+"""
 _KINDS = {"x": "f", "y": "f", "i": "i", "j": "i", "m": "b", "n": "b", "t": "fib"}
 _CONSTANTS = {
     "c": [2, -1, 0.5, -1.5, 0], "k": [1, 2, -3, 5], "count": [1, 2, 3], "bit": [0, 1],
@@ -114,6 +160,11 @@ _FAMILIES = {
     "rounds": (_templates(_ROUND), 25),
     "writes": (_templates(_WRITE), 10),
 }
+_FLOWING = _FAMILIES | {
+    "selects": (_templates(_SELECT), 25),
+    "controls": (["branch", "branch", "loop", "collect", "grow"], 50),
+}
+"""For programs with branches, loops and sizes that come from data."""
 
 
 def _sprinkled(*fillings, share=0.06):
@@ -142,7 +193,7 @@ def _huge(array, random):
 # Eager is no reference for these. A float that is out of range has no integer, the gradient of
 # pooling writes out of bounds for a window without a maximum, and padding is multiplied by weights.
 # Its root of infinity depends on the element's place in the tensor.
-_NEEDS_FINITE = r'astype\("int|max_pool|conv|sort|sqrt|\*\*|normalize'
+_NEEDS_FINITE = r'astype\("int|max_pool|conv|sort|unique|segment_max|sqrt|\*\*|normalize'
 # Paddle's vector code for softmax drops NaN, depending on its place in the row.
 _NEEDS_NUMBERS = rf"{_NEEDS_FINITE}|F\.softmax|cross_entropy|attention"
 # These turn the rounding of a huge operand into any result at all.
@@ -210,8 +261,8 @@ def function_of(programs):
 class _Writer:
     """Keeps the program's variables for each of the sets of sizes that it has to suit."""
 
-    def __init__(self, random, inputs, size_sets):
-        self.random = random
+    def __init__(self, random, inputs, size_sets, families):
+        self.random, self.families = random, families
         self.worlds = [{each.name: each.make(sizes) for each in inputs} for sizes in size_sets]
         self.exact = {each.name for each in inputs}
 
@@ -246,14 +297,53 @@ class _Writer:
         parts.insert(0, "...") if not parts or random.random() < 0.3 else None
         return template.format(**fields, order=order, index=", ".join(parts)), used
 
+    def control(self, kind):
+        """A call of one of the functions that branch or loop, and the variables in it."""
+        number, used = self.fill(self.random.choice(["{i}.sum()", "{m}.sum()"]), True)
+        bodies = []
+        for _ in range(1 + (kind == "branch")):
+            template = self.random.choice(
+                self.families[self.random.choice(["keeps", "needs", "selects"])][0]
+            )
+            text, more = self.fill(template, True)
+            if _may_crash(
+                template, text, [w[each] for w in self.worlds for each in more], is_write=False
+            ):
+                raise IndexError
+            bodies.append(text)
+            used |= more
+        if kind == "branch":
+            self._require_alike(*bodies)
+            return f"branch({number} % 2 == 0, lambda: {bodies[0]}, lambda: {bodies[1]})", used
+        state = re.search(r"\bp\d+_\w+", bodies[0])[0]
+        self._require_alike(state, bodies[0], is_steady=True)
+        step = re.sub(rf"\b{state}\b", "state", bodies[0])
+        return f"{kind}({state}, {number} % 4, lambda state: {step})", used
+
+    def _require_alike(self, *texts, is_steady=False):
+        """Or the graph would break. Eager's kernels are safe only for shapes that were tried."""
+        for world in self.worlds:
+            try:
+                one, other = (eval(text, SCOPE | world) for text in texts)
+            except Exception:
+                raise IndexError from None
+            kinds = [
+                (x.shape if is_steady else x.ndim, x.dtype, x.stop_gradient) for x in (one, other)
+            ]
+            if kinds[0] != kinds[1] or (is_steady and not other.is_contiguous()):
+                raise IndexError
+
     def attempt(self, name):
         """A new line, or ``None``."""
         (family,) = self.random.choices(
-            list(_FAMILIES), [weight for _, weight in _FAMILIES.values()]
+            list(self.families), [weight for _, weight in self.families.values()]
         )
-        template = self.random.choice(_FAMILIES[family][0])
+        template = self.random.choice(self.families[family][0])
         try:
-            text, used = self.fill(template, family in ("needs", "writes"))
+            if family == "controls":
+                text, used = self.control(template)
+            else:
+                text, used = self.fill(template, family in ("needs", "writes", "selects"))
         except (IndexError, KeyError):
             return None  # No operand suits, or it has too few axes.
         operands = [world[each] for world in self.worlds for each in used]
@@ -311,28 +401,32 @@ def _may_crash(template, text, operands, *, is_write):
     if is_ragged and re.search("masked_fill_|assign", text):
         return True
     is_empty = any(0 in tensor.shape for tensor in operands)
-    delicate = r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum|einsum|gather|sort"
+    delicate = (
+        r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum|einsum|gather|sort"
+        r"|unique|segment|scatter|index_add"
+    )
     return is_empty and re.search(delicate, text)
 
 
-def write_program(random, seed, size_sets):
+def write_program(random, seed, size_sets, flows=False):
     """A program that eager Paddle runs forward at all the sizes. It may raise ``Abandoned``."""
     full = random.choice(
         [("n", "m"), (2, "n", "m"), ("n", 3, "m"), ("m", "n", 4), ("n", "n"), ("m",)]
     )
     real = random.choices(["float32", "float64"], [6, 1])[0]
-    inputs = []
+    inputs, share_trained = [], 0.6 if not flows or random.random() < 0.3 else 0
     for index, dtype in enumerate([random.choice(["int32", "int64"]), "bool", real, real, real]):
         axes = full
         if index < 4 and random.random() < 0.5:
             kept = full[random.randint(0, len(full)) :]
             axes = tuple(axis if random.random() < 0.7 else 1 for axis in kept)
         layout = random.choices(["dense", "transposed", "stepped"], [6, 1, 1])[0]
-        is_trained = dtype == real and random.random() < 0.6
+        is_trained = dtype == real and random.random() < share_trained
         inputs.append(
             Input(f"p{seed}_in{index}", axes, dtype, layout, is_trained, seed * 8 + index)
         )
-    writer, lines, length = _Writer(random, inputs, size_sets), [], random.randint(3, 10)
+    writer = _Writer(random, inputs, size_sets, _FLOWING if flows else _FAMILIES)
+    lines, length = [], random.randint(3, 10)
     while len(lines) < length:
         lines += filter(None, [writer.attempt(f"p{seed}_v{len(lines)}")])
     names = list(writer.worlds[0])[len(inputs) :]

@@ -4,7 +4,8 @@
 
 Several programs share a function, and so a C compilation. One that fails is shrunk and printed.
 A demotion is a failure. The code is compiled on tame values, and is then also called with NaN,
-infinities, masked rows, zeros or huge values.
+infinities, masked rows, zeros or huge values. Every other batch has branches, loops and selections,
+and code for changing sizes also meets 0 and 1.
 """
 
 import argparse
@@ -24,8 +25,10 @@ import paddle.nn.functional as F
 from graph_programs import Abandoned, function_of, write_program
 
 import sot_core
+from sot_core.sir import control
 
 _SIZES = [2, 3, 4, 5, 7, 8, 9, 16, 17, 19, 33]
+_COUNTED = ("branches", "loops", "selections")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +137,12 @@ def fault_of(batch, backend, tally=None):
     )
     # The first call only proves the compiled code. Its results are those of the next ones.
     calls = [(batch.calls[0], expected[0]), *zip(batch.calls, expected)]
-    with warnings.catch_warnings(record=True) as warned, sot_core.min_graph_size_guard(0):
+    heard = []
+    with (
+        warnings.catch_warnings(record=True) as warned,
+        sot_core.min_graph_size_guard(0),
+        sot_core.listen(heard.append),
+    ):
         warnings.simplefilter("always")
         for (sizes, is_hostile), wanted in calls:
             try:
@@ -152,8 +160,24 @@ def fault_of(batch, backend, tally=None):
         tally["compared"] += len(batch.programs)
         tally["hostile"] += len(batch.programs) * (len(expected) == len(batch.calls))
         tally["differentiated"] += len(batch.programs) * any(".grad" in key for key in expected[0])
+        tally.update(kind for event in heard for kind in _compiled_in(event))
+        tally["small"] += len(batch.programs) * (len(batch.size_sets) == 3)
         tally.update(ops=stats.ops, native_ops=stats.native_ops)
     return None
+
+
+def _compiled_in(event):
+    """The kind of each branch, loop and selection that has become compiled code."""
+    if isinstance(event, sot_core.events.Compiled):
+        for statement in event.graph.statements:
+            if statement in event.replayed:
+                continue
+            if statement.name == control.WHILE:
+                yield "loops"
+            elif statement.name == control.COND:
+                yield "branches"
+            elif statement.measures:
+                yield "selections"
 
 
 def _smaller(program):
@@ -207,14 +231,17 @@ def shrink(batch, backend):
 
 def write_batch(seed, count):
     source = random.Random(seed)
-    if source.random() < 0.3:
-        size_sets = tuple(dict(zip("nm", source.sample(_SIZES[3:], 2))) for _ in range(2))
+    flows = seed % 2 == 1
+    if source.random() < 0.4:
+        first, last = (dict(zip("nm", source.sample(_SIZES[3:], 2))) for _ in range(2))
+        small = first | {source.choice("nm"): source.choice([0, 1, 1])}
+        size_sets = (first, small, last) if source.random() < 0.7 else (first, last)
     else:
         size_sets = ({axis: source.choice([0, 1, 1, *_SIZES, *_SIZES, 70]) for axis in "nm"},)
     programs = []
     while len(programs) < count:
         try:
-            program = write_program(source, seed * count + len(programs), size_sets)
+            program = write_program(source, seed * count + len(programs), size_sets, flows)
         except Abandoned:
             continue
         if _eagerly(Batch((program,), size_sets)):
@@ -259,8 +286,10 @@ def main():
         f"{tally['graphs']} graphs in {time.perf_counter() - start:.0f} s: "
         f"{tally['compared']} agreed with eager, {tally['differentiated']} in gradients too, "
         f"{tally['hostile']} on hostile values too, "
+        f"{tally['small']} with a changing size of 0 or 1, "
         f"{tally['captured'] / tally['graphs']:.1%} in batches captured whole, "
-        f"{tally['native_ops'] / max(tally['ops'], 1):.1%} of {tally['ops']} statements compiled, "
+        f"{tally['native_ops'] / max(tally['ops'], 1):.1%} of {tally['ops']} statements compiled "
+        f"({', '.join(f'{tally[kind]} {kind}' for kind in _COUNTED)}), "
         f"{tally['failures']} failures"
     )
     return bool(tally["failures"])

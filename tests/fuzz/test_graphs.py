@@ -10,8 +10,8 @@ def test_random_graphs_agree_with_eager_when_compiled():
     reports = []
     tally = graphs.fuzz(40, seed=0, report=reports.append)
     assert not reports, "\n".join(reports)
-    assert tally["captured"] == 40
-    assert tally["native_ops"] > 0.7 * tally["ops"]
+    assert tally["captured"] >= 20 and tally["native_ops"] > 0.6 * tally["ops"]
+    assert all(tally[kind] for kind in ("branches", "loops", "selections", "small"))
 
 
 def test_a_wrong_backend_is_caught_and_its_program_shrunk():

@@ -13,7 +13,8 @@ import paddle
 import pytest
 
 import sot_core
-from sot_compiler import compiler, ir
+from sot_compiler import builds, compiler, ir
+from sot_compiler.schedule import printer
 from sot_core import settings
 from sot_core.tracer import budgets
 
@@ -125,6 +126,22 @@ def test_the_architecture_page_has_the_real_printouts(fresh_translator, monkeypa
     *_, function, compiled = heard
     assert str(compiled.graph) in page and ir.show(function) in page
     assert all(name in page for name in re.findall(r"STEP\(\w+\)", compiled.source))
+
+
+def test_the_architecture_page_has_a_real_schedule(fresh_translator, monkeypatch, tmp_path):
+    if not hasattr(getattr(paddle.jit, "marker", None), "capture_control_flow"):
+        pytest.skip("this Paddle has no such marker")
+    monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
+    page, requests, namespace = (ROOT / "docs" / "architecture.md").read_text(), [], {}
+    compile_function = builds.compile_function
+    monkeypatch.setattr(
+        builds, "compile_function", lambda each: requests.append(each) or compile_function(each)
+    )
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[1], {"paddle": paddle}, namespace)
+    square_away = sot_core.symbolic_translate(namespace["square_away"], wait=True)
+    square_away(paddle.ones([64]), paddle.ones([]))
+    assert ir.show(requests[-1].function) in page
+    assert printer.show(compiler.compile_with_procedure(requests[-1])[1]) in page
 
 
 def test_the_reference_has_every_name_and_setting():

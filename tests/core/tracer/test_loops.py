@@ -101,7 +101,26 @@ def shrinks(x):
     return y + 1
 
 
-WHOLE = [halves, decodes, counts, breaks_out, generates, skips, nests, shrinks]
+def adds_its_counter_to_integers(x):
+    y = x.astype("int64")
+    for turn in range(9):
+        if y.abs().sum() < 9:
+            break
+        y = y // 8 + turn
+    return y * 1
+
+
+WHOLE = [
+    halves,
+    decodes,
+    counts,
+    adds_its_counter_to_integers,
+    breaks_out,
+    generates,
+    skips,
+    nests,
+    shrinks,
+]
 
 
 @pytest.mark.parametrize("function", WHOLE)

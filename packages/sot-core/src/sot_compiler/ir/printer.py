@@ -21,9 +21,11 @@ def show(function: Function) -> str:
     lines = [f"assume {condition}" for condition in function.assumptions]
     for number, node in enumerate(topological(function.roots, set(names))):
         names[node] = f"v{number}"
-        attrs = (f"{key}={_attribute(value)}" for key, value in node.attrs.items())
+        bodies = {key: value for key, value in node.attrs.items() if isinstance(value, Function)}
+        attrs = (f"{key}={value!r}" for key, value in node.attrs.items() if key not in bodies)
         arguments = ", ".join([*(names[each] for each in node.inputs), *attrs])
         lines.append(f"{names[node]}: {_type(node)} = {node.op}({arguments})")
+        lines += [textwrap.indent(f"{key} = {show(body)}", "    ") for key, body in bodies.items()]
     lines += [f"check {names[node]}" for node in function.checks]
     lines += [f"{names[target]} <- {names[new]}" for target, new in function.updates]
     lines.append(f"return {listed(function.outputs)}".rstrip())
@@ -36,7 +38,3 @@ def _type(node: Node) -> str:
 
 def _facts(node: Node) -> list[str]:
     return sorted(key for key, value in node.attrs.items() if value is True)
-
-
-def _attribute(value: object) -> str:
-    return show(value) if isinstance(value, Function) else repr(value)

@@ -274,6 +274,8 @@ def _simplify(op: str, args: tuple[Any, ...]) -> Any:
     if len(args) == 1:
         if op in ("int", "pos", "round", "math.ceil", "math.floor", "math.trunc"):
             return args[0]
+        if op == "abs" and bounds(args[0])[0] >= 0:
+            return args[0]
         return _simplify("mul", (args[0], -1)) if op == "neg" else None
     if len(args) != 2:
         return None

@@ -123,6 +123,8 @@ class Registers:
             return self.apply("eq", equal, self.integer(0)) if op == "ne" else equal
         if op == "neg":
             return self._operation("mul", (*args, -1), is_real)
+        if op == "abs" and not is_real:
+            return self.apply("max", self.integer(args[0]), self.integer(-args[0]))
         if op in ("int", "trunc", "float"):
             return self.real(*args) if op == "float" else self.integer(*args)
         register = self._operation(op, args, is_real)

@@ -38,6 +38,9 @@ def cond(
     the ``measures``.
     """
     then, otherwise = branches
+    if not measures and all(map(_gives_constants, branches)):
+        test = ir.cast(ir.reshape(condition, ()), "bool")
+        return [_choose(test, *pair) for pair in zip(then.outputs, otherwise.outputs)]
     inputs = _as_flag(condition), *operands[0], *operands[1]
     attrs = {"shapes": tuple(map(tuple, shapes)), "measures": tuple(measures)}
     call = Node("cond", inputs, (), "bool", then=then, otherwise=otherwise, **attrs)
@@ -75,6 +78,17 @@ def measured_sizes(
         for wanted, size in zip(shape, node.shape):
             found.setdefault(repr(wanted), size)
     return [found[symbol.name] for symbol in measures]
+
+
+def _gives_constants(branch: Function) -> bool:
+    is_plain = not (branch.checks or branch.assumptions)
+    return is_plain and all(output.op == "constant" for output in branch.outputs)
+
+
+def _choose(test: Node, first: Node, second: Node) -> Node:
+    """Between two constants."""
+    is_the_test = first.dtype == "bool" and first.attrs["value"] and not second.attrs["value"]
+    return test if is_the_test else ir.where(test, first, second)
 
 
 def _as_flag(condition: Node) -> Node:
