@@ -76,6 +76,11 @@ def build(requests: Mapping[str, Request], *, in_worker: bool) -> Future[dict[st
     def start(key: str, executable: Executable) -> None:
         started[key] = executable, Units.build(builder, executable.steps)
 
+    def start_new(key: str, executable: Executable) -> None:
+        # At once, for the next process, since this one may exit before the C compiler is done.
+        builder.cache.write(key, executable.to_bytes())
+        start(key, executable)
+
     new = []
     for key, request in requests.items():
         if key in recalled:
@@ -85,18 +90,16 @@ def build(requests: Mapping[str, Request], *, in_worker: bool) -> Future[dict[st
             continue
         new.append(key)
         if not in_worker:
-            start(key, compile_function(request))
+            start_new(key, compile_function(request))
     pickled = pickle.dumps([requests[key] for key in new]) if in_worker and new else None
 
     def finish() -> dict[str, Loaded]:
         if pickled:
             builder.compiler()  # Without one, the worker's time would be wasted.
             for key, executable in zip(new, compile_elsewhere(pickled)):
-                start(key, executable)
+                start_new(key, executable)
         loaded = {key: Loaded(*started[key], key) for key in started}
-        for key, (executable, units) in started.items():
-            if key in new:
-                builder.cache.write(key, executable.to_bytes())
+        for key, (_, units) in started.items():
             units.store(builder.key("units", key))
         return recalled | loaded
 

@@ -25,7 +25,7 @@ static int64_t survivors(const sot_suppression *s, item *items, int64_t size) {
     return count;
 }
 
-static item item_of(const sot_suppression *s, int64_t place) {
+static item candidate_at(const sot_suppression *s, int64_t place) {
     return by_falling(s->scores ? ((const real *)s->scores)[place] : 0, place);
 }
 
@@ -35,11 +35,11 @@ static int64_t survivors_by_category(const sot_suppression *s, item *items) {
     for (const int64_t *category = s->categories; category < s->categories + s->category_count; category++) {
         int64_t size = 0;
         for (int64_t place = 0; place < s->size; place++)
-            if (s->labels[place] == *category) items[size++] = item_of(s, place);
+            if (s->labels[place] == *category) items[size++] = candidate_at(s, place);
         for (size = survivors(s, items, size); size--;) is_kept[items[size].place] = 1;
     }
     for (int64_t place = 0; place < s->size; place++)
-        if (is_kept[place]) items[count++] = item_of(s, place);
+        if (is_kept[place]) items[count++] = candidate_at(s, place);
     int64_t wanted = s->most < 0 ? count : min(s->most, count);
     if (wanted) order_items(items, count, wanted, s->most < 0 ? SOT_UNSTABLE : SOT_TOP);
     return wanted;
@@ -48,7 +48,7 @@ static int64_t survivors_by_category(const sot_suppression *s, item *items) {
 SOT_EXPORT int sot_entry(const sot_suppression *s) {
     item *items = sot_runtime->scratch(SOT_WORKSPACE, s->size * sizeof(item));
     if (!items) return 1;
-    for (int64_t place = 0; !s->labels && place < s->size; place++) items[place] = item_of(s, place);
+    for (int64_t place = 0; !s->labels && place < s->size; place++) items[place] = candidate_at(s, place);
     *s->count = s->labels ? survivors_by_category(s, items) : survivors(s, items, s->size);
     for (int64_t at = 0; at < *s->count; at++) s->places[at] = items[at].place;
     return 0;

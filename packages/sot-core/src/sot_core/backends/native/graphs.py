@@ -212,9 +212,8 @@ class NativeGraph:
         yield None
         build = builds.build(requests, in_worker=self._in_worker)
         if not build.done():
-            # The next process may use it, even if this one never calls the graph again.
-            remember = functools.partial(builds.remember, b"", *self._identity())
-            build.add_done_callback(lambda done: done.exception() or remember())
+            # The next process goes on from here in its first call, even if this one exits now.
+            builds.remember(b"", *self._identity())
         if self._keep and requests:
             yield from self._keep(plan)
             self._keep = None
