@@ -215,3 +215,17 @@ def test_a_step_past_the_limits_is_left_to_paddle(monkeypatch):
     outcome = compare(job, backend="replay")
     assert ["3 parameters" in each for each in outcome.breaks[:2]] == [True, True]
     assert outcome.stats.fallbacks == 1
+
+
+@pytest.mark.once
+def test_a_deprecated_operator_warns_and_is_compiled():
+    swiglu = paddle.incubate.nn.functional.swiglu
+
+    def job(jit):
+        x = noise(3, 4, trainable=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            jit(lambda: swiglu(x, x * 2).sum().backward())()
+        return x.grad, sum("swiglu" in str(each.message) for each in caught)
+
+    compare(job).assert_whole()

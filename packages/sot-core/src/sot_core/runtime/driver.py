@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -188,8 +189,11 @@ def _offer(context: Context, function: Any, parameters: Sequence[Any]) -> Callab
     code = function.__code__
     if context.is_superseded:
         return None
-    is_constructor = str(function.__globals__.get("__name__")).startswith("namedtuple_")
-    if is_constructor or author_of(code, function.__globals__) is not Author.USER:
+    # Our checks call Paddle's methods, which a library may have replaced with its own.
+    caller = sys._getframe().f_back
+    if caller and str(caller.f_globals.get("__name__")).startswith("sot_core.backends."):
+        return None
+    if author_of(code, function.__globals__) is not Author.USER:
         skip_code(code)
         return None
     state = (function, *parameters)

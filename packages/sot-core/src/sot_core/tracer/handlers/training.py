@@ -18,7 +18,7 @@ from sot_core.tracer.attributes import GETTERS, SETTERS
 from sot_core.tracer.containers import items_of
 from sot_core.tracer.frames import Frame
 from sot_core.tracer.gradients import refusal, slot_of
-from sot_core.tracer.handlers import segments  # noqa: F401
+from sot_core.tracer.handlers import deprecations, segments  # noqa: F401
 from sot_core.tracer.handlers.tensors import dense_tensor
 from sot_core.tracer.polyfills import training as polyfills
 from sot_core.tracer.polyfills.paddle import no_context
