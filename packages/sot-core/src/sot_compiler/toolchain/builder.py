@@ -174,6 +174,11 @@ def submit(source: str, routines: Iterable[Routine] = ()) -> Future[ctypes.CDLL]
     return builders()[0].library(source, set(routines))[1]
 
 
+def look_for_compiler() -> None:
+    """Starts to, so that a later build need not wait for it. That build reports any failure."""
+    Job(lambda: builders()[0].compiler())
+
+
 def vector_bytes() -> int:
     """The width of the vectors in ``vector.h``. Raises ``BuildError`` without a compiler."""
     return builders()[0].compiler().vector_bytes

@@ -16,7 +16,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from sot_compiler import builds
+from sot_compiler import builds, toolchain
 from sot_compiler.compiler import digest_of_package
 from sot_compiler.toolchain.cores import core_count
 from sot_core import events, settings
@@ -46,6 +46,8 @@ _PATIENCE = 0.1
 """The share of Paddle's time for which a request waits for the code first. Paddle keeps the GIL
 while it runs, so without these pauses a busy server's build would hardly advance."""
 
+_SECONDS_TO_START = 0.02
+"""For the C compilers to be started, before Paddle takes the GIL to create its predictor."""
 _REJECTIONS = ValueError, IndexError, RuntimeError, OSError, TypeError
 
 _living: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -83,10 +85,12 @@ class Model:
             self._compiled = CompiledProgram(self.program, options)
             self._first: Section | None = None
             self._is_checked = builds.remembers(*self._note) is not None
-            if not self._is_checked:  # First, so that it does not hold the build up.
-                self._reference = self._paddles(config)
+            if not self._is_checked:  # So most likely the C compiler is needed soon.
+                toolchain.look_for_compiler()
             self._first = self._begin(examples.typical_inputs(self.program.inputs), is_example=True)
-            if self._is_checked and (self._is_pending() or not self._first):
+            if is_pending := self._is_pending():
+                time.sleep(_SECONDS_TO_START)
+            if is_pending or not (self._is_checked and self._first):
                 self._reference = self._paddles(config)
             self._warm_up()
         _living.add(self)
