@@ -194,3 +194,18 @@ def test_the_levels_that_a_depthwise_convolution_leaves_cost_no_accuracy(side):
         assert 2e-3 < error(got - levels, want - levels) < 0.025
         x[0] *= 1e3
         assert error(fast(x)[1:], got[1:]) == 0
+
+
+def test_a_gradient_that_cancels_exactly_is_no_fault():
+    model = nn.TransformerEncoderLayer(64, 2, 128, dropout=0.1)
+    optimizer = paddle.optimizer.AdamW(1e-2, parameters=model.parameters())
+
+    @symbolic_translate(precision="bfloat16")
+    def step(x):
+        (100 * model(x) * x).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    for _ in range(3):
+        step(paddle.randn([4, 32, 64]))
+    assert sot_core.stats().native_ops and not sot_core.stats().demotions

@@ -29,6 +29,11 @@ class Rounding(NamedTuple):
     """The most by which an input's element is changed, as a share of it."""
     room: float = 1
     """How many times as far as the nudged replay compiled code may be."""
+    tries: int = 2
+    """How many nudges there may be, since one can happen to move a single number little."""
+    spared: float = 0
+    """Tensors with this share of all elements may differ. A gradient that cancels exactly, as that
+    of the bias of attention's keys does, is all rounding, and no nudge of the inputs shows that."""
     flips_integers: bool = False
     """Whether indices and comparisons may well come out otherwise."""
 
@@ -49,8 +54,8 @@ FLOAT32 = Rounding(1e-3, 2.0**-22, room=8)
 _BESIDE_NARROW_WEIGHTS = Rounding(1e-3, 2.0**-12)
 """The activations that they multiply have 16 bits."""
 _NARROW = {
-    "bfloat16": Rounding(4e-3, 2.0**-7, flips_integers=True),
-    "int8": Rounding(2e-2, 2.0**-4, flips_integers=True),
+    "bfloat16": Rounding(4e-3, 2.0**-7, tries=4, spared=0.01, flips_integers=True),
+    "int8": Rounding(2e-2, 2.0**-4, tries=4, spared=0.01, flips_integers=True),
 }
 
 

@@ -149,10 +149,12 @@ static int multiply_in_tasks(const sot_product *p) {
     }
     const int64_t threads =
         cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
+    /* Many threads seldom finish together, so each gets several tasks if those are long. */
+    const int64_t count = threads > 4 && cost > 8 * threads * SOT_PARALLEL_CYCLES ? 3 * threads : threads;
     tasks t = {p, p->m, p->n, 1};
-    for (int64_t down = 1, least = INT64_MAX; threads > 1 && down <= threads; down++) {
+    for (int64_t down = 1, least = INT64_MAX; count > 1 && down <= count; down++) {
         const int64_t rows = min(round_up(ceil_div(p->m, down), TILE_ROWS), p->m);
-        const int64_t columns = min(round_up(ceil_div(p->n, threads / down), UNIT), p->n);
+        const int64_t columns = min(round_up(ceil_div(p->n, count / down), UNIT), p->n);
         const int64_t work = (rows + LANES) * (columns + LANES / 2);
         if (work < least) least = work, t = (tasks){p, rows, columns, ceil_div(p->n, columns)};
     }

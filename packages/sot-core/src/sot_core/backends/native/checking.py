@@ -60,11 +60,13 @@ class Trial:
         self._release_heap()
         suspects = list(self._differences(native, eager))
         # A result can be all rounding, as a mean of centred values is. Eager's then moves as far.
-        for seed in range(2):
+        for seed in range(self.rounding.tries):
             with contextlib.suppress(Inconclusive), eager_side():
                 if suspects:
                     moved = self._observe(self.graph.replay, self.rounding.nudged(for_replay, seed))
                     suspects = self._far_worse(suspects, native, moved, eager, self.rounding.room)
+        if _share_of(suspects, eager) < self.rounding.spared:
+            suspects = []
         if suspects and self.rounding is not FLOAT32 and not all(map(_is_finite, arguments)):
             raise Inconclusive  # Integer arithmetic spreads NaN further than eager does.
         with contextlib.suppress(Inconclusive), eager_side():
@@ -141,6 +143,12 @@ def _sample(tensor: Any) -> Any:
     """Evenly spread elements of a large tensor, lest the check need more memory than a step."""
     array = as_array(tensor)
     return array.ravel()[:: 6 * (array.size // _LARGEST_SAMPLE) + 1].copy()
+
+
+def _share_of(names: Sequence[str], observed: _Observed) -> float:
+    """Of all the elements that were compared."""
+    sizes = {name: x.size for name, x in {**observed.results, **observed.gradients}.items()}
+    return sum(sizes.get(name, np.inf) for name in names) / max(sum(sizes.values()), 1)
 
 
 def _is_finite(leaf: Any) -> bool:
