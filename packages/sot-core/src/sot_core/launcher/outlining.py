@@ -145,6 +145,10 @@ class Source:
         return code
 
     def _replacement(self, original: list[Any], marker: str, body: list[Any]) -> list[ast.stmt]:
+        # The whole of the step's first line, under which a traceback draws no carets.
+        line = self._text.split("\n")[original[0].lineno - 1]
+        columns = original[0].col_offset, len(line.rstrip().encode())
+
         def parsed(text: str) -> list[Any]:
             given = "lambda: None" if self._is_module else "FUNCTION"
             tree = ast.parse(text.replace("STEP", repr(marker)).replace("FUNCTION", given))
@@ -153,7 +157,7 @@ class Source:
                     node.id = _OUTLINED  # type: ignore[attr-defined]
                 if hasattr(node, "lineno"):
                     node.lineno = node.end_lineno = original[0].lineno  # type: ignore[attr-defined]
-                    node.col_offset = node.end_col_offset = 0  # type: ignore[attr-defined]
+                    node.col_offset, node.end_col_offset = columns  # type: ignore[attr-defined]
             return tree.body
 
         exits = _Exits()
