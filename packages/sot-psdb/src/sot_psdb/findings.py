@@ -118,7 +118,7 @@ class Uncaptured(Finding):
     """"layer", "operators", "backward", "optimizer", "predictor", "data" or "python"."""
     work: str
     cause: str
-    """"not asked", "outside", "break", "fallback", "scattered" or "no tensors"."""
+    """"not asked", "outside", "break", "fallback" or "no tensors"."""
     reason: str
     seconds: float
     share: float

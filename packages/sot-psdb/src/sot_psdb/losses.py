@@ -42,16 +42,18 @@ def uncaptured(
         cause, reason = _cause(activity, breaks, fallbacks, translates_all)
         groups[kind, work, cause, reason, line.filename].append((activity, seconds))
     found = []
-    rest: _Lines = []
+    rests: dict[tuple[str, str], _Lines] = collections.defaultdict(list)
     least = max(_LEAST_SHARE * total, _LEAST_SECONDS)
     for (kind, work, cause, reason, _), lines in groups.items():
         if _seconds(lines) >= least:
             found.append(_finding(lines, total, kind, work, cause, reason))
         elif cause != "no tensors":
-            rest += lines
-    if _seconds(rest) >= least:
-        work = "other tensor work runs eagerly"
-        found.append(_finding(rest, total, "operators", work, "scattered", "it is spread thinly"))
+            rests[cause, reason] += lines
+    for why, lines in rests.items():
+        if _seconds(lines) >= least:
+            found.append(
+                _finding(lines, total, "operators", "other tensor work runs eagerly", *why)
+            )
     return sorted(found, key=lambda each: -each.seconds)
 
 

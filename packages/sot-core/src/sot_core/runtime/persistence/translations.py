@@ -65,7 +65,7 @@ class TranslationStore:
         self._found = ""
 
     def find(self, state: Sequence[Any]) -> tuple[Capture, Plan | None] | None:
-        """Of those that fit, the one with the most free sizes."""
+        """Of those that fit, the one with the most symbols."""
         # A listener is to hear of each break, and of the line behind each compiled step.
         entries = [] if events.has_listeners() else self._index()
         for _, digest in sorted(entries, key=lambda entry: -entry[0]):
@@ -89,7 +89,7 @@ class TranslationStore:
             writer.add([capture, plan])
             digest = hashlib.sha256(table := writer.to_bytes()).hexdigest()
             builds.remember(table, "translation", digest)
-            entries = [(len(graph.size_symbols()) if graph else 0, digest)]
+            entries = [(len(capture.numbers) + len(graph.size_symbols() if graph else ()), digest)]
             entries += [entry for entry in self._index() if entry[1] not in (digest, self._found)]
             builds.remember(json.dumps(entries[:_MOST_ENTRIES]).encode(), "index", self._key)
 
@@ -98,7 +98,7 @@ class TranslationStore:
         return bool(self._found)
 
     def _index(self) -> list[Any]:
-        """Each entry's count of free sizes, and its digest. The newest comes first."""
+        """Each entry's count of symbols, and its digest. The newest comes first."""
         return list(json.loads(builds.remembers("index", self._key) or b"[]"))
 
     @contextlib.contextmanager
