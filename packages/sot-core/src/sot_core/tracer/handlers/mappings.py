@@ -82,7 +82,8 @@ def _contains(t: Tracer, mapping: Variable, key: Variable, /) -> Outcome:
 
 @handles(*methods(MAPPINGS, "__setitem__"))
 def _setitem(t: Tracer, mapping: Variable, key: Variable, value: Variable, /) -> Outcome:
-    table_of(t, mapping).set(key_of(t, key), value)
+    if not addresses.store(t, mapping, key, value):
+        table_of(t, mapping).set(key_of(t, key), value)
     return NONE
 
 
