@@ -1,7 +1,8 @@
 /* Classifies an image with a bundle that export.py has written, and prints the likeliest class.
  *
  *     python export.py /tmp/colours
- *     cc -I /tmp/colours/bundle classify.c /tmp/colours/bundle/model.so -o classify
+ *     cc -I /tmp/colours/bundle classify.c /tmp/colours/bundle/model.so \
+ *         -Wl,-rpath,/tmp/colours/bundle -o classify
  *     ./classify /tmp/colours/bundle /tmp/colours/image.raw
  *
  * The image is a file of float32 numbers, as [3, height, width].

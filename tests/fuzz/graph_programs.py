@@ -138,7 +138,7 @@ _SELECT = """
     paddle.geometric.segment_sum({x}, (paddle.arange({x}.shape[0]) + {any_i}.sum() % 3) // 2)
     paddle.geometric.segment_max({x}, (paddle.arange({x}.shape[0]) + {any_i}.sum() % 3) // 2)
     paddle.scatter({x}, {any_i}.flatten()[:1] % {x}.shape[0], {y}[:1])
-    paddle.index_add({x}, {any_i}.flatten()[:2] % {x}.shape[0], 0, {x}[:2])
+    paddle.index_add({x}, ({any_i}.sum() + paddle.arange({x}.shape[0]) // 2) % {x}.shape[0], 0, {x})
 """
 _KINDS = {"x": "f", "y": "f", "i": "i", "j": "i", "m": "b", "n": "b", "t": "fib"}
 _CONSTANTS = {
