@@ -157,6 +157,9 @@ def _state(t: Tracer, tensor: Tensor) -> str:
 
 
 def backward(t: Tracer, roots: list[Tensor], seeds: list[Tensor | None], retain: bool) -> None:
+    if all(root.node.meta.stop_gradient for root in roots) and not any(seeds):
+        _tape(t, "backward", [], [])  # Paddle does nothing then, unless there are hooks to call.
+        return
     tape, owners = _tape(t, "backward", roots, seeds)
 
     lookups, looked_up = Lookups(t, tape), []
