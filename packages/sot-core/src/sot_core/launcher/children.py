@@ -15,7 +15,7 @@ _wait4 = os.wait4
 
 def hide_own_children() -> None:
     """Replaces the functions of ``os`` that wait for any child."""
-    replacements = {
+    replacements: dict[str, Any] = {
         "wait": lambda: _wait(_ANY_CHILD, 0)[:2],
         "waitpid": lambda pid, options, /: _wait(pid, options)[:2],
         "wait3": lambda options: _wait(_ANY_CHILD, options),
