@@ -221,7 +221,7 @@ def test_names_stay_text(tmp_path):
 def classify(folder, capsys, compiler, target, *launcher):
     runpy.run_path(str(EXAMPLE / "export.py"))["main"](folder, [target])
     bundle, program = folder / "bundle", folder / "classify"
-    sources = EXAMPLE / "classify.c", bundle / "model.so"
+    sources = EXAMPLE / "classify.c", bundle / "model.so", f"-Wl,-rpath,{bundle}"
     subprocess.run([*compiler, f"-I{bundle}", *sources, "-o", program], check=True)
     command = [*launcher, program, bundle, folder / "image.raw"]
     found, wanted = subprocess.check_output(command, text=True), capsys.readouterr().out
@@ -246,7 +246,7 @@ def test_the_example_in_c_under_the_sanitizers(tmp_path, capsys):
         patch.setattr(bundles, "write", and_instrumented)
         classify(tmp_path, capsys, ["cc", "-Wall", "-Werror"], *OWN)
     bundle = tmp_path / "instrumented"
-    sources = EXAMPLE / "classify.c", bundle / "model.so"
+    sources = EXAMPLE / "classify.c", bundle / "model.so", f"-Wl,-rpath,{bundle}"
     subprocess.run([*compiler.split(), f"-I{bundle}", *sources, "-o", bundle / "run"], check=True)
     printed = subprocess.check_output([bundle / "run", bundle, tmp_path / "image.raw"], text=True)
     assert printed.startswith("class 2,")

@@ -400,6 +400,9 @@ def _may_crash(template, text, operands, *, is_write):
     is_ragged = len({tuple(tensor.shape) for tensor in operands}) > 1
     if is_ragged and re.search("masked_fill_|assign", text):
         return True
+    # On a strided tensor, Paddle 3.3 applies a mask among slices to the first axis.
+    if "[:, {x}[0] >" in template and not all(tensor.is_contiguous() for tensor in operands):
+        return True
     is_empty = any(0 in tensor.shape for tensor in operands)
     delicate = (
         r"F\.|[%@[]|//|max|min|select|roll|repeat|tile|exp|var|cum|einsum|gather|sort"
