@@ -30,13 +30,25 @@ PACKAGES = {
 }
 TEST_TOOLS = ["pytest", "hypothesis", "pexpect", "coverage", "tqdm"]
 GPT2_TOOLS = ["huggingface_hub", "safetensors", "tokenizers>=1"]
-RIVALS = ["torch==2.13.0", "onnxruntime", "openvino", "llama-cpp-python", "gguf", "numpy"]
+RIVALS = ["torch==2.13.0", "jax", "optax", "llama-cpp-python", "gguf"]
+# Pythons differ in their bytecode and C interface, and Paddles in their operators. So the main
+# Python runs every test on both Paddles, and the others run what depends on them.
+ON_EVERY_PYTHON = {
+    "pir": "bytecode tracer runtime launcher jobs backends test_api.py test_cases.py",
+    "legacy": "runtime/test_hook.py backends/test_bridge.py backends/test_static_backend.py"
+    " jobs/test_training.py test_api.py",
+}
 NATIVE_TESTS = ["tests/compiler", "tests/core/backends"]
 QUICK_SLICE = [
     "tests/compiler/runtime",
     "tests/core/backends/test_recurrent_layers.py",
     "tests/core/backends/test_native_graphs.py::TestCalls",
     "tests/core/backends/test_freezing.py",
+]
+SANITIZED_SLICE = [
+    "tests/compiler/schedule/test_control_flow.py",
+    "tests/core/backends/test_precision.py::test_one_request_of_a_batch_does_not_change_another",
+    "tests/fuzz/test_graphs.py::test_a_few_random_graphs_with_control_flow_agree_with_eager",
 ]
 OTHER_BUILDS = {
     "avx2": {"SOT_TARGET": "x86-64-v3"},
@@ -62,11 +74,11 @@ def reveal_pyenv_interpreters() -> None:
 reveal_pyenv_interpreters()
 
 
-def uv(session: nox.Session, *args: str | Path) -> None:
+def uv(session: nox.Session, *args: str | Path, **variables: str) -> None:
     if session.venv_backend != "uv" and not Path(session.bin, "uv").exists():
         session.install("uv")
     program = nox.virtualenv.UV if session.venv_backend == "uv" else "uv"
-    session.run_install(program, "--quiet", *args, external=True)
+    session.run_install(program, "--quiet", *args, external=True, env=variables)
 
 
 class Environment:
@@ -122,10 +134,10 @@ def base_python(session: nox.Session) -> Path:
     return Path(session.bin, "python").resolve()
 
 
-def zoo_environment(session: nox.Session) -> Environment:
-    """With the third-party packages that hold models."""
-    environment = Environment(session, name="zoo")
-    session.run_install("sh", "benchmarks/zoo/install.sh", environment.python, external=True)
+def zoo_environment(session: nox.Session, name: str = "zoo") -> Environment:
+    """With the third-party packages that hold models; for "programs", with PaddleOCR's too."""
+    environment = Environment(session, name=name)
+    session.run_install("sh", f"benchmarks/{name}/install.sh", environment.python, external=True)
     return environment
 
 
@@ -134,8 +146,20 @@ def zoo_environment(session: nox.Session) -> Environment:
 @nox.parametrize("mode", list(PADDLES))
 def tests(session: nox.Session, package: str, mode: str) -> None:
     """One package's tests, on one Python, in PIR or legacy mode."""
-    folders = ["compiler", "core", "project"] if package == "core" else [package]
-    Environment(session, mode).test("not slow", *(f"tests/{folder}" for folder in folders))
+    parts = [package]
+    if package == "core" and session.python == MAIN_PYTHON:
+        parts = ["compiler", "core", "project"]
+    elif package == "core":
+        parts = [*(f"core/{part}" for part in ON_EVERY_PYTHON[mode].split()), "project"]
+    Environment(session, mode).test("not slow", *(f"tests/{part}" for part in parts))
+
+
+@nox.session(python=MAIN_PYTHON)
+def hard_inputs(session: nox.Session) -> None:
+    """Seeded slices of the fuzzers, and the rules compiled for strided, single and empty inputs."""
+    environment = Environment(session, name="slices")
+    environment.test("not slow", "tests/fuzz")
+    environment.test("slow", "tests/core/ops/test_rules_compiled.py")
 
 
 @nox.session(python=PYTHONS)
@@ -155,12 +179,10 @@ def compilers(session: nox.Session, build: str) -> None:
 def slices(session: nox.Session) -> None:
     """A few of those tests with clang, in portable C, and with sanitized kernels and loops."""
     environment = Environment(session, name="slices")
-    for variables in (
-        OTHER_BUILDS["clang"],
-        OTHER_BUILDS["portable"],
-        sanitized(environment.folder),
-    ):
-        environment.test("not slow", "--capture=sys", *QUICK_SLICE, **variables)
+    for build in ("clang", "portable"):
+        environment.test("not slow", *QUICK_SLICE, **OTHER_BUILDS[build])
+    targets = *QUICK_SLICE, *SANITIZED_SLICE
+    environment.test("not slow", "--capture=sys", *targets, **sanitized(environment.folder))
 
 
 @nox.session(python=MAIN_PYTHON)
@@ -201,7 +223,7 @@ def build(session: nox.Session) -> None:
     shutil.rmtree(dist, ignore_errors=True)
     for package in PACKAGES:
         arguments = ["--python", base_python(session), "--out-dir", dist]
-        uv(session, "build", *arguments, f"packages/sot-{package}")
+        uv(session, "build", *arguments, f"packages/sot-{package}", SOT_PREBUILD="all")
     origins: dict[str, Callable[[str], str | Path]] = {
         "wheel": lambda name: next(dist.glob(f"sot_{name}-*.whl")),
         "sdist": lambda name: next(dist.glob(f"sot_{name}-*.tar.gz")),
@@ -264,14 +286,24 @@ def generate(session: nox.Session) -> None:
     zoo_environment(session).run("examples/chat.py", *session.posargs)
 
 
+@nox.session(python=MAIN_PYTHON)
+def ocr(session: nox.Session) -> None:
+    """Reads a picture with PaddleOCR, plainly and compiled, and draws the boxes."""
+    zoo_environment(session, "programs").run("examples/ocr.py", *session.posargs)
+
+
 @nox.session(python=MAIN_PYTHON, venv_backend="venv")
 def report(session: nox.Session) -> None:
     """Measures whole jobs beside their best alternatives, and rewrites the figures in the docs."""
-    session.install(*RIVALS)
-    rivals = [f"--{name}-python={Path(session.bin, 'python')}" for name in ("torch", "engines")]
-    environment = zoo_environment(session)
+    session.install(*RIVALS, "uv")
+    python = Path(session.bin, "python")
+    session.run_install("sh", "benchmarks/zoo/engines.sh", python, external=True)
+    rivals = [f"--{name}-python={python}" for name in ("torch", "engines")]
+    environment = zoo_environment(session, "programs")
     environment.install("--no-deps", "paddle2onnx", "onnx")
     environment.run("benchmarks/report.py", *rivals, *session.posargs)
+    if not session.posargs:
+        environment.run("benchmarks/zoo/run.py", "--table", "docs/models.md")
 
 
 @nox.session(python=MAIN_PYTHON)
@@ -281,9 +313,9 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHONS)
-@nox.parametrize("subject", ["programs", "graphs"])
+@nox.parametrize("subject", ["programs", "graphs", "restarts"])
 def fuzz(session: nox.Session, subject: str) -> None:
-    """Random Python programs or tensor graphs, translated against eager."""
+    """Random Python programs, tensor graphs or edits between two starts, against eager."""
     Environment(session).run(f"tests/fuzz/{subject}.py", *session.posargs)
 
 

@@ -14,6 +14,14 @@ def test_random_graphs_agree_with_eager_when_compiled():
     assert all(tally[kind] for kind in ("branches", "loops", "selections", "small"))
 
 
+def test_a_few_random_graphs_with_control_flow_agree_with_eager():
+    """Few enough for the sanitizers, under which they take long to compile."""
+    reports = []
+    tally = graphs.fuzz(8, seed=4, batch_size=4, report=reports.append)
+    assert not reports, "\n".join(reports)
+    assert tally["native_ops"] and tally["branches"] + tally["loops"] + tally["selections"]
+
+
 def test_a_wrong_backend_is_caught_and_its_program_shrunk():
     def wrong_at_sums(graph, example_inputs):
         is_wrong = any(statement.name == "paddle.sum" for statement in graph.statements)

@@ -21,27 +21,38 @@ def script(monkeypatch):
 
 def test_the_pages_are_filled_from_a_run(script, tmp_path):
     def row(**seconds):
-        return {runner: {"step_s": each, "peak_mb": 5} for runner, each in seconds.items()}
+        rest = {"peak_mb": 5, "error": 0.02}
+        return {runner: {"step_s": each, **rest} for runner, each in seconds.items()}
 
     report, start = script("report"), {"worst": 1.5, "all": 0.25}
+    engines = {"onnxruntime": 0.3, "openvino": 0.6, "openvino:default": 0.15}
+    engines |= {"onnxruntime:int8": 0.1, "openvino:int8": 0.2}
+    served = row(**engines, **{report.FROZEN: 0.2, report.BFLOAT16: 0.1, report.INT8: 0.08})
+    pages = ["onnxruntime", "openvino", "sot", "openvino:default", "sot:precision='int8'"]
     figures = {
-        "training": {"a<b": row(eager=0.008, torch=0.002, sot=0.001)},
-        "serving": {"net": row(onnxruntime=0.3, openvino=0.6, **{report.FROZEN: 0.2})},
+        "programs": {"loop": [9, 2, 5, 8]},
+        "training": {"a<b": row(eager=8e-3, torch=4e-3, jax=2e-3, sot=1e-3, **{"sot-bfloat16": 1})},
+        **{part: {"net": served} for part in ("serving", "threads", "accuracy")},
+        "perplexity": {"eager": 10, "int8": 10.1},
+        "ocr": {runner: [1 / place, 0.01, 900] for place, runner in enumerate(pages, 1)},
         "decoding": {"int8 prompt": [100, 400], "int8 decode": [50, 50]},
         "startup": {"chat": dict.fromkeys(["cold", "warm", "no compiler"], start)},
     }
+    assert figures.keys() == report.PARTS.keys()
     for name, table in figures.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(table))
     (tmp_path / "docs").mkdir()
-    for page in ("README.md", "docs/performance.md"):
-        shutil.copy(ROOT / page, tmp_path / page)
+    names = "README.md", "README.zh-CN.md", "docs/performance.md", "docs/precision.md"
+    for name in names:
+        shutil.copy(ROOT / name, tmp_path / name)
     report.write_pages(tmp_path, tmp_path)
-    page, readme = ((tmp_path / each).read_text() for each in ("docs/performance.md", "README.md"))
-    assert "| a<b | 8 | 2 | 1 | 2.00× | 5 | 5 |" in page
-    assert "| net | 300 | 600 | 200 | 1.50× |" in page
-    assert "| llama.cpp | **2.00×** | 1.00× |" in readme and "| **4.00×** | 4.00× |" in readme
+    readme, chinese, page, precision = ((tmp_path / each).read_text("utf-8") for each in names)
+    assert "| a<b | 8 | 4 | 2 | 1 | 2.00× |" in page and "| net | 300 | 600 | 200 | 1.50× |" in page
+    assert "| SOT in int8 | 80 | 2.00% |" in precision and "| int8 | 10.100 | +1.00% |" in precision
+    assert "| Plain `python` | **5.00×** |" in readme and "| llama.cpp | **4.00×** |" in readme
+    assert "| 推理 | bfloat16 | OpenVINO 默认设置 | **1.50×** |" in chinese
     words = list(ElementTree.parse(tmp_path / "docs" / "performance.svg").getroot().itertext())
-    assert words.count("a<b") == words.count("2.00x") == 1
+    assert words.count("a<b") == words.count("5.00x") == 1
 
 
 @pytest.mark.parametrize(("mode", "products"), [("infer", 6), ("train", 17)])
