@@ -90,7 +90,9 @@ def test_a_program_in_c_gets_its_detections_from_any_folder(detector):
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64") or targets.machine() != "x86_64", reason="qemu")
 def test_the_targets_alone_decide_which_processors_run_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", "cc -march=skylake-avx512")
+    with monkeypatch.context() as patch, pytest.raises(ExportError, match="newer processor"):
+        patch.setenv("CC", "cc -march=skylake-avx512")
+        save_native(lambda x: x + 1, [paddle.ones([4])], tmp_path / "a", targets=["x86-64-v3"])
     folder = save_native(detect, picture(1, 2), tmp_path / "b", targets=["x86-64-v3"])
     program = linked(folder)
 

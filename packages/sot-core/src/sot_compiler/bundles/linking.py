@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shlex
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -63,23 +62,18 @@ def link(bundle: Bundle, header: str, placement: Placement, levels: Sequence[Tar
 
 
 def _builder(level: Target) -> Builder:
-    """A bundle's targets decide its instructions, so ``CC`` loses its flags for the processor."""
-    setting = os.environ.get("CC", "").strip()
-    if " -m" in setting:
-        words = shlex.split(setting)
-        setting = shlex.join(w for w in words if not w.startswith("-m") or w.startswith(_HARMLESS))
-    return _cached_builder(setting, disk_cache(), level)
+    return _cached_builder(os.environ.get("CC", "").strip(), disk_cache(), level)
 
 
-_HARMLESS = "-mtune=", "-mabi=", "-m64"
 _cached_builder = functools.cache(Builder)
 
 
 def _within(level: Target) -> str:
-    """C that fails if the compiler goes beyond the level all the same, as a wrapper may make it."""
-    beyond = (name for name in ("avx", "avx2", "avx512f") if name not in level.features)
-    fault = f"CC builds for a newer processor than {level.name}"
-    return "".join(f'#ifdef __{name.upper()}__\n#error "{fault}"\n#endif\n' for name in beyond)
+    """C that fails if ``CC`` takes the compiler beyond the level, which the manifest declares."""
+    known = {name for each in targets.TARGETS.values() for name in each.features}
+    macros = (name.upper().replace(".", "_") for name in sorted(known - {*level.features}))
+    fault = f"CC builds for a newer processor than {level.name}: leave that to targets="
+    return "".join(f'#ifdef __{name}__\n#error "{fault}"\n#endif\n' for name in macros)
 
 
 def c_string(text: str | bytes) -> str:

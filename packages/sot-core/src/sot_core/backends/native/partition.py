@@ -170,7 +170,8 @@ class _Cutter:
         """Whether a replayed statement can go before the open run, and so leave it whole."""
         if statement.mutates or statement.is_opaque or statement.is_random or self.run.writes:
             return False
-        if statement in self.uses.tapes:
+        # A view that the run has taken would be made again of the tensor's new storage.
+        if statement in self.uses.tapes or statement.facts.makes_dense:
             return False
         measured = {symbol.name for symbol in self.run.measures}
         if measured and any(symbol.name in measured for symbol in free_symbols([statement])):

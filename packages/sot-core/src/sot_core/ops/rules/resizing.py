@@ -111,7 +111,8 @@ def _tap(x: Node, axis: int, places: Node) -> Node:
 def _linear(x: Node, axis: int, places: Node) -> Node:
     places = call("maximum", places, 0)
     below = call("floor", places)
-    share = along(cast(places - below, x.dtype), axis, x.ndim)
+    # Paddle rounds the place only after it has chosen the pixels, so a share can be exactly 1.
+    share = along(cast(places, x.dtype) - cast(below, x.dtype), axis, x.ndim)
     return _tap(x, axis, below) * (1 - share) + _tap(x, axis, below + 1) * share
 
 
