@@ -253,7 +253,7 @@ def sanitized(environment: Path) -> dict[str, str]:
         "LD_PRELOAD": " ".join(libraries),
         "PYTHONMALLOC": "malloc",
         # CPython and Paddle do not free everything at exit; test_hook.py looks for our own leaks.
-        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:allocator_may_return_null=1",
         # ASan intercepts dlopen, after which Paddle no longer finds its own MKL.
         "LD_LIBRARY_PATH": str(next(environment.glob("lib/*/site-packages/paddle/libs"))),
     }
