@@ -96,6 +96,8 @@ class Environment:
         self.variables = {
             "FLAGS_enable_pir_api": "1" if mode == "pir" else "0",
             "SOT_TEST_MODE": mode,
+            # Or each process that a test starts would compile all of Paddle's Python again.
+            "PYTHONDONTWRITEBYTECODE": "",
             "PATH": os.pathsep.join([str(self.python.parent), os.environ["PATH"]]),
             "VIRTUAL_ENV": str(self.folder),
         }

@@ -143,7 +143,7 @@ def test_stored_pickles_load(sample, options):
 
 
 @pytest.mark.once
-def test_loading_a_state_or_refreshing_thaws_the_weights(monkeypatch):
+def test_a_translated_layer_loads_states_and_refreshing_thaws_its_weights(monkeypatch):
     thawed = []
     monkeypatch.setattr(backends, "thaw", thawed.append)
     layer, other = paddle.nn.BatchNorm1D(3), paddle.nn.BatchNorm1D(3)
@@ -156,7 +156,7 @@ def test_loading_a_state_or_refreshing_thaws_the_weights(monkeypatch):
     refresh(model)
     refresh(symbolic_translate(layer.forward, freeze=True))
     tensors = [id(each) for each in (*layer.parameters(), layer.table)]
-    assert [each and list(map(id, each)) for each in thawed] == [tensors] * 4 + [None]
+    assert [each and list(map(id, each)) for each in thawed] == [tensors, None]
     with pytest.raises(TypeError, match="not int"):
         refresh(3)
 

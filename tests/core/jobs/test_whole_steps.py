@@ -214,7 +214,7 @@ def test_what_lies_outside_the_graph_takes_part_in_the_backward_pass(change):
 
 
 @once
-def test_a_sparse_gradient_is_left_to_paddle():
+def test_a_sparse_gradient_does_not_break_the_step():
     def job(jit):
         table = nn.Embedding(9, 4, sparse=True)
         sgd = paddle.optimizer.SGD(0.1, parameters=table.parameters())
@@ -229,7 +229,7 @@ def test_a_sparse_gradient_is_left_to_paddle():
             step(paddle.randint(0, 9, [5]))
         return table.weight
 
-    assert any("sparse" in reason for reason in compare(job).breaks)
+    assert not compare(job).breaks
 
 
 @once
