@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -15,11 +16,17 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from setuptools import Distribution, Extension
 
+CORES = "sot_compiler.toolchain._cores"
 # Each module's sources, and its flags.
 EXTENSIONS = {
-    "sot_core.runtime._hook": ("runtime/_hook.c", ["-O2"]),
-    "sot_core.runtime._checks": ("runtime/_checks.c", ["-O2"]),
-    "sot_core.backends.bridge._call": ("backends/bridge/extension/*.c", ["-O2", "-fexceptions"]),
+    "sot_core.runtime._hook": ("sot_core/runtime/_hook.c", ["-O2"]),
+    "sot_core.runtime._checks": ("sot_core/runtime/_checks.c", ["-O2"]),
+    "sot_core.backends.bridge._call": (
+        "sot_core/backends/bridge/extension/*.c",
+        ["-O2", "-fexceptions"],
+    ),
+    # The compiler's worker loads it too, and has no sanitizer's runtime.
+    CORES: ("sot_compiler/toolchain/_cores.c", ["-O2", "-fno-sanitize=all"]),
 }
 
 
@@ -38,6 +45,10 @@ class ExtensionHook(BuildHookInterface):
                 shutil.copy(built, source_root / relative)
             else:
                 build_data["force_include"][str(built)] = relative
+            if built.name.startswith("_cores."):  # Building the kernels needs it.
+                spec = importlib.util.spec_from_file_location(CORES, built)
+                sys.modules[CORES] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(sys.modules[CORES])
         self.add_kernels(source_root, version == "editable", build_data["force_include"])
         build_data.update(pure_python=False, infer_tag=True)
 
@@ -64,14 +75,15 @@ class ExtensionHook(BuildHookInterface):
 
 def build_extensions(source_root: Path, scratch: Path) -> dict[str, Path]:
     """The built files, by their paths in the wheel."""
-    package = source_root / "sot_core"
     extensions = [
         Extension(
             name,
-            sorted(map(str, package.glob(pattern))),
+            sorted(map(str, source_root.glob(pattern))),
             include_dirs=[str(source_root / "sot_compiler" / "runtime")],
             libraries=["m"],
             extra_compile_args=flags,
+            extra_link_args=flags,
+            py_limited_api=name == CORES,
         )
         for name, (pattern, flags) in EXTENSIONS.items()
     ]

@@ -1,5 +1,4 @@
 import ctypes
-import math
 import mmap
 import os
 import warnings
@@ -63,7 +62,7 @@ SOT_EXPORT void use_scratch(int bytes) {
 
 @pytest.fixture
 def pool():
-    if min(cores.quotas(), default=3) <= 2:
+    if cores.core_count() < min(3, len(os.sched_getaffinity(0))):
         pytest.skip("the cgroup's quota allows fewer than three threads")
     yield toolchain.submit(SOURCE).result()
     paddle.base.core.set_num_threads(1)
@@ -152,12 +151,11 @@ def test_workers_and_compilers_do_not_inherit_openmps_pin(run_script, setting):
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
     ],
 )
-def test_a_cgroups_quota_is_read_alike_in_c_and_python(tmp_path, membership, files, want):
+def test_a_cgroups_quota_limits_the_threads(tmp_path, membership, files, want):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in {**files, "proc/self/cgroup": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert min(map(math.ceil, cores.quotas(tmp_path)), default=None) == want
     flags = (*THREADS.flags, f'-DSOT_ROOT="{tmp_path}"')
     source = f"{THREADS.source}\nSOT_EXPORT int count(void) {{ return thread_count(); }}"
     threads = loader.load(find_compiler("").compile(source, flags))
