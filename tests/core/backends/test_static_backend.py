@@ -14,13 +14,13 @@ from sot_core.backends.static.mode import static_program
 @pytest.fixture(autouse=True)
 def static_calls(monkeypatch):
     """The static programs that ran, one entry for each call."""
-    calls, call = [], building.Program.__call__
+    calls, call = [], building.StaticFunction.__call__
 
     def counted(self, *inputs):
         calls.append(self)
         return call(self, *inputs)
 
-    monkeypatch.setattr(building.Program, "__call__", counted)
+    monkeypatch.setattr(building.StaticFunction, "__call__", counted)
     sot_core.reset()
     with sot_core.min_graph_size_guard(0), sot_core.strict_mode_guard(True):
         yield calls
@@ -181,7 +181,7 @@ def test_a_program_that_disagrees_is_demoted_and_effects_happen_once(monkeypatch
         x.scale_(2.0)
         return x.exp() + 1
 
-    monkeypatch.setattr(building.Program, "__call__", lambda _, x: (x * 0,))
+    monkeypatch.setattr(building.StaticFunction, "__call__", lambda _, x: (x * 0,))
     x = paddle.ones([1])
     with sot_core.strict_mode_guard(False), pytest.warns(UserWarning, match="disagreed"):
         output = translate(function)(x)

@@ -10,7 +10,15 @@ if not _is_launching():
     from sot_core.backends import get_backend, register_backend
     from sot_core.backends.bundling import BundledCall, write_bundle
     from sot_core.backends.comparison import agrees
-    from sot_core.errors import BreakGraphError, BundleError, FallbackError, InnerError
+    from sot_core.backends.static.mode import static_program
+    from sot_core.backends.static.writer import write_static
+    from sot_core.errors import (
+        BreakGraphError,
+        BundleError,
+        FallbackError,
+        InnerError,
+        StaticModeError,
+    )
     from sot_core.events import Stats, listen, stats
     from sot_core.extension import (
         Translation,
@@ -36,6 +44,7 @@ __all__ = [
     "Meta",
     "PredictorPool",
     "Statement",
+    "StaticModeError",
     "Stats",
     "Symbol",
     "Translation",
@@ -58,6 +67,7 @@ __all__ = [
     "refresh",
     "register_backend",
     "reset",
+    "static_program",
     "stats",
     "strict_mode_guard",
     "symbolic_translate",
@@ -65,4 +75,5 @@ __all__ = [
     "translates",
     "wait_until_compiled",
     "write_bundle",
+    "write_static",
 ]

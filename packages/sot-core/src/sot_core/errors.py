@@ -41,6 +41,14 @@ class InnerError(SotError):
     """A check made at translation time failed, or a graph was demoted under ``STRICT_MODE``."""
 
 
+class StaticModeError(SotError):
+    """Paddle's static mode cannot express ``statement``."""
+
+    def __init__(self, message: str, statement: Any = None) -> None:
+        super().__init__(message)
+        self.statement = statement
+
+
 class BundleError(SotError):
     """A graph cannot become a bundle. ``statement`` is the one at fault, if there is one."""
 

@@ -1,4 +1,4 @@
-"""Writes statements into one of Paddle's static programs, PIR or legacy, and runs it."""
+"""Builds a run as one of Paddle's static programs, and calls it from eager mode."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 import paddle
 
 from sot_core.backends.static.mode import exclusive_static_mode, static_program
+from sot_core.backends.static.writer import Writer
 from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.shapes.probe import silenced_warnings
-from sot_core.sir.graph import Graph, Statement, Value, leaves, map_leaves
+from sot_core.sir.graph import Graph, Statement, leaves
 
 _FLAGS_TO_CLEAR = (
     # This pass writes through views and detach(), into the caller's tensors.
@@ -21,15 +22,12 @@ _FLAGS_TO_CLEAR = (
 )
 
 
-class Program:
+class StaticFunction:
     """Its outputs have Paddle's own autograd node, which is good for one plain backward pass."""
 
     def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
         def write(placeholders: Sequence[Any]) -> list[Any]:
-            known: dict[Any, Any] = dict(zip(graph.inputs, placeholders))
-            for statement in graph.statements:
-                _append(statement, known)
-            return [known[value] for value in graph.outputs]
+            return _write_exactly(graph, placeholders)
 
         backend = "CINN" if paddle.is_compiled_with_cinn() else None
         with exact_passes(), silenced_warnings():
@@ -57,44 +55,35 @@ def exact_passes() -> Iterator[None]:
 
 def can_build(statement: Statement) -> bool:
     """Whether static mode has the operator, and gives it eager's shapes and dtypes."""
+    if statement.facts.is_kernel and not paddle.framework.in_pir_mode():
+        return False  # What stands in for it there may differ for other values than the first.
+    inputs = tuple(dict.fromkeys(statement.inputs))
     try:
         with static_program():
-            known = {
-                value: paddle.static.data(f"x{i}", value.meta.shape, value.meta.dtype)
-                for i, value in enumerate(dict.fromkeys(statement.inputs))
-            }
-            _append(statement, known)
+            placeholders = [
+                paddle.static.data(f"x{place}", value.meta.shape, value.meta.dtype)
+                for place, value in enumerate(inputs)
+            ]
+            _write_exactly(Graph(inputs, (statement,), ()), placeholders)
     except Exception:
         return False
     return True
 
 
-def _append(statement: Statement, known: dict[Value, Any]) -> None:
-    if all(value in statement.returns_argument for value in statement.outputs):
-        known.update({new: known[old] for new, old in statement.returns_argument.items()})
-        return
-    args, kwargs = map_leaves(
-        lambda leaf: known[leaf] if isinstance(leaf, Value) else leaf,
-        (statement.args, statement.kwargs),
-    )
-    owner, _, name = statement.name.rpartition(".")
-    if statement.facts.detaches:
-        result = args[0]
-    elif name == "__truediv__" and type(args[1]) in (int, float):
-        result = args[0] * (1 / args[1])  # Eager rounds so, which a later floor() can show.
-    elif owner == "paddle.Tensor":
-        result = getattr(args[0], name)(*args[1:], **kwargs)
-    elif "_C_ops" in owner and not paddle.framework.in_pir_mode():
-        raise NotImplementedError("legacy programs have no such operators")
-    else:
-        result = statement.function(*args, **kwargs)
-
-    for value, made in zip(leaves(statement.result), leaves(result)):
-        if not isinstance(value, Value):
+def _write_exactly(graph: Graph, placeholders: Sequence[Any]) -> list[Any]:
+    """Each result gets eager's ``stop_gradient``, and must have eager's shape and dtype."""
+    writer = Writer(graph, placeholders)
+    known = writer.values
+    for statement in graph.statements:
+        if all(value in statement.returns_argument for value in statement.outputs):
+            known.update({new: known[old] for new, old in statement.returns_argument.items()})
             continue
-        if any(made is known[argument] for argument in statement.inputs):
-            made = paddle.assign(made)
-        if (tuple(made.shape), dtype_name(made.dtype)) != value.meta[:2]:
-            raise TypeError(f"static mode does not give {statement.name} the type {value.meta}")
-        made.stop_gradient = value.meta.stop_gradient
-        known[value] = made
+        writer.add(statement)
+        for value in statement.outputs:
+            if any(known[value] is known[argument] for argument in statement.inputs):
+                known[value] = paddle.assign(known[value])
+            made = known[value]
+            if (tuple(made.shape), dtype_name(made.dtype)) != (value.meta.shape, value.meta.dtype):
+                raise TypeError(f"static mode does not give {statement.name} the type {value.meta}")
+            made.stop_gradient = value.meta.stop_gradient
+    return [known[value] for value in graph.outputs]

@@ -12,7 +12,7 @@ import paddle
 
 from sot_core.backends.bridge import autograd
 from sot_core.backends.custom import is_close
-from sot_core.backends.static.building import Program, exact_passes
+from sot_core.backends.static.building import StaticFunction, exact_passes
 from sot_core.backends.static.derivatives import StaticDerivatives
 from sot_core.backends.verification import Disagreement, Verification, eager_side
 from sot_core.ops.shapes.probe import silenced_warnings
@@ -31,7 +31,7 @@ class StaticRun:
         """The places of the inputs that get one."""
         self.unreached: set[int] = set()
         """Those among them that eager's kernels leave without one."""
-        self.program: Program | None = None
+        self.program: StaticFunction | None = None
         self._verification = Verification(graph, "paddle")
         self._backward_check = Verification(graph, "paddle")
 
@@ -61,7 +61,7 @@ class StaticRun:
     def _check(self, inputs: Sequence[Any]) -> None:
         with eager_side():
             expected = _Attempt(self, self.graph.replay, inputs)
-        program = Program(self.graph, expected.leaves)
+        program = StaticFunction(self.graph, expected.leaves)
         with silenced_warnings():
             found = _Attempt(self, program, inputs)
         if len(found.outputs) != len(expected.outputs) or not all(

@@ -11,7 +11,7 @@ from paddle.base.layer_helper import LayerHelper
 
 
 def stand_in(name: str) -> Callable[..., Any]:
-    """Failing a rule, the public function of that name. The saved model is checked anyway."""
+    """Failing a rule, the public function of that name. A saved model is checked against eager."""
     public = getattr(paddle, name, None) or getattr(paddle.nn.functional, name, None)
     if found := _RULES.get(name) or public:
         return found
