@@ -12,13 +12,8 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 
-
-def seconds(function, *arguments):
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
+from racing import seconds
 
 
 def overhead(jit, settle):

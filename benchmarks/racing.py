@@ -49,6 +49,12 @@ def replier():
     return lambda answer: print(json.dumps(answer), file=replies)
 
 
+def seconds(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
 def time_a_round(step):
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < ROUND_SECONDS:

@@ -16,17 +16,20 @@ import contextlib
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import racing
+
 MODELS = "mlp,lstm,branchy,box_loss,llama_short,llama,encoder,resnet18,mobilenet_v2"
 
 Row = dict[str, dict[str, Any]]
 """Each runner's figures for one model in one mode."""
+
+CRASHED = {"failed": "crashed"}
 
 
 class Worker:
@@ -34,29 +37,21 @@ class Worker:
 
     def __init__(self, options: argparse.Namespace, job: str, runner: str, *workload: str) -> None:
         python = options.torch_python if runner.startswith("torch") else sys.executable
-        self._process = subprocess.Popen(
-            [python, Path(__file__).with_name("worker.py"), job, runner, *workload],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if options.verbose else subprocess.DEVNULL,
-            env={**os.environ, "OMP_NUM_THREADS": str(options.threads)},
-            text=True,
+        script, arguments = Path(__file__).with_name("worker.py"), [job, runner, *workload]
+        self._process = racing.Contestant(
+            python, script, arguments, options.threads, options.verbose
         )
-        self.figures = self._reply()
+        self.figures = self._process.hear() or CRASHED.copy()
         self._rounds: list[float] = []
-
-    def _reply(self) -> dict[str, Any]:
-        assert self._process.stdout
-        return json.loads(self._process.stdout.readline() or '{"failed": "crashed"}')
 
     def time_round(self) -> None:
         if "failed" not in self.figures:
-            print(file=self._process.stdin, flush=True)
-            self.figures |= (reply := self._reply())
+            reply = self._process.ask() or CRASHED
+            self.figures |= reply
             self._rounds.append(reply.get("step_s", 0))
 
     def finish(self) -> dict[str, Any]:
-        self._process.communicate()
+        self._process.dismiss()
         if "failed" in self.figures:
             return {"failed": self.figures["failed"]}
         return self.figures | ({"step_s": statistics.median(self._rounds)} if self._rounds else {})

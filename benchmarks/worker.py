@@ -1,4 +1,6 @@
-"""Measures one workload under one runner, for speed.py: ``worker.py JOB RUNNER MODEL MODE``.
+"""Measures one workload under one runner, for speed.py.
+
+    worker.py --serve JOB RUNNER MODEL MODE THREADS
 
 Replies are lines of JSON. Frameworks are imported late, as an environment may have only one.
 """
@@ -7,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import json
 import math
 import os
 import sys
@@ -16,7 +17,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-ROUND_SECONDS = 0.1
+import racing
+
 THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))
 
 Replies = Iterator[dict[str, Any]]
@@ -121,11 +123,7 @@ def time_steps(runner: str, model: str, mode: str) -> Replies:
     workload.check()
     yield {"first_call_s": first_call, "ready_s": ready}
     for _ in sys.stdin:
-        calls, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < ROUND_SECONDS:
-            workload.step()
-            calls += 1
-        yield {"step_s": elapsed / calls}
+        yield {"step_s": racing.time_a_round(workload.step)}
 
 
 def peak_memory(runner: str, model: str, mode: str) -> Replies:
@@ -197,15 +195,15 @@ JOBS = {"time": time_steps, "memory": peak_memory, "flops": count_flops}
 
 
 def main(job: str, *workload: str) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Whatever a framework prints is no reply.
+    reply = racing.replier()
     try:
-        for reply in JOBS[job](*workload):
-            print(json.dumps(reply), file=replies)
+        for answer in JOBS[job](*workload):
+            reply(answer)
     except Exception as error:
-        print(json.dumps({"failed": f"{type(error).__name__}: {error}"[:120]}), file=replies)
+        reply({"failed": f"{type(error).__name__}: {error}"[:120]})
         raise
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    _serve, *arguments, _threads = sys.argv[1:]
+    main(*arguments)

@@ -22,6 +22,9 @@ import numpy as np
 import paddle
 import zoo
 
+sys.path.append(str(Path(__file__).parents[1]))
+from racing import seconds
+
 GEOMEAN_SPEEDUP = {"eval": 2.0, "train": 1.5}
 LOWEST_SPEEDUP = 0.9
 SHARE_WITHOUT_FALLBACK = 0.9
@@ -60,12 +63,6 @@ def check(got, want):
         for a, b in zip(ours, eagers):
             error = np.linalg.norm(a.astype(float) - b) / (np.linalg.norm(b.astype(float)) + 1e-6)
             assert error < limit, f"differs from eager by {error:.1e}"
-
-
-def seconds(step):
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
 
 
 def measure(name, mode, translator):
