@@ -130,7 +130,7 @@ def test_higher_gradients_from_outside_are_compiled(monkeypatch):
 
     observe(native)
     monkeypatch.setattr(interpreter, "evaluate", None)
-    monkeypatch.setattr(checking.Trial, "__call__", None)
+    monkeypatch.setattr(checking.Comparison, "__call__", None)
     for ours, eagers in zip(observe(native), observe(lambda f: f)):
         np.testing.assert_allclose(ours, eagers, rtol=1e-3, atol=1e-5)
     assert sot_core.stats().native_ops and not sot_core.stats().demotions

@@ -22,8 +22,8 @@ SERVICE = """
     from sot_core.backends.native import checking
     paddle.seed(SEED)
     model, x = paddle.nn.Sequential(paddle.nn.Linear(9, 9), paddle.nn.GELU()), paddle.randn([2, 9])
-    checks, observe = [], checking.Trial._observe
-    checking.Trial._observe = lambda *args: checks.append(0) or observe(*args)
+    checks, observe = [], checking.Comparison._observe
+    checking.Comparison._observe = lambda *args: checks.append(0) or observe(*args)
     with paddle.no_grad():
         found = sot_core.symbolic_translate(lambda x: model(x) * FACTOR, wait=WAIT)(x)
         assert paddle.allclose(found, model(x) * FACTOR, atol=1e-5)

@@ -60,10 +60,10 @@ class ArrayRunner:
         words, executor = self._executable.programs[name], _executor()
         header, ports = read(words)
         numbers = np.zeros(len(self._executable.parameters) + 1, np.int64)
-        for place, (text, is_real) in enumerate(self._executable.parameters if symbols else ()):
-            numbers.view(np.float64 if is_real else np.int64)[place] = eval(
-                text, {"math": math}, symbols
-            )
+        if symbols:
+            for place, (text, is_real) in enumerate(self._executable.parameters):
+                typed = numbers.view(np.float64 if is_real else np.int64)
+                typed[place] = eval(text, {"math": math}, symbols)
         room = np.zeros(header.constants + header.formulas + 1, np.int64)
         if not (registers := executor.sot_bind(words, _address(numbers), _address(room))):
             raise Declined(f"the program does not apply to {symbols}")

@@ -25,8 +25,7 @@ def rounding_errors(
     nodes = [
         node
         for node in ir.topological(function.roots)
-        if node.kind is ir.Kind.KERNEL and node.op not in ("pack", "unpack")
-        if any(name in node.attrs for name in _NARROWING)
+        if node.primitive.flops and any(name in node.attrs for name in _NARROWING)
     ]
     if not nodes:
         return {}

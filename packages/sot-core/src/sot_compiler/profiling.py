@@ -95,7 +95,7 @@ def _flops(node: Node) -> Size:
     return count(node, *node.inputs) if count else 0
 
 
-class Stopwatch:
+class StepTimer:
     """``code`` is a ``sot_code`` that notes the ``seconds`` of each run of each step, by number."""
 
     def __init__(self, code: bytes) -> None:

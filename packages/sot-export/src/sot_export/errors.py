@@ -15,7 +15,7 @@ class ExportError(Exception):
 def error_at(statement: Statement, problem: str) -> ExportError:
     line = linecache.getline(statement.filename, statement.lineno).strip()
     where = f'File "{statement.filename}", line {statement.lineno}'
-    return ExportError(f"{where}: {problem}" + f"\n    {line}" * bool(line))
+    return ExportError(f"{where}: {problem}\n    {line}" if line else f"{where}: {problem}")
 
 
 def summary(error: BaseException) -> str:

@@ -127,7 +127,8 @@ class _ModuleWriter:
         name, is_frozen = self._names[value], value.meta.stop_gradient
         array = self._store(f"weight.{name}", real)
         if isinstance(real, EagerParamBase):
-            return f"self.{name} = parameter({array}{', trainable=False' * is_frozen})"
+            option = ", trainable=False" if is_frozen else ""
+            return f"self.{name} = parameter({array}{option})"
         return f'self.register_buffer("{name}", {self._tensor(value, array)})'
 
     def _example(self, value: Value | Symbol, real: Any) -> str:
@@ -219,7 +220,8 @@ def _shortened(origin: str) -> str:
 
 def _comment(filename: str, lineno: int) -> str:
     line = linecache.getline(filename, lineno).strip()
-    return printable(f"# {os.path.basename(filename)}:{lineno}{': ' * bool(line)}{line}"[:92])
+    where = f"# {os.path.basename(filename)}:{lineno}"
+    return printable((f"{where}: {line}" if line else where)[:92])
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -228,4 +230,4 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 def _block(opening: str, items: Iterable[str], closing: str) -> str:
     lines = "".join(f"\n    {item}," for item in items)
-    return f"{opening}{lines}{chr(10) * bool(lines)}{closing}"
+    return f"{opening}{lines}\n{closing}" if lines else opening + closing

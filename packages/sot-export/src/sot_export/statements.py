@@ -98,11 +98,13 @@ class StatementWriter:
         def part(item: Any) -> str:
             if type(item) is not slice:
                 return self.source(item)
-            ends = [item.start, item.stop] + [item.step] * (item.step is not None)
+            ends = [item.start, item.stop]
+            if item.step is not None:
+                ends.append(item.step)
             return ":".join("" if end is None else self.source(end) for end in ends)
 
         if type(index) is tuple and index:
-            return ", ".join(map(part, index)) + "," * (len(index) == 1)
+            return f"{part(index[0])}," if len(index) == 1 else ", ".join(map(part, index))
         return part(index)
 
     def _target(self, result: Any, *, is_outermost: bool = False) -> str:

@@ -130,9 +130,9 @@ class _Page:
             _tag("pre", self._report.source_line(*where)),
             *(_tag("p", detail, class_="detail") for detail in entry.details),
         ]
-        return _tag(
-            "li", *rows, *[_tag("p", f"Hint: {entry.hint}", class_="hint")] * bool(entry.hint)
-        )
+        if entry.hint:
+            rows.append(_tag("p", f"Hint: {entry.hint}", class_="hint"))
+        return _tag("li", *rows)
 
     def _marks(self) -> dict[str, dict[int, str]]:
         """The colour of each line that has one, by file."""

@@ -131,7 +131,9 @@ class _Watch:
 
     def follow(self, outputs: Sequence[Any]) -> None:
         """An output that only steers a branch has a gradient which eager would never compute."""
-        for index, output in enumerate(() if self.backward_passes else outputs):
+        if self.backward_passes:
+            return
+        for index, output in enumerate(outputs):
             if not (output.stop_gradient or output.is_leaf):
                 output.register_hook(functools.partial(self._reach, index))
 

@@ -93,7 +93,9 @@ def vector(op: str, dtype: str, result: str) -> str | None:
 def splat(dtype: str, element: str) -> str:
     if dtype in _HALVES:
         return f"SPLAT_WIDE({dtype}, {_HALVES[dtype]}, {element})"
-    return f"SPLAT({dtype}, {'-' * (dtype == 'bool')}{element})"
+    if dtype == "bool":  # A true lane has all its bits set.
+        return f"SPLAT(bool, -{element})"
+    return f"SPLAT({dtype}, {element})"
 
 
 def _cast(source: str, result: str) -> str | None:

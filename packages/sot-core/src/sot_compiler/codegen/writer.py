@@ -11,7 +11,7 @@ from sot_compiler.codegen.calls import Call
 from sot_compiler.ir import FLOATS, PRIMITIVES
 from sot_compiler.ir.dtypes import item_bytes
 from sot_compiler.ir.symbols import Expr, Size, divides, hint, product, same, surely
-from sot_compiler.schedule.loops import CUMULATIVE, REDUCERS, STORES, Instruction, Loop, cost
+from sot_compiler.schedule.loops import Instruction, Loop, cost
 from sot_compiler.views import Home, Index
 
 _WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
@@ -70,15 +70,13 @@ class _Writer:
             return False
         varying = [e for e, bits in zip(self.code, self.dependence) if bits >> self.last]
         for each in varying:
-            if each.op in CUMULATIVE and loop.reduced[-1]:
+            if each.is_cumulative and loop.reduced[-1]:
                 return False
-            if each.op in STORES and each.offsets and self._may_collide(each):
+            if each.is_store and each.offsets and self._may_collide(each):
                 return False
         if any(each.dtype == "float32" and not each.buffer for each in varying):
             return True
-        if loop.reduced[-1] and any(
-            e.op in REDUCERS and item_bytes(e.dtype) > 4 for e in self.code
-        ):
+        if loop.reduced[-1] and any(e.is_reduction and item_bytes(e.dtype) > 4 for e in self.code):
             return False  # A total that is wider than a register would stay in memory.
         is_narrow = all(each.dtype in ("float32", "int32", "bool") for each in varying)
         return is_narrow or (hint(loop.sizes[-1]) >= 64 and all(map(self._has_vectors, varying)))
@@ -192,10 +190,11 @@ class _Writer:
         inner_bits = sum(1 << variable for variable in inner)
         effects = self.loop.effects()
         # An update in place must not be stored before the old contents have been loaded.
-        written = {buffer for buffer in self.loop.writes if buffer.home is Home.TENSOR}
-        for number, each in enumerate(self.code if not inner else ()):
-            if each.op == "load" and each.buffer in written:
-                self._value(number)
+        if not inner:
+            written = {buffer for buffer in self.loop.writes if buffer.home is Home.TENSOR}
+            for number, each in enumerate(self.code):
+                if each.op == "load" and each.buffer in written:
+                    self._value(number)
         for sweep in range(max(self.sweeps) + 1):
             due = [number for number in effects if self.sweeps[number] == sweep]
             inside = [number for number in due if self.dependence[number] & inner_bits]
@@ -206,7 +205,7 @@ class _Writer:
                 number
                 for number, each in enumerate(self.code)
                 if each.op in _COMBINE
-                and self.sweeps[number] == (sweep + 1 if each.op in REDUCERS else sweep)
+                and self.sweeps[number] == (sweep + 1 if each.is_reduction else sweep)
             ]
             if inside or reducers:
                 self._sweep(inner, inside, reducers)
@@ -234,7 +233,7 @@ class _Writer:
                 dtypes = [each.dtype] * 2
                 combined = _apply(_COMBINE[each.op], dtypes, each.dtype, [total, term], is_vector)
                 self._line(f"{total} = {combined};")
-                if each.op in CUMULATIVE:
+                if each.is_cumulative:
                     scope.names[number] = total
             for number in effects:
                 self._effect(number)
@@ -330,7 +329,7 @@ class _Writer:
 
     def _effect(self, number: int) -> None:
         each, is_vector = self.code[number], self._is_vector(number)
-        if each.op == "checked":
+        if each.may_fail:
             valid = self._as(each.args[1], is_vector)
             invalid = f"vi_any(~{valid} & (vi_iota() < {self.lanes}))" if is_vector else f"!{valid}"
             self._line(f"failed |= {invalid};")

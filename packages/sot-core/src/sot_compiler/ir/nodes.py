@@ -54,7 +54,19 @@ class Primitive:
     has_effect: bool = False
     """It may fail or set a size, so it is computed even if nothing uses its value."""
     takes_empty: bool = False
-    """Its kernel copes with an empty operand. Other kernels only ever see sizes of 1 or more."""
+    """It copes with an empty operand. Other kernels and reductions see sizes of 1 or more."""
+    may_fail: Callable[..., bool] | None = None
+    """``may_fail(node, *node.inputs)`` says whether some values of the operands are an error."""
+    is_comparison: bool = False
+    """It gives bool, whatever the dtype of its operands."""
+    same_dtype: Callable[..., Sequence[Node]] | None = None
+    """``same_dtype(node, *node.inputs)`` lists the nodes that must share one, for the verifier."""
+    is_computed: bool = True
+    """Otherwise no code can give its value: it is an input, or only its shape is known."""
+    indexes_first: bool = False
+    """It reads its first input at computed places, so that input has to be in memory."""
+    keeps_axes: bool = False
+    """Each axis of its result is that axis of its inputs, so one layout suits them all."""
     bodies: tuple[str, ...] = ()
     """The attributes that hold functions which it runs."""
     is_piecewise: bool = False
@@ -139,6 +151,12 @@ class Node:
     def is_always_stored(self) -> bool:
         """Otherwise a loop that needs the node can compute it."""
         return self.kind not in _INLINED or self.primitive.has_effect
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether running it can end in an error, as for an index that is out of range."""
+        rule = self.primitive.may_fail
+        return self.primitive.has_effect or (rule is not None and rule(self, *self.inputs))
 
     @property
     def bodies(self) -> dict[str, ir.Function]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from sot_compiler.ir.dtypes import TABLE
 from sot_compiler.ir.functions import Function
 from sot_compiler.ir.nodes import Kind, Node, sizes_of, topological
-from sot_compiler.ir.primitives.elementwise import COMPARISONS
 
 _KEEP_THE_DTYPE = (Kind.VIEW, Kind.MOVE, Kind.SCATTER, Kind.CUMULATIVE, Kind.MARK)
 
@@ -30,24 +31,19 @@ def verify(function: Function) -> None:
 
 
 def _fault(node: Node) -> str | None:
-    if node.kind is Kind.SOURCE and node.op not in ("constant", "iota"):
+    if not node.primitive.is_computed:
         return "it is neither computed nor one of the function's inputs"
     if node.dtype not in TABLE:
         return "its dtype is unknown"
     if not node.primitive.fits(node, *node.inputs):
         return "the shapes do not fit"
-    return None if len(set(_alike(node))) < 2 else "the dtypes do not fit"
+    if len({each.dtype for each in _of_one_dtype(node)}) > 1:
+        return "the dtypes do not fit"
+    return None
 
 
-def _alike(node: Node) -> list[str]:
-    """The dtypes that have to be equal."""
-    dtypes = [each.dtype for each in node.inputs]
-    if node.kind in _KEEP_THE_DTYPE or node.op == "checked":
-        return [node.dtype, dtypes[0]]
-    if node.kind is not Kind.ELEMENTWISE or node.op == "cast":
-        return []
-    if node.op in COMPARISONS:
-        return dtypes
-    if node.op == "where":
-        return [node.dtype, *dtypes[1:]]
-    return [node.dtype, *dtypes]
+def _of_one_dtype(node: Node) -> Sequence[Node]:
+    if node.kind in _KEEP_THE_DTYPE:
+        return node, node.inputs[0]
+    rule = node.primitive.same_dtype
+    return rule(node, *node.inputs) if rule else ()

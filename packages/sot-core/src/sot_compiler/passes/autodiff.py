@@ -87,7 +87,7 @@ def _backwards(
         found = {0: totals[node]} if node in totals else of_results.get(node)
         if not found or live.isdisjoint(ir.gradient_sources(node)):
             continue
-        if node.op == "result":
+        if node.kind is Kind.RESULT:
             known, index = of_results.setdefault(node.inputs[0], {}), node.attrs["index"]
             known[index] = known[index] + found[0] if index in known else found[0]
             continue
@@ -133,13 +133,11 @@ def _through_scan(
         ir.zeros_like(body.inputs[p]) if (s := slopes[p]) is None else s for p in range(count)
     ]
     # A sum of products over the rounds is one long product of the stacked factors.
-    stacked = {
-        place: slope.inputs
-        if place >= end and slope.op == "matmul" and slope.ndim == 2
-        else [slope]
-        for place, slope in slopes.items()
-        if place >= count and slope is not None
-    }
+    stacked: dict[int, Sequence[Node]] = {}
+    for place, slope in slopes.items():
+        if place >= count and slope is not None:
+            is_product = place >= end and slope.op == "matmul" and slope.ndim == 2
+            stacked[place] = slope.inputs if is_product else [slope]
     outputs = *carried, *(part for parts in stacked.values() for part in parts)
     backward = Function((*body.inputs, *starts), outputs)
     remembered = [place for place in range(count) if count + place in seeds]

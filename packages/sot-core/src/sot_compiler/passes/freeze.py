@@ -32,7 +32,7 @@ def freeze(function: Function) -> tuple[Function, list[tuple[Function, list[int]
     for node in hoisted:
         parts = topological([node])
         sources = tuple(part for part in parts if part in places)
-        checks = tuple(part for part in parts if part.op == "checked")
+        checks = tuple(part for part in parts if part.primitive.has_effect)
         constants.append((Function(sources, (node,), checks=checks), [*map(places.get, sources)]))
     rest = function.with_roots(substitute(function.roots, hoisted))
     inputs = *function.inputs, *hoisted.values()

@@ -7,7 +7,6 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from sot_compiler.ir import (
-    ELEMENTWISE,
     Function,
     Kind,
     Node,
@@ -81,7 +80,9 @@ def _choose_saved(
     needed.update(map(beneath_views, gradients))
     # An attention's statistics are used by nothing else, yet only the forward pass can give them.
     late = [
-        n for n in topological(gradients, forward) if n.op == "result" and n.inputs[0] in forward
+        n
+        for n in topological(gradients, forward)
+        if n.kind is Kind.RESULT and n.inputs[0] in forward
     ]
     wanted = [node for node in (*forward, *late) if node in needed or node in operands]
     direct = {node for node in wanted if node.op == "input" and (node in read or node in draws)}
@@ -115,7 +116,7 @@ def _inline_activations(gradients: Sequence[Node]) -> list[Node]:
     operands = {
         beneath_views(each) for node in nodes if node.kind is Kind.KERNEL for each in node.inputs
     }
-    origins = {node: _sources(node, ()) for node in operands if node.op in ELEMENTWISE}
+    origins = {node: _sources(node, ()) for node in operands if node.kind is Kind.ELEMENTWISE}
     activations = {
         node: sources
         for node, (sources, cycles) in origins.items()
@@ -131,7 +132,7 @@ def _inline_activations(gradients: Sequence[Node]) -> list[Node]:
     readers = {
         node: node.with_inputs(twin(each) if each in activations else each for each in node.inputs)
         for node in nodes
-        if node.op in ELEMENTWISE and any(each in activations for each in node.inputs)
+        if node.kind is Kind.ELEMENTWISE and any(each in activations for each in node.inputs)
     }
     return rewrite(gradients, readers)
 

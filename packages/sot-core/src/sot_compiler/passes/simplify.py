@@ -145,7 +145,7 @@ def _check_divisor(node: Node) -> Node | None:
 
 @_rewrites("gather", "scatter")
 def _check_indices(node: Node) -> Node | None:
-    if node.attrs.get("in_range"):
+    if not node.may_fail:
         return None
     first = 1 if node.op == "gather" else 2
     inputs = list(node.inputs[:first])
@@ -177,7 +177,7 @@ def _short_reduction(node: Node) -> Node | None:
         return None
     starts = ([0] * axes[0] + [start] for start in range(int(x.shape[-1])))
     parts = [ir.strided_slice(x, start, node.shape, [1] * x.ndim) for start in starts]
-    op = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[node.op]
+    op = node.primitive.combines
     return functools.reduce(lambda left, right: ir.elementwise(op, left, right), parts)
 
 

@@ -67,9 +67,8 @@ def _merge(terms: list[Node]) -> list[Node]:
         (axis,) = first.attrs["axes"]
         return [ir.reduce("sum", ir.concat(sources, axis), [axis])]
     rights = ir.concat([term.inputs[1] for term in terms], first.ndim - 2)
-    swap = [*range(first.ndim - 2), first.ndim - 1, first.ndim - 2]
-    lefts = ir.concat([ir.permute(source, swap) for source in sources], first.ndim - 2)
-    return [ir.matmul(ir.permute(lefts, swap), rights)]
+    lefts = ir.concat([ir.swap_last(source) for source in sources], first.ndim - 2)
+    return [ir.matmul(ir.swap_last(lefts), rights)]
 
 
 def _side_by_side(pads: list[Node]) -> list[Node]:

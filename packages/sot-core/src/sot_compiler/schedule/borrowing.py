@@ -12,9 +12,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 
-from sot_compiler.schedule.loops import SMALL_LOOP, Instruction, Loop
+from sot_compiler.schedule.loops import SMALL_LOOP, Loop, zeroing
 from sot_compiler.schedule.tree import Command, Control, may_refuse
-from sot_compiler.views import Buffer, Home, Index
+from sot_compiler.views import Buffer, Home
 
 
 def borrow_cleared(steps: Sequence[Command], targets: Mapping[Buffer, Buffer]) -> list[Command]:
@@ -38,7 +38,7 @@ def borrow_cleared(steps: Sequence[Command], targets: Mapping[Buffer, Buffer]) -
     if not homes:
         return list(steps)
     # One loop for each, so that each can join the last loop that reads its input.
-    last = [_zeroing(buffer) for cleared in clearing.values() for buffer in cleared]
+    last = [zeroing(buffer) for cleared in clearing.values() for buffer in cleared]
     kept = [step for step in steps if step not in clearing]
     for step in kept:
         if not isinstance(step, Control):
@@ -62,10 +62,3 @@ def _gradients(steps: Sequence[Command], targets: Mapping[Buffer, Buffer]) -> It
             if buffer.home is Home.SCRATCH and buffer not in seen:
                 seen.add(buffer)
                 yield buffer
-
-
-def _zeroing(buffer: Buffer) -> Loop:
-    loop = Loop([buffer.size], [False])
-    zero = loop.add(Instruction("constant", buffer.dtype, number=0))
-    loop.add(Instruction("store", buffer.dtype, (zero,), buffer, Index(0, (1,))))
-    return loop

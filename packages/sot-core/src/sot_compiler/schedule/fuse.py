@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sot_compiler.ir.symbols import Size, divides, estimate, hint, product, quotient, same
-from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Loop, cost
+from sot_compiler.schedule.loops import SMALL_LOOP, Loop, cost
 from sot_compiler.schedule.reductions import block_of, in_blocks
 from sot_compiler.schedule.tree import Command, Control, KernelCall
 from sot_compiler.views import Buffer, Home, may_be_large
@@ -112,7 +112,10 @@ class _Fuser:
         large = [b for b in loop.reads if 2 * hint(b.size) >= estimate(loop.sizes)]
         siblings = [position for buffer in large for position in self.readers.get(buffer, ())[-2:]]
         later = {position: None for position in siblings if latest is None or latest < position}
-        for position in [*([latest] if latest else []), *sorted(later)[-3:]]:
+        hosts = sorted(later)[-3:]
+        if latest:
+            hosts.insert(0, latest)
+        for position in hosts:
             # Likewise, a result that is made early has to be kept until it is used.
             results = {b for b in (*position.step.writes, *loop.writes) if _is_large_temporary(b)}
             is_early = position is not latest and self._has_kernel_between(
@@ -189,7 +192,7 @@ def _is_costly(loop: Loop, number: int) -> bool:
     total, pending, seen = 0, [number], {number}
     while pending:
         each = loop.code[pending.pop()]
-        if each.op not in REDUCERS:
+        if not each.is_reduction:
             total += cost(each.op)
             pending += [arg for arg in each.args if arg not in seen]
             seen.update(each.args)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from sot_compiler.ir import ELEMENTWISE, Node, Shape
+from sot_compiler.ir import Kind, Node, Shape
 from sot_compiler.ir.symbols import Size, divides, estimate, hint, quotient, same, surely
 from sot_compiler.schedule.loops import Instruction, Loop
 from sot_compiler.views import SHORT_AXIS, Index, View, dense_strides, flatten
@@ -26,7 +26,7 @@ class Memory(Protocol):
     def reshape_by_copy(self, node: Node) -> View: ...
 
 
-class Variable(NamedTuple):
+class LoopVariable(NamedTuple):
     axis: int
     step: Size
     size: Size
@@ -36,11 +36,11 @@ class Region(NamedTuple):
     """A box of a tensor's elements, and the loop variables that visit it."""
 
     starts: tuple[Size, ...]
-    variables: tuple[Variable, ...]
+    variables: tuple[LoopVariable, ...]
 
     @classmethod
     def whole(cls, shape: Shape) -> Region:
-        axes = [Variable(axis, 1, size) for axis, size in enumerate(shape) if not same(size, 1)]
+        axes = [LoopVariable(axis, 1, size) for axis, size in enumerate(shape) if not same(size, 1)]
         return cls((0,) * len(shape), tuple(axes))
 
     def indices(self) -> tuple[Index, ...]:
@@ -51,17 +51,20 @@ class Region(NamedTuple):
 
     def split(self, variable: int, inner: Size) -> Region:
         axis, step, size = self.variables[variable]
-        pair = Variable(axis, step * inner, quotient(size, inner)), Variable(axis, step, inner)
+        pair = (
+            LoopVariable(axis, step * inner, quotient(size, inner)),
+            LoopVariable(axis, step, inner),
+        )
         return self._with(variable, pair, 0)
 
     def cut(self, variable: int, points: Sequence[Size]) -> list[Region]:
         axis, step, size = self.variables[variable]
         return [
-            self._with(variable, [Variable(axis, step, end - begin)], begin * step)
+            self._with(variable, [LoopVariable(axis, step, end - begin)], begin * step)
             for begin, end in zip([0, *points], [*points, size])
         ]
 
-    def _with(self, variable: int, parts: Sequence[Variable], shift: Size) -> Region:
+    def _with(self, variable: int, parts: Sequence[LoopVariable], shift: Size) -> Region:
         starts = list(self.starts)
         starts[self.variables[variable].axis] += shift
         parts = [part for part in parts if not same(part.size, 1)]
@@ -165,7 +168,7 @@ class _Inliner:
         op, add = node.op, self.loop.add
         if view := self.memory.view_of(node):
             return add(Instruction("load", node.dtype, (), view.buffer, self._position(view, at)))
-        if op in ELEMENTWISE:
+        if node.kind is Kind.ELEMENTWISE:
             return add(Instruction(op, node.dtype, tuple(self.value(x, at) for x in node.inputs)))
         if op == "constant":
             return add(Instruction(op, node.dtype, number=node.attrs["value"]))

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sot_compiler import ir
 from sot_compiler.ir import (
-    ELEMENTWISE,
     Function,
     Kind,
     Node,
@@ -118,7 +117,7 @@ class Schedule:
             call = call_of(kernel, node, self)
             self.commands.append(call)
             self._results[node], view = call.results, call.results[0]
-        elif node.op == "result":
+        elif node.kind is Kind.RESULT:
             view = self._results[node.inputs[0]][node.attrs["index"]]
         elif node.kind in (Kind.REDUCTION, Kind.CUMULATIVE):
             view = self._reduce(node)
@@ -337,20 +336,22 @@ def _images(nodes: Sequence[Node]) -> set[Node]:
     for node in nodes:
         if has_kernel(node):
             pending += images(node)
-        elif (
-            node.op in ELEMENTWISE or node.primitive.is_piecewise or node.op in ("slice", "reshape")
-        ):
+        elif node.primitive.keeps_axes or _only_respells(node):
             for each in node.inputs:
-                if node.op != "reshape" or same_shape(node.shape, each.shape):
-                    neighbours[node].append(each)
-                    neighbours[each].append(node)
+                neighbours[node].append(each)
+                neighbours[each].append(node)
     found: set[Node] = set()
     while pending:
         node = pending.pop()
         if node not in found and hint(node.shape[1]) >= _FEWEST_CHANNELS:
             found.add(node)
-            pending += neighbours[node] if node.op != "broadcast" else []
+            if node.op != "broadcast":  # Its users have nothing to do with each other.
+                pending += neighbours[node]
     return found
+
+
+def _only_respells(node: Node) -> bool:
+    return node.op == "reshape" and same_shape(node.shape, node.inputs[0].shape)
 
 
 def _transposes_well(source: View) -> bool:

@@ -11,11 +11,9 @@ from typing import NamedTuple, Optional
 
 from sot_compiler.ir import PRIMITIVES, Kind
 from sot_compiler.ir.symbols import Number, Size, estimate, hint, product, same
-from sot_compiler.views import Buffer, Index
+from sot_compiler.views import Buffer, Index, dense_strides
 
-REDUCERS = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.REDUCTION)
-CUMULATIVE = frozenset(name for name, each in PRIMITIVES.items() if each.kind is Kind.CUMULATIVE)
-STORES = frozenset({"store", "accumulate"})
+_KINDS = {name: each.kind for name, each in PRIMITIVES.items()}
 SMALL_LOOP = 4096
 """So many elements stay in the first-level cache."""
 
@@ -44,9 +42,25 @@ class Instruction(NamedTuple):
     """The primitive with which "accumulate" joins its value to what is in memory."""
 
     @property
+    def is_store(self) -> bool:
+        return self.op in ("store", "accumulate")
+
+    @property
+    def is_reduction(self) -> bool:
+        return _KINDS.get(self.op) is Kind.REDUCTION
+
+    @property
+    def is_cumulative(self) -> bool:
+        return _KINDS.get(self.op) is Kind.CUMULATIVE
+
+    @property
+    def may_fail(self) -> bool:
+        return self.op == "checked"
+
+    @property
     def offsets(self) -> tuple[int, ...]:
         """For a load or store, the instruction that adds to ``index``, if there is one."""
-        return self.args[1:] if self.op in STORES else self.args
+        return self.args[1:] if self.is_store else self.args
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -78,6 +92,12 @@ class Loop:
             self.code.append(instruction)
         return number
 
+    def add_zeroing(self, buffer: Buffer, *, if_changed: bool = False) -> None:
+        """Has it store zeros all over a buffer that has one element for each of its steps."""
+        zero = self.add(Instruction("constant", buffer.dtype, number=0))
+        whole = Index(0, dense_strides(tuple(self.sizes)))
+        self.add(Instruction("store", buffer.dtype, (zero,), buffer, whole, if_changed=if_changed))
+
     def accesses(self) -> Iterator[tuple[Instruction, Index]]:
         return ((each, each.index) for each in self.code if each.index is not None)
 
@@ -87,11 +107,11 @@ class Loop:
 
     @property
     def writes(self) -> list[Buffer]:
-        return [each.buffer for each in self.code if each.buffer and each.op != "load"]
+        return [each.buffer for each in self.code if each.buffer and each.is_store]
 
     @property
     def may_fail(self) -> bool:
-        return any(each.op == "checked" for each in self.code)
+        return any(each.may_fail for each in self.code)
 
     @property
     def name(self) -> str:
@@ -127,7 +147,7 @@ class Loop:
         result: list[int] = []
         for each in self.code:
             ready = max((result[arg] for arg in each.args), default=0)
-            if each.op in REDUCERS:
+            if each.is_reduction:
                 ready += 1
             result.append(max(ready, each.sweep))
         return result
@@ -141,9 +161,9 @@ class Loop:
             bits = sum(1 << v for v, stride in enumerate(strides) if not same(stride, 0))
             for arg in each.args:
                 bits |= result[arg]
-            if each.op in CUMULATIVE or each.op == "accumulate":
+            if each.is_cumulative or each.op == "accumulate":
                 bits = (1 << len(self.sizes)) - 1
-            result.append(kept if each.op in REDUCERS else bits)
+            result.append(kept if each.is_reduction else bits)
         return result
 
     def rebased(self, sizes: Sequence[Size], reduced: Sequence[bool], basis: Basis) -> Loop:
@@ -223,7 +243,7 @@ class Loop:
         sweeps, result = self.sweeps(), {}
         loads: list[frozenset[int]] = []
         for number, each in enumerate(self.code):
-            args = () if each.op in REDUCERS else each.args
+            args = () if each.is_reduction else each.args
             used = frozenset[int]().union(*(loads[arg] for arg in args))
             loads.append(used | {number} if each.op == "load" and not each.args else used)
             if each.op != "store" or len(each.args) > 1 or sweeps[number] < max(sweeps):
@@ -240,7 +260,7 @@ class Loop:
         return result
 
     def effects(self) -> list[int]:
-        return [n for n, each in enumerate(self.code) if each.op in STORES or each.op == "checked"]
+        return [n for n, each in enumerate(self.code) if each.is_store or each.may_fail]
 
 
 def copying(source: Buffer, target: Buffer) -> Loop:
@@ -251,6 +271,14 @@ def copying(source: Buffer, target: Buffer) -> Loop:
     return loop
 
 
+def zeroing(*buffers: Buffer) -> Loop:
+    """Fills buffers of one size with zeros."""
+    loop = Loop([buffers[0].size], [False])
+    for buffer in buffers:
+        loop.add_zeroing(buffer)
+    return loop
+
+
 def cost(op: str) -> int:
     """Roughly, the cycles that one vector takes."""
-    return (op in PRIMITIVES and PRIMITIVES[op].cost) or 1
+    return max(1, PRIMITIVES[op].cost) if op in PRIMITIVES else 1

@@ -61,8 +61,10 @@ def _demand(nodes: Sequence[Node], stored: set[Node]) -> tuple[set[Node], dict[N
         if node in operands and node.kind is Kind.VIEW and not merges_axes(node):
             operands.add(node.inputs[0])
             elements = demand[node]
+        elif node in operands or node in stored:
+            elements = demand[node] + size
         else:
-            elements = demand[node] + size * (node in operands or node in stored)
+            elements = demand[node]
         if node.op == "concat" and len(node.inputs) > _MOST_INLINED_PARTS:
             stored.add(node)
         if merges_axes(node) and elements >= _MANY_TIMES * size:
@@ -71,7 +73,7 @@ def _demand(nodes: Sequence[Node], stored: set[Node]) -> tuple[set[Node], dict[N
         if node.kind is not Kind.VIEW and elements > size:
             repeats[node], elements = elements / size, size
         for place, each in enumerate(node.inputs):
-            if node.kind is Kind.KERNEL or (node.op == "gather" and place == 0):
+            if node.kind is Kind.KERNEL or (node.primitive.indexes_first and place == 0):
                 operands.add(each)
             elif node.kind in (Kind.REDUCTION, Kind.SCATTER):
                 demand[each] += estimate(each.shape)
@@ -91,11 +93,11 @@ class _Expression(NamedTuple):
 
 
 def _expression(node: Node, inlined: dict[Node, _Expression]) -> _Expression:
-    if node.op == "broadcast":  # Its work is done outside the loop.
+    if node.op in ("broadcast", "constant"):  # Their work is done outside the loop.
         return _Expression(0, 0, frozenset())
     parts = [inlined.get(each) or _Expression(0, 0, frozenset([each])) for each in node.inputs]
     return _Expression(
         sum(part.cycles for part in parts) + node.primitive.cost,
-        sum(part.length for part in parts) + (node.op != "constant"),
+        sum(part.length for part in parts) + 1,
         frozenset[Node]().union(*(part.large_loads for part in parts)),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from sot_compiler.ir.symbols import Size, same
-from sot_compiler.schedule.loops import STORES, Instruction, Loop
+from sot_compiler.schedule.loops import Instruction, Loop
 from sot_compiler.schedule.procedures import Procedure
 from sot_compiler.schedule.tree import (
     Allocate,
@@ -84,7 +84,7 @@ class _Printer:
             return f"t{number} = {each.op}({', '.join(args)})"
         if each.buffer is None:
             return f"t{number} = {_position(each.index, 0, ())}"
-        offsets = args[1:] if each.op in STORES else args
+        offsets = args[1:] if each.is_store else args
         position = _position(each.index, each.buffer.start_in_root, offsets)
         element = f"{self._name(each.buffer)}[{position}]"
         if each.op == "accumulate":

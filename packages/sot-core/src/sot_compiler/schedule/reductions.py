@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sot_compiler.ir.symbols import estimate, hint, product, same
-from sot_compiler.schedule.loops import REDUCERS, SMALL_LOOP, Instruction, Loop
+from sot_compiler.schedule.loops import SMALL_LOOP, Instruction, Loop, zeroing
 from sot_compiler.views import Buffer, Index, dense_strides
 
 _WIDE_ROW = 64
@@ -56,7 +56,7 @@ def in_blocks(loop: Loop) -> Iterator[Loop]:
     sweeps = loop.sweeps()
     for number, each in enumerate(second.code):
         args = tuple(numbers[arg] for arg in each.args)
-        if each.op in REDUCERS:
+        if each.is_reduction:
             partial = Buffer(each.dtype, product(shape))
             first.add(Instruction("store", each.dtype, (number,), partial, Index(0, (*strides,))))
             position = Index(0, tuple(strides[v] for v in kept))
@@ -74,19 +74,18 @@ def _row_by_row(loop: Loop) -> Iterator[Loop]:
     """Sums wide blocks in memory, a row at a time: walking down columns defeats prefetching."""
     code = loop.code
     operands = {number: code[each.args[0]] for number, each in enumerate(code) if each.args}
-    sums = {number: operand for number, operand in operands.items() if operand.op in REDUCERS}
+    sums = {number: operand for number, operand in operands.items() if operand.is_reduction}
     is_plain = all(code[n].op == "store" and total.op == "sum" for n, total in sums.items())
     if loop.reduced[-1] or hint(loop.sizes[-1]) < _WIDE_ROW or not is_plain:
         yield loop
         return
     rows = Loop(loop.sizes, [False] * len(loop.sizes), list(code), ragged=loop.ragged)
-    clearing = Loop([], [])
+    totals = []
     for number, total in sums.items():
         store = code[number]
         assert store.buffer
         rows.code[number] = store._replace(op="accumulate", args=total.args)
-        clearing.sizes, clearing.reduced = [store.buffer.size], [False]
-        zero = clearing.add(Instruction("constant", store.dtype, number=0))
-        clearing.add(Instruction("store", store.dtype, (zero,), store.buffer, Index(0, (1,))))
-    yield clearing
+        totals.append(store.buffer)
+    if totals:
+        yield zeroing(*totals)
     yield rows.pruned(rows.effects())

@@ -15,7 +15,7 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 
 from sot_compiler.ir.symbols import product, same
-from sot_compiler.schedule.loops import Instruction, Loop, copying
+from sot_compiler.schedule.loops import Loop, copying
 from sot_compiler.schedule.tree import Command, Control, Copy, KernelCall, may_refuse
 from sot_compiler.views import Buffer, Index, dense_strides
 
@@ -129,8 +129,7 @@ def _adopt_clearing(
         return False
     if any(repr(index) != repr(whole) for index in _indices(reader, targets[pending])):
         return False
-    zero = reader.add(Instruction("constant", pending.dtype, number=0))
-    reader.add(Instruction("store", pending.dtype, (zero,), pending, whole, if_changed=True))
+    reader.add_zeroing(pending, if_changed=True)
     return True
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sot_compiler.ir.symbols import same, symbols_in
-from sot_compiler.schedule.loops import STORES, Loop
+from sot_compiler.schedule.loops import Loop
 from sot_compiler.schedule.memory import Known, when_known
 from sot_compiler.schedule.procedures import Procedure
 from sot_compiler.schedule.tree import (
@@ -113,7 +113,7 @@ def _verify_loop(loop: Loop) -> None:
             raise InvalidSchedule(f"{each.op} uses a later instruction")
         if each.index and len(each.index.strides) != len(loop.sizes):
             raise InvalidSchedule(f"{each.op} has an index over other variables")
-        stored = loop.code[each.args[0]].dtype if each.op in STORES else each.dtype
+        stored = loop.code[each.args[0]].dtype if each.is_store else each.dtype
         if each.buffer and not each.buffer.dtype == each.dtype == stored:
             raise InvalidSchedule(f"{each.op} of {stored} is on a buffer of {each.buffer.dtype}")
 

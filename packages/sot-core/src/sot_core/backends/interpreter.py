@@ -16,9 +16,9 @@ import paddle.nn.functional as F
 
 from sot_compiler.ir import (
     COMPARISONS,
-    ELEMENTWISE,
     FLOATS,
     Function,
+    Kind,
     Node,
     Window,
     placeholder,
@@ -48,7 +48,7 @@ def evaluate(
                 parts = expand(node, *operands)
             results = evaluate(parts, dict(zip(operands, inputs)), values)
             known[node] = results if len(results) > 1 else results[0]
-        elif node.op in ELEMENTWISE:
+        elif node.kind is Kind.ELEMENTWISE:
             known[node] = _elementwise(node.op, node.inputs[0].dtype)(*inputs)
         else:
             known[node] = _reduce(node.op, inputs[0], attrs["axes"])
@@ -65,7 +65,7 @@ def _scan(
     reverse: bool,
 ) -> list[Any]:
     state, end, rows = list(inputs[:states]), states + sequences, {}
-    for place in range(len(inputs[states]))[:: -1 if reverse else 1]:
+    for place in sorted(range(len(inputs[states])), reverse=reverse):
         given = *state, *(each[place] for each in inputs[states:end]), *inputs[end:]
         results = evaluate(body.outputs, dict(zip(body.inputs, given)), values)
         rows[place], state = [*state, *results[states:]], results[:states]

@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 from sot_core.bytecode.instructions import Op
-from sot_core.bytecode.layout import VISIBLE, Block, Kind, Layout, Site, count_visible
+from sot_core.bytecode.layout import VISIBLE, BlockEntry, Kind, Layout, OpcodeSite, count_visible
 
 ENDS_FLOW = (Op.JUMP, Op.RETURN, Op.RAISE, Op.RERAISE, Op.UNSUPPORTED)
 
@@ -35,13 +35,13 @@ def stack_effect(op: Op, argument: Any) -> int:
 class Emitter:
     """Rules that touch only ordinary values just emit. The others also ``declare`` the layout."""
 
-    def __init__(self, code: CodeType, slots: tuple[str, ...], site: Site) -> None:
+    def __init__(self, code: CodeType, slots: tuple[str, ...], site: OpcodeSite) -> None:
         self.code = code
         self.slots = slots
         self.site = site
         self.blocks = site.blocks
         self.emitted: list[tuple[Op, Any]] = []
-        self.successors: list[tuple[int, Layout, tuple[Block, ...]]] = []
+        self.successors: list[tuple[int, Layout, tuple[BlockEntry, ...]]] = []
         self._declared = site.layout
         self._growth = 0
 

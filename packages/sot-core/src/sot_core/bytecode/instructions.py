@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
-from sot_core.bytecode.layout import Site
+from sot_core.bytecode.layout import OpcodeSite
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class Instruction(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class BytecodeProgram:
     """A lowered code object. It starts at index 0; targets are indices into ``instructions``.
 
     The slots are ``co_varnames``, then the other ``co_cellvars``, then ``co_freevars``. A caller
@@ -94,7 +94,7 @@ class Program:
     code: CodeType
     slots: tuple[str, ...]
     instructions: tuple[Instruction, ...]
-    sites: tuple[Site, ...] = field(repr=False)
+    sites: tuple[OpcodeSite, ...] = field(repr=False)
     """For each instruction, CPython's frame before the opcode that it came from."""
     entries: frozenset[int] = field(repr=False)
     """The indices at which CPython can take over at once."""

@@ -31,19 +31,19 @@ def count_visible(layout: Layout) -> int:
     return sum(kind in VISIBLE for kind in layout)
 
 
-class Block(NamedTuple):
+class BlockEntry(NamedTuple):
     """Before 3.11, an entry of the block stack: a ``try``, or with no target a running handler."""
 
     target: int | None
     level: int
 
 
-class Site(NamedTuple):
+class OpcodeSite(NamedTuple):
     """CPython's frame just before an opcode runs."""
 
     opcode: Opcode
     layout: Layout
-    blocks: tuple[Block, ...]
+    blocks: tuple[BlockEntry, ...]
     protection: Protection | None
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from sot_core.bytecode.emitter import ENDS_FLOW
-from sot_core.bytecode.instructions import Instruction, Op, Program
+from sot_core.bytecode.instructions import BytecodeProgram, Instruction, Op
 
 __all__ = ["live_slots"]
 
@@ -17,7 +17,7 @@ _FRAME_READERS = frozenset(
 )
 
 
-def live_slots(program: Program) -> Sequence[frozenset[int]]:
+def live_slots(program: BytecodeProgram) -> Sequence[frozenset[int]]:
     """For each index, the slots that may be read from there on, by handlers too."""
     instructions = program.instructions
     reads = list(_reads(program))
@@ -52,7 +52,7 @@ def successors(instruction: Instruction, index: int) -> Iterator[int]:
         yield index + 1
 
 
-def _reads(program: Program) -> Iterator[int]:
+def _reads(program: BytecodeProgram) -> Iterator[int]:
     """For each instruction, a bit mask of the slots that it reads."""
     code = program.code
     everything = (1 << len(program.slots)) - 1

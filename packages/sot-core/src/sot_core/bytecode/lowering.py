@@ -1,4 +1,4 @@
-"""Turns a code object into a ``Program``, following its control flow from the first opcode.
+"""Turns a code object into a ``BytecodeProgram``, following its control flow from the first opcode.
 
 The lowered stack is CPython's without the hidden entries of ``layout.Kind``. Only instructions
 that can raise carry a handler. No handler turns a generator's ``StopIteration`` into a
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Union
 from sot_core.bytecode import opcodes
 from sot_core.bytecode.decoding import VERSION, Opcode, Protection, decode, read_exception_table
 from sot_core.bytecode.emitter import ENDS_FLOW, Emitter
-from sot_core.bytecode.instructions import Handler, Instruction, Op, Program
-from sot_core.bytecode.layout import Block, Kind, Layout, Site, count_visible
+from sot_core.bytecode.instructions import BytecodeProgram, Handler, Instruction, Op
+from sot_core.bytecode.layout import BlockEntry, Kind, Layout, OpcodeSite, count_visible
 
 __all__ = ["lower"]
 
@@ -31,19 +31,19 @@ _HANDLER_ENTRIES = (
 )
 
 # An opcode's start; or, before 3.11, the block stack whose landing pad is meant.
-_Label = Union[int, tuple[Block, ...]]
+_Label = Union[int, tuple[BlockEntry, ...]]
 
 
 class _Group(NamedTuple):
     """The instructions of one opcode or landing pad. Targets are still labels."""
 
-    site: Site
+    site: OpcodeSite
     emitted: list[tuple[Op, Any]]
     handler: _Label | None
     is_entry: bool
 
 
-def lower(code: CodeType) -> Program:
+def lower(code: CodeType) -> BytecodeProgram:
     return _Lowering(code).run()
 
 
@@ -60,10 +60,10 @@ class _Lowering:
             for offset in range(row.start, row.end, 2)
         }
         self.groups: dict[int, _Group] = {}
-        self.pads: dict[tuple[Block, ...], _Group] = {}
-        self.pending: list[tuple[int, Layout, tuple[Block, ...]]] = [(0, (), ())]
+        self.pads: dict[tuple[BlockEntry, ...], _Group] = {}
+        self.pending: list[tuple[int, Layout, tuple[BlockEntry, ...]]] = [(0, (), ())]
 
-    def run(self) -> Program:
+    def run(self) -> BytecodeProgram:
         while self.pending:
             start, layout, blocks = self.pending.pop()
             if start not in self.groups:
@@ -78,8 +78,8 @@ class _Lowering:
         emitted = [(Op.MAKE_CELL, self.slots.index(name)) for name in names]
         return _Group(self.groups[0].site, emitted, None, is_entry=False)
 
-    def _lower(self, opcode: Opcode, layout: Layout, blocks: tuple[Block, ...]) -> _Group:
-        site = Site(opcode, layout, blocks, self.protections.get(opcode.offset))
+    def _lower(self, opcode: Opcode, layout: Layout, blocks: tuple[BlockEntry, ...]) -> _Group:
+        site = OpcodeSite(opcode, layout, blocks, self.protections.get(opcode.offset))
         emitter = Emitter(self.code, self.slots, site)
         opcodes.RULES.get(opcode.name, opcodes.unsupported)(emitter)
         if not emitter.emitted or emitter.emitted[-1][0] not in ENDS_FLOW:
@@ -89,7 +89,7 @@ class _Lowering:
         handler = self._reach_handler(site) if can_raise else None
         return _Group(site, emitter.emitted, handler, opcode.name not in _NO_ENTRY)
 
-    def _reach_handler(self, site: Site) -> _Label | None:
+    def _reach_handler(self, site: OpcodeSite) -> _Label | None:
         if site.protection:
             pushed = (Kind.LASTI, Kind.VALUE) if site.protection.lasti else (Kind.VALUE,)
             self.pending.append((site.protection.target, site.kept + pushed, ()))
@@ -98,10 +98,10 @@ class _Lowering:
             self.pads[site.blocks] = self._landing_pad(site)
         return site.blocks or None
 
-    def _landing_pad(self, raising: Site) -> _Group:
+    def _landing_pad(self, raising: OpcodeSite) -> _Group:
         """Does what CPython before 3.11 does when an exception pops the innermost block."""
         target, level = raising.blocks[-1]
-        site = Site(raising.opcode, (*raising.kept, Kind.VALUE), raising.blocks[:-1], None)
+        site = OpcodeSite(raising.opcode, (*raising.kept, Kind.VALUE), raising.blocks[:-1], None)
         emitter = Emitter(self.code, self.slots, site)
         if target is None:
             emitter.swap()
@@ -110,14 +110,14 @@ class _Lowering:
             return _Group(site, emitter.emitted, self._reach_handler(site), is_entry=False)
         opcodes.begin_handler(emitter)
         emitter.declare(1, *_HANDLER_ENTRIES)
-        emitter.blocks += (Block(None, level),)
+        emitter.blocks += (BlockEntry(None, level),)
         emitter.jump(target)
         self.pending += emitter.successors
         return _Group(site, emitter.emitted, None, is_entry=False)
 
-    def _link(self, groups: list[tuple[_Label, _Group]]) -> Program:
+    def _link(self, groups: list[tuple[_Label, _Group]]) -> BytecodeProgram:
         indices: dict[_Label, int] = {}
-        sites: list[Site] = []
+        sites: list[OpcodeSite] = []
         for label, group in groups:
             indices[label] = len(sites)
             sites += [group.site] * len(group.emitted)
@@ -138,4 +138,4 @@ class _Lowering:
         entries = frozenset(
             indices[label] for label, group in groups if group.is_entry and group.emitted
         )
-        return Program(self.code, self.slots, tuple(instructions), tuple(sites), entries)
+        return BytecodeProgram(self.code, self.slots, tuple(instructions), tuple(sites), entries)

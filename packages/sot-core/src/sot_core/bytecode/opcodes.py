@@ -13,7 +13,7 @@ from sot_core.bytecode import composites, operations, patterns
 from sot_core.bytecode.decoding import VERSION
 from sot_core.bytecode.emitter import Emitter
 from sot_core.bytecode.instructions import EXHAUSTED, UNBOUND, Op
-from sot_core.bytecode.layout import Block, Kind, count_visible
+from sot_core.bytecode.layout import BlockEntry, Kind, count_visible
 
 Rule = Callable[[Emitter], None]
 RULES: dict[str, Rule] = {}
@@ -500,7 +500,7 @@ def _raise(e: Emitter) -> None:
 
 @lowers("SETUP_FINALLY")
 def _open_block(e: Emitter) -> None:
-    e.blocks += (Block(e.site.opcode.target, len(e.site.layout)),)
+    e.blocks += (BlockEntry(e.site.opcode.target, len(e.site.layout)),)
 
 
 @lowers("POP_BLOCK")

@@ -15,8 +15,8 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from sot_core.bytecode.decoding import JUMP_UNIT, VERSION
-from sot_core.bytecode.instructions import UNBOUND, Program
-from sot_core.bytecode.layout import VISIBLE, Block, Kind, Layout, Site
+from sot_core.bytecode.instructions import UNBOUND, BytecodeProgram
+from sot_core.bytecode.layout import VISIBLE, BlockEntry, Kind, Layout, OpcodeSite
 from sot_core.bytecode.relocation import Setup, encode, prepend
 from sot_core.runtime._hook import skip_code
 
@@ -42,11 +42,13 @@ class _Resumption(NamedTuple):
     target: int
 
 
-_cache: weakref.WeakKeyDictionary[Program, dict[_Shape, _Resumption]] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[BytecodeProgram, dict[_Shape, _Resumption]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def rebuild_frame(
-    program: Program,
+    program: BytecodeProgram,
     namespace: dict[str, Any],
     index: int,
     slots: Sequence[Any],
@@ -80,7 +82,9 @@ def _which_are_bound(values: Sequence[Any]) -> tuple[bool, ...]:
     return tuple([value is not UNBOUND for value in values])
 
 
-def _split_slots(program: Program, slots: Sequence[Any]) -> tuple[list[Any], list[CellType]]:
+def _split_slots(
+    program: BytecodeProgram, slots: Sequence[Any]
+) -> tuple[list[Any], list[CellType]]:
     """What the prologue stores in locals, and the cells that come as the closure."""
     code = program.code
     first_free = len(slots) - len(code.co_freevars)
@@ -128,7 +132,7 @@ def _exception_triple(exception: Any) -> tuple[Any, Any, Any]:
     return exception.__traceback__, exception, type(exception)
 
 
-def _generate(code: CodeType, site: Site, shape: _Shape, count: int) -> _Resumption:
+def _generate(code: CodeType, site: OpcodeSite, shape: _Shape, count: int) -> _Resumption:
     free = code.co_freevars if _CELLS_ARE_LOCALS else code.co_cellvars + code.co_freevars
     first = len(free) + (len(shape.bound_locals) if _CELLS_ARE_LOCALS else 0)
     takes = (
@@ -180,7 +184,7 @@ def _push_null(code: CodeType) -> bytes:
 
 
 def _reopen_blocks(
-    blocks: Sequence[Block], pushes: Sequence[bytes], takes: Iterator[bytes], spare: int
+    blocks: Sequence[BlockEntry], pushes: Sequence[bytes], takes: Iterator[bytes], spare: int
 ) -> Iterator[bytes | Setup]:
     """Before 3.11, a block remembers how high the stack was when it was opened."""
     height = 0

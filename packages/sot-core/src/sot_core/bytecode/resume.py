@@ -12,7 +12,7 @@ from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any
 
 from sot_core.bytecode import composites, operations, patterns
-from sot_core.bytecode.instructions import UNBOUND, Op, Program, pop_many
+from sot_core.bytecode.instructions import UNBOUND, BytecodeProgram, Op, pop_many
 from sot_core.bytecode.prologue import rebuild_frame
 from sot_core.runtime._hook import call_handling, call_hooked, skip_code
 
@@ -20,7 +20,7 @@ __all__ = ["resume"]
 
 
 def resume(
-    program: Program,
+    program: BytecodeProgram,
     namespace: dict[str, Any],
     index: int,
     slots: list[Any],
@@ -55,7 +55,7 @@ def resume(
 class _Frame:
     def __init__(
         self,
-        program: Program,
+        program: BytecodeProgram,
         namespace: dict[str, Any],
         index: int,
         slots: list[Any],

@@ -13,7 +13,7 @@ from types import CellType, CodeType, FrameType, TracebackType
 from typing import Any
 
 from sot_core.bytecode.decoding import VERSION, read_exception_table, read_opcodes
-from sot_core.bytecode.instructions import UNBOUND, Program
+from sot_core.bytecode.instructions import UNBOUND, BytecodeProgram
 from sot_core.bytecode.layout import Kind
 from sot_core.bytecode.prologue import contents_of
 from sot_core.bytecode.resume import resume
@@ -36,7 +36,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def transfer(frame: FrameType, program: Program, index: int) -> None:
+def transfer(frame: FrameType, program: BytecodeProgram, index: int) -> None:
     """Only for the frame's trace function, at a line event. It must pass on what this raises.
 
     Nothing happens if the frame does not fit the program at that index.

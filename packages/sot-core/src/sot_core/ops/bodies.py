@@ -77,7 +77,8 @@ def _as_function(graph: Graph, lower: _Lower) -> Function:
                 require(not is_seen, "it changes a tensor that shares its storage with another")
             changed = {**lowered.writes, **lowered.results}
             contents.update((tensor(value), node) for value, node in changed.items())
-            checks += changed.values() if statement.is_fallible else ()
+            if statement.is_fallible:
+                checks += changed.values()
     expected = [condition for each in graph.statements for condition in each.expects]
     outputs = tuple(contents[tensor(value)] for value in graph.outputs)
     assumptions = *graph.assumptions, *expected, *assumed.values()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler import ir
-from sot_compiler.ir import DTYPES, FLOATS, Kind, Node, require
+from sot_compiler.ir import DTYPES, Kind, Node, require
 from sot_compiler.ir.symbols import Size, assume, evaluate, hint
 from sot_core.ops import quirks
 from sot_core.ops.binding import call_rule
@@ -60,7 +60,7 @@ class Applied(NamedTuple):
 
     @property
     def is_fallible(self) -> bool:
-        return any(map(_may_fail, self.nodes))
+        return any(node.may_fail for node in self.nodes)
 
 
 def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
@@ -94,7 +94,7 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
         fits = fits and node.ndim == len(value.meta.shape) and node.shape == value.meta.shape
         require(fits, f"{statement.name} gives {value.meta} where its rule gives {node}")
         node = ir.reshape(node, value.meta.shape)
-        is_cut = is_live and value.meta.stop_gradient and node.op not in ir.COMPARISONS
+        is_cut = is_live and value.meta.stop_gradient and not node.primitive.is_comparison
         return ir.detach(node) if is_cut else node
 
     updated, writes = dict(statement.updates), {}
@@ -161,21 +161,10 @@ def _sizes_that_must_not_be_zero(
         if not call.measures or has_gradient:
             yield from (size for node in made[-1:] for size in node.shape)
     for node in made:
-        if node.kind is Kind.REDUCTION and node.op != "sum":
+        if node.kind is Kind.REDUCTION and not node.primitive.takes_empty:
             yield from (node.inputs[0].shape[axis] for axis in node.attrs["axes"])
 
 
 def _is_basic(node: Node) -> bool:
     is_simple = node.kind in (Kind.SOURCE, Kind.ELEMENTWISE, Kind.MARK)
     return is_simple or node.op in ("concat", "broadcast", "reshape")
-
-
-def _may_fail(node: Node) -> bool:
-    if node.op in ("div", "rem") and node.dtype not in FLOATS:
-        divisor = node.inputs[1]
-        while divisor.kind is ir.Kind.VIEW:
-            divisor = divisor.inputs[0]
-        return divisor.op != "constant" or not divisor.attrs["value"]
-    if node.op in ("gather", "scatter"):
-        return not node.attrs.get("in_range")
-    return node.primitive.has_effect

@@ -117,7 +117,9 @@ def earlier_stop(t: Tracer, stop: Stop) -> Stop | None:
         return _before(t, whole, stop)
     running = [frame.generator.born for frame in t.frames if frame.generator]
     hoisted = None
-    for frame in reversed(t.frames if stop.action is not Action.CUT else ()):
+    for frame in reversed(t.frames):
+        if stop.action is Action.CUT:
+            break
         # One real call of a helper is better than segments inside it, if no graph is lost.
         if frame.author is Author.USER or frame.called_at is None or frame.work_before != t.work:
             break

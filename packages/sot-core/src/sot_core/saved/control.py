@@ -12,7 +12,7 @@ from paddle import _C_ops
 from sot_compiler.ir.symbols import Size, Symbol, bounds, hint, same, symbols_in
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import DataDependencyControlFlowBreak, InferMetaBreak
-from sot_core.saved.emitter import Emitter
+from sot_core.saved.emitter import GraphWriter
 from sot_core.saved.operations import Array, Block, Kind, Operation, Stacked
 from sot_core.sir.bodies import as_graph
 from sot_core.sir.control import cond_statement, while_statement
@@ -22,7 +22,7 @@ _USUAL_ROUNDS = 16
 _MOST_ATTEMPTS = 8
 
 
-class ControlEmitter(Emitter):
+class ControlEmitter(GraphWriter):
     """It leaves them out where a gradient flows, since the IR has none for them."""
 
     @property

@@ -34,7 +34,7 @@ NewSymbol = Callable[[int, int], Symbol]
 """Gives a size that only running the graph tells, from a hint and a minimum."""
 
 
-class Emitter(Interpreter):
+class GraphWriter(Interpreter):
     """Its slots hold SIR's values. It raises ``BreakGraphError`` at what a graph cannot hold.
 
     Without ``new_symbol``, no size may depend on data. Call it inside ``symbols.recording()``.

@@ -54,7 +54,8 @@ def files_with_prefix(prefix: str) -> tuple[str, str]:
             return prefix, f"{stem}.pdiparams"
         prefix = str(stem)
     # Where both formats lie side by side, Paddle takes that of its mode.
-    for suffix in PROGRAM_SUFFIXES[:: 1 if paddle.framework.use_pir_api() else -1]:
+    suffixes = PROGRAM_SUFFIXES if paddle.framework.use_pir_api() else PROGRAM_SUFFIXES[::-1]
+    for suffix in suffixes:
         if Path(prefix + suffix).is_file():
             return prefix + suffix, f"{prefix}.pdiparams"
     if not path.is_dir():

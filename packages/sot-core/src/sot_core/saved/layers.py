@@ -22,7 +22,7 @@ from sot_core.saved.interpreter import Interpreter
 from sot_core.saved.operations import SavedProgram, Slot, Unsupported
 
 
-class Method(NamedTuple):
+class SavedMethod(NamedTuple):
     """What a loaded Layer's method runs, in one of the Layer's modes."""
 
     program: SavedProgram
@@ -142,11 +142,13 @@ METHODS = [
 ]
 """The code of every method of a loaded Layer."""
 
-_methods: weakref.WeakKeyDictionary[Any, dict[bool, Method | str]] = weakref.WeakKeyDictionary()
+_methods: weakref.WeakKeyDictionary[Any, dict[bool, SavedMethod | str]] = (
+    weakref.WeakKeyDictionary()
+)
 _compiled: weakref.WeakKeyDictionary[Any, dict[Any, CompiledProgram]] = weakref.WeakKeyDictionary()
 
 
-def method_of(layer: Any, holder: Any, is_test: bool) -> Method:
+def method_of(layer: Any, holder: Any, is_test: bool) -> SavedMethod:
     """Raises ``Unsupported`` if Paddle has to run it."""
     known = _methods.setdefault(holder, {})
     if is_test not in known:
@@ -159,7 +161,7 @@ def method_of(layer: Any, holder: Any, is_test: bool) -> Method:
     return found
 
 
-def compiled_for(layer: Any, holder: Any, method: Method, options: Options) -> CompiledProgram:
+def compiled_for(layer: Any, holder: Any, method: SavedMethod, options: Options) -> CompiledProgram:
     weights = [(*each.shape, each.dtype, each.stop_gradient) for each in method.weights_of(layer)]
     key = options, method.trains, method.trains and core._has_grad(), *weights
     known = _compiled.setdefault(holder, {})
@@ -168,7 +170,7 @@ def compiled_for(layer: Any, holder: Any, method: Method, options: Options) -> C
     return known[key]
 
 
-def _read(layer: Any, holder: Any, *, trains: bool) -> Method:
+def _read(layer: Any, holder: Any, *, trains: bool) -> SavedMethod:
     """In training, Paddle turns dropout on in a legacy program, but not in one of PIR."""
     filename, names = "<saved program>", {}
     if isinstance(holder, _Holder):
@@ -198,7 +200,7 @@ def _read(layer: Any, holder: Any, *, trains: bool) -> Method:
     if isinstance(layer, TranslatedLayer):  # Even in training, until the caller clears them.
         flags = [True] * len(flags)
     facts = program.outline(), weights, trains, flags
-    return Method(program, weights, trains, flags, sha256(repr(facts).encode()).hexdigest())
+    return SavedMethod(program, weights, trains, flags, sha256(repr(facts).encode()).hexdigest())
 
 
 def _from_legacy(holder: Any) -> Any:

@@ -117,7 +117,8 @@ class Statement:
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kwargs.items())]
         targets = ", ".join(f"{value}: {value.meta}" for value in self.outputs)
-        return f"{targets}{' = ' * bool(targets)}{self.name}({', '.join(arguments)})"
+        call = f"{self.name}({', '.join(arguments)})"
+        return f"{targets} = {call}" if targets else call
 
 
 @dataclass(eq=False)
@@ -158,7 +159,9 @@ class Graph:
         """For each symbol that is an input's size, by name: that input's index, and the axis."""
         found: dict[str, tuple[int, int]] = {}
         for index, value in enumerate(self.inputs):
-            for axis, size in enumerate(value.meta.shape if isinstance(value, Value) else ()):
+            if not isinstance(value, Value):
+                continue
+            for axis, size in enumerate(value.meta.shape):
                 if isinstance(size, Symbol):
                     found.setdefault(size.name, (index, axis))
         return found
@@ -192,9 +195,8 @@ class Graph:
         lines = [f"graph {self.name}("]
         for value in self.inputs:
             if isinstance(value, Value):
-                lines.append(
-                    f"    {value}: {value.meta},{'  # ' * bool(value.origin)}{value.origin}"
-                )
+                comment = f"  # {value.origin}" if value.origin else ""
+                lines.append(f"    {value}: {value.meta},{comment}")
             else:
                 lines.append(f"    {value}: {type(value.hint).__name__},")
         lines.append("):")

@@ -40,7 +40,7 @@ IDLE_SEGMENTS = 1000
 """Segments in a row without a graph, past which they cost more than they can bring."""
 
 
-class HandOver(FallbackError):
+class EarlierFallback(FallbackError):
     """CPython is to take over at an earlier ``step``."""
 
     def __init__(self, message: str, step: int, *, recursive: bool = False) -> None:
@@ -62,13 +62,15 @@ def check_loop(t: Tracer, frame: Frame) -> None:
         raise unsupported(f"a loop of more than {HELPER_ROUNDS} rounds in a helper")
     if frame.rounds > LOOP_ROUNDS:
         # From the frame's start, which saves tracing all those rounds again.
-        raise HandOver(f"a loop goes on for more than {LOOP_ROUNDS} rounds", frame.first_step)
+        raise EarlierFallback(
+            f"a loop goes on for more than {LOOP_ROUNDS} rounds", frame.first_step
+        )
     _check_size(t)
 
 
 def check_call(t: Tracer) -> None:
     if len(t.frames) > CALL_DEPTH:
-        raise HandOver(f"calls nest more than {CALL_DEPTH} deep", 0, recursive=True)
+        raise EarlierFallback(f"calls nest more than {CALL_DEPTH} deep", 0, recursive=True)
     _check_size(t)
 
 
@@ -79,8 +81,8 @@ def _check_size(t: Tracer) -> None:
         early = range(t.recorder.last_step, t.step - IDLE_STEPS // 2)
         calls = [frame.called_at for frame in t.frames if frame.called_at is not None]
         entered = [step + 1 for step in calls if step in early]
-        raise HandOver(message, min(entered, default=t.recorder.last_step))
+        raise EarlierFallback(message, min(entered, default=t.recorder.last_step))
     if t.step > STEPS:
-        raise HandOver(f"it takes more than {STEPS} instructions", 0, recursive=True)
+        raise EarlierFallback(f"it takes more than {STEPS} instructions", 0, recursive=True)
     if len(t.recorder.statements) > STATEMENTS:
-        raise HandOver(f"the graph has more than {STATEMENTS} statements", 0)
+        raise EarlierFallback(f"the graph has more than {STATEMENTS} statements", 0)

@@ -65,7 +65,9 @@ def fold(
     name = getattr(function, "__name__", "a built-in function")
     kwargs = kwargs or {}
     # From here on, an array among the positional arguments is one to write into.
-    first_output = function.nin if type(function) is np.ufunc else 2 + (function is np.where)
+    first_output = 3 if function is np.where else 2
+    if type(function) is np.ufunc:
+        first_output = function.nin
     if "out" in kwargs or np.ndarray in map(t.type_of, args[first_output:]):
         raise unsupported(f"{name} writing into an array")
     may_defer &= _is_numpys(function) or any(_is_numpys(t.type_of(arg)) for arg in args)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from sot_core.bytecode.instructions import Instruction, Program
+from sot_core.bytecode.instructions import BytecodeProgram, Instruction
 from sot_core.bytecode.liveness import live_slots
 from sot_core.bytecode.lowering import lower
 from sot_core.reasons import Location
@@ -49,7 +49,7 @@ class Author(enum.Enum):
 class Place(NamedTuple):
     """A frame without its values: the part that a continuation is keyed on."""
 
-    program: Program
+    program: BytecodeProgram
     position: int
     depth: int
     author: Author
@@ -74,7 +74,7 @@ class Frame:
     )  # fmt: skip
 
     def __init__(
-        self, program: Program, namespace: Variable, slots: list[Variable], author: Author
+        self, program: BytecodeProgram, namespace: Variable, slots: list[Variable], author: Author
     ):
         self.program, self.namespace, self.slots, self.author = program, namespace, slots, author
         self.instructions: Sequence[Instruction] = program.instructions
@@ -112,11 +112,11 @@ class Frame:
         return live[self.index] | live[handler.target] if handler else live[self.index]
 
 
-_programs: dict[int, Program] = {}
+_programs: dict[int, BytecodeProgram] = {}
 _liveness = functools.lru_cache(maxsize=None)(live_slots)
 
 
-def program_of(code: CodeType) -> Program:
+def program_of(code: CodeType) -> BytecodeProgram:
     # Keyed on identity: code objects from different files can compare equal.
     return _programs.get(id(code)) or _programs.setdefault(id(code), lower(code))
 

@@ -197,7 +197,7 @@ def grad(
 ) -> list[Tensor | None]:
     if sum(each.name == tapes.GRAD for each in t.recorder.statements) >= budgets.DERIVATIVES:
         message = f"paddle.grad is called more than {budgets.DERIVATIVES} times"
-        raise budgets.HandOver(message, 0, recursive=True)
+        raise budgets.EarlierFallback(message, 0, recursive=True)
     tape, _ = _tape(t, "paddle.grad", roots, seeds)
     t.identify(*targets)
 

@@ -14,7 +14,7 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sot_core.bytecode.instructions import EXHAUSTED, Instruction, Op, Program
+from sot_core.bytecode.instructions import EXHAUSTED, BytecodeProgram, Instruction, Op
 from sot_core.bytecode.liveness import live_slots, successors
 from sot_core.bytecode.operations import advance
 from sot_core.tracer.polyfills import branches as polyfills
@@ -23,7 +23,7 @@ _Code = Sequence[Instruction]
 _PUSHES = (Op.CONST, Op.LOAD_LOCAL, Op.LOAD_SLOT, Op.LOAD_CELL, Op.LOAD_GLOBAL, Op.GLOBALS)
 
 
-class Loop(NamedTuple):
+class BytecodeLoop(NamedTuple):
     head: int
     """Where a round begins."""
     inside: frozenset[int]
@@ -35,7 +35,7 @@ class Loop(NamedTuple):
     is_for: bool
 
 
-def loop_at(program: Program, index: int) -> Loop | None:
+def loop_at(program: BytecodeProgram, index: int) -> BytecodeLoop | None:
     """For the index of a ``BRANCH`` on a truth, one of whose sides leaves a loop."""
     code = program.instructions
     if code[index].op is not Op.BRANCH or code[index].argument[0] is not True:
@@ -59,7 +59,7 @@ def loop_at(program: Program, index: int) -> Loop | None:
         exits = {to for at in inside for to in successors(code[at], at)} - inside
         if len(staying) == 1 and (ends := _meeting(code, exits)):
             is_for = code[head + 1].op is Op.APPLY and code[head + 1].argument[0] is advance
-            return Loop(head, inside, staying[0], ends, is_for)
+            return BytecodeLoop(head, inside, staying[0], ends, is_for)
     return None
 
 
@@ -97,7 +97,7 @@ def _meeting(code: _Code, exits: Collection[int]) -> frozenset[int]:
     return frozenset()
 
 
-def _region(code: _Code, loop: Loop) -> set[int]:
+def _region(code: _Code, loop: BytecodeLoop) -> set[int]:
     """The loop, and the ways out of it up to their ends."""
     found, pending = set(loop.inside), [*loop.inside]
     while pending:
@@ -108,7 +108,7 @@ def _region(code: _Code, loop: Loop) -> set[int]:
     return found
 
 
-def appends_in(program: Program, loop: Loop) -> dict[int, list[tuple[int, int]]]:
+def appends_in(program: BytecodeProgram, loop: BytecodeLoop) -> dict[int, list[tuple[int, int]]]:
     """For each slot that the loop only appends to or indexes: each append's start and its call."""
     code, found, others = program.instructions, dict[int, list[tuple[int, int]]](), set()
     for at in sorted(_region(code, loop)):
@@ -152,7 +152,7 @@ def _call_as_statement(code: _Code, start: int) -> int | None:
     return None
 
 
-def carried_slots(program: Program, loop: Loop) -> tuple[list[int], frozenset[int]]:
+def carried_slots(program: BytecodeProgram, loop: BytecodeLoop) -> tuple[list[int], frozenset[int]]:
     """The slots that a round changes and that are read later; and those read after the loop."""
     code, live = program.instructions, live_slots(program)
     stored = {code[at].argument for at in _region(code, loop) if code[at].op is Op.STORE_LOCAL}
@@ -160,7 +160,7 @@ def carried_slots(program: Program, loop: Loop) -> tuple[list[int], frozenset[in
     return sorted(stored & (live[loop.head] | after)), after
 
 
-def with_decisions(program: Program) -> Program:
+def with_decisions(program: BytecodeProgram) -> BytecodeProgram:
     """In which a test of a number that only running the graph tells is a branch on a tensor."""
     code = [
         each._replace(argument=(polyfills.decide, 1, ()))
@@ -172,12 +172,12 @@ def with_decisions(program: Program) -> Program:
 
 
 def as_round(
-    program: Program,
-    loop: Loop,
+    program: BytecodeProgram,
+    loop: BytecodeLoop,
     slots: Sequence[int],
     lists: Collection[int],
     numbers: range | None,
-) -> tuple[Program, int]:
+) -> tuple[BytecodeProgram, int]:
     """A program that returns whether the loop goes on, and those slots; and where a round starts.
 
     A ``for`` counts through ``numbers`` in one more slot, which is the last of the ``slots``.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from sot_compiler import ir
 from sot_compiler.ir.dtypes import arithmetic, is_float
@@ -70,10 +71,21 @@ def _fits(y: Node, *inputs: Node) -> bool:
     return all(sizes_of(each) == sizes_of(y) for each in inputs)
 
 
+def _define(name: str, gradient: Rule, cost: int, **more: Any) -> frozenset[str]:
+    more.setdefault("same_dtype", lambda *nodes: nodes)
+    define(name, Kind.ELEMENTWISE, _fits, gradient, cost=cost, keeps_axes=True, **more)
+    return frozenset([name])
+
+
 def _family(cost: int, **gradients: Rule) -> frozenset[str]:
     for name, gradient in gradients.items():
-        define(name, Kind.ELEMENTWISE, _fits, gradient, cost=cost)
+        _define(name, gradient, cost)
     return frozenset(gradients)
+
+
+def _may_divide_by_zero(y: Node, dividend: Node, divisor: Node) -> bool:
+    source = ir.beneath_views(divisor)
+    return not is_float(y.dtype) and not (source.op == "constant" and source.attrs["value"])
 
 
 def _flat(g: Node, y: Node, x: Node) -> list[Node]:
@@ -142,21 +154,33 @@ _ARITHMETIC = (
         maximum=lambda g, y, a, b: _extremum(g, a > b, a < b, a.eq(b)),
         minimum=lambda g, y, a, b: _extremum(g, a < b, a > b, a.eq(b)),
     )
-    | _family(4, div=lambda g, y, a, b: [g / b, -g * (y / b)])
-    | _family(16, rem=lambda g, y, a, b: [g, -g * _of("trunc", a / b)])
+    | _define("div", lambda g, y, a, b: [g / b, -g * (y / b)], 4, may_fail=_may_divide_by_zero)
+    | _define(
+        "rem", lambda g, y, a, b: [g, -g * _of("trunc", a / b)], 16, may_fail=_may_divide_by_zero
+    )
     | _family(1, **dict.fromkeys(("not", "and", "or", "xor", "shl", "shr"), no_gradient))
 )
 """``div`` and ``rem`` truncate on integers, as in C, and fail on a zero divisor. ``maximum`` and
 ``minimum`` pass NaN on. ``not``, ``and``, ``or`` and ``xor`` are logical on bool, else bitwise."""
 
-COMPARISONS = _family(1, **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), no_gradient))
+COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
+for _name in sorted(COMPARISONS):
+    _define(_name, no_gradient, 1, is_comparison=True, same_dtype=lambda y, a, b: [a, b])
 
-_CHOICES = _family(
+# As in eager mode, a gradient passes through a cast to integers and back.
+_define("cast", lambda g, y, x: [cast(g, x.dtype)], 1, same_dtype=None)
+_define(
+    "where",
+    lambda g, y, condition, a, b: [None, where(condition, g, 0), where(condition, 0, g)],
     1,
-    # As in eager mode, a gradient passes through a cast to integers and back.
-    cast=lambda g, y, x: [cast(g, x.dtype)],
-    where=lambda g, y, condition, a, b: [None, where(condition, g, 0), where(condition, 0, g)],
+    same_dtype=lambda y, condition, a, b: [y, a, b],
 )
-define("checked", Kind.ELEMENTWISE, _fits, lambda g, y, x, is_valid: [g], cost=1, has_effect=True)
+_define(
+    "checked",
+    lambda g, y, x, is_valid: [g],
+    1,
+    has_effect=True,
+    same_dtype=lambda y, x, is_valid: [y, x],
+)
 
-ELEMENTWISE = FLOAT_FUNCTIONS | _ARITHMETIC | COMPARISONS | _CHOICES | {"checked"}
+ELEMENTWISE = FLOAT_FUNCTIONS | _ARITHMETIC | COMPARISONS | {"cast", "where", "checked"}

@@ -67,15 +67,10 @@ def scatter(
     target = gather(x, indices, in_range=in_range)
     updates = ir.broadcast(ir.typed((x, updates))[1], target.shape)
     inputs = x, updates, *target.inputs[1:]
-    return Node(
-        "scatter",
-        inputs,
-        x.shape,
-        x.dtype,
-        add=add,
-        **target.attrs,
-        **({"combine": combine} if combine else {}),
-    )
+    attrs = {"add": add, **target.attrs}
+    if combine:
+        attrs["combine"] = combine
+    return Node("scatter", inputs, x.shape, x.dtype, **attrs)
 
 
 def _concat_fits(y: Node, *parts: Node) -> bool:
@@ -98,6 +93,10 @@ def _selects(selected: Node, x: Node, *indices: Node) -> bool:
     return shapes == {sizes_of(selected)} and all(index.dtype == "int64" for index in indices)
 
 
+def _may_be_out_of_range(y: Node, *inputs: Node) -> bool:
+    return not y.attrs.get("in_range")
+
+
 def _scatter_gradient(g: Node, y: Node, x: Node, updates: Node, *indices: Node) -> list[Node]:
     require("combine" not in y.attrs, "a scatter of extremes has no gradient")
     in_range = y.attrs.get("in_range", False)
@@ -111,18 +110,22 @@ define(
     lambda y, x: ir.lies_within(x, y, y.attrs["starts"], y.attrs["steps"]),
     lambda g, y, x: [ir.strided_slice(g, y.attrs["starts"], x.shape, y.attrs["steps"])],
     is_piecewise=True,
+    keeps_axes=True,
 )
-define("concat", Kind.MOVE, _concat_fits, _concat_gradient, is_piecewise=True)
+define("concat", Kind.MOVE, _concat_fits, _concat_gradient, is_piecewise=True, keeps_axes=True)
 define(
     "gather",
     Kind.MOVE,
     _selects,
     lambda g, y, x, *indices: [scatter(ir.zeros_like(x), indices, g, add=True, **y.attrs)],
     cost=16,
+    may_fail=_may_be_out_of_range,
+    indexes_first=True,
 )
 define(
     "scatter",
     Kind.SCATTER,
     lambda y, x, updates, *indices: sizes_of(y) == sizes_of(x) and _selects(updates, x, *indices),
     _scatter_gradient,
+    may_fail=_may_be_out_of_range,
 )

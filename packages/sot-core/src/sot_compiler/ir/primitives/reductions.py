@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from sot_compiler import ir
 from sot_compiler.ir.nodes import (
@@ -49,11 +50,11 @@ def _sums_from_the_end(g: Node, y: Node, x: Node) -> list[Node]:
     return [ir.flip(cumsum(ir.flip(g, [axis]), axis), [axis])]
 
 
-def _reduction(name: str, gradient: Rule, combines: str = "") -> None:
-    define(name, Kind.REDUCTION, _fits, gradient, cost=2, combines=combines)
+def _reduction(name: str, gradient: Rule, **more: Any) -> None:
+    define(name, Kind.REDUCTION, _fits, gradient, cost=2, **more)
 
 
-_reduction("sum", lambda g, y, x: [ir.broadcast(g, x.shape)], combines="add")
+_reduction("sum", lambda g, y, x: [ir.broadcast(g, x.shape)], combines="add", takes_empty=True)
 _reduction("prod", lambda g, y, x: [g * y * (1 / x)], combines="mul")
 _reduction("max", _extreme_gradient, combines="maximum")
 _reduction("min", _extreme_gradient, combines="minimum")

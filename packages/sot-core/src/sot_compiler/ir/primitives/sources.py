@@ -51,6 +51,6 @@ def zeros_like(x: Node) -> Node:
 
 
 for _name in ("input", "opaque", "scratch"):
-    define(_name, Kind.SOURCE, lambda y: True, no_gradient)
+    define(_name, Kind.SOURCE, lambda y: True, no_gradient, is_computed=False)
 define("constant", Kind.SOURCE, lambda y: y.ndim == 0, no_gradient)
 define("iota", Kind.SOURCE, lambda y: y.ndim == 1, no_gradient)

@@ -128,4 +128,5 @@ define(
     Kind.VIEW,
     lambda y, x: lies_within(y, x, **y.attrs),
     lambda g, y, x: [ir.pad(g, y.attrs["starts"], x.shape, y.attrs["steps"])],
+    keeps_axes=True,
 )

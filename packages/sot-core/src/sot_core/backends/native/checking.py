@@ -38,7 +38,7 @@ class _Observed(NamedTuple):
 
 
 @dataclasses.dataclass
-class Trial:
+class Comparison:
     run: Run
     graph: Graph
     backward: bool = False

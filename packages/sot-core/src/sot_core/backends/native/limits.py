@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from sot_compiler.ir.symbols import estimate, symbols_in
-from sot_core.backends.native.mutation import Contents
+from sot_core.backends.native.mutation import RunTensors
 from sot_core.backends.native.uses import Uses, is_trained
 from sot_core.ops import Draw
 from sot_core.sir.graph import Statement, Value
@@ -38,7 +38,7 @@ def are_enough_draws(draws: Sequence[Draw]) -> bool:
     return may_be_any_size or sum(map(estimate, shapes)) >= _MOST_DRAWN
 
 
-def has_enough_weights(contents: Contents, uses: Uses, statement: Statement, place: int) -> bool:
+def has_enough_weights(contents: RunTensors, uses: Uses, statement: Statement, place: int) -> bool:
     """Whether to end the run before another layer, where that costs next to nothing.
 
     A run's gradients all exist at once, and only then are added to those that the weights have.

@@ -22,7 +22,7 @@ from sot_core.sir import tapes
 from sot_core.sir.graph import Statement, Value, leaves
 
 
-class Contents:
+class RunTensors:
     """The tensors that one run has met, from its first statement to its latest."""
 
     def __init__(self, uses: Uses) -> None:

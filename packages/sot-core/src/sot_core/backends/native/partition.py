@@ -18,7 +18,7 @@ from sot_compiler.ir import Node
 from sot_compiler.ir.symbols import Symbol, same, symbols_in
 from sot_core.backends.native import limits
 from sot_core.backends.native.custom_gradients import require_settled_backward
-from sot_core.backends.native.mutation import Contents
+from sot_core.backends.native.mutation import RunTensors
 from sot_core.backends.native.uses import Uses
 from sot_core.ops import Draw, Lowered, Unlowerable, lower, training
 from sot_core.sir.control import bodies_of
@@ -76,7 +76,7 @@ class _Cutter:
         self._open()
 
     def _open(self) -> None:
-        self.contents = Contents(self.uses)
+        self.contents = RunTensors(self.uses)
         self.run = Run(inputs=self.contents.inputs, writes=self.contents.writes)
         self.sinks = 0
         """Those that all its statements with a gradient have. See ``Uses.sinks``."""

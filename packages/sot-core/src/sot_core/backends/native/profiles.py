@@ -38,7 +38,7 @@ def _timed(run: Run, graph: Graph, request: Request, times: list[StepTime]) -> C
     """It is compiled again, since an executable does not say where its steps came from."""
     executable, procedure = compile_with_procedure(request)
     loaded = Loaded(executable, Units.build(builders()[0], executable.steps))
-    stopwatch = profiling.Stopwatch(loaded.code)
+    stopwatch = profiling.StepTimer(loaded.code)
     loaded.code = stopwatch.code
     compiled = CompiledRun(run, graph, request, loaded, lambda *_: None, whole=graph, wait=True)
 

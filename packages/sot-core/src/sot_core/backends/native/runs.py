@@ -18,7 +18,7 @@ from sot_core.backends.bridge import autograd
 from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.derivatives import Derivatives, GradientFunction, InputTape, version_of
 from sot_core.backends.native.callables import CompiledGradient, program
-from sot_core.backends.native.checking import Trial
+from sot_core.backends.native.checking import Comparison
 from sot_core.backends.native.draws import Draws
 from sot_core.backends.native.frozen import FrozenCopies
 from sot_core.backends.native.partition import Run
@@ -131,12 +131,12 @@ class CompiledRun:
         as_stored = list(arguments)
         for place, how in self._loaded.executable.rounding:
             as_stored[place] = from_array(rounded(arguments[place].numpy(), *how))
-        check = Trial(self.run, self.graph, False, self._rounding)
+        check = Comparison(self.run, self.graph, False, self._rounding)
         return check(functools.partial(self.call, weights=arguments), arguments, as_stored)
 
     def check_backward(self, arguments: Sequence[Any]) -> None:
         trusting = functools.partial(self.call, is_trusted=True)
-        check = Trial(self.run, self.graph, True, self._rounding)
+        check = Comparison(self.run, self.graph, True, self._rounding)
         self.backward_check.attempt(check, trusting, arguments)
 
     def call(self, *arguments: Any, weights: Sequence[Any] = (), is_trusted: bool = False) -> Any:

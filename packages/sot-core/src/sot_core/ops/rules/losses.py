@@ -177,9 +177,8 @@ def cross_entropy(
         loss = -reduce("sum", scores * label, [axis])
         loss = with_gradient(loss, [x], lambda g: [g * (call("exp", scores) - label)])
     else:
-        require(
-            list(label.shape) == resized(x.shape, axis, *[1] * (not is_short)), "the shapes differ"
-        )
+        expected = resized(x.shape, axis) if is_short else resized(x.shape, axis, 1)
+        require(list(label.shape) == expected, "the shapes differ")
         label = reshape(label, resized(x.shape, axis, 1))
         label, is_counted = _valid_labels(label, classes, ignore_index)
         shares = cast(is_counted, x.dtype)

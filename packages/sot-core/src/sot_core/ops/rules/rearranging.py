@@ -279,7 +279,7 @@ def pad(
 
 def _extended(x: Node, axis: int, before: Size, after: Size, mode: str) -> Node:
     size = x.shape[axis]
-    spare = size - (mode == "reflect")
+    spare = size - 1 if mode == "reflect" else size
     require(size > 0 and (mode == "replicate" or (before <= spare and after <= spare)), "too wide")
     if mode == "reflect":
         ends = narrow(x, axis, before, before, -1), narrow(x, axis, size - 2, after, -1)

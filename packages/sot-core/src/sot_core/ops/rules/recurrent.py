@@ -119,7 +119,7 @@ def _unrolled(
 ) -> tuple[list[Node], None, list[Node]]:
     """As ``ir.scan``, for one output."""
     rounds, outputs = list(zip(*map(unbind, sequences))), []
-    for elements in rounds[:: -1 if reverse else 1]:
+    for elements in reversed(rounds) if reverse else rounds:
         state, (output,) = step(state, list(elements))
         outputs.append(output)
     return state, None, [stack(outputs[:: -1 if reverse else 1])]

@@ -64,7 +64,7 @@ def _extremes(op: str) -> None:
 
     def place(x: Node, axis: Any = None, keepdim: bool = False, dtype: Any = "int64") -> Node:
         require(x.size > 0 and x.ndim, "an extreme of nothing")
-        shape = [1] * x.ndim * bool(keepdim)
+        shape = [1] * x.ndim if keepdim else []
         if x.dtype in FLOATS:  # NaN never wins.
             x = where(x.ne(x), -math.inf if op == "max" else math.inf, x)
         if axis is None:

@@ -77,7 +77,8 @@ class _Sliding:
         for n, pads, reach, stride in zip(self.image.shape[2:], self.pads, self.reach, self.stride):
             room = n + sum(pads) - reach
             require(room >= 0, "the filter is larger than the image")
-            sizes.append((room + (stride - 1) * bool(ceil_mode)) // stride + 1)
+            rounding = stride - 1 if ceil_mode else 0
+            sizes.append((room + rounding) // stride + 1)
             is_inside = not ceil_mode or (sizes[-1] - 1) * stride < n + pads[0]
             require(is_inside, "a window lies wholly outside the image")
         return sizes

@@ -21,7 +21,7 @@ import numpy as np
 from sot_compiler.ir import Node
 from sot_compiler.ir.symbols import Expr, Symbol
 from sot_core.backends.bridge import _call, probe, tensors
-from sot_core.bytecode.instructions import Program
+from sot_core.bytecode.instructions import BytecodeProgram
 from sot_core.runtime.continuations import Context, Continuation
 from sot_core.runtime.persistence.identities import Misfit, Unkeepable
 from sot_core.tracer.devices import place_called, place_name
@@ -123,7 +123,7 @@ _NAMES: dict[type, str] = {
     weakref.ref: "weak",
     np.ndarray: "array",
     _call.Matcher: "matcher",
-    Program: "program",
+    BytecodeProgram: "program",
     Symbol: "symbol",
     Expr: "expression",
     Node: "node",

@@ -12,7 +12,7 @@ from sot_core.bytecode.instructions import Op
 from sot_core.errors import FallbackError
 from sot_core.tracer import exceptions
 from sot_core.tracer.attributes import GETTERS
-from sot_core.tracer.budgets import HandOver
+from sot_core.tracer.budgets import EarlierFallback
 from sot_core.tracer.containers import new_dict
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
@@ -40,9 +40,9 @@ def _globals(t: Tracer) -> Outcome:
     return t.visible_frames[-1].namespace
 
 
-def needs_cpython(t: Tracer, why: str) -> HandOver:
+def needs_cpython(t: Tracer, why: str) -> EarlierFallback:
     """Has CPython run all that the segment has done, for code that could tell a rebuilt object."""
-    return HandOver(why, t.visible_frames[0].first_step, recursive=True)
+    return EarlierFallback(why, t.visible_frames[0].first_step, recursive=True)
 
 
 @handles(sys.getsizeof)
@@ -58,7 +58,7 @@ def _locals(t: Tracer) -> Outcome:
     frame = t.visible_frames[-1]
     if frame in t.frames_with_locals:
         # Before Python 3.13, each call updates and returns the same dict.
-        raise HandOver("it calls locals() again", frame.first_step, recursive=True)
+        raise EarlierFallback("it calls locals() again", frame.first_step, recursive=True)
     t.frames_with_locals.append(frame)
     code, entries = frame.program.code, []
     for name, value in zip(frame.program.slots, frame.slots):
@@ -110,7 +110,7 @@ def _real_frames(t: Tracer, callers: int) -> FallbackError:
     calls = [frame.called_at for frame in callees if frame.called_at is not None]
     if not calls:
         return FallbackError("it looks at the real frame", recursive=True)
-    return HandOver("a callee looks at the real frame", calls[0], recursive=True)
+    return EarlierFallback("a callee looks at the real frame", calls[0], recursive=True)
 
 
 def _walk_traceback(t: Tracer, entry: Object) -> Outcome:
@@ -118,7 +118,7 @@ def _walk_traceback(t: Tracer, entry: Object) -> Outcome:
     frame = t.frames[-1]
     if entry.source or not frame.is_users or "tb_frame" not in frame.program.code.co_names:
         raise unsupported("walking a traceback")
-    raise HandOver("it looks at a traceback's frames", frame.first_step, recursive=True)
+    raise EarlierFallback("it looks at a traceback's frames", frame.first_step, recursive=True)
 
 
 for _name in ("tb_frame", "tb_lasti", "tb_lineno", "tb_next"):

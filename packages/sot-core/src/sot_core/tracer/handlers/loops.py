@@ -57,7 +57,7 @@ class NoItems(Variable):
         self.source = None
 
 
-class Stacked(Unfetched):
+class GrownList(Unfetched):
     """After a loop, a list that it has grown. All but ``stack`` and ``concat`` undo the capture."""
 
     __slots__ = ("since",)
@@ -69,7 +69,9 @@ class Stacked(Unfetched):
 
 
 class _Loop(Scope):
-    def __init__(self, t: Tracer, loop: rounds.Loop, condition: Tensor, numbers: range | None):
+    def __init__(
+        self, t: Tracer, loop: rounds.BytecodeLoop, condition: Tensor, numbers: range | None
+    ):
         frame = t.frames[-1]
         stored, self.live_after = rounds.carried_slots(frame.program, loop)
         self.lists = [slot for slot in rounds.appends_in(frame.program, loop) if _may_grow(t, slot)]
@@ -113,7 +115,7 @@ def record(t: Tracer, function: Any, *args: Any) -> Tensor:
     return result
 
 
-def enter(t: Tracer, loop: rounds.Loop, condition: Tensor) -> Outcome:
+def enter(t: Tracer, loop: rounds.BytecodeLoop, condition: Tensor) -> Outcome:
     """``None`` if the loop is better unrolled, with a branch in each round."""
     frame, selections, numbers = t.frames[-1], t.recorder.selections, None
     if loop.is_for:
@@ -141,7 +143,7 @@ def _numbers_left(t: Tracer, iterator: Variable) -> range | None:
     return numbers if numbers.start >= 0 and numbers.step > 0 else None
 
 
-def _has_own_states(t: Tracer, loop: rounds.Loop) -> bool:
+def _has_own_states(t: Tracer, loop: rounds.BytecodeLoop) -> bool:
     """Whether each local that outlives the loop is bound, and is no tensor that others hold."""
     frame = t.frames[-1]
     stored, live_after = rounds.carried_slots(frame.program, loop)
@@ -159,7 +161,9 @@ def _has_own_states(t: Tracer, loop: rounds.Loop) -> bool:
     return True
 
 
-def _beside_lists(t: Tracer, loop: rounds.Loop, roots: Sequence[Variable]) -> list[Variable]:
+def _beside_lists(
+    t: Tracer, loop: rounds.BytecodeLoop, roots: Sequence[Variable]
+) -> list[Variable]:
     """A list that grows is only ever stacked, so nothing can tell which tensors it holds."""
     frame = t.frames[-1]
     growing = rounds.appends_in(frame.program, loop)
@@ -339,7 +343,7 @@ def _leave_loop(t: Tracer, token: Variable, /) -> Outcome:
     for slot in loop.lists:
         stack, slots[slot] = slots[slot], frame.slots[slot]
         if isinstance(stack, Tensor):
-            slots[slot] = Stacked(stack, loop.born, len(t.recorder.statements))
+            slots[slot] = GrownList(stack, loop.born, len(t.recorder.statements))
     frame.slots, frame.index = slots[: len(frame.slots)], min(loop.loop.ends)
     del frame.stack[len(frame.stack) - loop.loop.is_for :]
     return None
@@ -362,7 +366,7 @@ def _note_origins(t: Tracer, loop: _Loop, *parts: Sequence[Value]) -> None:
 def _of_list(function: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
     """``paddle.stack`` or ``paddle.concat``, which alone can take a list that a loop has grown."""
     items = args[0] if args else None
-    if not isinstance(items, Stacked):
+    if not isinstance(items, GrownList):
         return t.recorder.record(operator_name(function) or "", function, args, kwargs)
     given = [*args[1:], *kwargs.values()]
     axis = number_of(t.look(given[0])) if given else 0

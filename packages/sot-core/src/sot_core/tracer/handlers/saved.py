@@ -51,7 +51,7 @@ def _call_method(t: Tracer, function: Variable, layer: Variable, /, *inputs: Var
     return t.inline(polyfills.call, Constant(name), t.pin(t.context), function, layer, *inputs)
 
 
-def _method_of(t: Tracer, name: str, layer: Variable) -> tuple[layers.Method, Source]:
+def _method_of(t: Tracer, name: str, layer: Variable) -> tuple[layers.SavedMethod, Source]:
     layer = t.look(layer)
     if not isinstance(layer, Object) or not layer.source:
         raise _left_to_paddle("it was loaded inside the translated code")
@@ -134,7 +134,7 @@ def _symbol_maker(t: Tracer) -> NewSymbol | None:
 
 
 def _weights_of(
-    t: Tracer, method: layers.Method, source: Source, layer: Variable
+    t: Tracer, method: layers.SavedMethod, source: Source, layer: Variable
 ) -> list[Variable]:
     own = table_of(t, t.look(get_field(t, t.look(layer), "__dict__") or NONE))
     found = [table_of(t, t.look(own.get(table) or NONE)).get(key) for table, key in method.weights]

@@ -15,7 +15,7 @@ from paddle.base import core, framework
 from paddle.nn import Layer
 
 from sot_core.bytecode import composites
-from sot_core.bytecode.instructions import Op, Program
+from sot_core.bytecode.instructions import BytecodeProgram, Op
 from sot_core.bytecode.layout import count_visible
 from sot_core.tracer.attributes import bound_method
 from sot_core.tracer.containers import Table, items_of, key_of, new_dict, table_of
@@ -132,7 +132,7 @@ def _call_layer(t: Tracer, frame: Frame) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _start_of_forward(program: Program) -> int:
+def _start_of_forward(program: BytecodeProgram) -> int:
     """Where ``self.forward`` begins, with nothing on the stack; or else the frame's own start."""
     for index, (first, second) in enumerate(zip(program.instructions, program.instructions[1:])):
         loads_self = first.op is Op.LOAD_LOCAL and first.argument == 0
