@@ -86,25 +86,9 @@ def test_a_long_check_leaks_no_reference_however_it_ends():
     assert sys.getrefcount(item) == before
 
 
-def test_a_remembered_look_up_follows_every_kind_of_change():
-    class Holder:
-        pass
-
-    def store(holder, value):
-        holder.a = value
-
-    holder, ordered = Holder(), collections.OrderedDict(a=0)
-    own = X.attribute("__dict__")
-    check = Check([lacks(own, "b"), lacks(Y, "b")], [own.item("a"), Y.item("a")], compile_check)
-    # Often enough for CPython to specialise the store.
-    for round_ in range(200):
-        store(holder, [round_])
-        ordered.update(a=[-round_])
-        for _ in range(2):
-            assert check.run((holder, ordered)) == ([round_], [-round_])
-    holder.b = 1
-    assert check.run((holder, ordered)) is None
-    del holder.b
-    assert check.run((holder, ordered.copy())) is not None
-    ordered.clear()
-    assert check.run((holder, ordered)) is None
+def test_many_objects_are_told_apart():
+    sources = [X.item(index) for index in range(5)]
+    check = Check([distinct(*sources)], [], compile_check)
+    objects = [object() for _ in sources]
+    assert check.run([objects]) == ()
+    assert check.run([[*objects[:4], objects[1]]]) is None

@@ -75,7 +75,8 @@ def distinct(*sources: Source) -> Guard:
     if len(sources) == 2:
         return is_same(*sources, answer=False)
     ids = ", ".join(["id({})"] * len(sources))
-    return holds(f"len({{{{{ids}}}}}) == {len(sources)}", *sources)
+    template = f"len({{{{{ids}}}}}) == {len(sources)}"
+    return Guard(Source(template, *sources, kind=Kind.DISTINCT), sources[0])
 
 
 def equals(source: Source, value: Any) -> Guard:

@@ -36,6 +36,7 @@ class Kind(enum.IntEnum):
     EQUALS = 13  # type(a) is b and a == c
     IDENTICAL = 14  # b(a, c), where b is `identical`
     LACKS = 15  # b not in a
+    DISTINCT = 16  # No two of a, b, c, ... are one object
 
 
 class Source:

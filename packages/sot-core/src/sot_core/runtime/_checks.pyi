@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 class Evaluator:
@@ -9,5 +9,8 @@ class Evaluator:
         constants: tuple[Any, ...],
         registers: int,
         outputs: int,
+        prefetch: Callable[..., None],
     ) -> None: ...
     def __call__(self, arguments: Sequence[Any], /) -> tuple[Any, ...] | None: ...
+    def statistics(self) -> tuple[int, int]:
+        """How often it has taken a shortcut, and the steps that the present one leaves."""

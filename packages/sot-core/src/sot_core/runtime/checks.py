@@ -12,15 +12,17 @@ from array import array
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from sot_core.backends.bridge._call import prefetch
 from sot_core.runtime._checks import Evaluator
+from sot_core.runtime._hook import type_lookup
 from sot_guards import Kind, Source
 
 
 class StepKind(enum.IntEnum):
-    """In the order of the enum in ``_checks.c``."""
+    """In the order of the enum in ``_steps.h``."""
 
-    ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CALL = range(6)
-    IS_TRUE, IS, IS_NOT, IS_OBJECT, HAS_TYPE, EQUALS, LACKS, IDENTICAL = range(6, 14)
+    ARGUMENT, ATTRIBUTE, ITEM, LENGTH, REFERENT, CLASS_ATTRIBUTE, CALL = range(7)
+    IS_TRUE, IS, IS_NOT, IS_OBJECT, HAS_TYPE, EQUALS, LACKS, IDENTICAL, DISTINCT = range(7, 16)
 
 
 # These take the source's operands as they come.
@@ -45,8 +47,8 @@ def compile_check(
             assembler.test(condition)
     results = list(map(assembler.operand, outputs))
     steps, operands = array("i", assembler.steps), array("i", assembler.operands + results)
-    constants = tuple(assembler.constants)
-    return Evaluator(steps.tobytes(), operands.tobytes(), constants, assembler.loaded, len(results))
+    program = steps.tobytes(), operands.tobytes(), tuple(assembler.constants)
+    return Evaluator(*program, assembler.loaded, len(results), prefetch)
 
 
 class _Assembler:
@@ -62,15 +64,19 @@ class _Assembler:
         kind, operands = condition.kind, condition.operands
         if kind in _TESTS:
             left, right = self.operand(operands[0]), self.operand(operands[-1])
-            self.steps += _TESTS[kind], left, right, 0
+            self.steps += _TESTS[kind], left, right, 0, 0
         elif kind is Kind.EXISTS:
             self.operand(operands[0])
         elif kind is Kind.IDENTICAL:
             value, function, expected = map(self.operand, operands)
-            self.steps += StepKind.IDENTICAL, value, expected, function
+            self.steps += StepKind.IDENTICAL, value, expected, function, 0
+        elif kind is Kind.DISTINCT:
+            objects = list(map(self.operand, operands))
+            self.steps += StepKind.DISTINCT, objects[0], len(self.operands), len(objects), 0
+            self.operands += objects
         else:
             holds = self.operand(condition)
-            self.steps += StepKind.IS_TRUE, holds, holds, 0
+            self.steps += StepKind.IS_TRUE, holds, holds, 0, 0
 
     def operand(self, item: Any) -> int:
         """The register or the constant that holds it, which is loaded at its first use."""
@@ -94,12 +100,14 @@ class _Assembler:
             step = StepKind.ARGUMENT, source.detail, 0, 0
         elif kind is Kind.ATTRIBUTE:
             step = StepKind.ATTRIBUTE, parts[0], self.operand(sys.intern(source.detail)), 0
+        elif kind is Kind.CALL and source.operands[0] is type_lookup:
+            step = StepKind.CLASS_ATTRIBUTE, parts[1], parts[2], parts[3]
         else:
             if kind is not Kind.CALL:
                 parts.insert(0, self.operand(_function(source.template, len(parts))))
             step = StepKind.CALL, parts[0], len(self.operands), len(parts) - 1
             self.operands += parts[1:]
-        self.steps += step
+        self.steps += *step, self.loaded
         self.loaded += 1
         return self.loaded - 1
 

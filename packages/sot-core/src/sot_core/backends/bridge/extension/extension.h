@@ -46,6 +46,7 @@ int64_t paddles_dtype(int64_t place);
 PyObject *bind_python(PyObject *module, PyObject *args);
 PyObject *bind_tensors(PyObject *module, PyObject *words);
 PyObject *stamp(PyObject *module, PyObject *tensors);
+PyObject *prefetch(PyObject *module, PyObject *const *objects, Py_ssize_t count);
 extern PyTypeObject MatcherType;
 
 /* ---- Memory that is no tensor (blocks.c) ---- */

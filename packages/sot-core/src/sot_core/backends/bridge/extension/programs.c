@@ -224,6 +224,8 @@ static PyMethodDef functions[] = {
     {"bind_python", bind_python, METH_VARARGS, "Takes what reads and makes tensors in Python."},
     {"bind_tensors", bind_tensors, METH_O, "Takes the addresses of Paddle's functions."},
     {"stamp", stamp, METH_O, "A number that changes when one of the tensors is another, or is changed."},
+    {"prefetch", (PyCFunction)(void (*)(void))prefetch, METH_FASTCALL,
+     "Starts to fetch what Paddle knows of those arguments that are tensors."},
     {"bind_nodes", bind_nodes, METH_O, "Takes the layout of Paddle's autograd nodes."},
     {"make_reusable", make_reusable, METH_O, "Mends the node of a PyLayer's context."},
     {"report_stale_tensor", report_stale_tensor, METH_NOARGS, "Fails the node that is running."},

@@ -185,25 +185,62 @@ static uint64_t mixed(uint64_t digest, uint64_t word) {
 PyObject *stamp(PyObject *module, PyObject *tensors) {
     if (!PyTuple_Check(tensors)) return PyErr_Format(PyExc_TypeError, "a stamp is made of a tuple");
     if (!paddle.data) Py_RETURN_NONE;
+    enum { BATCH = 64 };
     uint64_t digest = 0;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); i++) {
-        PyObject *object = PyTuple_GET_ITEM(tensors, i);
-        void *tensor = inner(object);
-        digest = mixed(digest, (uintptr_t)object);
-        if (!PyObject_TypeCheck(object, Py_TYPE(sample)) || !paddle.initialized(tensor)) continue;
-        if (!paddle.is_dense(tensor) || !paddle.is_cpu(tensor)) continue;
-        const char *data = paddle.data(tensor);
-        digest = mixed(mixed(digest, (uintptr_t)data), paddle.version(tensor));
-        /* A batch norm updates its statistics, all at once, and leaves their versions alone. */
-        const DDim *shape = paddle.dims(tensor);
-        uint32_t first = 0;
-        if (shape->rank == 1 && shape->sizes[0] > 0) {
-            if (shape->sizes[0] >= 4 && paddle.is_contiguous(tensor)) memcpy(&first, data, sizeof first);
-            else first = (uint8_t)*data;
+    for (Py_ssize_t next = 0; next < PyTuple_GET_SIZE(tensors);) {
+        /* A batch norm updates its statistics, all at once, and leaves their versions alone. So the
+         * first bytes of vectors count too. They are read in batches, so that the waits overlap. */
+        struct {
+            const char *data;
+            bool has_a_word;
+        } vectors[BATCH];
+        int count = 0;
+        while (next < PyTuple_GET_SIZE(tensors) && count < BATCH) {
+            PyObject *object = PyTuple_GET_ITEM(tensors, next++);
+            void *tensor = inner(object);
+            digest = mixed(digest, (uintptr_t)object);
+            if (!PyObject_TypeCheck(object, Py_TYPE(sample)) || !paddle.initialized(tensor)) continue;
+            if (!paddle.is_dense(tensor) || !paddle.is_cpu(tensor)) continue;
+            const char *data = paddle.data(tensor);
+            digest = mixed(mixed(digest, (uintptr_t)data), paddle.version(tensor));
+            const DDim *shape = paddle.dims(tensor);
+            if (shape->rank != 1 || shape->sizes[0] <= 0) continue;
+            __builtin_prefetch(vectors[count].data = data);
+            vectors[count++].has_a_word = shape->sizes[0] >= 4 && paddle.is_contiguous(tensor);
         }
-        digest = mixed(digest, first);
+        for (int i = 0; i < count; i++) {
+            uint32_t first = (uint8_t)*vectors[i].data;
+            if (vectors[i].has_a_word) memcpy(&first, vectors[i].data, sizeof first);
+            digest = mixed(digest, first);
+        }
     }
     return PyLong_FromUnsignedLongLong(digest);
+}
+
+/* Each question about a tensor follows a chain of pointers, none of which is in the cache after a
+ * model has run. Following all the chains a link at a time lets those waits overlap. */
+PyObject *prefetch(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+    enum { BATCH = 32 };
+    for (Py_ssize_t next = 0; paddle.data && next < count;) {
+        void *tensors[BATCH];
+        int found = 0;
+        for (; next < count && found < BATCH; next++) {
+            if (!PyObject_TypeCheck(objects[next], Py_TYPE(sample))) continue;
+            /* It begins with the shared pointers to its implementation and to its autograd record. */
+            char *const *pointers = inner(objects[next]);
+            if (!pointers[0]) continue;
+            tensors[found++] = inner(objects[next]);
+            for (size_t at = 0; at < paddle.storage_offset + 64; at += 64) __builtin_prefetch(pointers[0] + at);
+            __builtin_prefetch(pointers[2]), __builtin_prefetch(pointers[2] + 64);
+        }
+        for (int i = 0; i < found; i++) {
+            if (!paddle.is_dense(tensors[i])) continue;
+            /* The allocation, its counts, and a little further on the counter of versions. */
+            char *const *counts = (char **)(*(char **)tensors[i] + paddle.storage_offset);
+            for (int word = -1; word <= 3; word++) __builtin_prefetch(counts[word]);
+        }
+    }
+    Py_RETURN_NONE;
 }
 
 typedef struct {
