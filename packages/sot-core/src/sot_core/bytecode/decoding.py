@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -101,6 +102,7 @@ def only_defines(body: CodeType) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def is_in_loop(code: CodeType, offset: int) -> bool:
     """Whether the opcode there can be reached again by a jump back."""
     end = len(code.co_code)
@@ -110,10 +112,15 @@ def is_in_loop(code: CodeType, offset: int) -> bool:
     return any(each.target <= offset < each.start < end for each in jumps)
 
 
-def assigned_names(code: CodeType) -> set[str]:
+def has_for_loop(code: CodeType) -> bool:
+    return dis.opmap["FOR_ITER"] in code.co_code[::2]
+
+
+@functools.lru_cache(maxsize=256)
+def assigned_names(code: CodeType) -> frozenset[str]:
     """The variables that a function stores to."""
     names: set[str] = set()
     for each in dis.get_instructions(code):
         if each.opname.startswith(("STORE_FAST", "STORE_DEREF")):
             names.update(each.argval if type(each.argval) is tuple else [each.argval])
-    return names
+    return frozenset(names)

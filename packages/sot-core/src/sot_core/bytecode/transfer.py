@@ -53,11 +53,16 @@ def transfer(frame: FrameType, program: BytecodeProgram, index: int) -> None:
     here = frame.f_lasti
     try:
         _reset(frame, here)
-        result = sys.call_tracing(resume, (program, frame.f_globals, index, slots, stack, None))
+        result = sys.call_tracing(_go_on, (program, frame.f_globals, index, slots, stack, None))
         _make_return(frame, result)
     except BaseException as error:
         if not _make_reraise(frame, here, error):
             raise
+
+
+def _go_on(*arguments: Any) -> Any:
+    sys.settrace(None)  # From 3.11, only this has CPython call a profiler again.
+    return resume(*arguments)
 
 
 def drop_own_frames(error: BaseException, *, always: bool = False) -> TracebackType | None:

@@ -20,6 +20,7 @@ from paddle.optimizer import Optimizer
 from sot_core.bytecode.transfer import variables_of
 from sot_core.launcher import lbfgs
 from sot_core.launcher.promotion import PromotedFunction, play, thread
+from sot_core.launcher.prospects import Prospect, parameters_of, past_warming_up, prospect_for
 from sot_core.launcher.steps import StepFinder
 from sot_core.runtime.continuations import Context
 from sot_core.runtime.driver import call
@@ -36,14 +37,13 @@ _LEFT_ALONE = (
 _PASSED_OVER = ("sot_core.", "decorator", "paddle.base.", "paddle.autograd.", "paddle.utils.")
 _EAGER_PASSES, _EAGER_CALLS, _EAGER_SECONDS = 3, 8, 1.0
 """A part of a training step waits for the whole step to be found, until so many backward passes
-have run outside one, or until it has itself taken so many calls and seconds."""
+have run outside one, or until it has itself taken so many calls and seconds without any."""
+_GROWTH_BETWEEN_LOOKS = 1.2
 
 _Frames = list[FrameType]
 
 _finder: StepFinder | None = None
 _has_optimizer = False
-_passes = 0
-"""The backward passes that were no part of a promoted step."""
 _parts: dict[tuple[int, Any], _Part] = {}
 _forwards: dict[int, PromotedFunction] = {}
 
@@ -63,26 +63,62 @@ class _Part:
 
     def __init__(self, owner: Any, key: tuple[int, Any]) -> None:
         assert _finder
-        self.trial = Trial(is_final=_finder.context.options.wait)
-        self._calls, self._seconds, self._passes_before = 0, 0.0, _passes
+        self.trial = Trial(is_final=True) if _finder.context.options.wait else None
+        self._prospect: Prospect | None = None
+        self._calls, self._seconds, self._next_look = 0, 0.0, 0.0
+        self._wait_afresh()
         self._owner = weakref.ref(owner, functools.partial(_parts.pop, key))
 
     @property
-    def is_waiting(self) -> bool:
-        is_cheap = self._calls < _EAGER_CALLS or self._seconds < _EAGER_SECONDS
-        return is_cheap and _passes - self._passes_before < _EAGER_PASSES and not self.trial.is_won
+    def is_resting(self) -> bool:
+        """Whether its next call runs eagerly, whoever makes it."""
+        return self.trial.is_lost if self.trial else self._seconds < self._next_look
 
-    def run(self, translated: Any, original: Any, args: Any, kwargs: Any, *, trains: bool) -> Any:
-        if not (trains and self.is_waiting):
-            return play(self.trial, translated, _call_eagerly, original, args, kwargs)
-        started = time.perf_counter()
+    @property
+    def _is_waiting_for_step(self) -> bool:
+        assert _finder
+        if self._claimed != _finder.claimed_passes:
+            self._wait_afresh()
+        calls, seconds, passes = self._before
+        is_cheap = self._calls - calls < _EAGER_CALLS or self._seconds - seconds < _EAGER_SECONDS
+        return is_cheap and _finder.unclaimed_passes - passes < _EAGER_PASSES
+
+    def is_due(self, frames: _Frames, model: Any, role: str, *, trains: bool) -> bool:
+        """Its time counts as the model's, of which it may be only one Layer."""
+        if self.trial or self.is_resting:
+            return not self.is_resting
+        self._next_look = _GROWTH_BETWEEN_LOOKS * self._seconds
+        if self._prospect is None:
+            name = f"{type(model).__qualname__}.{role}, {trains=}"
+            self._prospect = prospect_for(name, parameters_of(model))
+        return not (trains and self._is_waiting_for_step) and self._prospect.is_due(frames)
+
+    def begin_trial(self) -> Trial:
+        return self._prospect.begin_trial() if self._prospect else Trial(is_final=True)
+
+    def run(self, translated: Any, original: Any, args: Any, kwargs: Any) -> Any:
+        self.trial = self.trial or self.begin_trial()
+        return play(self.trial, translated, _call_eagerly, original, args, kwargs)
+
+    def run_eagerly(self, original: Any, args: Any, kwargs: Any, step: Any = None) -> Any:
+        """``step`` is the prospect of a step to which the time belongs as well."""
+        started = time.thread_time()
         try:
             thread.is_inside = True
             return original(*args, **kwargs)
         finally:
             thread.is_inside = False
-            self._calls += 1
-            self._seconds += time.perf_counter() - started
+            seconds = time.thread_time() - started
+            seconds = seconds if self._calls else past_warming_up(seconds)
+            self._calls, self._seconds = self._calls + 1, self._seconds + seconds
+            for prospect in (self._prospect, step):
+                if prospect:
+                    prospect.spent += seconds
+
+    def _wait_afresh(self) -> None:
+        assert _finder
+        self._claimed = _finder.claimed_passes
+        self._before = self._calls, self._seconds, _finder.unclaimed_passes
 
 
 def _part(owner: Any, role: Any) -> _Part:
@@ -95,9 +131,9 @@ def _replace(owner: Any, name: str, outermost: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        if thread.is_inside or not (in_dygraph_mode() and (frames := _programs_frames())):
+        if thread.is_inside or not in_dygraph_mode():
             return original(*args, **kwargs)
-        return outermost(frames, original, args, kwargs)
+        return outermost(original, args, kwargs)
 
     handles(replacement)(lambda t, /, *args, **kwargs: t.call(t.pin(original), *args, **kwargs))
     setattr(owner, name, replacement)
@@ -112,22 +148,35 @@ def _call_translated(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return call(_finder.context, original, args, kwargs)
 
 
-def _call_layer(frames: _Frames, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_layer(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     assert _finder
-    layer = args[0]
+    layer, has_grad = args[0], core._has_grad()
+    trains, is_watched = has_grad and _has_optimizer, has_grad and not _finder.is_dozing
+    part = _part(layer, trains)
+    if part.is_resting and not is_watched:
+        return part.run_eagerly(original, args, kwargs)
+    if not (frames := _programs_frames()) or _runs_as_it_has_chosen(layer):
+        return original(*args, **kwargs)
+    if is_watched:
+        _finder.note_forward(layer, frames)
+    direct = None if part.is_resting else _direct_forward(frames)
+    if not part.is_due(frames, _self_of(direct) if direct else layer, "forward", trains=trains):
+        return part.run_eagerly(original, args, kwargs)
+    if direct:
+        code = direct.f_code
+        if id(code) not in _forwards:
+            trial = part.begin_trial()
+            _forwards[id(code)] = PromotedFunction(_finder.context, code, trial, _note_direct)
+        return part.run_eagerly(original, args, kwargs)
+    if not trains:
+        _finder.note_inference(frames[0], part.begin_trial)
+    return part.run(_translate_layer, original, args, kwargs)
+
+
+def _runs_as_it_has_chosen(layer: Any) -> bool:
     forward = layer.forward
     is_static = isinstance(forward, StaticFunction) and forward._program_trans.enable_to_static
-    if original_of(layer) is not layer or is_static:
-        # The program has chosen for itself how this one runs.
-        return original(*args, **kwargs)
-    trains = _has_optimizer and core._has_grad()
-    if core._has_grad():
-        _finder.note_forward(layer, frames)
-    if not trains:
-        _finder.note_inference(frames[0])
-    _promote_direct_forward(frames)
-    part = _part(layer, trains)
-    return part.run(_translate_layer, original, args, kwargs, trains=trains)
+    return is_static or original_of(layer) is not layer
 
 
 def _translate_layer(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -139,55 +188,66 @@ def _translate_layer(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _call_translated(layer.forward, args[1:], kwargs)
 
 
-def _promote_direct_forward(frames: _Frames) -> None:
+def _direct_forward(frames: _Frames) -> FrameType | None:
     """Nothing hears of ``model.forward(x)`` but the Layers that it calls."""
-    assert _finder
     for frame in reversed(frames):
-        code = frame.f_code
-        if code.co_name == "forward" and id(code) not in _forwards and _is_layers_method(frame):
-            trial = Trial(is_final=_finder.context.options.wait)
-            _forwards[id(code)] = PromotedFunction(_finder.context, code, trial, _note_direct)
-            return
+        if frame.f_code.co_name == "forward" and _is_layers_method(frame):
+            promoted = _forwards.get(id(frame.f_code))
+            if not (promoted and promoted.trial.is_lost):
+                return frame
+    return None
 
 
 def _note_direct(layer: Any) -> bool:
     """Says whether to translate a call of a promoted ``forward``."""
     assert _finder
     frames = _programs_frames()
-    if not (frames and core._has_grad()):
-        return bool(frames)
-    _finder.note_forward(layer, frames)
-    return not (_has_optimizer and _part(layer, True).is_waiting)
+    if frames and core._has_grad() and not _finder.is_dozing:
+        _finder.note_forward(layer, frames)
+    return bool(frames)
 
 
-def _run_backward(frames: _Frames, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    global _passes
+def _run_backward(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     assert _finder
-    _passes += 1
     try:
         thread.is_inside = True
         result = original(*args, **kwargs)
     finally:
         thread.is_inside = False
-    _finder.note_backward(frames)
+    if _finder.is_dozing:
+        _finder.miss_backward()
+    elif frames := _programs_frames():
+        _finder.note_backward(frames)
     return result
 
 
-def _note_optimizer(frames: _Frames, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _note_optimizer(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     global _has_optimizer
-    _has_optimizer = True
+    _has_optimizer = _has_optimizer or bool(_programs_frames())
     return original(*args, **kwargs)
 
 
-def _call_optimizer(frames: _Frames, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_optimizer(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     assert _finder
-    if any(map(callable, (*args[1:], *kwargs.values()))):
+    optimizer, part = args[0], _part(args[0], original)
+    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+    if part.is_resting and _finder.is_dozing and not has_closure:
+        return part.run_eagerly(original, args, kwargs, _finder.waiting)
+    if not (frames := _programs_frames()):
+        return original(*args, **kwargs)
+    if has_closure:
         # The closure is a step of its own.
         if original is lbfgs.STEP:
-            return lbfgs.step(_finder.context, *args, **kwargs)
+            return lbfgs.step_for(_finder.context, _is_step_waiting)(*args, **kwargs)
         return original(*args, **kwargs)
     _finder.note_update(frames)
-    return _part(args[0], original).run(_call_translated, original, args, kwargs, trains=True)
+    if part.is_due(frames, optimizer, original.__name__, trains=True):
+        return part.run(_call_translated, original, args, kwargs)
+    return part.run_eagerly(original, args, kwargs, _finder.waiting)
+
+
+def _is_step_waiting() -> bool:
+    return bool(_finder and _finder.waiting)
 
 
 def _cover_optimizers(cls: type) -> None:
@@ -228,4 +288,8 @@ def _programs_frames() -> _Frames:
 def _is_layers_method(frame: FrameType) -> bool:
     code = frame.f_code
     is_plain = code.co_argcount and not code.co_flags & inspect.CO_GENERATOR
-    return bool(is_plain) and isinstance(variables_of(frame).get(code.co_varnames[0]), Layer)
+    return bool(is_plain) and isinstance(_self_of(frame), Layer)
+
+
+def _self_of(frame: FrameType) -> Any:
+    return variables_of(frame).get(frame.f_code.co_varnames[0])

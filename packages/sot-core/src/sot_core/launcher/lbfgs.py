@@ -34,13 +34,9 @@ _LARGEST_HISTORY = 1 << 25
 """Elements. The history is stacked for each call, which must not double a large one."""
 
 
-def step(context: Context, optimizer: Any, closure: Callable[[], Any]) -> Any:
-    """``optimizer.step(closure)``"""
-    return _step_for(context)(optimizer, closure)
-
-
 @functools.cache
-def _step_for(context: Context) -> Callable[..., Any]:
+def step_for(context: Context, is_early: Callable[[], bool] = bool) -> Callable[..., Any]:
+    """What to call for ``LBFGS.step``. The recursion stays eager while it ``is_early``."""
     original = inspect.unwrap(STEP)
     try:
         source = Source(original.__code__, original.__globals__)
@@ -50,7 +46,7 @@ def _step_for(context: Context) -> Callable[..., Any]:
         for start, first in enumerate(block):
             statements = block[start : start + _ITS_STATEMENTS]
             if isinstance(first, ast.Assign) and _digest(statements) == _KNOWN_RECURSION:
-                code, _ = source.outlined({lines_of(statements): _Recursion(context)})
+                code, _ = source.outlined({lines_of(statements): _Recursion(context, is_early)})
                 return FunctionType(code, original.__globals__)
     return STEP
 
@@ -63,7 +59,8 @@ def _digest(statements: list[ast.stmt]) -> str:
 class _Recursion:
     """Runs in place of the outlined statements."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, is_early: Callable[[], bool]) -> None:
+        self._is_early = is_early
         self._context = shared_context(context.options._replace(dynamic=True))
 
     def run(self, scope: FunctionType) -> bool:
@@ -71,7 +68,7 @@ class _Recursion:
         names = "flat_grad", "H_diag", "old_sk", "old_yk", "ro"
         gradient, scale, *history = (cells[name].cell_contents for name in names)
         count = len(history[0])
-        if count < 2 or count * gradient.shape[0] > _LARGEST_HISTORY:
+        if count < 2 or count * gradient.shape[0] > _LARGEST_HISTORY or self._is_early():
             return False
         arguments = gradient, scale, *map(paddle.stack, history)
         cells["d"].cell_contents, shares = call(self._context, direction, arguments, {})
@@ -106,4 +103,4 @@ def _step_in_translated_code(t: Any, optimizer: Variable, /, closure: Variable) 
 
 
 def _step_translating(context: Context, optimizer: Any, closure: Callable[[], Any]) -> Any:
-    return step(context, optimizer, lambda: call(context, closure, (), {}))
+    return step_for(context)(optimizer, lambda: call(context, closure, (), {}))

@@ -64,13 +64,12 @@ class PromotedFunction:
         trial: Trial,
         accepts: Callable[[Any], bool] | None = None,
     ) -> None:
-        self._context, self._code, self.trial, self._accepts = context, code, trial, accepts
+        self._context, self.trial, self._accepts = context, trial, accepts
         _hook.promote(code, self._offer)
+        trial.on_loss.append(functools.partial(_hook.promote, code, None))
 
     def _offer(self, function: FunctionType, parameters: Sequence[Any]) -> Any:
-        if self.trial.is_lost:
-            _hook.promote(self._code, None)
-        elif _is_free() and (self._accepts is None or self._accepts(parameters[0])):
+        if _is_free() and (self._accepts is None or self._accepts(parameters[0])):
             return _tidily(play, self.trial, self._translated, _run_copy, function, parameters)
         return None
 
@@ -137,6 +136,7 @@ class PromotedLoops:
         self.source = source
         self.steps: dict[Lines, LoopStep] = {}
         self._code = source.code
+        self.is_redirected = False
         self._watchers: list[Callable[..., Any]] = []
 
     @staticmethod
@@ -153,9 +153,18 @@ class PromotedLoops:
         for at, step in steps.items():
             if getattr(step, "code", None) != codes[at]:
                 step.code = codes[at]
-        if self._code.co_name != "<module>":
-            _hook.promote(self.source.code, self._offer)
+        trial.on_loss.append(self._withdraw)
+        self.is_redirected = False
         return steps[lines]
+
+    def redirect_calls(self) -> None:
+        """Has later calls of the function run the new code.
+
+        Any promotion slows all of the program's calls a little, so this waits for a second call.
+        """
+        self.is_redirected = True
+        if self._code.co_name != "<module>" and not self._are_all_lost:
+            _hook.promote(self.source.code, self._offer)
 
     def enter(self, frame: FrameType, lines: Lines, loop: Lines) -> None:
         """Moves the running frame over at its next step, unless it leaves the loop first."""
@@ -184,11 +193,15 @@ class PromotedLoops:
         sys.settrace(_ignore_calls)
 
     def _offer(self, function: FunctionType, parameters: Sequence[Any]) -> Any:
-        if all(step.trial.is_lost for step in self.steps.values()):
+        return _tidily(_run_copy, function, parameters, self._code) if _is_free() else None
+
+    @property
+    def _are_all_lost(self) -> bool:
+        return all(step.trial.is_lost for step in self.steps.values())
+
+    def _withdraw(self) -> None:
+        if self._code.co_name != "<module>" and self._are_all_lost:
             _hook.promote(self.source.code, None)
-        elif _is_free():
-            return _tidily(_run_copy, function, parameters, self._code)
-        return None
 
 
 def _ignore_calls(frame: FrameType, event: str, argument: Any) -> None:

@@ -27,6 +27,7 @@ from sot_core.bytecode.transfer import variables_of
 from sot_core.launcher.feedback import statements_after_model
 from sot_core.launcher.outlining import Lines, Source, lines_of, names_bound_by
 from sot_core.launcher.promotion import PromotedFunction, PromotedLoops
+from sot_core.launcher.prospects import Prospect, parameters_of, past_warming_up, prospect_for
 from sot_core.runtime.continuations import Context
 from sot_core.runtime.investment import Trial
 
@@ -34,6 +35,8 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _RECURRING = 3
 _MOST_FORWARDS = 256
 _LONGEST_SEARCHED = 16
+_ALERT_PASSES, _WAKING_PASSES, _DOZING_SECONDS = 8, 2, 0.25
+"""The finder watches so many backward passes after a new one, and so many between its dozes."""
 
 
 class _Call(NamedTuple):
@@ -65,36 +68,60 @@ class _Site:
         default_factory=dict
     )
     """By the line of a step, how it has fared, and for which model."""
+    prospects: dict[int, tuple[Prospect, weakref.ref[Any] | None]] = dataclasses.field(
+        default_factory=dict
+    )
+    """By the line of a backward pass, what its step promises, and for which model."""
     is_hopeless: bool = False
 
 
 class StepFinder:
+    """Looking at frames would slow a quick step, so it dozes while it learns nothing new."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self._sites: dict[int, _Site] = {}
         self._local = threading.local()
         self._inferences: collections.Counter[tuple[int, int]] = collections.Counter()
+        self.is_dozing = False
+        self._passes_to_watch, self._wakes_at, self._passes_missed = _ALERT_PASSES, 0.0, 0
+        self._forwards_in_a_row, self._patience = 0, _MOST_FORWARDS
+        self.waiting: Prospect | None = None
+        """That of the last backward pass, if its step is still to be promoted."""
+        self.claimed_passes = self.unclaimed_passes = 0
+        """Those of steps that are still to be promoted, and those that no step will take."""
 
     @property
     def _forwards(self) -> collections.deque[_Forward]:
         """This thread's, since its last backward pass."""
         return vars(self._local).setdefault("calls", collections.deque(maxlen=_MOST_FORWARDS))
 
+    @property
+    def _last_pass(self) -> float:
+        return vars(self._local).get("last_pass") or time.thread_time()
+
     def note_forward(self, layer: Any, frames: Sequence[FrameType]) -> None:
         stack = [_Call(_identity(each), each.f_lasti, each.f_lineno) for each in reversed(frames)]
-        self._forwards.append(_Forward(stack, time.perf_counter(), weakref.ref(layer)))
+        self._forwards.append(_Forward(stack, time.thread_time(), weakref.ref(layer)))
+        self._forwards_in_a_row += 1
+        if self._forwards_in_a_row > self._patience:
+            self._patience *= 4
+            self._doze()
 
-    def note_inference(self, frame: FrameType) -> None:
-        """The frame is calling a model, and no backward pass will follow."""
+    def note_inference(self, frame: FrameType, begin_trial: Callable[[], Trial]) -> None:
+        """The frame is calling a translated model, and no backward pass will follow."""
         code = frame.f_code
         if code.co_flags & _SUSPENDS:
             return
         self._inferences[id(code), frame.f_lasti] += 1
-        if self._inferences[id(code), frame.f_lasti] != _RECURRING:
+        calls = self._inferences[id(code), frame.f_lasti]
+        if calls < _RECURRING:
             return
         site, line = self._site_of(frame), frame.f_lineno
-        if not (site.is_hopeless or line in site.promoted) and is_in_loop(code, frame.f_lasti):
-            trial = Trial(is_final=self.context.options.wait)
+        if line in site.promoted:
+            _move_over(site, frame)
+        elif calls == _RECURRING and not site.is_hopeless and is_in_loop(code, frame.f_lasti):
+            trial = begin_trial()
             site.promoted[line] = trial, None
             self._promote_loop(
                 site, frame, trial, lambda _, loop: statements_after_model(loop, line)
@@ -107,13 +134,44 @@ class StepFinder:
 
     def note_backward(self, frames: Sequence[FrameType]) -> None:
         """Called once the backward pass is over. The innermost frame comes first."""
-        forwards = list(self._forwards)
+        forwards, passes = list(self._forwards), 1 + self._passes_missed
         self._forwards.clear()
+        self.waiting, self._passes_missed, self._forwards_in_a_row = None, 0, 0
         frame = _holder(frames, forwards[-1].stack if forwards else None)
-        if frame is None or frame.f_code.co_flags & _SUSPENDS:
-            return
+        if frame is not None and not frame.f_code.co_flags & _SUSPENDS:
+            self._consider(frames[frames.index(frame) :], forwards, passes)
+        self._count_pass()
+        self._passes_to_watch -= 1
+        if self._passes_to_watch <= 0:
+            self._doze()
+
+    def miss_backward(self) -> None:
+        """Takes the place of ``note_backward`` while it dozes."""
+        self._count_pass()
+        self._passes_missed += 1
+        if time.monotonic() > self._wakes_at:
+            self._forwards.clear()
+            self.is_dozing, self._passes_to_watch, self._forwards_in_a_row = (
+                False,
+                _WAKING_PASSES,
+                0,
+            )
+
+    def _doze(self) -> None:
+        self.is_dozing = not self.context.options.wait
+        self._wakes_at = time.monotonic() + _DOZING_SECONDS
+
+    def _count_pass(self) -> None:
+        self._local.last_pass = time.thread_time()
+        if self.waiting:
+            self.claimed_passes += 1
+        else:
+            self.unclaimed_passes += 1
+
+    def _consider(self, frames: Sequence[FrameType], forwards: list[_Forward], passes: int) -> None:
+        """The first frame holds a step, which is taken to have run that often."""
+        frame = frames[0]
         site, line = self._site_of(frame), frame.f_lineno
-        code = site.code
         own = [
             (call.line, each)
             for each in forwards
@@ -122,19 +180,44 @@ class StepFinder:
         ]
         model = own[0][1].model if own else None
         if site.is_hopeless or not _deserves_trial(site, line, model):
-            return
-        seconds = time.perf_counter() - own[0][1].started if own else 0.0
-        trial = Trial(seconds, is_final=self.context.options.wait)
-        if not is_in_loop(frame.f_code, frame.f_lasti):
-            if code.co_flags & inspect.CO_OPTIMIZED and not site.loops:
-                PromotedFunction(self.context, code, trial)
-                site.promoted[line] = trial, model
-            return
-        has_recurred = line in site.passes
-        site.passes[line] = max(site.passes.get(line, 0), min((n for n, _ in own), default=line))
-        if has_recurred:
+            return _move_over(site, frame)
+        is_loop, has_recurred = is_in_loop(frame.f_code, frame.f_lasti), line in site.passes
+        if not is_loop and (site.loops or not site.code.co_flags & inspect.CO_OPTIMIZED):
+            return None
+        if is_loop:
+            start = min((n for n, _ in own), default=line)
+            site.passes[line] = max(site.passes.get(line, 0), start)
+        seconds = time.thread_time() - (own[0][1].started if own else self._last_pass)
+        trial = Trial(is_final=True)
+        if not self.context.options.wait:
+            prospect = self._charge(site, line, [each.model for _, each in own], seconds * passes)
+            if not prospect.is_due(frames) or (is_loop and not has_recurred):
+                self.waiting = prospect
+                return None
+            trial = prospect.begin_trial(seconds)
+        if not is_loop:
+            PromotedFunction(self.context, site.code, trial)
+            site.promoted[line] = trial, model
+        elif has_recurred:
             lines = self._promote_loop(site, frame, trial, functools.partial(_step, site, frame))
             site.promoted.update((n, (trial, model)) for n in {line} | (site.passes.keys() & lines))
+        return None
+
+    def _charge(
+        self, site: _Site, line: int, models: list[weakref.ref[Any]], seconds: float
+    ) -> Prospect:
+        model = models[0] if models else None
+        prospect, known = site.prospects.get(line, (None, None))
+        # A Layer that has gone may have been made for that one step.
+        if prospect is None or (known != model and (known is None or known() is not None)):
+            layers = {id(layer): layer for each in models if (layer := each()) is not None}
+            parameters = [each for layer in layers.values() for each in parameters_of(layer)]
+            if prospect is None:
+                self._passes_to_watch, seconds = _ALERT_PASSES, past_warming_up(seconds)
+            prospect = prospect_for(f"{site.code.co_filename}:{line}", parameters)
+            site.prospects[line] = prospect, model
+        prospect.spent += seconds
+        return prospect
 
     def _site_of(self, frame: FrameType) -> _Site:
         code = _source_code(frame)
@@ -176,6 +259,16 @@ def _has_one_namespace(frame: FrameType) -> bool:
 def _source_code(frame: FrameType) -> CodeType:
     loops = PromotedLoops.of(frame.f_code)
     return loops.source.code if loops else frame.f_code
+
+
+def _move_over(site: _Site, frame: FrameType) -> None:
+    """The function has been called again since its loop was promoted."""
+    if site.loops and frame.f_code is site.code and not site.loops.is_redirected:
+        site.loops.redirect_calls()
+        for lines, step in site.loops.steps.items():
+            around = site.loops.source.loops_around(lines.start)
+            if not step.trial.is_lost and frame.f_lineno in lines_of(around[-1:]):
+                site.loops.enter(frame, lines, lines_of(around[:1]))
 
 
 def _deserves_trial(site: _Site, line: int, model: weakref.ref[Any] | None) -> bool:

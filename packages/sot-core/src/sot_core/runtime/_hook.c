@@ -267,6 +267,15 @@ static PyObject *frame_slots(PyObject *module, PyObject *args) {
     return listed(slots_of(frame), count_slots(frame), empty);
 }
 
+static PyObject *frame_operands(PyObject *module, PyObject *args) {
+    PyFrameObject *object;
+    int depth;
+    if (!PyArg_ParseTuple(args, "O!i", &PyFrame_Type, &object, &depth)) return NULL;
+    Frame *frame = frame_of(object);
+    if (depth < 0 || depth > code_of(frame)->co_stacksize) return wrong_arguments("a depth that fits");
+    return listed(slots_of(frame) + count_slots(frame), depth, Py_None);
+}
+
 /* Only there does a running frame say how deep its stack is, and read its position again. */
 static Frame *traced_frame(PyFrameObject *object) {
     Frame *frame = frame_of(object);
@@ -328,6 +337,7 @@ static PyMethodDef functions[] = {
     {"skip_code", skip_code, METH_O, NULL},
     {"promote", promote, METH_VARARGS, NULL},
     {"frame_slots", frame_slots, METH_VARARGS, NULL},
+    {"frame_operands", frame_operands, METH_VARARGS, NULL},
     {"frame_stack", frame_stack, METH_VARARGS, NULL},
     {"reset_frame", reset_frame, METH_VARARGS, NULL},
     {"is_installed", is_installed, METH_NOARGS, NULL},

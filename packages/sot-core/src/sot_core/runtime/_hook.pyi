@@ -51,6 +51,9 @@ def promote(
 def frame_slots(frame: FrameType, empty: Any, /) -> list[Any]:
     """A running frame's locals and cells, as it stores them."""
 
+def frame_operands(frame: FrameType, depth: int, /) -> list[Any]:
+    """The bottom of a calling frame's stack. Only its bytecode tells how much of that is alive."""
+
 def frame_stack(frame: FrameType, empty: Any, /) -> list[Any]:
     """The stack of the frame whose trace function is running."""
 

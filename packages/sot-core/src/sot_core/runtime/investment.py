@@ -34,6 +34,8 @@ _CLEAR_GAIN, _LEAST_GAIN = 1.5, 1.02
 _ROUNDS_TO_LOSE, _ROUNDS_TO_WIN = 3, 8
 _USUAL_TRANSLATIONS, _MOST_REPEATS, _SECONDS_OF_REPEATS = 3, 24, 1.0
 """A trial is lost once its places have been translated so often, and so long, past the usual."""
+_FEW_OPERATORS, _SHARE_FOR_SCRAPS = 32, 0.05
+"""A segment with fewer is a scrap. That share of eager time may go to translating scraps."""
 
 
 class _Running(threading.local):
@@ -43,20 +45,28 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def is_trial_lost() -> bool:
-    """Whether the call under way belongs to a trial that has been lost in the meantime."""
-    return _running.trial is not None and _running.trial.is_lost
+def may_translate(*, is_after_break: bool) -> bool:
+    """Whether the trial to which this call belongs, if any, can afford another translation."""
+    trial = _running.trial
+    return trial is None or not (trial.is_lost or (is_after_break and trial.funds < 0))
 
 
 class Trial:
     """Finds out whether code that nobody has asked to translate is any quicker for it.
 
     After each round of translated calls, one call runs eagerly, and is timed too. Rounds in which
-    a graph was waiting for its compiled code do not count.
+    a graph was waiting for its compiled code do not count. ``horizon`` is the eager time that the
+    job is expected to spend in the code.
     """
 
-    def __init__(self, eager_seconds: float = 0.0, *, is_final: bool = False) -> None:
+    def __init__(
+        self, eager_seconds: float = 0.0, *, horizon: float = 0.0, is_final: bool = False
+    ) -> None:
         self.is_won, self.is_lost = is_final, False
+        self.on_loss: list[Callable[[], None]] = []
+        self.funds = _LOSS + _SHARE_FOR_SCRAPS * horizon
+        """The seconds that are left for translating scraps."""
+        self._has_translated = False
         self._round = max(_SHORTEST_ROUND, _EAGER_CALLS_A_ROUND * eager_seconds)
         self._seconds, self._calls = 0.0, 0
         self._waits = native.provisional_runs()
@@ -80,16 +90,27 @@ class Trial:
         finally:
             _running.trial = None
         seconds = time.perf_counter() - started
+        self.funds += _SHARE_FOR_SCRAPS * seconds
         if is_over:
             self._judge(seconds)
         else:
             self._seconds, self._calls = self._seconds + seconds, self._calls + 1
         return result
 
-    def charge_repeat(self, seconds: float) -> None:
-        self._repeats.append(seconds)
-        if len(self._repeats) > _MOST_REPEATS and sum(self._repeats) > _SECONDS_OF_REPEATS:
-            self.is_lost = True
+    def charge(self, seconds: float, operators: int, *, is_repeat: bool) -> None:
+        # The first translation also warms the translator up.
+        if self._has_translated and operators < _FEW_OPERATORS:
+            self.funds -= seconds
+        self._has_translated = True
+        if is_repeat:
+            self._repeats.append(seconds)
+            if len(self._repeats) > _MOST_REPEATS and sum(self._repeats) > _SECONDS_OF_REPEATS:
+                self._lose()
+
+    def _lose(self) -> None:
+        self.is_lost = True
+        while self.on_loss:
+            self.on_loss.pop()()
 
     def _judge(self, eager_seconds: float) -> None:
         self._eager.append(eager_seconds)
@@ -98,7 +119,8 @@ class Trial:
         self._round = max(_SHORTEST_ROUND, _EAGER_CALLS_A_ROUND * eager_seconds)
         rounds = len(self._eager)
         gain = statistics.median_low(self._eager) / statistics.median(self._translated)
-        self.is_lost = rounds >= _ROUNDS_TO_LOSE and gain < _LEAST_GAIN
+        if rounds >= _ROUNDS_TO_LOSE and gain < _LEAST_GAIN:
+            self._lose()
         is_clear = (rounds > 1 and gain > _CLEAR_GAIN) or rounds >= _ROUNDS_TO_WIN
         self.is_won = is_clear and not self.is_lost
 
@@ -117,11 +139,11 @@ class Account:
         """A guard that wants another value in each translation, once there is one."""
         self._run_seconds = 0.0
 
-    def charge(self, seconds: float) -> None:
+    def charge(self, seconds: float, operators: int) -> None:
         self.spent += seconds if self.translations and seconds > _NEGLIGIBLE else 0
         self.translations += 1
-        if _running.trial and self.translations > _USUAL_TRANSLATIONS:
-            _running.trial.charge_repeat(seconds)
+        if trial := _running.trial:
+            trial.charge(seconds, operators, is_repeat=self.translations > _USUAL_TRANSLATIONS)
 
     def timed(self, segment: Callable[..., Any], loaded: Sequence[Any]) -> Any:
         """Runs a new segment. Its first run is as a rule a replay, and so tells eager's time."""

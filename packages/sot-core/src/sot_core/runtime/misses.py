@@ -19,7 +19,7 @@ from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
 from sot_core.runtime._hook import call_hooked
 from sot_core.runtime.continuations import Arrival, Continuation, FunctionEntry
-from sot_core.runtime.investment import is_trial_lost
+from sot_core.runtime.investment import may_translate
 from sot_core.runtime.pauses import Pause, hand_over, raising, raising_at
 from sot_core.runtime.translation import translate, translate_prelude
 from sot_core.tracer import budgets
@@ -35,7 +35,8 @@ os.register_at_fork(after_in_child=_translating._at_fork_reinit)  # type: ignore
 
 def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
     """A segment and its arguments, as a cache hit gives them; or else a ``Pause``."""
-    if not framework.in_dygraph_mode() or is_trial_lost():
+    is_after_break = type(continuation) is not FunctionEntry
+    if not (framework.in_dygraph_mode() and may_translate(is_after_break=is_after_break)):
         return hand_over(continuation, state)
     with _exclusively(continuation):
         if continuation.is_being_translated:
@@ -99,7 +100,7 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
     if cache.entries and events.has_listeners():
         failures = tuple(_explained(continuation, each) for each in cache.explain(state))
         events.emit(events.Missed(continuation.location, failures))
-    started = time.thread_time()
+    started, operators = time.thread_time(), events.counters.ops
     try:
         cache.add(*translate(continuation, state))
     except SotError:
@@ -113,7 +114,7 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
             everything = [argument(index, "") for index in range(len(state))]
             cache.add(Check([], everything), lambda state: give_up(continuation, state, why))
     else:
-        account.charge(time.thread_time() - started)
+        account.charge(time.thread_time() - started, events.counters.ops - operators)
         if found := cache.lookup(state):
             return functools.partial(account.timed, found[0]), found[1]
         why = f"a guard failed at once: {next(iter(cache.explain(state)), 'a load raised')}"

@@ -11,6 +11,8 @@ from sot_guards import Guard, Kind, Source
 # NumPy values cannot become symbols, so a changing one ends the graph. A few entries are cheaper.
 _NUMPY_VERSIONS = 3
 _CLASS_VERSIONS = 3
+_NAME_COUNTERS = "unique_name.generator.ids["
+"""Paddle counts up each new Layer there, also the slice of a ``LayerList``."""
 
 
 class History:
@@ -49,6 +51,8 @@ class History:
         if (self.marked and source in self.marked) or (
             self.recalled and digest_of(source) in self.recalled
         ):
+            return True
+        if not is_size and str(source).startswith(_NAME_COUNTERS):
             return True
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))

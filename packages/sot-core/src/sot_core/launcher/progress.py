@@ -1,0 +1,100 @@
+"""Reads how far the running loops have got, to tell how much of some work is still to come."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import inspect
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType, GeneratorType
+from typing import Any, NamedTuple
+
+from sot_core.bytecode.decoding import has_for_loop
+from sot_core.runtime._hook import frame_operands, type_lookup
+from sot_core.tracer.frames import program_of
+
+_SEQUENCES: tuple[Any, ...] = range(0), [], (), {}, {}.items(), {}.values()
+_COUNTED = {type(iter(each)) for each in _SEQUENCES} | {type(reversed([]))}
+"""These know how many items are left, and asking them runs none of the program's code."""
+_MOST_SEARCHED = 256
+
+
+class _Sighting(NamedTuple):
+    rounds_left: int
+    spent: float
+
+
+class Forecast:
+    """For one piece of work that recurs. A loop of unknown length counts as nearly over."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, _Sighting] = {}
+
+    def seconds_ahead(self, frames: Sequence[FrameType], spent: float) -> float:
+        """``spent`` is what the work has taken so far. The innermost frame comes first."""
+        ahead, earlier, self._first = 0.0, self._first, {}
+        for iterator in _running_loops(frames):
+            left = operator.length_hint(iterator)
+            first = earlier.get(id(iterator))
+            if first is None or first.rounds_left < left:
+                first = _Sighting(left, spent)
+            self._first[id(iterator)] = first
+            rounds, seconds = first.rounds_left - left, spent - first.spent
+            ahead += left * (seconds / rounds if rounds else seconds + ahead)
+        return ahead
+
+
+def _running_loops(frames: Sequence[FrameType]) -> Iterator[Any]:
+    """The iterators that count their rounds, from the innermost loop."""
+    is_resumed = False
+    for frame in frames:
+        code = frame.f_code
+        opcode, depth = _waiting_in(code, frame.f_lasti)
+        # A finaliser may run while an exception empties its caller's stack.
+        if is_resumed and opcode != "FOR_ITER":
+            return
+        for operand in reversed(frame_operands(frame, depth)):
+            if (iterator := _counted_in(operand)) is not None:
+                yield iterator
+        if code.co_name == "__del__":
+            return
+        is_resumed = bool(code.co_flags & inspect.CO_GENERATOR)
+
+
+@functools.lru_cache(maxsize=256)
+def _waiting_in(code: CodeType, offset: int) -> tuple[str, int]:
+    """The opcode there, and how many entries of the stack it leaves alone while it calls."""
+    if not has_for_loop(code):
+        return "", 0
+    sites = {site.opcode.start: site for site in reversed(program_of(code).sites)}
+    for start, site in sites.items():
+        name, end = site.opcode.name, site.opcode.end
+        if start <= offset < end and end in sites and name.startswith(("CALL", "FOR_ITER")):
+            return name, len(sites[end].layout) - 1
+    return "", 0
+
+
+def _counted_in(operand: Any) -> Any:
+    """Looks through ``enumerate``, generators, data loaders and the like, for what they draw on."""
+    queue = collections.deque([operand] if _is_iterator(operand) else [])
+    for _ in range(_MOST_SEARCHED):
+        if not queue:
+            break
+        each = queue.popleft()
+        if type(each) in _COUNTED:
+            return each
+        if type(each) is itertools.cycle:
+            continue
+        parts = gc.get_referents(each)
+        # Before 3.11, a generator keeps its state in a frame.
+        holders = (FrameType,) if type(each) is GeneratorType else (tuple, dict)
+        parts += gc.get_referents(*(part for part in parts if type(part) in holders))
+        queue.extend(filter(_is_iterator, parts[:_MOST_SEARCHED]))
+    return None
+
+
+def _is_iterator(value: Any) -> bool:
+    return type_lookup(type(value), "__next__", None) is not None

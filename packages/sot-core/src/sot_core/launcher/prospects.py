@@ -1,0 +1,118 @@
+"""Decides when code that nobody has asked to translate has become worth it.
+
+Translating costs a job some tenths of a second at least, which a short one never earns back. So the
+code runs eagerly until its loops promise enough work, or until it has done so much that the cost
+hardly shows. The compile cache passes what has been learned on to the program's next run.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import Any
+
+from paddle.nn import Layer
+
+from sot_compiler import builds
+from sot_core.launcher.progress import Forecast
+from sot_core.runtime.investment import Trial
+
+_LEAST_COST, _COST_OF_A_PARAMETER = 0.45, 0.004
+"""Seconds in the caller, for tracing, lowering and checking."""
+_SHARE_OF_PAST, _SHARE_OF_FUTURE = 0.1, 0.3
+"""Of the eager time, what may be invested."""
+_COST_AFTER_LOSS = 10
+"""How many times as much work it takes to try again what has not paid in an earlier run."""
+_WARMING_UP = 0.25
+"""So many seconds of a first call say nothing of later ones."""
+_TOY_PARAMETERS, _TOY_ELEMENTS, _MOST_TOYS = 6, 10_000, 16
+"""A toy is translated at once: whoever runs one wants to see what happens to it."""
+_WORTH_RECORDING = 0.1
+
+_prospects: dict[tuple[Any, ...], Prospect] = {}
+
+
+def prospect_for(name: str, parameters: Iterable[Any]) -> Prospect:
+    """Models of one shape share it, since they share their compiled code too."""
+    key = name, tuple(tuple(each.shape) for each in parameters)
+    return _prospects.get(key) or _prospects.setdefault(key, Prospect(*key))
+
+
+def parameters_of(owner: Any) -> list[Any]:
+    """Those of a Layer or an optimizer, found without running any of the program's code."""
+    if not isinstance(owner, Layer):
+        groups = vars(owner).get("_param_groups") or ()
+        return [p for each in groups for p in (each["params"] if type(each) is dict else [each])]
+    layers, seen, parameters = [owner], {id(owner), id(None)}, []
+    for layer in layers:
+        parameters += vars(layer).get("_parameters", {}).values()
+        inner = {id(each): each for each in vars(layer).get("_sub_layers", {}).values()}
+        layers += [each for key, each in inner.items() if key not in seen]
+        seen.update(inner)
+    return [each for each in parameters if each is not None]
+
+
+def past_warming_up(seconds: float) -> float:
+    """What counts of the time of a first call."""
+    return max(seconds - _WARMING_UP, 0.0)
+
+
+class Prospect:
+    """Whoever runs the code eagerly adds the thread's processor time to ``spent``."""
+
+    _toys = 0
+
+    def __init__(self, name: str, shapes: Sequence[Sequence[int]]) -> None:
+        self.spent, self._ahead, self._forecast = 0.0, 0.0, Forecast()
+        self._facts = "prospect", _program(), name, shapes
+        self._first_cost = _LEAST_COST + _COST_OF_A_PARAMETER * len(shapes)
+        record = builds.remembers(*self._facts)
+        self._cost, self._earlier = json.loads(record) if record else (self._first_cost, 0.0)
+        self._has_begun = False
+        is_toy = 0 < len(shapes) <= _TOY_PARAMETERS and sum(map(math.prod, shapes)) <= _TOY_ELEMENTS
+        if is_toy and Prospect._toys < _MOST_TOYS and self._cost <= self._first_cost:
+            Prospect._toys += 1
+            self._cost = 0.0
+
+    def is_due(self, frames: Sequence[FrameType]) -> bool:
+        """The frames are those around the code, from the innermost."""
+        if self._funds < self._cost:
+            self._ahead = self._forecast.seconds_ahead(frames, self.spent)
+        return self._funds >= self._cost
+
+    def begin_trial(self, eager_seconds: float = 0.0) -> Trial:
+        horizon = max(self._earlier, self.spent + self._ahead)
+        if not self._has_begun:
+            self._has_begun, self._cost = True, 0.0
+            self._record(0.0, horizon)
+        trial = Trial(eager_seconds, horizon=horizon)
+        trial.on_loss.append(lambda: self._record(_COST_AFTER_LOSS * self._first_cost, 0.0))
+        return trial
+
+    def record_wait(self) -> None:
+        if not self._has_begun and self.spent > _WORTH_RECORDING:
+            self._record(self._cost, self._earlier + self.spent)
+
+    @property
+    def _funds(self) -> float:
+        return _SHARE_OF_PAST * (self._earlier + self.spent) + _SHARE_OF_FUTURE * self._ahead
+
+    def _record(self, cost: float, seconds: float) -> None:
+        builds.remember(json.dumps([cost, seconds]).encode(), *self._facts)
+
+
+@functools.cache
+def _program() -> str:
+    return os.path.abspath(sys.argv[0]) if sys.argv else ""
+
+
+@atexit.register
+def _record_waits() -> None:
+    for prospect in list(_prospects.values()):
+        prospect.record_wait()
