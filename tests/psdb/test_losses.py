@@ -69,6 +69,46 @@ def test_a_librarys_line_gets_no_hint_that_asks_for_an_edit():
     assert "Hint: paddle.where" in own
 
 
+def test_breaks_of_one_line_are_one_finding_and_those_of_warming_up_are_left_out():
+    reasons = map(sot_core.reasons.BuiltinFunctionBreak, ("hstack", "vstack", "loadtxt"))
+    breaks = [
+        Break("job.py", line, reason, runs)
+        for line, reason, runs in zip((1, 1, 2), reasons, (500, 500, 1))
+    ]
+    graph = CapturedGraph("job.py", 1, "step", 500, "native", [], [], [], "")
+    report = report_of(breaks=breaks, graphs=[graph], timing=Timing(2, 1, 0, 0, 0, 0))
+    (entry,) = wording.sections(report)[0].entries
+    assert (entry.cost, entry.details) == ("1000 runs", ["also breaks here: vstack"])
+    assert "loadtxt" not in str(report) and "The JSON has 1 more finding" in str(report)
+
+
+def test_a_backward_pass_after_a_break_is_told_to_move_that_break():
+    layer = nn.Linear(2, 2)
+
+    def step(x):
+        loss = layer(x).sum()
+        if loss.isfinite():
+            loss.backward()
+
+    hints = [each.reason.hint for each in psdb.explain(step, "replay")(paddle.ones([2])).breaks]
+    assert any("after the optimizer's step" in each for each in hints)
+
+
+def test_the_passes_in_an_optimizers_closure_are_not_the_optimizers_time():
+    backbone, weight = Backbone(), paddle.create_parameter([64], "float32")
+    optimizer = paddle.optimizer.LBFGS(max_iter=1, parameters=[weight])
+
+    def closure():
+        with paddle.no_grad():
+            backbone(weight)
+        (loss := weight.square().sum()).backward()
+        return loss
+
+    step = sot_core.disable(lambda: optimizer.step(closure))
+    report = psdb.explain(lambda x: (x + 1, step()), "replay")(paddle.ones([1]))
+    assert report.uncaptured[0].kind == "layer" and report.timing.optimizer == 0
+
+
 def test_a_busy_machine_is_named():
     busy, idle = (str(report_of(timing=Timing(2, 1, 0, 0, 0, 0, load))) for load in (2.0, 1.05))
     assert "The machine was busy" in busy and "busy" not in idle

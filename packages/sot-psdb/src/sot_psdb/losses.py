@@ -98,6 +98,8 @@ def _cause(
         left = [each.message for each in fallbacks if each.name == "predictor"]
         if left:
             return "fallback", left[0]
+    if translates_all and activity.name == "LBFGS.step":
+        return "outside", "its line search branches on tensors at each turn, so CPython runs it"
     if translates_all:
         return "outside", "it lies outside every step, Layer call and optimizer that was translated"
     return "not asked", "it is in no translated function"

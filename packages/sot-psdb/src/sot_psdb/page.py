@@ -85,6 +85,8 @@ class _Page:
         for section in wording.sections(self._report):
             entries = _tag("ol", *map(self._entry, section.entries))
             yield _tag("section", _tag("h2", section.title), entries, class_=section.kind)
+        if note := wording.left_out(self._report):
+            yield _tag("p", note, class_="verdict")
         if advice := wording.advice(self._report):
             items = (_tag("li", _tag("b", option), " ", gain) for option, gain in advice)
             heading = _tag("h2", "What to try next, with python -m sot_core")

@@ -24,6 +24,15 @@ _OWN = (os.path.dirname(__file__) + os.sep, os.path.dirname(sot_core.__file__) +
 _OWN_MODULES = ("sot_core", "sot_compiler", "sot_guards", "sot_psdb")
 _STARTS_BLOCK = re.compile(r"\s*(class|def) ")
 _SAVED_MODELS = (".json", ".pdmodel")
+_SETTING_UP_CALLS = ("_find_and_load", "create_predictor", "set_value", "wait_until_compiled")
+_SETTING_UP_MODULES = (
+    "paddle.framework.io",
+    "sot_compiler.",
+    "sot_core.backends.native.plans",
+    "sot_core.backends.verification",
+    "sot_core.runtime.misses",
+    "sot_psdb.rehearsals",
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,6 +69,19 @@ def stack_of(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def is_setting_up(frames: Sequence[FrameType]) -> bool:
+    """Importing, translating, compiling, and making or loading a model happen once."""
+    return any(map(_sets_up, frames))
+
+
+def _sets_up(frame: FrameType) -> bool:
+    code, module = frame.f_code, frame.f_globals.get("__name__")
+    if code.co_name in _SETTING_UP_CALLS or str(module).startswith(_SETTING_UP_MODULES):
+        return True
+    is_layers = code.co_name in ("__init__", "set_state_dict") and code.co_argcount > 0
+    return is_layers and issubclass(type(frame.f_locals.get("self")), paddle.nn.Layer)
 
 
 def programs_frames(frames: Sequence[FrameType]) -> Iterator[FrameType]:

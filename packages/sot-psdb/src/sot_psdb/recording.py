@@ -87,6 +87,7 @@ class Recording:
         self._sampler = Sampler(self._stopwatch.state)
         self._untranslated_callers: dict[Graph, str] = {}
         """For a Layer's graph, the Layer whose ``forward`` called it eagerly."""
+        self._captured_lines: set[tuple[str, int]] = set()
         self._missed: events.Missed | None = None
         self._endings: list[tuple[int, Break | Fallback]] = []
         """What was heard since the last translation, with the number of the one under way."""
@@ -139,9 +140,9 @@ class Recording:
         ]
         breaks, fallbacks = _copies(self._breaks.values()), _copies(self._fallbacks.values())
         activities, seconds = self._sampler.activities, self._sampler.seconds
-        # `install(everything=True)` wraps this method.
-        translates_all = hasattr(paddle.nn.Layer.__call__, "__wrapped__")
-        outside = uncaptured(activities, seconds, breaks, fallbacks, translates_all=translates_all)
+        outside = uncaptured(
+            activities, seconds, breaks, fallbacks, translates_all=_translates_all()
+        )
         findings: list[Finding] = [*outside, *graphs, *breaks, *fallbacks, *self._recompiles]
         findings += [statement for graph in graphs for statement in graph.statements]
         filenames = [each.filename for each in findings]
@@ -163,6 +164,13 @@ class Recording:
         ending.runs += 1
         self._endings.append((stats().translations, ending))
 
+    def _note_lines(self, graph: CapturedGraph) -> None:
+        """The launcher watches a step run eagerly before it translates it. That is warming up."""
+        lines = {(each.filename, each.lineno) for each in graph.statements}
+        if _translates_all():
+            self._sampler.forget(lines - self._captured_lines)
+        self._captured_lines |= lines
+
     def _on_translated(self, event: events.Translated) -> None:
         current = stats().translations
         counted: list[Any] = [ending for number, ending in self._endings if number == current]
@@ -180,6 +188,7 @@ class Recording:
             graph = self._graphs[event.graph] = _describe(event.graph, location)
             if caller := _eager_forward():
                 self._untranslated_callers[event.graph] = caller
+            self._note_lines(graph)
             counted.append(graph)
             timed = self._stopwatch.watch(event.graph, graph)
 
@@ -194,6 +203,11 @@ class Recording:
             return timed
 
         event.on_run.append(on_run)
+
+
+def _translates_all() -> bool:
+    """`install(everything=True)` wraps this method."""
+    return hasattr(paddle.nn.Layer.__call__, "__wrapped__")
 
 
 def _copies(findings: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -24,14 +24,8 @@ from sot_psdb import places
 
 _INTERVAL = 0.004
 _NAMES = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
-_SETTING_UP_CALLS = ("_find_and_load", "create_predictor", "wait_until_compiled")
-_SETTING_UP = (
-    "paddle.framework.io",
-    "sot_compiler.",
-    "sot_core.backends.verification",
-    "sot_core.runtime.misses",
-    "sot_psdb.rehearsals",
-)
+_AROUND_GRAPHS = ("sot_core.backends", "sot_core.sir", "sot_guards")
+"""Where Paddle is called for our own ends, as by a guard."""
 _LOADING = ("/paddle/io/", "/paddle/vision/datasets/", "/paddle/vision/transforms/")
 
 
@@ -58,6 +52,7 @@ class Sampler:
         """The seconds of each."""
         self.seconds = 0.0
         """Of all the work that counts, in graphs too."""
+        self._lock = threading.Lock()
         self._has_begun = False
         self._kinds: dict[tuple[CodeType, int], str] = {}
         self._since_work: dict[Activity, float] = collections.defaultdict(float)
@@ -75,22 +70,30 @@ class Sampler:
             done.set()
             thread.join()
 
+    def forget(self, lines: Container[tuple[str, int]]) -> None:
+        """Drops what has been seen at these lines, each a file's name and a number."""
+        with self._lock:
+            for activity in [each for each in self.activities if each.line[:2] in lines]:
+                self.seconds -= self.activities.pop(activity)
+
     def _run(self, target: int, done: threading.Event) -> None:
         clock = _clock_of(target)
         last = clock()
         while not done.wait(_INTERVAL):
             state, frames = self._state(), places.stack_of(sys._current_frames().get(target))
             last, seconds = (now := clock()), now - last
-            self._note(state, frames, seconds)
+            with self._lock:
+                self._note(state, frames, seconds)
             del frames  # They hold the program's tensors.
 
     def _note(self, state: str | None, frames: Sequence[FrameType], seconds: float) -> None:
-        if state == "held up" or not frames or any(map(_is_setting_up, frames)):
+        if state == "held up" or not frames or places.is_setting_up(frames):
             return
         activity = None if state == "graph" else self._activity(state, frames)
         # What comes before the first tensor work, or after the last, is no part of the job.
         if activity and activity.kind in ("data", "python"):
-            self._since_work[activity] += seconds * self._has_begun
+            if self._has_begun:
+                self._since_work[activity] += seconds
             return
         self._has_begun = True
         self.seconds += seconds + sum(self._since_work.values())
@@ -107,6 +110,8 @@ class Sampler:
         is_timing = innermost.f_globals.get("__name__") == "sot_psdb.stopwatch"
         if not program or (places.is_ours(innermost) and not (is_timing or _is_relay(innermost))):
             return None
+        if state is None and _serves_a_graph(frames):
+            return None
         caller, name = program[0], ""
         if state in ("backward", "optimizer"):
             kind, name = state, places.callee_of(frames) if state == "optimizer" else ""
@@ -116,7 +121,9 @@ class Sampler:
             kind, name = "layer", places.layer_of(layer)
             caller = next(places.programs_frames(frames[frames.index(layer) + 1 :]), caller)
         elif places.library_of(innermost.f_code.co_filename) == "paddle":
-            kind = "operators"
+            # The stopwatch leaves out a step that takes a closure.
+            callee = places.callee_of(frames)
+            kind, name = ("optimizer", callee) if callee.endswith(".step") else ("operators", "")
         else:
             kind = self._kind_of_line(caller) if caller is innermost else "python"
         stack = tuple(map(places.location_of, program))
@@ -145,13 +152,10 @@ def _clock_of(thread: int) -> Callable[[], float]:
     return lambda: time.clock_gettime(clock)
 
 
-def _is_setting_up(frame: FrameType) -> bool:
-    """Importing, translating, compiling, and making or loading a model happen once."""
-    code, module = frame.f_code, frame.f_globals.get("__name__")
-    if code.co_name in _SETTING_UP_CALLS or str(module).startswith(_SETTING_UP):
-        return True
-    is_layers = code.co_name in ("__init__", "set_state_dict") and code.co_argcount > 0
-    return is_layers and issubclass(type(frame.f_locals.get("self")), paddle.nn.Layer)
+def _serves_a_graph(frames: Sequence[FrameType]) -> bool:
+    outside_paddle = (f for f in frames if places.library_of(f.f_code.co_filename) != "paddle")
+    caller = next(outside_paddle, frames[0])
+    return str(caller.f_globals.get("__name__")).startswith(_AROUND_GRAPHS)
 
 
 def _is_relay(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ import collections
 import contextlib
 import functools
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,9 +25,8 @@ import paddle
 from paddle.base import core
 
 from sot_core import Graph, translates
-from sot_psdb import rehearsals
+from sot_psdb import places, rehearsals
 from sot_psdb.findings import BUSY, CapturedGraph, Timing
-from sot_psdb.places import OPTIMIZER_METHODS
 from sot_psdb.rehearsals import Run
 
 _SAMPLES_KEPT = 255
@@ -180,13 +180,14 @@ class Stopwatch:
         self._last: Hashable = None
         self._gap_start: _Instant | None = None
         self._in_graphs = _Instant(0.0, 0.0)
-        self._is_held_up = False
+        self._is_held_up = self._is_one_call = False
         self._disturbances = 0
 
     @contextlib.contextmanager
     def running(self, *, is_one_call: bool) -> Iterator[None]:
         """A script's time before its first graph and after its last is no part of a step."""
         self._thread, self._last = threading.current_thread(), None
+        self._is_one_call = is_one_call
         self._gap_start = _now() if is_one_call else None
         with _parts_timed(self):
             yield
@@ -246,17 +247,22 @@ class Stopwatch:
     def time(self, part: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._part or threading.current_thread() is not self._thread:
             return function(*args, **kwargs)
+        if places.is_setting_up(places.stack_of(sys._getframe())):
+            return function(*args, **kwargs)
+        if part == "optimizer" and any(map(callable, [*args[1:], *kwargs.values()])):
+            # Its closure holds the forward and the backward pass, which are parts of their own.
+            return function(*args, **kwargs)
         key = part, (function, self._last)
         self._end_gap(key)
         # Paddle sets its kernels up, and an optimizer its state, in the first calls.
-        self._is_held_up = self._samples[key].count < _WARMING_CALLS
+        is_warming = self._is_held_up = self._samples[key].count < _WARMING_CALLS
         self._part, disturbances, started = part, self._disturbances, _now()
         try:
             return function(*args, **kwargs)
         finally:
             self._part, self._last, self._gap_start = None, function, _now()
             self._is_held_up = False
-            is_steady = disturbances == self._disturbances
+            is_steady = disturbances == self._disturbances and (self._is_one_call or not is_warming)
             self._samples[key].add(_since(started).processor if is_steady else None)
             while part == "backward" and self._awaiting_backward:
                 self._awaiting_backward.pop().backward_passes += 1
@@ -296,16 +302,16 @@ class Stopwatch:
 
 @contextlib.contextmanager
 def _parts_timed(stopwatch: Stopwatch) -> Iterator[None]:
-    places = [("backward", core.eager, name) for name in ("run_backward", "run_partial_grad")]
+    methods = [("backward", core.eager, name) for name in ("run_backward", "run_partial_grad")]
     for cls in _family(paddle.optimizer.Optimizer):
-        places += [("optimizer", cls, name) for name in OPTIMIZER_METHODS if name in vars(cls)]
+        own = [name for name in places.OPTIMIZER_METHODS if name in vars(cls)]
+        methods += [("optimizer", cls, name) for name in own]
     with contextlib.ExitStack() as undo:
         if not _running:
-            for part, owner, name in places:
+            for part, owner, name in methods:
                 original = vars(owner)[name]
                 undo.callback(setattr, owner, name, original)
                 setattr(owner, name, _timed(part, original))
-        if not _running:
             undo.callback(setattr, Graph, "replay", _REPLAY)
             Graph.replay = _TIMED_REPLAY  # type: ignore[assignment]
         _running.append(stopwatch)

@@ -44,6 +44,8 @@ def text_of(report: Report) -> Text:
     lines.append(Text(", ").join(totals))
     if verdict := wording.verdict(report):
         lines.append(Text(verdict))
+    if note := wording.left_out(report):
+        lines.append(Text(note, "dim"))
     graphs = wording.Section("graph", "Graphs", [*map(wording.graph_entry, report.graphs)])
     slowest = [entry for entry, _, _ in wording.step_entries(report.graphs)[:_STEPS_SHOWN]]
     steps = wording.Section("compiled", "Slowest compiled steps", slowest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence, Sized
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sot_core.reasons import FallbackInlineCallBreak
-from sot_psdb.findings import CapturedGraph, CompiledStep, Finding, Timing
+from sot_psdb.findings import CapturedGraph, CompiledStep, Finding, Timing, Uncaptured
 from sot_psdb.places import library_of
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _GUARDS_SHOWN = 3
 _NEGLIGIBLE = 0.005
+_RARE = 0.02
+"""What happens this often, for each run of the busiest graph, belongs to warming up."""
 _PARTS = {
     "compiled": "compiled code",
     "replayed": "replayed operators",
@@ -41,8 +44,7 @@ _RECOMPILE_HINTS = {
     r", since \S+ at ": "That operator needs the size as a constant. Pad to a few sizes.",
     r", since ": "That line needs the value as a constant, as range(), a subscript or == does. "
     "Keep it to a few values, or do that work with tensors.",
-    r"\.shape\b": "A size that changes becomes a symbol, so this settles by itself. "
-    "Sizes 0 and 1 are always translated apart.",
+    r"\.shape\b": "A size that changes becomes a symbol, so this settles by itself.",
     r"\.dtype\b": "Cast the tensor to one dtype before the call.",
     r"stop_gradient|grad_enabled|\.training\b": "Training and evaluation are translated apart.",
     r"^len\(": "Keep the container's length the same, or stack its items into one tensor.",
@@ -61,6 +63,8 @@ class Entry:
     hint: str = ""
     seconds: float = 0.0
     """What it loses."""
+    times: float = math.inf
+    """How often it happened."""
 
 
 @dataclass
@@ -119,6 +123,29 @@ def verdict(report: Report) -> str:
 
 def sections(report: Report) -> list[Section]:
     """The kinds of trouble that there are. The first entry is the largest loss."""
+    found = _all_sections(report)
+    for section in found:
+        section.entries = [each for each in section.entries if not _is_warming_up(each, report)]
+    return sorted((each for each in found if each.entries), key=lambda s: -s.entries[0].seconds)
+
+
+def left_out(report: Report) -> str:
+    """A note on the findings that `sections` leaves out, if there are any."""
+    entries = [entry for section in _all_sections(report) for entry in section.entries]
+    if count := sum(_is_warming_up(each, report) for each in entries):
+        return (
+            f"The JSON has {counted(count, 'more finding')}, which cost little and only at first."
+        )
+    return ""
+
+
+def _is_warming_up(entry: Entry, report: Report) -> bool:
+    is_rare = entry.times <= _RARE * max((graph.runs for graph in report.graphs), default=0)
+    timing = report.timing
+    return is_rare and timing is not None and entry.seconds < _RARE * timing.translated
+
+
+def _all_sections(report: Report) -> list[Section]:
     found = [
         Section("uncaptured", "Outside the graphs", list(_uncaptured(report))),
         Section("fallback", "Fallbacks", list(_fallbacks(report))),
@@ -132,7 +159,7 @@ def sections(report: Report) -> list[Section]:
             # Only a launcher's option or a wrapper around the call is in the user's hands.
             is_unasked = getattr(entry.finding, "cause", "") == "not asked"
             entry.hint = "Run with --all." if is_unasked else ""
-    return sorted((each for each in found if each.entries), key=lambda s: -s.entries[0].seconds)
+    return found
 
 
 def graph_entry(graph: CapturedGraph) -> Entry:
@@ -187,9 +214,15 @@ def _uncaptured(report: Report) -> Iterator[Entry]:
             details.append(f"also at {', '.join(map(_relative, each.other_lines))}")
         if each.caller:
             details.append(f"called from {_relative(each.caller)}")
-        is_plain_work = each.cause == "outside" and each.kind == "operators"
-        hint = _HINTS[each.kind] if each.cause == "not asked" or is_plain_work else ""
-        yield Entry(each, cost, each.work, details, hint, each.seconds)
+        yield Entry(each, cost, each.work, details, _hint_for(each, report), each.seconds)
+
+
+def _hint_for(work: Uncaptured, report: Report) -> str:
+    if work.cause == "break":
+        reasons = [each.reason for each in report.breaks]
+        return next((each.hint for each in reasons if work.reason.endswith(each.message)), "")
+    is_plain_work = work.cause == "outside" and work.kind == "operators"
+    return _HINTS[work.kind] if work.cause == "not asked" or is_plain_work else ""
 
 
 def _fallbacks(report: Report) -> Iterator[Entry]:
@@ -200,15 +233,21 @@ def _fallbacks(report: Report) -> Iterator[Entry]:
 
 
 def _breaks(report: Report) -> Iterator[Entry]:
+    groups = collections.defaultdict(list)
     for each in report.breaks:
-        reason = each.reason
+        groups[each.filename, each.lineno].append(each)
+    for first, *others in groups.values():
+        reason = first.reason
         headline = f"{type(reason.root).__name__}: {reason.message}"
         calls = [
             f"called from {place(call.filename, call.lineno)}, in {call.name}"
             for call in reversed(reason.chain[:-1])
         ]
-        seconds = each.runs * _SECONDS_A_BREAK
-        yield Entry(each, counted(each.runs, "run"), headline, calls, reason.hint, seconds)
+        messages = dict.fromkeys(each.reason.message for each in others)
+        calls += [f"also breaks here: {each}" for each in messages if each != reason.message]
+        runs = first.runs + sum(each.runs for each in others)
+        cost, seconds = counted(runs, "run"), runs * _SECONDS_A_BREAK
+        yield Entry(first, cost, headline, calls, reason.hint, seconds, runs)
 
 
 def _recompiles(report: Report) -> Iterator[Entry]:
@@ -226,13 +265,14 @@ def _recompiles(report: Report) -> Iterator[Entry]:
         hint = next(
             hint for sign, hint in _RECOMPILE_HINTS.items() if re.search(sign, "".join(ranked[:1]))
         )
-        yield Entry(group[0], cost, headline, guards, hint, seconds)
+        yield Entry(group[0], cost, headline, guards, hint, seconds, len(group))
 
 
 def _replayed(report: Report) -> Iterator[Entry]:
     for each in report.replayed:
         cost = f"{counted(each.runs, 'run')}, {duration(each.seconds)}"
-        yield Entry(each, cost, f"{each.name}: {each.reason}", seconds=each.seconds)
+        headline = each.reason if each.name in each.reason else f"{each.name}: {each.reason}"
+        yield Entry(each, cost, headline, seconds=each.seconds, times=each.runs)
 
 
 def counted(count: int, noun: str) -> str:

@@ -13,4 +13,4 @@ def pool(data: Any, ids: Any, operation: str, count: int) -> Any:
 
 def count_of(ids: Any) -> int:
     """Of a tensor or an array. The ids ascend."""
-    return int(ids[-1]) + 1
+    return int(ids.item(ids.shape[0] - 1)) + 1

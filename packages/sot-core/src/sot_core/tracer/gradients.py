@@ -30,8 +30,16 @@ _MOST_TRIALS = 256
 _trials: dict[bytes, list[bool | None]] = {}
 
 
-def refusal(what: str, why: object) -> BreakGraphError:
-    return BreakGraphError(UnsupportedPaddleAPIBreak(f"{what} runs only eagerly: {why}"))
+_ONE_GRAPH = (
+    "Translate the forward pass and this call together, and move whatever breaks the graph "
+    "between them to after the optimizer's step."
+)
+
+
+def refusal(what: str, why: object, hint: str = "") -> BreakGraphError:
+    reason = UnsupportedPaddleAPIBreak(f"{what} runs only eagerly: {why}")
+    reason.hint = hint or reason.hint
+    return BreakGraphError(reason)
 
 
 class GradSlot:
@@ -240,7 +248,7 @@ def _tape(
     for owner in owners:
         name, state = owner.source or "a leaf", _state(t, owner)
         if state is leaves.DERIVED:
-            raise refusal(what, f"the history of {name} began before this graph")
+            raise refusal(what, f"the history of {name} began before this graph", _ONE_GRAPH)
         if state is leaves.HOOKED:
             raise refusal(what, f"{name} has a hook, or belongs to a DataParallel")
         if owner.node.meta.place != "cpu":
