@@ -118,3 +118,15 @@ def test_narrow_weights_give_what_eager_gives_with_the_rounded_ones(weights):
     assert f"sot_unpack_{weights}" in compiled_source(model, twin, inputs, weights=weights)
     with paddle.no_grad(), pytest.raises(ValueError, match="90"):
         sot_core.symbolic_translate(model, freeze=True, weights=weights)(inputs[0] * 0 + 90)
+
+
+def test_a_loops_weights_are_packed_before_it_but_not_a_state_that_starts_frozen():
+    state, weight = ir.placeholder((32, 32), "float32"), ir.placeholder((32, 32), "float32")
+    after = (ir.swap_last(weight) @ state) @ weight
+    body = ir.Function((state, weight), (ir.reduce("sum", after, [0, 1]) > 0, after))
+    flag = ir.placeholder((), "bool")
+    (loop,) = calls("while", *ir.while_loop(flag, body, [frozen(32, 32), frozen(32, 32)]))
+    inner = ir.topological(loop.attrs["body"].roots)
+    products = [node.attrs.get("packed_for") for node in inner if node.op == "matmul"]
+    assert products == [None, "packed_matmul"] and "pack" not in [node.op for node in inner]
+    assert loop.inputs[-1].op == "pack"

@@ -215,3 +215,23 @@ def test_a_bundle_has_the_loop_and_may_limit_its_rounds(tmp_path):
     with pytest.raises(RuntimeError, match="20 rounds"):
         limited(np.array([np.inf], "f"))
     assert limited(np.ones(1, "f"))[0].shape == (6, 1)
+
+
+@pytest.mark.once
+def test_frozen_weights_serve_a_loop_and_a_branch_and_follow_a_write():
+    layer = paddle.nn.Linear(32, 32)
+
+    def settles(x):
+        while x.abs().max() > 1:
+            x = layer(x) / 4
+        if x.sum() > 0:
+            return layer(x)
+        return layer(-x)
+
+    fast = sot_core.symbolic_translate(marked(settles), wait=True, freeze=True, full_graph=True)
+    with paddle.no_grad():
+        for start in STARTS:
+            x = paddle.full([4, 32], start)
+            np.testing.assert_allclose(fast(x), settles(x), rtol=1e-3, atol=1e-5)
+            layer.weight.scale_(0.9)
+    assert sot_core.stats().native_ops > 8 and not sot_core.stats().demotions

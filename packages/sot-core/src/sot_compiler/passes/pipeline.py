@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sot_compiler.ir import Function, Node, rewrite, topological, verify
+from sot_compiler.ir import Function, Node, topological, verify
 from sot_compiler.options import Options
 from sot_compiler.passes import autodiff, rematerialize
 from sot_compiler.passes.attention import fuse_attention
 from sot_compiler.passes.autodiff import Gradient
+from sot_compiler.passes.bodies import optimize_bodies
 from sot_compiler.passes.epilogues import fold_epilogues
 from sot_compiler.passes.images import fuse_separable, upsample_by_products
 from sot_compiler.passes.packing import narrow_weights, pack_weights, rounded_inputs
@@ -62,7 +63,8 @@ def _simplified(
 ) -> Function:
     """Afterwards, its checks are the nodes with an effect, of all but the gradients."""
     function = _apply(simplify, function.with_measures())
-    own = dataclasses.replace(function, outputs=function.outputs[: -gradients or None])
+    results = function.outputs[: len(function.outputs) - gradients]
+    own = dataclasses.replace(function, outputs=results)
     checks = tuple(node for node in topological(own.roots) if node.primitive.has_effect)
     function = dataclasses.replace(function, checks=checks)
     function = _apply(lambda roots: merge_sums(roots, trains=trains), function)
@@ -71,11 +73,9 @@ def _simplified(
 
 
 def _with_bodies_optimized(roots: Sequence[Node], options: Options) -> list[Node]:
-    def optimized(node: Node) -> Node:
-        bodies = {name: optimize(body, (), options).forward for name, body in node.bodies.items()}
-        return node.with_inputs(node.inputs, **bodies)
-
-    return rewrite(roots, {node: optimized(node) for node in topological(roots) if node.bodies})
+    # Only the function's own inputs can be stored narrow, since the check has to round them too.
+    packs = not options.weights and options.precision != "int8"
+    return optimize_bodies(roots, lambda body: optimize(body, (), options).forward, packs=packs)
 
 
 def narrowed(function: Function, options: Options) -> Function:
