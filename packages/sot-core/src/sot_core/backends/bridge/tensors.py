@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import threading
@@ -46,6 +47,12 @@ RETURNS_BY_POINTER = platform.machine() == "x86_64"
 def from_array(contents: Any) -> Any:
     # With a name of its own, it uses up no automatic one.
     return paddle.Tensor(np.asarray(contents), place=_CPU, zero_copy=False, name="sot")
+
+
+def view_of(tensor: Any) -> Any:
+    """An array on the storage of a contiguous float32 tensor, for as long as that lives."""
+    storage = (ctypes.c_float * math.prod(tensor.shape)).from_address(tensor.data_ptr())
+    return np.ctypeslib.as_array(storage).reshape(tensor.shape)
 
 
 def stamp(tensors: tuple[Any, ...]) -> int:

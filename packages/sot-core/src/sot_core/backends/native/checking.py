@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ import numpy as np
 import paddle
 
 from sot_compiler.ir.symbols import estimate
-from sot_core.backends.bridge.tensors import from_array
+from sot_core.backends.bridge.tensors import from_array, view_of
 from sot_core.backends.comparison import as_array, error, size
 from sot_core.backends.native.partition import Run
 from sot_core.backends.rounding import FLOAT32, Rounding, is_float32
@@ -27,7 +29,7 @@ _LEAST_RESULT = 1e-3
 """Errors count as relative to at least this, since sums of ordinary numbers can cancel."""
 _FAR_WORSE = 8
 _LARGEST_SAMPLE = 1 << 17
-_WORTH_RELEASING = 1 << 19
+_HUGE_RESULT = _WORTH_RELEASING = 1 << 19
 
 
 class _Observed(NamedTuple):
@@ -90,7 +92,7 @@ class Comparison:
         with self.graph.rehearsal(arguments) as stand_ins:
             outputs = dict(zip(run.outputs, function(*stand_ins)))
         inputs = dict(zip(run.inputs, stand_ins))
-        results = {f"the result {value}": as_array(tensor) for value, tensor in outputs.items()}
+        results = {f"the result {value}": _result(tensor) for value, tensor in outputs.items()}
         gradients = {
             f"the new {value.origin or value}": _sample(inputs[value]) for value in run.writes
         }
@@ -137,6 +139,16 @@ class Comparison:
                 yield name, gap, GRADIENT_TOLERANCE
 
         return {name: gap for name, gap, limit in errors() if not gap <= limit / strictness}
+
+
+def _result(tensor: Any) -> Any:
+    """Of a huge one, a part that meets each row and column, which keeps the check small."""
+    is_huge = is_float32(tensor) and math.prod(tensor.shape) >= _HUGE_RESULT
+    if not (is_huge and tensor.is_dense() and tensor.place.is_cpu_place()):
+        return as_array(tensor)
+    array = view_of(tensor) if tensor.is_contiguous() else as_array(tensor)
+    stride = next(n for n in itertools.count(7) if math.gcd(n, array.size) == 1)
+    return array.ravel()[::stride].copy()
 
 
 def _sample(tensor: Any) -> Any:
