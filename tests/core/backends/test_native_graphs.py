@@ -499,6 +499,19 @@ def test_a_gradient_to_differentiate_is_not_computed_from_a_changed_input():
 
 
 @pytest.mark.once
+def test_a_gradient_to_differentiate_passes_through_the_largest_message():
+    senders, receivers = paddle.to_tensor([0, 1, 2, 0]), paddle.to_tensor([1, 1, 1, 2])
+
+    def loss(x):
+        return paddle.geometric.send_u_recv(x, senders, receivers, "max").square().sum()
+
+    x = noise(3, 5, trains=True)
+    (found,) = paddle.grad(native(loss)(x), x, create_graph=True)
+    np.testing.assert_allclose(found, paddle.grad(loss(x), x)[0], rtol=1e-5)
+    assert sot_core.stats().native_ops and not sot_core.stats().demotions
+
+
+@pytest.mark.once
 def test_a_gradient_to_differentiate_lets_an_input_change_that_it_does_not_depend_on():
     def scenario(jit):
         x, offset = noise(5, trains=True), noise(5)

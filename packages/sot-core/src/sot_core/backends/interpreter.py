@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 
@@ -134,9 +135,16 @@ def _gather(x: Any, *indices: Any, shape: Any, **_: Any) -> Any:
     return paddle.gather(*_rows(x, indices)).reshape(shape)
 
 
-def _scatter(x: Any, updates: Any, *indices: Any, shape: Any, add: bool, **_: Any) -> Any:
+def _scatter(
+    x: Any, updates: Any, *indices: Any, shape: Any, add: bool, combine: str = "", **_: Any
+) -> Any:
     rows, position = _rows(x, indices)
     updates = updates.reshape([position.shape[0], -1])
+    if combine:
+        # A scatter of extremes has no gradient, so it may leave Paddle.
+        extremes = rows.numpy()
+        getattr(np, combine).at(extremes, position.numpy(), updates.numpy())
+        return paddle.to_tensor(extremes).reshape(shape)
     if add:
         return paddle.scatter_nd_add(rows, position.unsqueeze(1), updates).reshape(shape)
     return paddle.scatter(rows, position, updates).reshape(shape)
