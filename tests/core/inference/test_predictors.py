@@ -265,6 +265,15 @@ def test_a_bad_input_is_named_and_the_next_request_is_served(prefix, image, mess
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(("declared", "given"), [("int32", "int64"), ("int64", "int32")])
+def test_like_paddle_it_takes_either_kind_of_index(tmp_path, declared, given):
+    table, ids = nn.Embedding(5, 4), np.array([3, 0, 4], given)
+    prefix = save(table, tmp_path / "net", InputSpec([None], declared))
+    (found,) = ask(sot_core.create_predictor(config_of(prefix), wait=True), ids)
+    np.testing.assert_array_equal(found, table.weight.numpy()[ids])
+
+
+@pytest.mark.once
 def test_like_paddle_it_takes_other_sizes_than_the_declared_ones(tmp_path):
     prefix = save(Applying(paddle.sin), tmp_path / "net", [2, 4])
     ours = sot_core.create_predictor(config_of(prefix), wait=True)

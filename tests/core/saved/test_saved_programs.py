@@ -225,6 +225,22 @@ def test_a_layer_under_to_static_is_translated_from_its_own_code(saved, is_decor
     assert stats.graphs == 2 and stats.native_ops >= 4
 
 
+@pytest.mark.parametrize("is_on", [True, False])
+def test_to_static_makes_tensors_of_arrays_only_while_it_is_on(is_on):
+    static = paddle.jit.to_static(_tells_arrays, full_graph=True)
+    fast = sot_core.symbolic_translate(lambda x, other: static(x, other) * 2, "replay")
+    paddle.jit.enable_to_static(is_on)
+    try:
+        assert fast(paddle.zeros([1]), np.ones(1, "float32")).item() == (4 if is_on else 2)
+    finally:
+        paddle.jit.enable_to_static(True)
+    assert sot_core.stats().graphs
+
+
+def _tells_arrays(x, other):
+    return x + (1 if isinstance(other, np.ndarray) else 2)
+
+
 @pytest.mark.once
 def test_the_layer_for_the_other_format_trains_and_is_copied_like_paddles(saved, tmp_path):
     theirs, x = saved(Tower(), [None, 3]), paddle.to_tensor(noise(5, 3))

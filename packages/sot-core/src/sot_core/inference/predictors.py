@@ -20,7 +20,7 @@ from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.shapes.probe import summary
 from sot_core.options import Options
 from sot_core.reasons import Location, UnsupportedPaddleAPIBreak
-from sot_core.saved.operations import Slot, Unsupported
+from sot_core.saved.operations import REJECTIONS, Slot, Unsupported
 from sot_core.settings import STRICT_MODE
 from sot_core.signals import is_from_signal
 
@@ -81,7 +81,7 @@ class Predictor:
         odd = [(slot, tensor) for slot, tensor in pairs if not _is_as_declared(slot, tensor.shape)]
         try:
             return self._model(tensors, is_as_declared=not odd)
-        except (ValueError, IndexError, RuntimeError, OSError, TypeError) as error:
+        except REJECTIONS as error:
             if (
                 is_from_signal(error)
                 or isinstance(error, SotError)
@@ -217,8 +217,11 @@ def _admitted(slot: Slot, tensor: Any) -> Any:
         raise TypeError(f"the input {slot.name} must be a tensor, not {type(tensor).__name__}")
     dtype = dtype_name(tensor.dtype)
     # Paddle's kernels take either as indices, and programs rely on that.
-    if (dtype, slot.dtype) == ("int32", "int64"):
-        return paddle.Tensor(tensor.numpy().astype("int64"), place=paddle.CPUPlace())
+    if {dtype, slot.dtype} == {"int32", "int64"}:
+        given = tensor.numpy()
+        converted = given.astype(slot.dtype)
+        if (converted == given).all():
+            return paddle.Tensor(converted, place=paddle.CPUPlace())
     if dtype != slot.dtype:
         raise TypeError(f"the input {slot.name} must be {slot.dtype}, not {dtype}")
     return tensor if tensor.stop_gradient else tensor.detach()

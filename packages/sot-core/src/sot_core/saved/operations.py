@@ -18,6 +18,9 @@ from typing import Any, NamedTuple
 
 from sot_core.sir.graph import leaves, map_leaves
 
+REJECTIONS = ValueError, IndexError, RuntimeError, OSError, TypeError
+"""What Paddle's operators raise for operands that do not fit."""
+
 
 class Unsupported(Exception):
     """Only Paddle can run the program, for the reason given."""

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.jit.dy2static.program_translator import ASTStaticFunction
 
 from sot_core.saved import layers
+from sot_core.saved.operations import REJECTIONS
 from sot_core.signals import is_from_signal
 
 
@@ -30,7 +32,7 @@ def run(name: str, context: Any, function: Any, layer: Any, /, *inputs: Any) -> 
         return method.run(
             layers.compiled_for(layer, holder, method, context.options), layer, inputs
         )
-    except (ValueError, TypeError, IndexError, RuntimeError, OSError) as error:
+    except REJECTIONS as error:
         if is_from_signal(error):
             raise
     # The program has changed nothing so far, and Paddle has the last word on what it rejects.
@@ -47,12 +49,20 @@ def finish(outputs: list[Any], flags: list[tuple[Any, bool]], /) -> Any:
 
 
 def call_static(static: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A function under ``to_static`` is traced from its own code. Its program would take arrays."""
-    args = tuple([_as_tensors(each) for each in args])
-    kwargs = {key: _as_tensors(each) for key, each in kwargs.items()}
+    """A function under ``to_static`` is traced from its own code."""
+    if _converts_arrays(static, [*args, *kwargs.values()]):
+        args = tuple([_as_tensors(each) for each in args])
+        kwargs = {key: _as_tensors(each) for key, each in kwargs.items()}
     if static._class_instance is None:
         return static._dygraph_function(*args, **kwargs)
     return static._dygraph_function(static._class_instance(), *args, **kwargs)
+
+
+def _converts_arrays(static: Any, arguments: list[Any]) -> bool:
+    """A static program takes an array as a tensor. The function itself takes it as it is."""
+    if not any(isinstance(each, np.ndarray) for each in arguments):
+        return False
+    return isinstance(static, ASTStaticFunction) and static._program_trans.enable_to_static
 
 
 def bind_static(static: Any, instance: Any, owner: Any = None, /) -> Any:
