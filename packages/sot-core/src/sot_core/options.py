@@ -19,6 +19,11 @@ class Options(NamedTuple):
     exact: bool = False
     precision: str | None = None
 
+    @property
+    def runs_here(self) -> bool:
+        """Whether graphs stay in this process, behind their guards, and may call our functions."""
+        return self.backend in ("auto", "native", "replay")
+
     def validated(self) -> Options:
         """The options with all that they imply. A wrong one raises ``ValueError``."""
         for name in ("full_graph", "wait", "freeze", "exact"):

@@ -53,11 +53,8 @@ class Context:
         self.break_depths: dict[Place, set[int]] = {}
         """At which depths of a recursion each place has broken the graph."""
         self._continuations: dict[tuple[tuple[Place, ...], Arrival], Continuation] = {}
-        self.runs_here = options.backend in ("auto", "native", "replay")
-        """Whether graphs stay in this process, behind their guards, and may call our functions."""
-        self.has_own_backend = options.backend in ("auto", "native", "replay") or hasattr(
-            options.backend, "makes_bundles"
-        )
+        self.runs_here = options.runs_here
+        self.has_own_backend = options.runs_here or hasattr(options.backend, "makes_bundles")
         """Other backends know nothing of measured sizes and branches, so those break the graph."""
         self.may_select, self._small_selections = True, 0
 

@@ -116,8 +116,7 @@ class CompiledProgram(Interpreter):
         self, block: Block, start: int, held: dict[Slot, Any], *, is_example: bool = False
     ) -> Section:
         may_pin = not is_example and len(self._sections.get((block, start), ())) < _MOST_PINNED
-        is_own = self._options.backend in ("auto", "native", "replay")
-        may_measure = is_own and (block, start) not in self._unmeasured
+        may_measure = self._options.runs_here and (block, start) not in self._unmeasured
         choices = self.trains, core._has_grad(), self.is_dynamic, may_pin, may_measure, is_example
         with collector.paused():
             return Translator(self.program, block, start, held, *choices).translate()

@@ -219,5 +219,5 @@ def as_round(
     last = ending(False)
     for end in loop.ends:
         put(end, Op.JUMP, last)
-    names = (*program.slots, *["<counter>"] * (numbers is not None))
+    names = program.slots if numbers is None else (*program.slots, "<counter>")
     return dataclasses.replace(program, slots=names, instructions=tuple(code)), start

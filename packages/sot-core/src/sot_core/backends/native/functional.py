@@ -112,7 +112,8 @@ class Functional:
                 f"{statement.name} is not compiled: {reason or cause}", statement
             ) from None
         results = ir.substitute(lowered.results.values(), self._drawn(lowered.draws, [statement]))
-        self.checks += results if statement.measures else ()
+        if statement.measures:
+            self.checks += results
         self.nodes.update(zip(lowered.results, results))
 
     def _node(self, value: Value, user: Statement) -> Node:

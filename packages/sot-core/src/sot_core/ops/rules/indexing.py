@@ -89,7 +89,8 @@ class _Subscript(NamedTuple):
         gone = [axis for axis, index in self.indices.items() if not index.ndim]
         axes = [axis - sum(each < axis for each in gone) for axis in axes]
         count = gathered.ndim - len(self.shape) + len(self.indices)
-        return _interleaved(count, axes[0] * (axes[-1] - axes[0] < len(axes)), gathered.ndim)
+        are_adjacent = axes[-1] - axes[0] < len(axes)
+        return _interleaved(count, axes[0] if are_adjacent else 0, gathered.ndim)
 
 
 def _parse(x: Node, item: Any) -> _Subscript:

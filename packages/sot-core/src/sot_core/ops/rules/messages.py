@@ -33,13 +33,20 @@ def _combined(x: Node, y: Node, operation: str) -> Node:
 
 
 def _received(messages: Node, receivers: Node, nodes: Any, operation: str, size: Any) -> Node:
-    """A node that receives nothing is 0."""
     if size is not None and integer(size, "a size") > 0:
         nodes = integer(size, "a size")
-    shape, dtype = (nodes, *messages.shape[1:]), messages.dtype
+    return pool_rows(messages, receivers, nodes, operation)
+
+
+def pool_rows(
+    messages: Node, receivers: Node, count: Any, operation: str, *, in_range: bool = False
+) -> Node:
+    """``count`` rows, each of the messages that it receives. One that receives none is 0."""
+    shape, dtype = (count, *messages.shape[1:]), messages.dtype
 
     def pooled(x: Node, start: float, **how: Any) -> Node:
-        return ir.scatter(ir.constant(start, dtype, shape[: x.ndim]), [receivers], x, **how)
+        blank = ir.constant(start, dtype, shape[: x.ndim])
+        return ir.scatter(blank, [receivers], x, in_range=in_range, **how)
 
     if operation == "sum":
         return pooled(messages, 0, add=True)
@@ -65,7 +72,7 @@ def _received(messages: Node, receivers: Node, nodes: Any, operation: str, size:
 def pool(data: Node, ids: Node, operation: str, count: Any) -> Node:
     places = ir.elementwise("maximum", ir.iota(ids.shape[0]) - 1, 0)
     ascending = ir.checked(ids, ids >= ir.gather(ids, [places], in_range=True))
-    return _received(data, ascending, count, operation, None)
+    return pool_rows(data, ascending, count, operation)
 
 
 @lowers("geometric.send_u_recv")

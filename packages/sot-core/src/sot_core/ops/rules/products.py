@@ -22,7 +22,8 @@ _HIDDEN = -1e4
 def matmul(x: Node, y: Node, transpose_x: bool = False, transpose_y: bool = False) -> Node:
     left = reshape(x, (1, *x.shape)) if x.ndim == 1 else swap_last(x) if transpose_x else x
     right = reshape(y, (*y.shape, 1)) if y.ndim == 1 else swap_last(y) if transpose_y else y
-    rows, columns = left.shape[-2:-1] * (x.ndim > 1), right.shape[-1:] * (y.ndim > 1)
+    rows = left.shape[-2:-1] if x.ndim > 1 else ()
+    columns = right.shape[-1:] if y.ndim > 1 else ()
     if right.ndim == 2:
         # One tall product, whose gradient for the right side needs no sum over the batch.
         tall = reshape(left, [math.prod(left.shape[:-1]), left.shape[-1]])

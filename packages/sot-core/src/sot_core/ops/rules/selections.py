@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 from sot_compiler import ir
-from sot_compiler.ir import FLOATS, Node, cast, constant, gather, require, reshape, where
+from sot_compiler.ir import FLOATS, Node, cast, constant, gather, require, reshape
 from sot_core.ops.dtypes import category
 from sot_core.ops.rules.arguments import (
     DataDependent,
-    along,
     axis_of,
     dtype_or,
     integer,
     measured_count,
     move_axis,
 )
+from sot_core.ops.rules.messages import pool_rows
 from sot_core.ops.rules.table import lowers
 
 
@@ -124,27 +123,7 @@ def segment_pool(data: Node, segment_ids: Node, pooltype: str) -> Node:
     ids = cast(segment_ids, "int64")
     ids = ir.checked(ids, ids >= _shifted(ids, 0))
     ids = ir.after(ids, ir.measure(ir.narrow(ids, 0, size - 1, 1) + 1, count))
-    shape = (count, *data.shape[1:])
-
-    def pooled(x: Node, start: Any, **how: Any) -> Node:
-        blank = constant(start, x.dtype, shape[: x.ndim])
-        return ir.scatter(blank, [ids], x, in_range=True, **how)
-
-    if pooltype == "SUM":
-        return pooled(data, 0, add=True)
-    require(data.dtype in FLOATS and pooltype in ("MEAN", "MAX", "MIN"), "it is not compiled")
-    lengths = along(pooled(constant(1, data.dtype, [size]), 0, add=True), 0, data.ndim)
-    if pooltype == "MEAN":
-        return pooled(data, 0, add=True) / ir.elementwise("maximum", lengths, 1)
-    start, combine = (-math.inf, "maximum") if pooltype == "MAX" else (math.inf, "minimum")
-    extremes = where(lengths > 0, pooled(_without_nan(ir.detach(data)), start, combine=combine), 0)
-
-    def backward(g: Node) -> list[Node]:
-        """Each of several equal extremes gets the whole gradient."""
-        slopes, winners = (gather(each, [ids], in_range=True) for each in (g, extremes))
-        return [where(data.eq(winners), slopes, 0)]
-
-    return ir.with_gradient(extremes, [data], backward)
+    return pool_rows(data, ids, count, pooltype.lower(), in_range=True)
 
 
 def _segments(pooltype: str, data: Node, segment_ids: Node) -> Node:

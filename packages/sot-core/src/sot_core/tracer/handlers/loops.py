@@ -75,11 +75,10 @@ class _Loop(Scope):
         frame = t.frames[-1]
         stored, self.live_after = rounds.carried_slots(frame.program, loop)
         self.lists = [slot for slot in rounds.appends_in(frame.program, loop) if _may_grow(t, slot)]
-        self.slots = [*stored, *self.lists, *[len(frame.slots)] * (numbers is not None)]
-        self.first_values = [
-            *frame.slots,
-            *([Constant(numbers.start)] if numbers is not None else []),
-        ]
+        self.slots, self.first_values = [*stored, *self.lists], list(frame.slots)
+        if numbers is not None:  # The counter gets a slot after the frame's own.
+            self.slots.append(len(frame.slots))
+            self.first_values.append(Constant(numbers.start))
         for slot in self.lists:
             items = items_of(t, frame.slots[slot])
             self.first_values[slot] = (

@@ -124,7 +124,10 @@ def _clear_gradient(t: Tracer, owner: Variable, to_zero: Variable = TRUE, /) -> 
     slot = slot_of(t, dense_tensor(t, owner))
     if slot.state in (leaves.HOOKED, leaves.DERIVED):
         raise refusal("clear_gradient", f"the tensor is {slot.state}")
-    slot.zero() if _flag(t, to_zero) else slot.release()
+    if _flag(t, to_zero):
+        slot.zero()
+    else:
+        slot.release()
     return NONE
 
 
