@@ -110,7 +110,7 @@ def failure(function, *args):
         function(*args)
     except BaseException as error:
         entries = traceback.extract_tb(error.__traceback__)
-        return repr(error), entries[-1].name, entries[-1].lineno, {e.filename for e in entries}
+        return repr(error), [(each.filename, each.name, each.lineno) for each in entries]
 
 
 class Trainer:

@@ -17,7 +17,7 @@ from sot_core.bytecode.instructions import UNBOUND, BytecodeProgram
 from sot_core.bytecode.layout import Kind
 from sot_core.bytecode.prologue import contents_of
 from sot_core.bytecode.resume import resume
-from sot_core.runtime._hook import frame_slots, frame_stack, reset_frame
+from sot_core.runtime._hook import frame_slots, frame_stack, reset_frame, set_traceback
 
 
 def first_offset(code: CodeType, lines: Container[int]) -> int | None:
@@ -80,7 +80,7 @@ def drop_own_frames(error: BaseException, *, always: bool = False) -> TracebackT
         entry = entry.tb_next
     for outer in reversed(kept):
         outer.tb_next, entry = entry, outer
-    BaseException.with_traceback(error, entry)
+    set_traceback(error, entry)
     return entry
 
 
@@ -123,7 +123,7 @@ def _make_reraise(frame: FrameType, here: int, error: BaseException) -> bool:
         return True
     # CPython will add an entry for this frame, so that takes the place of the other code's.
     if first and first.tb_frame.f_code.co_name == code.co_name:
-        BaseException.with_traceback(error, first.tb_next)
+        set_traceback(error, first.tb_next)
         here = _same_place(first, code) or here
     _reset(frame, here)
     return False

@@ -119,7 +119,7 @@ class LoopStep:
         if entry and (inner := entry.tb_next):
             code = inner.tb_frame.f_code
             if (code.co_name, code.co_firstlineno) == (self.code.co_name, self.code.co_firstlineno):
-                BaseException.with_traceback(error, inner)
+                _hook.set_traceback(error, inner)
 
     def _translated(self, step: FunctionType) -> Any:
         return driver.run(self._context.entry(step), (step,))
@@ -190,7 +190,7 @@ class PromotedLoops:
         # CPython holds no reference to a trace function while it calls it.
         self._watchers.append(_tidily(watch, always=True))
         frame.f_trace = self._watchers[-1]
-        sys.settrace(_ignore_calls)
+        _hook.start_tracing(_ignore_calls)
 
     def _offer(self, function: FunctionType, parameters: Sequence[Any]) -> Any:
         return _tidily(_run_copy, function, parameters, self._code) if _is_free() else None

@@ -213,6 +213,36 @@ static PyObject *call_tidily(PyObject *module, PyObject *const *args, Py_ssize_t
     return NULL;
 }
 
+static PyObject *set_traceback(PyObject *module, PyObject *args) {
+    PyObject *error, *traceback;
+    if (!PyArg_ParseTuple(args, "O!O", PyExc_BaseException, &error, &traceback)) return NULL;
+    if (PyException_SetTraceback(error, traceback) < 0) return NULL;
+#if PY_VERSION_HEX < 0x030B0000
+    _PyErr_StackItem *handled = PyThreadState_Get()->exc_info;
+    if (handled->exc_value == error) Py_XSETREF(handled->exc_traceback, PyException_GetTraceback(error));
+#endif
+    Py_RETURN_NONE;
+}
+
+#if PY_VERSION_HEX < 0x030B0000
+static int call_frames_trace(PyObject *unused, PyFrameObject *frame, int event, PyObject *argument) {
+    if (!frame->f_trace || (event != PyTrace_LINE && event != PyTrace_RETURN)) return 0;
+    const char *name = event == PyTrace_LINE ? "line" : "return";
+    PyObject *result = PyObject_CallFunction(frame->f_trace, "OsO", frame, name, Py_None);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+#endif
+
+static PyObject *start_tracing(PyObject *module, PyObject *function) {
+#if PY_VERSION_HEX < 0x030B0000
+    PyEval_SetTrace(call_frames_trace, function);
+    Py_RETURN_NONE;
+#else
+    return PyObject_CallOneArg(PySys_GetObject("settrace"), function);
+#endif
+}
+
 static PyObject *call_keeping_action(PyObject *module, PyObject *args) {
     int number;
     PyObject *function, *handler;
@@ -333,6 +363,8 @@ static PyMethodDef functions[] = {
     {"call_handling", (PyCFunction)(void (*)(void))call_handling, METH_FASTCALL, NULL},
     {"call_tidily", (PyCFunction)(void (*)(void))call_tidily, METH_FASTCALL, NULL},
     {"type_lookup", (PyCFunction)(void (*)(void))type_lookup, METH_FASTCALL, NULL},
+    {"set_traceback", set_traceback, METH_VARARGS, NULL},
+    {"start_tracing", start_tracing, METH_O, NULL},
     {"call_keeping_action", call_keeping_action, METH_VARARGS, NULL},
     {"skip_code", skip_code, METH_O, NULL},
     {"promote", promote, METH_VARARGS, NULL},

@@ -1,7 +1,7 @@
 """The PEP 523 hook, and the few other things that only C can do."""
 
 from collections.abc import Callable
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -31,6 +31,15 @@ def call_tidily(
     tidy: Callable[[BaseException], Any], function: Callable[..., _T], /, *args: Any
 ) -> _T:
     """Calls ``function``, and lets ``tidy`` change the traceback of an error. It adds no entry."""
+
+def set_traceback(error: BaseException, traceback: TracebackType | None, /) -> None:
+    """Also for a bare ``raise``, which before Python 3.11 uses a reference of its own."""
+
+def start_tracing(ignoring: Callable[..., None], /) -> None:
+    """``sys.settrace``, for a function that does nothing, so that frames' own ones are called.
+
+    Before Python 3.11, that would add a second entry to the traceback of an error from those.
+    """
 
 def call_keeping_action(number: int, function: Callable[[int, Any], _T], handler: Any, /) -> _T:
     """Calls ``function(number, handler)``, and puts the system's action for that signal back.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import pdb
 import sys
 import types
 from typing import TYPE_CHECKING
@@ -71,7 +72,7 @@ def _locals(t: Tracer) -> Outcome:
     return new_dict(t, entries)
 
 
-@handles(eval, exec, breakpoint)
+@handles(eval, exec)
 def _needs_the_frame(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
     if len(args) > 1 and t.type_of(args[1]) is dict:
         raise unsupported("eval or exec")
@@ -98,7 +99,7 @@ def _getframe(t: Tracer, depth: Variable = Constant(0), /) -> Outcome:
     raise _real_frames(t, to_real(t, depth) + steps_out)
 
 
-@handles(inspect.stack)
+@handles(inspect.stack, breakpoint, pdb.set_trace, pdb.Pdb.set_trace)
 def _stack(t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
     raise _real_frames(t, len(t.frames))
 

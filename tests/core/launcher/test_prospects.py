@@ -1,0 +1,102 @@
+"""Under ``--all``, code is translated only once the job is long enough to earn that back."""
+
+import sys
+
+import paddle
+import pytest
+
+from sot_core import stats, symbolic_translate
+from sot_core.launcher import prospects
+from sot_core.runtime.investment import Trial
+
+MODEL, TOY = [(200, 200)] * 10, [(4, 8), (8,)]
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(prospects.Prospect, "_toys", 0)
+
+
+def first_due_round(prospect, rounds, seconds=0.01):
+    for number in rounds:
+        prospect.spent += seconds
+        if prospect.is_due([sys._getframe()]):
+            return number
+    return None
+
+
+def unknown(count):
+    number = 0
+    while (number := number + 1) <= count:
+        yield number
+
+
+def test_a_short_loop_stays_eager_and_a_long_one_is_translated_at_once():
+    assert first_due_round(prospects.Prospect("short", MODEL), range(80)) is None
+    assert first_due_round(prospects.Prospect("long", MODEL), range(1000)) == 1
+
+
+def test_a_loop_of_unknown_length_waits_until_the_cost_is_a_small_share():
+    assert 200 < first_due_round(prospects.Prospect("step", MODEL), unknown(1000)) < 600
+
+
+def test_a_toy_does_not_wait():
+    assert prospects.Prospect("step", TOY).is_due([])
+
+
+def test_short_runs_add_up_and_a_run_that_has_translated_spares_the_next_its_wait():
+    runs = 0
+    while first_due_round(prospect := prospects.Prospect("step", MODEL), unknown(100)) is None:
+        prospect.record_wait()
+        runs += 1
+    assert 2 <= runs <= 5
+    prospect.begin_trial()
+    assert prospects.Prospect("step", MODEL).is_due([])
+    assert not prospects.Prospect("step", [(300, 300)] * 10).is_due([])
+
+
+def test_what_has_not_paid_is_tried_again_only_by_a_far_longer_run():
+    trial = prospects.Prospect("step", MODEL).begin_trial()
+    while not trial.is_lost:
+        trial.charge(1.0, 100, is_repeat=True)
+    assert first_due_round(prospects.Prospect("step", MODEL), range(500)) is None
+    assert first_due_round(prospects.Prospect("step", MODEL), range(10_000)) == 1
+
+
+@pytest.mark.usefixtures("fresh_translator")
+def test_a_trial_without_funds_leaves_what_follows_a_break_to_cpython():
+    def breaking(x):
+        return x * (x + 1).item() * (x + 2).item()
+
+    trial, x = Trial(), paddle.ones([1])
+    trial.funds = -100
+    assert trial.run(symbolic_translate(breaking), breaking, (x,)).item() == 6
+    assert stats().translations == 1
+
+
+TRAINING = """
+    import sys, paddle, sot_core
+    from sot_core.runtime import _hook
+
+    net = paddle.nn.Sequential(*[paddle.nn.Linear(8, 8) for _ in range(4)])
+    optimizer = paddle.optimizer.SGD(0.01, parameters=net.parameters())
+
+    def train(rounds):
+        for number in range(rounds):
+            net(paddle.ones([2, 8])).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            if sot_core.stats().cache_hits or number == 20_000:
+                break
+        print(bool(sot_core.stats().ops), _hook.is_installed())
+
+    train(40)
+    train(10**8)
+"""
+
+
+@pytest.mark.once
+def test_the_launcher_leaves_a_short_job_alone_and_translates_a_long_one(run_script):
+    done = run_script(TRAINING, "-m", "sot_core", "--all")
+    assert done.stdout.split() == ["False", "False", "True", "False"], done.stderr
