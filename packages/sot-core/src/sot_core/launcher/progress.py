@@ -22,27 +22,33 @@ _COUNTED = {type(iter(each)) for each in _SEQUENCES} | {type(reversed([]))}
 _MOST_SEARCHED = 256
 
 
-class _Sighting(NamedTuple):
+class _Loop(NamedTuple):
     rounds_left: int
-    spent: float
+    rounds_at_first: int
+    spent_at_first: float
 
 
 class Forecast:
     """For one piece of work that recurs. A loop of unknown length counts as nearly over."""
 
     def __init__(self) -> None:
-        self._first: dict[int, _Sighting] = {}
+        self._loops: dict[int, _Loop] = {}
+        """By the address of the iterator, the outermost first."""
 
     def seconds_ahead(self, frames: Sequence[FrameType], spent: float) -> float:
         """``spent`` is what the work has taken so far. The innermost frame comes first."""
-        ahead, earlier, self._first = 0.0, self._first, {}
-        for iterator in _running_loops(frames):
+        earlier, self._loops, has_moved = self._loops, {}, False
+        for iterator in reversed(list(_running_loops(frames))):
             left = operator.length_hint(iterator)
-            first = earlier.get(id(iterator))
-            if first is None or first.rounds_left < left:
-                first = _Sighting(left, spent)
-            self._first[id(iterator)] = first
-            rounds, seconds = first.rounds_left - left, spent - first.spent
+            loop = earlier.get(id(iterator))
+            # In the next round of an outer loop, a new iterator may have the old one's address.
+            if loop is None or has_moved or left > loop.rounds_left:
+                loop = _Loop(left, left, spent)
+            has_moved = has_moved or left < loop.rounds_left
+            self._loops[id(iterator)] = loop._replace(rounds_left=left)
+        ahead = 0.0
+        for left, at_first, spent_at_first in reversed(self._loops.values()):
+            rounds, seconds = at_first - left, spent - spent_at_first
             ahead += left * (seconds / rounds if rounds else seconds + ahead)
         return ahead
 
