@@ -17,7 +17,7 @@ from sot_core.runtime._hook import frame_operands, type_lookup
 from sot_core.tracer.frames import program_of
 
 _SEQUENCES: tuple[Any, ...] = range(0), [], (), {}, {}.items(), {}.values()
-_COUNTED = {type(iter(each)) for each in _SEQUENCES} | {type(reversed([]))}
+_COUNTED: set[type] = {type(iter(each)) for each in _SEQUENCES} | {type(reversed([]))}
 """These know how many items are left, and asking them runs none of the program's code."""
 _MOST_SEARCHED = 256
 

@@ -73,7 +73,8 @@ class Prospect:
         self._facts = "prospect", _program(), name, shapes
         self._first_cost = _LEAST_COST + _COST_OF_A_PARAMETER * len(shapes)
         record = builds.remembers(*self._facts)
-        self._cost, self._earlier = json.loads(record) if record else (self._first_cost, 0.0)
+        known: list[float] = json.loads(record) if record else [self._first_cost, 0.0]
+        self._cost, self._earlier = known
         self._has_begun = False
         is_toy = 0 < len(shapes) <= _TOY_PARAMETERS and sum(map(math.prod, shapes)) <= _TOY_ELEMENTS
         if is_toy and Prospect._toys < _MOST_TOYS and self._cost <= self._first_cost:
