@@ -13,7 +13,7 @@ import pytest
 import sot_core
 from sot_compiler import builds
 from sot_compiler.toolchain import BuildError, builder, targets, wait_all
-from sot_core.backends.native import graphs
+from sot_core.backends.native import graphs, pacing
 
 pytestmark = pytest.mark.once
 
@@ -67,8 +67,8 @@ def test_the_passes_run_in_the_worker_and_lowering_is_spread_over_calls(cold, mo
         return x
 
     monkeypatch.setattr(builds, "compile_function", None)
-    monkeypatch.setattr(graphs, "_LEAST_SECONDS", 1e-4)
-    monkeypatch.setattr(graphs, "_SHARE_OF_A_CALL", 0)
+    monkeypatch.setattr(pacing, "_LEAST_SECONDS", 1e-4)
+    monkeypatch.setattr(pacing, "_SHARE", 1e-9)
     started, build = [], builds.build
     monkeypatch.setattr(builds, "build", lambda *a, **k: started.append(0) or build(*a, **k))
     fast, x = sot_core.symbolic_translate(function), paddle.rand([4])
@@ -131,3 +131,18 @@ worker.compile_elsewhere(b"")
     while not is_gone() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert is_gone()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_after_a_long_trace_only_training_is_lowered_at_once(trains, cold, monkeypatch):
+    monkeypatch.setattr(pacing, "_rested_at", 0.0)
+    started, build = [], builds.build
+    monkeypatch.setattr(builds, "build", lambda *a, **k: started.append(0) or build(*a, **k))
+    monkeypatch.setattr(pacing, "_LEAST_SECONDS", 1e3)
+    fast, x = sot_core.symbolic_translate(lambda x: x.sinh() + 1), paddle.rand([4])
+    x.stop_gradient = not trains
+    pacing.note_trace(1e3)
+    fast(x), fast(x), fast(x)
+    assert bool(started) == trains
+    sot_core.wait_until_compiled()
+    assert sot_core.stats().native_ops == 2

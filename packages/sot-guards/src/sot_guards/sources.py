@@ -15,6 +15,8 @@ _HEAP_TYPE = 1 << 9
 _MOST_PINS = 4096
 _weakly_pinned: dict[int, Source] = {}
 """By address. A few classes are pinned thousands of times."""
+_pinned_types: dict[int, Source] = {}
+"""The same for static types, which live as long as the process."""
 
 
 class Kind(enum.IntEnum):
@@ -118,6 +120,8 @@ def result_of(function: Any, *args: Any, label: str = "", shown: str = "") -> So
 
 def pinned(value: Any) -> Source:
     """This very object, held weakly where Python allows. After its death, guards on it fail."""
+    if source := _pinned_types.get(id(value)):
+        return source
     source = _weakly_pinned.get(id(value))
     if source is not None and source.operands[0]() is value is not None:
         return source
@@ -132,7 +136,10 @@ def pinned(value: Any) -> Source:
             source = Source("{}()", reference, label=describe(value), kind=Kind.REFERENT)
             _weakly_pinned[id(value)] = source
             return source
-    return Source("{}", value, kind=Kind.OBJECT)
+    source = Source("{}", value, kind=Kind.OBJECT)
+    if type(value) is type:
+        _pinned_types[id(value)] = source
+    return source
 
 
 def is_literal(value: Any) -> bool:

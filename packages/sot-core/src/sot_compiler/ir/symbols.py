@@ -39,19 +39,38 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NEVER_FAIL = (*_COMPARISONS, *_PREFIX, "abs", "bool", "and_", "or_", "xor")
 
 _assumptions: contextvars.ContextVar[dict[str, Expr]] = contextvars.ContextVar("assumptions")
-_simplified: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
-_MOST_REMEMBERED = 4096
+_applied: dict[tuple[Any, ...], tuple[Any, tuple[Expr, ...]]] = {}
+"""The result of each operation, and what it assumes."""
+_quotients: dict[tuple[Any, ...], Any] = {}
+_MOST_REMEMBERED = 8192
 
 
 class Expr:
     """``op`` is "symbol", "polynomial" (pairs of factors and coefficient) or in ``FUNCTIONS``."""
 
-    __slots__ = ("args", "hint", "op", "text")
+    __slots__ = ("_identity", "_symbols", "args", "hint", "op", "text")
 
     def __init__(self, op: str, args: tuple[Any, ...], hint: Any) -> None:
         self.op, self.args, self.hint = op, args, hint
         self.text = _render(op, args)
         """Python source, which needs ``math`` and the symbols. Equal texts mean equal values."""
+        self._symbols: tuple[Symbol, ...] | None = None
+        self._identity = ""
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """Each once, in the order of the text."""
+        if self._symbols is None:
+            self._symbols = tuple({each.text: each for each in symbols_in(self.args)}.values())
+        return self._symbols
+
+    @property
+    def identity(self) -> str:
+        """Unlike the text, it also tells apart the symbols of different traces."""
+        if not self._identity:
+            facts = (f"{each.hint!r} {each.minimum}" for each in self.symbols)
+            self._identity = " ".join([self.text, *facts])
+        return self._identity
 
     def __repr__(self) -> str:
         return self.text
@@ -109,6 +128,10 @@ class Symbol(Expr):
         self.minimum = minimum
 
     @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return (self,)
+
+    @property
     def name(self) -> str:
         return self.text
 
@@ -143,12 +166,12 @@ def surely(condition: Any) -> bool:
 
 def divides(divisor: Size, dividend: Size) -> bool:
     """For sizes and strides. The divisor may become 0, and then so does the dividend."""
-    return hint(divisor) > 0 and _simplify_once("quotient", (dividend, divisor)) is not None
+    return hint(divisor) > 0 and _quotient_once(dividend, divisor) is not None
 
 
 def quotient(dividend: Size, divisor: Size) -> Size:
     """Where the one ``divides`` the other. Unlike ``//``, it does not assume that neither is 0."""
-    exact: Size | None = _simplify_once("quotient", (dividend, divisor))
+    exact = _quotient_once(dividend, divisor)
     return dividend // divisor if exact is None else exact
 
 
@@ -180,11 +203,12 @@ def recording() -> Iterator[dict[str, Expr]]:
 
 
 def symbols_in(number: Any) -> Iterator[Symbol]:
-    if isinstance(number, Symbol):
-        yield number
-    elif isinstance(number, (Expr, tuple)):
-        for part in number.args if isinstance(number, Expr) else number:
-            yield from symbols_in(part)
+    if isinstance(number, Expr):
+        yield from number.symbols
+    elif isinstance(number, tuple):
+        for part in number:
+            if type(part) is not int:
+                yield from symbols_in(part)
 
 
 def replace_symbols(number: Any, values: Mapping[str, Number]) -> Any:
@@ -209,11 +233,29 @@ def evaluate(number: Any, values: Mapping[str, Any]) -> Any:
 
 def apply(op: str, *args: Any) -> Any:
     """``FUNCTIONS[op](*args)``, simplified: a plain number if no symbol matters."""
+    # A model asks the same few questions in each of its layers.
+    key = op, *[arg if type(arg) is int else _key_of(arg) for arg in args]
+    if (found := _applied.get(key)) is None:
+        with recording() as assumed:
+            result = _apply(op, args)
+        if len(_applied) >= _MOST_REMEMBERED:
+            _applied.clear()
+        found = _applied[key] = result, tuple(assumed.values())
+    for condition in found[1]:
+        assume(condition)
+    return found[0]
+
+
+def _key_of(number: Any) -> Any:
+    return number.identity if isinstance(number, Expr) else (type(number), repr(number))
+
+
+def _apply(op: str, args: tuple[Any, ...]) -> Any:
     value = FUNCTIONS[op](*map(hint, args))
     if not any(isinstance(arg, Expr) for arg in args):
         return value
     if all(type(hint(arg)) is int for arg in args):
-        simple, is_division = _simplify_once(op, args), op in ("floordiv", "mod")
+        simple, is_division = _simplify(op, args), op in ("floordiv", "mod")
         if is_division and (simple is not None or bounds(args[1])[0] >= 0):
             assume(args[1] != 0)
         if simple is not None:
@@ -258,14 +300,12 @@ def _term_bounds(factors: _Monomial, coefficient: int) -> tuple[float, float]:
     return min(ends), max(ends)
 
 
-def _simplify_once(op: str, args: tuple[Any, ...]) -> Any:
-    """A model asks the same few questions in each of its layers."""
-    # By identity, since `==` is symbolic. The entry keeps its arguments, and so their identities.
-    key = op, *((id(arg),) if isinstance(arg, Expr) else arg for arg in args)
-    if (found := _simplified.get(key)) is None:
-        if len(_simplified) >= _MOST_REMEMBERED:
-            _simplified.clear()
-        found = _simplified[key] = _simplify(op, args), args
+def _quotient_once(*sizes: Size) -> Size | None:
+    key = tuple([size.identity if isinstance(size, Expr) else size for size in sizes])
+    if (found := _quotients.get(key)) is None:
+        if len(_quotients) >= _MOST_REMEMBERED:
+            _quotients.clear()
+        found = _quotients[key] = [_exact_quotient(*sizes)]
     return found[0]
 
 
@@ -284,7 +324,7 @@ def _simplify(op: str, args: tuple[Any, ...]) -> Any:
         return _polynomial([*left, *((f, c if op == "add" else -c) for f, c in right)])
     if op == "mul":
         return _polynomial([(f + g, c * d) for f, c in left for g, d in right])
-    if op in ("floordiv", "mod", "quotient"):
+    if op in ("floordiv", "mod"):
         exact = _exact_quotient(*args)
         return 0 if op == "mod" and exact is not None else exact
     low, high = bounds(_simplify("sub", args))

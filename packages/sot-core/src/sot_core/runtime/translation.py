@@ -14,7 +14,7 @@ from sot_compiler.ir import symbols
 from sot_core import events, settings, signals
 from sot_core.backends import Runnable, Runner, compile_graph
 from sot_core.backends.bridge import probe
-from sot_core.backends.native import NativeGraph
+from sot_core.backends.native import NativeGraph, pacing
 from sot_core.errors import BreakGraphError, InnerError
 from sot_core.ops.rules import rule_for
 from sot_core.reasons import InlineCallBreak
@@ -112,7 +112,7 @@ def _translate_anew(
         free_symbols.record(continuation, t)
         keeper = Keeper(store, capture) if t.is_portable else None
     t.release()
-    seconds = time.thread_time() - started
+    pacing.note_trace(seconds := time.thread_time() - started)
     on_run: list[Callable[[], Any]] = []
     # A listener or a compiler may take long.
     with signals.released():

@@ -27,8 +27,9 @@ class Aliases:
 
     def note(self, statement: Statement) -> None:
         facts, pairs = statement.facts, list(statement.updates)
-        renamed = [(new, old) for old, new in pairs]
-        for new, old in (*renamed, *statement.returns_argument.items()):
+        for old, new in pairs:
+            self._first_names[new] = self.tensor(old)
+        for new, old in statement.returns_argument.items():
             self._first_names[new] = self.tensor(old)
         if facts.detaches:
             pairs.append((statement.args[0], statement.result))
@@ -43,9 +44,10 @@ class Aliases:
         if statement.mutates:
             return
         for view in statement.outputs:
-            sources = (each for each in statement.inputs if each.storage is view.base)
-            if view.base and any(looks_alike(view, source) for source in sources):
-                self._look_alikes.add(view.base)
+            if view.base and view.base not in self._look_alikes:
+                for source in statement.inputs:
+                    if source.storage is view.base and looks_alike(view, source):
+                        self._look_alikes.add(view.base)
 
     def tensor(self, value: Value) -> Value:
         """The first name of the tensor object."""

@@ -89,19 +89,28 @@ class Statement:
     expects: tuple[Expr, ...] = ()
     """What later statements assume of its ``measures``. The graph raises unless that holds."""
 
+    # Every stage asks for the inputs, so they are kept, with the arguments that they are among.
+    _inputs = (None, None, [])  # type: ignore[var-annotated]
+
     @property
     def facts(self) -> Facts:
         return facts_of(self.name)
 
     @property
     def inputs(self) -> list[Value]:
-        found: list[Any] = []
-        _collect(self.args, found)
-        _collect(self.kwargs.values(), found)
-        return [leaf for leaf in found if isinstance(leaf, Value)]
+        args, kwargs, values = self._inputs
+        if args is not self.args or kwargs is not self.kwargs:
+            found: list[Any] = []
+            _collect(self.args, found)
+            _collect(self.kwargs.values(), found)
+            values = [leaf for leaf in found if type(leaf) is Value]
+            self._inputs = self.args, self.kwargs, values  # type: ignore[assignment]
+        return values.copy()
 
     @property
     def outputs(self) -> list[Value]:
+        if type(self.result) is Value and not self.updates:
+            return [self.result]
         returned = [leaf for leaf in leaves(self.result) if isinstance(leaf, Value)]
         return returned + [new for _, new in self.updates]
 
@@ -142,9 +151,9 @@ class Graph:
     @functools.cached_property
     def replay(self) -> Callable[..., tuple[Any, ...]]:
         """``replay(*inputs)`` runs the statements eagerly and returns the outputs."""
-        from sot_core.sir.replay import compile_replay
+        from sot_core.sir.replay import replay_of
 
-        return compile_replay(self)
+        return replay_of(self)
 
     def rehearsal(self, inputs: Sequence[Any]) -> AbstractContextManager[list[Any]]:
         """Gives stand-ins for the inputs, on which the graph can run and leave no trace.
@@ -211,7 +220,7 @@ def free_symbols(statements: Iterable[Statement], known: Container[str] = ()) ->
     for statement in statements:
         used = leaves((statement.args, statement.kwargs, [v.meta.shape for v in statement.inputs]))
         for numbers in (used, leaves(statement.shapes)):
-            symbols = (each for leaf in numbers for each in symbols_in(leaf))
+            symbols = [each for leaf in numbers if isinstance(leaf, Expr) for each in leaf.symbols]
             free |= {s.name: s for s in symbols if s.name not in measured and s.name not in known}
             measured.update(each.name for each in statement.measures if each.name not in free)
     return list(free.values())
@@ -232,7 +241,7 @@ def renamed(statement: Statement, values: Mapping[Value, Value]) -> Statement:
 
 
 # A failing `isinstance` is slow, and translation asks very often.
-_COMMON_LEAVES = frozenset({Value, int, bool, float, str, type(None)})
+_COMMON_LEAVES = frozenset({Value, Expr, Symbol, int, bool, float, str, type(None)})
 
 
 def leaves(structure: Any) -> list[Any]:
@@ -244,7 +253,10 @@ def leaves(structure: Any) -> list[Any]:
 
 def _collect(items: Iterable[Any], found: list[Any]) -> None:
     for item in items:
-        if type(item) in _COMMON_LEAVES or not isinstance(item, (list, tuple, dict, slice)):
+        kind = type(item)
+        if kind is tuple or kind is list:
+            _collect(item, found)
+        elif kind in _COMMON_LEAVES or not isinstance(item, (list, tuple, dict, slice)):
             found.append(item)
         elif isinstance(item, slice):
             _collect((item.start, item.stop, item.step), found)
@@ -254,6 +266,8 @@ def _collect(items: Iterable[Any], found: list[Any]) -> None:
 
 def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
     """The same structure, with ``function(leaf)`` in place of each leaf."""
+    if type(structure) in _COMMON_LEAVES:
+        return function(structure)
     if isinstance(structure, (list, tuple)):
         items = [map_leaves(function, item) for item in structure]
         return getattr(structure, "_make", type(structure))(items)

@@ -1,20 +1,97 @@
-"""Turns a graph into a Python function that calls Paddle's operators in order."""
+"""Calls a graph's operators in order: statement by statement, or from generated Python."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 import keyword
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddle.base import core
 
-from sot_compiler.ir.symbols import Expr, symbols_in
-from sot_core.sir.graph import Graph, Value, leaves
+from sot_compiler.ir.symbols import Expr, evaluate, symbols_in
+from sot_core.sir.graph import Graph, Value, leaves, map_leaves
 from sot_core.sir.selections import expect
 
+_SHORT = 32
+_INTERPRETED_CALLS = 12
+"""Generating Python costs as much as interpreting so often, and most graphs are compiled sooner."""
 
-def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
+
+def replay_of(graph: Graph) -> Callable[..., tuple[Any, ...]]:
+    if len(graph.statements) <= _SHORT:
+        return _generate(graph)
+    # A copy, since a cycle would keep the graph's constants until the next collection.
+    graph, dead, calls = dataclasses.replace(graph), _last_uses(graph), itertools.count()
+    generated = functools.cache(lambda: _generate(graph))
+
+    def replay(*inputs: Any) -> tuple[Any, ...]:
+        if next(calls) < _INTERPRETED_CALLS:
+            return _interpret(graph, dead, inputs)
+        return generated()(*inputs)
+
+    return replay
+
+
+def _interpret(graph: Graph, dead: list[list[str]], inputs: Sequence[Any]) -> tuple[Any, ...]:
+    held = dict(zip(map(repr, graph.inputs), inputs))
+    for name, (index, axis) in graph.size_symbols().items():
+        held[name] = inputs[index].shape[axis]
+
+    def real(item: Any) -> Any:
+        kind = type(item)
+        if kind is Value:
+            return held[item.name]
+        if kind is list or kind is tuple:
+            return kind(map(real, item))
+        if isinstance(item, Expr):
+            if item.text not in held:
+                held[item.text] = evaluate(item, held)
+            return held[item.text]
+        is_nested = isinstance(item, (list, tuple, dict, slice))
+        return map_leaves(real, item) if is_nested and _has_variables(item) else item
+
+    grad_enabled = graph.grad_enabled
+    try:
+        for statement, names in zip(graph.statements, dead):
+            if statement.grad_enabled != grad_enabled:
+                core._set_has_grad(grad_enabled := statement.grad_enabled)
+            kwargs = {key: real(item) for key, item in statement.kwargs.items()}
+            _assign(held, statement.result, statement.function(*map(real, statement.args), **kwargs))
+            for old, new in statement.updates:
+                held[new.name] = held[old.name]
+            for symbol in statement.measures:
+                holder, axis = statement.holder_of(symbol)
+                held[symbol.name] = held[holder.name].shape[axis]
+            for condition in statement.expects:
+                expect(real(condition))
+            for name in names:
+                del held[name]
+        return tuple(map(real, graph.outputs))
+    finally:
+        real = None  # type: ignore[assignment]  # It is in a cycle with itself, and holds tensors.
+        if grad_enabled != graph.grad_enabled:
+            core._set_has_grad(graph.grad_enabled)
+
+
+def _assign(held: dict[str, Any], target: Any, result: Any) -> None:
+    if type(target) is Value:
+        held[target.name] = result
+    elif isinstance(target, (list, tuple)):
+        if len(results := [*result]) != len(target):
+            raise ValueError(f"expected {len(target)} results, not {len(results)}")
+        for pair in zip(target, results):
+            _assign(held, *pair)
+
+
+def _has_variables(item: Any) -> bool:
+    return any(isinstance(leaf, (Value, Expr)) for leaf in leaves(item))
+
+
+def _generate(graph: Graph) -> Callable[..., tuple[Any, ...]]:
     namespace: dict[str, Any] = {"math": math, "_set_grad": core._set_has_grad}
 
     def render(item: Any) -> str:
@@ -23,7 +100,7 @@ def compile_replay(graph: Graph) -> Callable[..., tuple[Any, ...]]:
         if type(item) in (list, tuple):
             items = "".join(f"{render(part)}, " for part in item)
             return f"[{items}]" if type(item) is list else f"({items})"
-        if not any(isinstance(leaf, (Value, Expr)) for leaf in leaves(item)):
+        if not _has_variables(item):
             namespace[(name := f"_{len(namespace)}")] = item
             return name
         if isinstance(item, slice):

@@ -120,10 +120,10 @@ def _find(t: Tracer, base: type, owner: Variable, name: str) -> Any:
     cls = t.type_of(owner)
     if base is super:
         return _find_in_super(t, owner, name)
-    if issubclass(base, type):
-        base = type
-    if base.__module__.partition(".")[0] not in _ORDINARY_C_TYPES:
-        raise unsupported(f"an attribute of a {cls.__name__}")
+    if base is not object:
+        base = type if issubclass(base, type) else base
+        if base.__module__.partition(".")[0] not in _ORDINARY_C_TYPES:
+            raise unsupported(f"an attribute of a {cls.__name__}")
     member = t.lookup(cls, name)
     if member and _is_data_descriptor(t, member):
         return bind(t, member, owner, cls)
@@ -158,10 +158,13 @@ def _find_in_super(t: Tracer, proxy: Variable, name: str) -> Any:
 
 
 def _is_data_descriptor(t: Tracer, member: Variable) -> bool:
-    kind = t.type_of(member)
-    return bool(
-        t.lookup(kind, "__get__") and (t.lookup(kind, "__set__") or t.lookup(kind, "__delete__"))
-    )
+    if (answer := t.data_descriptors.get(member)) is None:
+        kind = t.type_of(member)
+        sets = t.lookup(kind, "__get__") and (
+            t.lookup(kind, "__set__") or t.lookup(kind, "__delete__")
+        )
+        answer = t.data_descriptors[member] = bool(sets)
+    return answer
 
 
 def bind(t: Tracer, member: Variable, owner: Variable | None, cls: type) -> Any:
@@ -169,6 +172,8 @@ def bind(t: Tracer, member: Variable, owner: Variable | None, cls: type) -> Any:
     kind = t.type_of(member)
     if kind is types.FunctionType:
         return bound_method(member, owner) if owner else member
+    if owner and kind in _MEMBERS:
+        return _get_member(t, t.look(member).value, t.look(owner))  # type: ignore[attr-defined]
     getter = t.lookup(kind, "__get__")
     if getter is None:
         return member
@@ -188,8 +193,6 @@ def bind(t: Tracer, member: Variable, owner: Variable | None, cls: type) -> Any:
         return Constant(member.value.__func__) if kind.__name__ == "instancemethod" else member  # type: ignore[attr-defined]
     elif is_plain_method(kind):
         return _bound_builtin(member, owner, pinned_class(t, cls))
-    elif kind in _MEMBERS:
-        return _get_member(t, member.value, t.look(owner))  # type: ignore[attr-defined]
     elif builtin is property:
         if handler := GETTERS.get(getattr(member, "real", None)):
             return lambda: handler(t, t.look(owner))
@@ -221,9 +224,9 @@ def _bind_builtin(descriptor: Any, receiver: Any, cls: type) -> Any:
 
 
 def _get_member(t: Tracer, descriptor: Any, owner: Variable) -> Any:
-    name, base = descriptor.__name__, descriptor.__objclass__
     if handler := GETTERS.get(descriptor):
         return handler(t, owner)
+    name, base = descriptor.__name__, descriptor.__objclass__
     if name == "__class__":
         return pinned_class(t, t.type_of(owner))
     if name == "__dict__":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 import types
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -34,7 +33,7 @@ MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
 SETS = (set, frozenset)
 _BASES = (*SEQUENCES, *MAPPINGS, *SETS, int, float, str)
 _LOWEST_ADDRESS = 1 << 22
-_LAYER_TABLE = re.compile(r"(?<=\.)_(parameters|sub_layers|buffers)$")
+_LAYER_TABLES = "._parameters", "._sub_layers", "._buffers"
 
 
 def base_of(cls: type) -> Any:
@@ -250,21 +249,23 @@ class Table:
         self.version = 0
         """Changes whenever the keys do."""
         if owner.source:
-            self._base = base_of(owner.cls)
+            self._base, name = base_of(owner.cls), str(owner.source)
+            self._holds_buffers = name.endswith("._buffers")
             keys = tuple(self._base.__iter__(owner.real))
             self._known = set()
             if SCALARS.issuperset(map(type, keys)):
                 self._entries = dict.fromkeys(keys)
             else:
                 self._settle_keys()
-            if prefix is None and (found := _LAYER_TABLE.search(str(owner.source))):
-                self._prefix = found.string[: found.start()]
+            if prefix is None and name.endswith(_LAYER_TABLES):
+                self._prefix = f"{name.rpartition('.')[0]}."
 
     def get(self, key: Hashable) -> Variable | None:
-        present = key in self._entries
-        if present and self._entries[key] is None:
+        if (value := self._entries.get(key)) is not None:
+            return value
+        if key in self._entries:
             self._entries[key] = self._load(key)
-        elif not present and self._known is not None and key not in self._known:
+        elif self._known is not None and key not in self._known:
             self._guard_presence(key, False)
         return self._entries.get(key)
 
@@ -343,7 +344,7 @@ class Table:
         elif self._known is not None:
             self._t.guards.append(exists(source))
         value = self._t.read(dict.__getitem__(owner.real, real_key), source)
-        if str(owner.source).endswith("._buffers"):
+        if self._holds_buffers:
             self._t.recorder.buffers.add(source)
         return value
 
@@ -365,6 +366,8 @@ class Table:
 def table_of(t: Tracer, mapping: Variable, prefix: str | None = None) -> Table:
     """``prefix`` makes entries read as names in messages: ``self.x`` for ``self.__dict__['x']``."""
     mapping = t.look(mapping)
+    if type(mapping) is Object and mapping.contents is not None:
+        return mapping.contents
     if isinstance(mapping, Constant):
         return table_of(t, new_dict(t, ((k, Constant(v)) for k, v in mapping.value.items())))
     assert isinstance(mapping, Object)

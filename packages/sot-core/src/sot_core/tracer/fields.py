@@ -16,6 +16,7 @@ from sot_core.tracer.values import (
     NOTHING,
     Constant,
     Object,
+    Unread,
     Variable,
     is_constant,
     is_mutable_class,
@@ -85,6 +86,10 @@ def instance_dict(t: Tracer, owner: Variable) -> Object | None:
 
 
 def attributes_of(t: Tracer, owner: Variable) -> Table | None:
+    found: Any = owner.fields.get("__dict__") if isinstance(owner, Object) else None
+    found = found.seen if type(found) is Unread else found
+    if type(found) is Object and type(found.contents) is Table:
+        return found.contents
     found = instance_dict(t, owner)
     if found is None:
         return None

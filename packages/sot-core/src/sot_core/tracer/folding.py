@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import functools
 import operator
@@ -48,6 +49,10 @@ if TYPE_CHECKING:
 _TEXT_FUNCTIONS = (format, str, repr, ascii, str.join, str.format)
 _PLAIN_ERRORS = (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError, TypeError)
 _LARGEST_GUARDED_ARRAY = 1 << 20
+_NUMBERS = frozenset({int, float, bool})
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge"]
+_SAFE_ON_NUMBERS = frozenset(id(getattr(operator, name)) for name in _ARITHMETIC)
+"""Most of what a model folds, which needs none of the care that other calls do."""
 
 
 def fold(
@@ -59,6 +64,11 @@ def fold(
     may_defer: bool = True,
 ) -> Variable:
     """If it ``may_defer``, a NumPy call on changing values is left for the guards to make."""
+    if id(function) in _SAFE_ON_NUMBERS and len(args) == 2 and _are_numbers(t, args):
+        left, right = map(t.look, args)
+        if type(left) is type(right) is Constant:
+            with contextlib.suppress(ArithmeticError, TypeError):
+                return Constant(function(left.value, right.value))  # type: ignore[attr-defined]
     for defer in (_deferred_text, _deferred_number):
         if result := defer(t, function, args, kwargs):
             return result
@@ -184,6 +194,10 @@ def _deferred_number(
         t.type_of(result)
         result.seen = Symbolic(t.new_symbol(result.real, result.source), result.source)
     return result
+
+
+def _are_numbers(t: Tracer, args: Sequence[Variable]) -> bool:
+    return _NUMBERS.issuperset(map(t.type_of, args))
 
 
 def _are_scalars(t: Tracer, args: Sequence[Variable]) -> bool:

@@ -62,9 +62,12 @@ class Place(NamedTuple):
 
     @property
     def location(self) -> Location:
-        code = self.program.code
-        line = self.program.instructions[max(self.position - 1, 0)].line
-        return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
+        return _location(self.program, self.position)
+
+
+def _location(program: BytecodeProgram, position: int) -> Location:
+    code, line = program.code, program.instructions[position and position - 1].line
+    return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
 
 
 class Frame:
@@ -99,6 +102,10 @@ class Frame:
     def place(self) -> Place:
         is_handling = self.handled is not NONE
         return Place(self.program, self.index, len(self.stack), self.author, is_handling)
+
+    @property
+    def location(self) -> Location:
+        return _location(self.program, self.index)
 
     @property
     def is_users(self) -> bool:
@@ -177,7 +184,6 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
 def _uses_paddle(package: str) -> bool:
     if package in ("sot_core", "sot_guards", ""):
         return not package
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(package)]
-    return any(
-        {"paddle", "nn"} & object.__getattribute__(m, "__dict__").keys() for m in modules if m
-    )
+    modules = (module for name, module in sys.modules.copy().items() if name.startswith(package))
+    namespaces = (object.__getattribute__(module, "__dict__") for module in modules if module)
+    return any("paddle" in each or "nn" in each for each in namespaces)

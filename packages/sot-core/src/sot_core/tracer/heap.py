@@ -46,6 +46,7 @@ from sot_guards import (
 )
 
 HIGHEST_SYMBOL = 2**62
+_CONTAINERS = frozenset({dict, collections.OrderedDict, list, tuple})
 _DYNAMIC_DIMS = "__sot_dynamic_dims"
 
 
@@ -87,6 +88,10 @@ class Heap:
         self._objects: dict[int, Object] = {}
         self._values: dict[Source, Unread] = {}
         self._lookups: dict[tuple[int, str], Variable | None] = {}
+        self._own_members: dict[tuple[int, str], Variable | None] = {}
+        self._orders: dict[int, tuple[type, ...]] = {}
+        self.data_descriptors: dict[Variable, bool] = {}
+        """For each member of a class, whether it is one."""
 
     def read(self, real: Any, source: Source) -> Unread:
         value = self._values.get(source)
@@ -130,9 +135,11 @@ class Heap:
             if value.seen is None:
                 return self._guard_type(value) if value.cls is None else value.cls
             value = value.seen
+        if type(value) is Constant:
+            return type(value.value)
         if isinstance(value, Object):
             return value.cls
-        return type(value.expr.hint if type(value) is Symbolic else value.value)  # type: ignore[attr-defined]
+        return type(value.expr.hint)  # type: ignore[attr-defined]
 
     def is_singleton(self, value: Variable, singleton: Any) -> bool:
         """``value is singleton``, for ``None``, ``True``, a marker and their like."""
@@ -177,8 +184,9 @@ class Heap:
 
     def ancestors(self, cls: type) -> tuple[type, ...]:
         """Its ``__mro__``, which an assignment to ``__bases__`` would change."""
-        order, source = cls.__mro__, pinned(cls).attribute("__mro__")
-        if is_mutable_class(cls):
+        order = cls.__mro__
+        if self._orders.get(id(cls)) is not order and is_mutable_class(cls):
+            self._orders[id(cls)], source = order, pinned(cls).attribute("__mro__")
             self.guards.append(equals(source.length(), len(order)))
             self.guards += (
                 is_object(source.item(at), order[at]) for at in range(1, len(order) - 1)
@@ -189,9 +197,10 @@ class Heap:
         for cls in classes:
             if (id(cls), name) in self.class_writes:
                 return self.class_writes[id(cls), name]
-            label = f"{cls.__name__}.{name}"
-            source = pinned(cls).apply(_own_member, name, label=label)
-            if found := self._class_member(cls, _own_member(cls, name), source):
+            if (key := (id(cls), name)) not in self._own_members:
+                source = pinned(cls).apply(_own_member, name, label=f"{cls.__name__}.{name}")
+                self._own_members[key] = self._class_member(cls, _own_member(cls, name), source)
+            if found := self._own_members[key]:
                 return found
         return None
 
@@ -252,7 +261,7 @@ class Heap:
         elif (known := self._objects.get(id(real))) is not None:
             self.guards.append(is_same(source, known.source))
             return known
-        if (guard := self._constant_guard(real, source)) is not None:
+        if kind not in _CONTAINERS and (guard := self._constant_guard(real, source)) is not None:
             self.guards.append(guard)
             return Constant(real, source)
         if value.cls is None:

@@ -86,28 +86,28 @@ class Tracer(Heap):
 
     def run(self, stop: int | None = None) -> None:
         """Runs until the outermost frame is left, or until ``stop`` steps are done."""
-        frames = self.frames
+        frames, handlers, log = self.frames, _HANDLERS, self._log
         while frames and self.step != stop:
             if signals.pending:
                 # A handler may call translated code, whose assumptions are not this trace's.
                 with symbols.recording():
                     signals.deliver()
             frame = frames[-1]
-            instruction = frame.instructions[frame.index]
+            op, argument, _, _, _ = frame.instructions[frame.index]
             frame.index += 1
             self.step += 1
             if self.must_end or (self.watched_objects and self._has_dropped_watched()):
                 raise Cut
-            if self._log and frame.author is Author.USER:
-                self._log(f"{frame.place.location}: {instruction.op.name} {instruction.argument}")
+            if log and frame.author is Author.USER:
+                log(f"{frame.place.location}: {op.name} {argument}")
             try:
-                _HANDLERS[instruction.op](self, frame, instruction.argument)
+                handlers[op](self, frame, argument)
             except Raised as raised:
-                chain = instruction.op is not Op.RERAISE
+                chain = op is not Op.RERAISE
                 if raised.thrown_into:
                     # It is chained only to what the generator itself is handling.
                     chain = any(each.handled is not NONE for each in raised.thrown_into.frames)
-                elif instruction.op is Op.RAISE and frame.program.code is _DELEGATE:
+                elif op is Op.RAISE and frame.program.code is _DELEGATE:
                     # What `yield from` could not pass on was thrown in too.
                     chain = frames[-2].handled is not NONE
                 self.throw(raised.exception, chain=chain)
@@ -170,7 +170,7 @@ class Tracer(Heap):
         """The innermost line that a user would recognise as their own."""
         for frame in reversed(self.frames):
             if frame.is_users:
-                return frame.place.location
+                return frame.location
         visible = self.visible_frames
         return visible[-1].place.location if visible else self.origin
 
@@ -232,7 +232,8 @@ class Tracer(Heap):
 
     def _load_local(self, frame: Frame, slot: int) -> None:
         value = frame.slots[slot]
-        if type(value) in (Unread, Constant) and self.is_unbound(value):
+        kind = type(value)
+        if (kind is Unread or kind is Constant) and self.is_unbound(value):
             raise Raised(exceptions.unbound(frame, slot))
         frame.stack.append(value)
 

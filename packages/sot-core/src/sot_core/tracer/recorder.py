@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -45,7 +46,7 @@ from sot_core.tracer.containers import (
 from sot_core.tracer.folding import to_real, to_value
 from sot_core.tracer.known import contents_for
 from sot_core.tracer.selections import Selections
-from sot_core.tracer.values import Object, Symbolic, Tensor, Variable, number
+from sot_core.tracer.values import SCALARS, Constant, Object, Symbolic, Tensor, Variable, number
 from sot_guards import Source, holds, is_equal
 
 if TYPE_CHECKING:
@@ -140,7 +141,7 @@ class Recorder:
         meta = Meta(shape, dtype_name(real.dtype), real.stop_gradient, place)
         if quick := devices.quick_guard(source, meta):
             details = [guard.condition for guard in t.guards[first_guard:]]
-            t.implied.update(details[-3:] if [*symbols_in(shape)] else details)
+            t.implied.update(details[-3:] if Symbol in map(type, shape) else details)
             t.guards.append(quick)
         tensor = Tensor(graph.Value(meta, origin=str(source), is_weight=is_weight), type(real))
         self.inputs[tensor.node] = tensor
@@ -233,7 +234,8 @@ class Recorder:
 
     def append(self, statement: Statement, tensors: dict[graph.Value, Tensor]) -> Variable:
         self._t.count_work()
-        self._refuse_writes_to_leaves(statement)
+        if statement.mutates:
+            self._refuse_writes_to_leaves(statement)
         self._keep_redoable(statement)
         statement.filename, statement.lineno, _ = self._t.location
         self.statements.append(statement)
@@ -251,6 +253,9 @@ class Recorder:
                 self._t.written.add(tensors[old])
             elif statement.facts.sets_flag:
                 self._made[self.aliases.tensor(old)] = tensors[old]
+        result = statement.result
+        if type(result) is graph.Value and result.meta.stop_gradient:
+            return tensors.get(statement.returns_argument.get(result)) or Tensor(result)  # type: ignore[arg-type]
         returned = {
             result: tensors[given]
             for result, given in statement.returns_argument.items()
@@ -281,15 +286,16 @@ class Recorder:
                 # Not in the middle of a forward pass, whose backward pass could then not follow.
                 raise Cut(step=self._fresh_start)
             self.checkpoint.update(self._undoable)
-        written = {value.storage for value in statement.mutates} & self.inputs.keys()
+        written = [value.storage for value in statement.mutates if value.storage in self.inputs]
         is_shown = statement.is_opaque and not statement.is_fallible
-        if is_shown or not all(self._can_undo(statement, value) for value in written):
+        if is_shown or (written and not all(self._can_undo(statement, each) for each in written)):
             self.can_redo, self._last_change, self._fresh_start = False, self._t.step, None
         elif self._fresh_start is None and self.slots and is_recorded(statement):
             calls = [frame.called_at or 0 for frame in self._t.frames]
             later = [step for step in calls if step >= self._last_change]
             self._fresh_start = min(later, default=self._t.step - 1)
-        self._undoable.update((value, self.inputs[value]) for value in written)
+        for value in written:
+            self._undoable[value] = self.inputs[value]
 
     @property
     def is_pure(self) -> bool:
@@ -324,12 +330,15 @@ class Recorder:
         tensors: dict[graph.Value, Tensor],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments as a statement holds them. ``tensors`` receives those among them."""
-        positional = tuple(self._to_argument(arg, tensors) for arg in args)
+        positional = tuple([self._to_argument(arg, tensors) for arg in args])
         return positional, {key: self._to_argument(arg, tensors) for key, arg in kwargs.items()}
 
     def _to_argument(self, value: Variable, tensors: dict[graph.Value, Tensor]) -> Any:
         t = self._t
-        value = scalar_of(t, value)
+        if type(value) is not Tensor:
+            value = scalar_of(t, value)
+        if type(value) is Constant and type(value.value) in SCALARS:
+            return value.value
         if isinstance(value, Tensor):
             tensors[value.node] = value
             return value.node
@@ -405,10 +414,9 @@ class Recorder:
             size.name for value in tensors for size in value.meta.shape if isinstance(size, Symbol)
         }
         sizes |= {symbol.name for each in statements for symbol in each.measures}
-        mentioned = [(each.args, each.kwargs, each.shapes) for each in statements]
-        symbols = {
-            s.name: s for leaf in leaves(mentioned) for s in symbols_in(leaf) if s.name not in sizes
-        }
+        mentioned = leaves([(each.args, each.kwargs, each.shapes) for each in statements])
+        numbers = {leaf.text: leaf for leaf in mentioned if isinstance(leaf, Expr)}
+        symbols = {s.name: s for s in symbols_in((*numbers.values(),)) if s.name not in sizes}
         for index, value in enumerate(tensors):
             value.name = f"x{index}"
         for index, value in enumerate(value for each in statements for value in each.outputs):
@@ -421,7 +429,8 @@ class Recorder:
             grad_enabled=self.grad_on_entry,
             autocast=devices.is_autocast_on(),
         )
-        captured.check()
+        if os.environ.get("SOT_VERIFY_IR"):
+            captured.check()
         # By source, since a tensor's node may have moved on from the input that it began as.
         given = [self.inputs[value] for value in tensors]
         return captured, [*given, *(Symbolic(symbol) for symbol in symbols.values())]

@@ -19,6 +19,7 @@ from sot_compiler.ir import symbols
 from sot_compiler.toolchain import BuildError, wait_all
 from sot_core import collector, events
 from sot_core.backends.bridge import probe
+from sot_core.backends.native import pacing
 from sot_core.backends.native.frozen import thaw
 from sot_core.backends.native.plans import Part, Plan, make_plan
 from sot_core.backends.native.profiles import profile
@@ -34,8 +35,6 @@ Keeper = Callable[[Plan], Iterator[None]]
 _Stages = Generator[Optional[Future[Any]], None, Callable[[], None]]
 """It yields wherever it can pause, with what it waits for, and returns what is to be reported."""
 
-_LEAST_SECONDS, _SHARE_OF_A_CALL = 0.04, 0.5
-"""How long a call may spend on lowering."""
 _SECONDS_TO_RETRY = 60.0
 
 _living: weakref.WeakSet[NativeGraph] = weakref.WeakSet()
@@ -100,14 +99,14 @@ class NativeGraph:
         self._stages: _Stages | None = None
         self._assumed: dict[str, symbols.Expr] = {}
         self._in_worker = not options.wait
-        self._budget = 0.0
+        self._quickest_replay = math.inf
         self._retry_at, self._patience = math.inf, _SECONDS_TO_RETRY
         self._pieces: list[CompiledRun | Statement] = []
         weights = {
             v: place for place, v in enumerate(graph.inputs) if isinstance(v, Value) and v.is_weight
         }
         # Also without `freeze`, since a step may inline a Layer that is frozen elsewhere.
-        is_training = _changes_weights(graph)
+        is_training = self._is_training = _changes_weights(graph)
         self._frozen = weights.keys() if options.freeze and not is_training else set()
         self._thawed = list(weights.values()) if is_training else []
         self._use(self._run_meanwhile)
@@ -140,16 +139,21 @@ class NativeGraph:
             self._retry_at = math.inf
             _unfinished.add(self)
         # Many graphs never run again, so the first call spends nothing on compiling.
-        if self._budget and self in _unfinished:
+        if self._quickest_replay < math.inf and self in _unfinished and not self._has_to_rest():
             with collector.paused():
-                self.advance(in_worker=True, seconds=self._budget)
+                self.advance(in_worker=True, seconds=pacing.allowance(self._quickest_replay))
             if self not in _unfinished:
                 return self.run(*inputs)
         NativeGraph.provisional_runs += self in _unfinished
         started = time.perf_counter()
         outputs = self._graph.replay(*inputs)
-        self._budget = _LEAST_SECONDS + _SHARE_OF_A_CALL * (time.perf_counter() - started)
+        self._quickest_replay = min(self._quickest_replay, time.perf_counter() - started)
         return outputs
+
+    def _has_to_rest(self) -> bool:
+        """In training, only the time of the whole job counts."""
+        has_work = not self._plan or bool(self._keep)
+        return has_work and not self._is_training and pacing.is_resting()
 
     def advance(self, *, in_worker: bool, wait: bool = False, seconds: float = math.inf) -> None:
         """Works on the build for so long, and takes it into use if it is over."""

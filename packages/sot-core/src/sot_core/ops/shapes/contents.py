@@ -46,7 +46,10 @@ class Contents:
 
     def note(self, statement: Statement) -> None:
         self._statements.append(statement)
-        self._producers.update(dict.fromkeys(statement.outputs, statement))
+        for value in statement.outputs:
+            self._producers[value] = statement
+        if not (statement.mutates or statement.is_opaque):
+            return
         written = [value.storage for value in statement.mutates]
         self._mutated.update(written)
         # Inputs may overlap, so a write to any integers among them could reach the others.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from paddle.base import core, framework
 
 from sot_compiler.ir import DTYPES, Node, Shape, Unlowerable, placeholder, require
-from sot_compiler.ir.symbols import Expr, assume, hint, recording, symbols_in
+from sot_compiler.ir.symbols import Expr, assume, hint, recording
 from sot_core.errors import BreakGraphError
 from sot_core.ops.binding import RuleFault
 from sot_core.ops.dtypes import default_float, is_floating
@@ -33,6 +33,7 @@ Operands = Callable[[], Sequence[Any]]
 
 _T = TypeVar("_T")
 _observations: dict[Hashable, Any] = {}
+_last_place: tuple[Any, str] = None, ""
 
 
 class Shapes(NamedTuple):
@@ -46,21 +47,26 @@ class Shapes(NamedTuple):
 
 def rule_shapes(call: Statement) -> Shapes:
     """Raises ``Unlowerable``. A placeholder is named by its place in ``distinct_inputs``."""
-    shapes, assumed = _cached(_apply_rule, call)
+    return once(_shapes_by_rule, call)
+
+
+def once(compute: Callable[[Statement], _T], call: Statement) -> _T:
+    """What it gave for the last call with this signature, under the same assumptions."""
+
+    def recorded(call: Statement) -> tuple[_T, list[Expr]]:
+        assumed: dict[str, Expr] = {}
+        try:
+            with recording() as assumed:
+                return compute(call), list(assumed.values())
+        except Exception:
+            for condition in assumed.values():
+                assume(condition)
+            raise
+
+    result, assumed = _cached(recorded, call, compute.__code__)
     for condition in assumed:
         assume(condition)
-    return shapes
-
-
-def _apply_rule(call: Statement) -> tuple[Shapes, list[Expr]]:
-    assumed: dict[str, Expr] = {}
-    try:
-        with recording() as assumed:
-            return _shapes_by_rule(call), list(assumed.values())
-    except Unlowerable:
-        for condition in assumed.values():
-            assume(condition)
-        raise
+    return result
 
 
 def _shapes_by_rule(call: Statement) -> Shapes:
@@ -96,9 +102,12 @@ def with_shapes(seen: Observation, shapes: Shapes) -> Observation:
     return seen._replace(result=result, mutated=mutated, is_fallible=shapes.is_fallible)
 
 
-def observe(call: Statement) -> Observation:
-    """For a call that has a rule; otherwise it raises ``Unlowerable``."""
-    return _cached(_observe, call)
+def observe(call: Statement, shapes: Shapes | None = None) -> Observation:
+    """For a call that has a rule; otherwise it raises ``Unlowerable``.
+
+    ``shapes`` saves applying the rule, if the caller knows what it says.
+    """
+    return _cached(lambda call: _observe(call, shapes or rule_shapes(call)), call, is_kept=True)
 
 
 def observe_for_real(call: Statement, operands: Operands) -> Observation:
@@ -111,8 +120,7 @@ def observe_for_real(call: Statement, operands: Operands) -> Observation:
     return _cached(compute, call)
 
 
-def _observe(call: Statement) -> Observation:
-    shapes = rule_shapes(call)
+def _observe(call: Statement, shapes: Shapes) -> Observation:
     every = [*(value.meta.shape for value in call.inputs), *filter(None, shapes.results)]
     if any(math.prod(shape) > _MOST_ELEMENTS for shape in every):
         with contextlib.suppress(Unlowerable, RuleFault, BreakGraphError):
@@ -180,11 +188,14 @@ def data_dependent(call: Statement, cause: str) -> BreakGraphError:
     return BreakGraphError(DataDependencyDynamicShapeBreak(message))
 
 
-def _cached(compute: Callable[[Statement], _T], call: Statement, *more: Hashable) -> _T:
+def _cached(
+    compute: Callable[[Statement], _T], call: Statement, *more: Hashable, is_kept: bool = False
+) -> _T:
     # Under autocast, dtypes depend on lists of operators that the user can change.
     if core._get_amp_attrs()._amp_level != core.AmpLevel.O0:
         return compute(call)
-    arguments = _signature((call.args, call.kwargs), {})
+    numbers: dict[Value, int] = {}
+    arguments = _signature(call.args, numbers), _signature(call.kwargs.items(), numbers)
     modes = call.grad_enabled, default_float(), _place_name()
     key = compute.__code__, call.function, rule_for(call.name), modes, arguments, more
     try:
@@ -196,9 +207,9 @@ def _cached(compute: Callable[[Statement], _T], call: Statement, *more: Hashable
             return compute(call)  # An argument cannot be hashed.
     if len(_observations) >= _MOST_CACHED:
         _observations.clear()
-    if compute is _observe:
+    if is_kept:
         signature = call.name, getattr(call.function, "__qualname__", ""), modes, arguments
-        seen: Any = kept.recalled(signature, lambda: _observe(call))
+        seen: Any = kept.recalled(signature, lambda: compute(call))
     else:
         seen = compute(call)
     _observations[key] = seen
@@ -206,19 +217,32 @@ def _cached(compute: Callable[[Statement], _T], call: Statement, *more: Hashable
 
 
 def _place_name() -> str:
-    return str(framework._current_expected_place_())
+    global _last_place
+    place, last = framework._current_expected_place_(), _last_place
+    if place is not last[0]:
+        last = _last_place = place, str(place)
+    return last[1]
 
 
-def _signature(item: Any, numbers: dict[Value, int]) -> Any:
-    if isinstance(item, Value):
-        shape, *rest = item.meta
-        return numbers.setdefault(item, len(numbers)), _signature(shape, numbers), *rest
-    if isinstance(item, Expr):
-        return item.text, *[(repr(each.hint), each.minimum) for each in symbols_in(item)]
-    if isinstance(item, (list, tuple)):
-        return type(item), *[_signature(part, numbers) for part in item]
-    if isinstance(item, dict):
-        return dict, _signature(list(item.items()), numbers)
-    if isinstance(item, slice):
-        return slice, _signature((item.start, item.stop, item.step), numbers)
-    return type(item), repr(item) if isinstance(item, (float, core.Place, core.CPUPlace)) else item
+def _signature(items: Iterable[Any], numbers: dict[Value, int]) -> tuple[Any, ...]:
+    parts: list[Any] = []
+    for item in items:
+        kind = type(item)
+        if kind is int or kind is str or item is None:
+            parts.append(item)
+        elif kind is Value:
+            shape, *rest = item.meta
+            sizes = [size.identity if isinstance(size, Expr) else size for size in shape]
+            parts.append((numbers.setdefault(item, len(numbers)), *rest, *sizes))
+        elif isinstance(item, (list, tuple)):
+            parts.append((kind, *_signature(item, numbers)))
+        elif isinstance(item, Expr):
+            parts.append((Expr, item.identity))
+        elif isinstance(item, dict):
+            parts.append((dict, *_signature(item.items(), numbers)))
+        elif kind is slice:
+            parts.append((slice, *_signature((item.start, item.stop, item.step), numbers)))
+        else:
+            is_text = isinstance(item, (float, core.Place, core.CPUPlace))
+            parts.append((kind, repr(item) if is_text else item))
+    return tuple(parts)

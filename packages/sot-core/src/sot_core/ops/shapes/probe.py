@@ -176,7 +176,8 @@ def _fingerprint(tensor: Any) -> tuple[Any, ...]:
 
 def place_of(tensor: Any) -> str:
     try:
-        return re.sub(r"Place\((.*)\)", r"\1", str(tensor.place))
+        place = tensor.place
+        return "cpu" if place.is_cpu_place() else re.sub(r"Place\((.*)\)", r"\1", str(place))
     except RuntimeError as error:  # Paddle 3.0 may have none for a tensor without storage.
         if is_from_signal(error) or tensor._is_initialized():
             raise

@@ -20,12 +20,14 @@ from sot_core.ops.rules.table import respelled
 from sot_core.ops.shapes.contents import Contents, as_tensor
 from sot_core.ops.shapes.numbers import guard_arguments
 from sot_core.ops.shapes.observing import (
+    Shapes,
     data_dependent,
     may_be_sizes,
     observe,
     observe_for_real,
     observe_users_function,
     observe_without_rule,
+    once,
     rule_shapes,
     with_shapes,
 )
@@ -55,7 +57,7 @@ def _infer(call: Statement, contents: Contents) -> Statement:
     if not call.facts.is_operator:
         return _of_users_function(call, contents)
     try:
-        return completed(call, _by_rule(call, contents))
+        return completed(call, once(lambda call: _by_rule(call, contents), call))
     except NeedsContents as need:
         return _with_contents(call, need, contents)
     except DataDependent as cause:
@@ -68,10 +70,10 @@ def _infer(call: Statement, contents: Contents) -> Statement:
 
 
 def _by_rule(call: Statement, contents: Contents) -> Observation:
-    def look(constant: Statement) -> Observation:
+    def look(constant: Statement, shapes: Shapes | None = None) -> Observation:
         if not call.facts.needs_valid_integers:
             try:
-                return observe(constant)
+                return observe(constant, shapes)
             except BreakGraphError:
                 # It may be the made-up values that Paddle rejects, such as the bounds of a clip.
                 if not rule_shapes(constant).is_fallible:
@@ -82,7 +84,7 @@ def _by_rule(call: Statement, contents: Contents) -> Observation:
     if not any(isinstance(number, Expr) for number in numbers):
         return look(call)
     shapes = rule_shapes(call)
-    seen = look(with_numbers(call, hint))
+    seen = look(with_numbers(call, hint), map_leaves(hint, shapes))
     if not seen.follows_rule:
         raise Unlowerable("Paddle departs from the rule")
     guard_arguments(call)
@@ -196,6 +198,8 @@ def _with_numbers_for(
 
 
 def completed(call: Statement, seen: Observation) -> Statement:
+    call.is_fallible, call.drawn_names = seen.is_fallible, seen.drawn_names
+    call.is_random, call.is_opaque = seen.is_random, seen.warns
     inputs = distinct_inputs(call)
 
     def fresh(leaf: Any) -> Any:
@@ -206,13 +210,11 @@ def completed(call: Statement, seen: Observation) -> Statement:
             call.returns_argument[value] = inputs[leaf.shares]
         return value
 
-    call.result = map_leaves(fresh, seen.result)
-    call.mutates = tuple(inputs[index] for index in seen.mutated)
-    call.updates = tuple(
-        (inputs[index], Value(meta, base=inputs[index].storage))
-        for index, meta in seen.mutated.items()
-        if meta != inputs[index].meta
-    )
-    call.is_fallible, call.drawn_names = seen.is_fallible, seen.drawn_names
-    call.is_random, call.is_opaque = seen.is_random, seen.warns
+    is_single = type(seen.result) is Returned
+    call.result = fresh(seen.result) if is_single else map_leaves(fresh, seen.result)
+    call.mutates = call.updates = ()
+    for index, meta in seen.mutated.items():
+        call.mutates += (inputs[index],)
+        if meta != inputs[index].meta:
+            call.updates += ((inputs[index], Value(meta, base=inputs[index].storage)),)
     return call

@@ -42,13 +42,14 @@ _BASES = (
 def _getattr(
     t: Tracer, owner: Variable, name: Variable, default: Variable | None = None, /
 ) -> Outcome:
-    if default and _may_run_code(t, owner, name_of(t, name)):
+    text = name_of(t, name)
+    if default and _may_run_code(t, owner, text):
         return t.inline(protocol.get_or_default, owner, name, default)
-    found = attributes.get_attribute(t, owner, name_of(t, name))
+    found = attributes.get_attribute(t, owner, text)
     if type(found) is Frame:
-        found.looks_up = owner, name_of(t, name)
+        found.looks_up = owner, text
     if found is MISSING and default is None:
-        raise attributes.no_attribute(t, owner, name_of(t, name))
+        raise attributes.no_attribute(t, owner, text)
     return default if found is MISSING else found
 
 
