@@ -10,6 +10,7 @@ import pytest
 
 from sot_compiler.ir.symbols import Symbol, evaluate, hint, recording
 from sot_core import BreakGraphError, reasons
+from sot_core.ops import signatures
 from sot_core.ops.shapes import Contents, infer, observing, operator_name
 from sot_core.sir.graph import Meta, Value
 
@@ -97,7 +98,7 @@ def test_large_calls_are_observed_in_miniature_and_once(monkeypatch):
         return probe(statement, *args, **kwargs)
 
     monkeypatch.setattr(observing, "probe", spy)
-    monkeypatch.setattr(observing, "_observations", {})
+    monkeypatch.setattr(signatures, "_remembered", {})
     for rows in (1 << 20, 1 << 21):
         result = call(paddle.matmul, tensor(rows, 4096), tensor(4096, 50000, trained=True)).result
         assert result.meta == Meta((rows, 50000), "float32", stop_gradient=False)

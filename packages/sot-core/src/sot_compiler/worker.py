@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import pickle
@@ -30,7 +31,9 @@ def compile_elsewhere(requests: bytes) -> list[Executable]:
 
 def _main() -> None:
     os.nice(_NICENESS)  # The caller's requests come first.
+    gc.disable()  # Nearly all that the passes make lives until the process ends.
     sys.tracebacklimit = -1  # A warning has room for the error, but not for its stack.
     requests: Sequence[Request] = pickle.loads(Path("requests").read_bytes())
     executables = [compile_function(request).to_bytes().decode() for request in requests]
     Path("executables").write_text(json.dumps(executables))
+    os._exit(0)  # Without freeing it all.

@@ -125,7 +125,7 @@ def rewrite(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[No
 
 
 def _rebuilt(node: Node, new: Mapping[Node, Node]) -> Node:
-    inputs = tuple(new[each] for each in node.inputs)
+    inputs = tuple(map(new.__getitem__, node.inputs))
     return node if inputs == node.inputs else node.with_inputs(inputs)
 
 

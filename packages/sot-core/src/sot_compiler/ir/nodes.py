@@ -33,6 +33,8 @@ class Kind(enum.Enum):
     RESULT = "one of a kernel's several outputs"
     MARK = "it is its first input, with another gradient"
 
+    __hash__ = object.__hash__  # An enum would hash its name, in Python.
+
 
 _INLINED = (Kind.SOURCE, Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVE)
 
@@ -125,22 +127,18 @@ class Node:
     def __init__(
         self, op: str, inputs: Iterable[Node], shape: Iterable[Size], dtype: str, /, **attrs: Any
     ) -> None:
-        initialise = super().__setattr__
-        initialise("op", op)
-        initialise("kind", PRIMITIVES[op].kind)
-        initialise("inputs", inputs := tuple(inputs))
-        initialise("origin", _origin.get() or next((x.origin for x in inputs if x.origin), None))
-        initialise("shape", tuple(shape))
-        initialise("dtype", dtype)
-        initialise("attrs", types.MappingProxyType(attrs))
-        initialise("serial", next(_serials))
+        inputs, origin = tuple(inputs), _origin.get()
+        for each in inputs:
+            origin = origin or each.origin
+        _fill(self, op, inputs, tuple(shape), dtype, types.MappingProxyType(attrs), origin)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a node cannot be changed: make another, and substitute it")
 
     def with_inputs(self, inputs: Iterable[Node], **attrs: Any) -> Node:
-        node = Node(self.op, inputs, self.shape, self.dtype, **{**self.attrs, **attrs})
-        object.__setattr__(node, "origin", self.origin)
+        node = Node.__new__(Node)
+        merged = types.MappingProxyType({**self.attrs, **attrs}) if attrs else self.attrs
+        _fill(node, self.op, tuple(inputs), self.shape, self.dtype, merged, self.origin)
         return node
 
     @property
@@ -161,7 +159,8 @@ class Node:
     @property
     def bodies(self) -> dict[str, ir.Function]:
         """The functions that it runs, by the names of their attributes."""
-        return {name: self.attrs[name] for name in self.primitive.bodies}
+        names = PRIMITIVES[self.op].bodies
+        return {name: self.attrs[name] for name in names} if names else {}
 
     @property
     def measures(self) -> tuple[Symbol, ...]:
@@ -210,23 +209,46 @@ class Node:
         return ir.matmul(self, other)
 
 
+_set_attrs, _set_dtype, _set_inputs, _set_kind, _set_op, _set_origin, _set_serial, _set_shape = (
+    vars(Node)[name].__set__ for name in Node.__slots__
+)
+
+
+def _fill(
+    node: Node, op: str, inputs: Any, shape: Shape, dtype: str, attrs: Any, origin: Any
+) -> None:
+    """Through the slots' own setters, which is the quickest way past ``__setattr__``."""
+    _set_op(node, op)
+    _set_kind(node, PRIMITIVES[op].kind)
+    _set_inputs(node, inputs)
+    _set_shape(node, shape)
+    _set_dtype(node, dtype)
+    _set_attrs(node, attrs)
+    _set_origin(node, origin)
+    _set_serial(node, next(_serials))
+
+
 def topological(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """The roots and all that they depend on, each after its inputs, short of the known nodes."""
     done: dict[Node, None] = {}
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
+    stack: list[tuple[Node, Iterator[Node]]] = []
+    siblings = iter(roots)
+    while True:
+        for node in siblings:
+            if node not in done and node not in known:
+                stack.append((node, siblings))
+                siblings = iter(node.inputs)
+                break
+        else:
+            if not stack:
+                return list(done)
+            node, siblings = stack.pop()
             done[node] = None
-        elif node not in done and node not in known:
-            stack.append((node, True))
-            stack += [(part, False) for part in reversed(node.inputs) if part not in done]
-    return list(done)
 
 
 def same_shape(left: Sequence[Size], right: Sequence[Size]) -> bool:
     """Whether two shapes are equal whatever the symbols are."""
-    return len(left) == len(right) and all(map(same, left, right))
+    return left is right or (len(left) == len(right) and all(map(same, left, right)))
 
 
 def sizes_of(node: Node) -> tuple[int, ...]:

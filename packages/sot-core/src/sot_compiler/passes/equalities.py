@@ -52,8 +52,10 @@ def _respelt(value: Any, spellings: Mapping[str, Size]) -> Any:
 
 def _function(function: Function, spellings: Mapping[str, Size]) -> Function:
     new: dict[Node, Node] = {}
+    shapes: dict[str, tuple[Size, ...]] = {}
     for node in topological([*function.inputs, *function.roots]):
-        inputs, shape = [new[each] for each in node.inputs], _respelt(node.shape, spellings)
+        inputs, text = [new[each] for each in node.inputs], repr(node.shape)
+        shape = shapes.get(text) or shapes.setdefault(text, _respelt(node.shape, spellings))
         attrs = {name: _respelt(value, spellings) for name, value in node.attrs.items()}
         if node.op == "reshape" and same_shape(shape, inputs[0].shape):
             new[node] = inputs[0]

@@ -23,6 +23,15 @@ _SMALLEST_UNIT = 6000
 """In characters. A smaller file takes longer to start and link than to compile."""
 _LARGEST_UNIT = 50_000
 """Each file is kept when it is done, so a process that exits in mid-build loses only a few."""
+_UNOPTIMISED = """
+#ifdef __clang__
+#pragma clang optimize off
+#else
+#pragma GCC optimize("O0")
+#endif
+"""
+"""A kernel's call only fills in a struct, and optimising that takes four times as long."""
+_LOOP_EFFORT = 4
 
 
 class _Unit(NamedTuple):
@@ -52,7 +61,7 @@ class Units:
         new = [step for name, step in named.items() if name not in known or known[name].has_failed]
         for part in _spread(new):
             routines = frozenset(each for step in part for each in step.routines)
-            key, library = builder.library(f"{prelude()}\n{source_of(part)}", routines)
+            key, library = builder.library(_unit_of(part), routines)
             known.update((step.name, _Unit(key, routines, library)) for step in part)
         return cls(builder, {name: known[name] for name in named})
 
@@ -91,13 +100,27 @@ class Units:
 _SERVICES = "sot_run_in_parallel", "sot_finish"
 
 
+def _unit_of(steps: Sequence[Step]) -> str:
+    loops, calls = [x for x in steps if not x.routines], [x for x in steps if x.routines]
+    return "\n".join([prelude(), source_of(loops), _UNOPTIMISED, source_of(calls)])
+
+
+def _effort(step: Step) -> int:
+    return len(step.code) // (_LOOP_EFFORT if step.routines else 1)
+
+
 def _spread(steps: list[Step]) -> list[list[Step]]:
-    """At least as many files as there are cores to compile them, of about equal length."""
-    total = sum(len(step.code) for step in steps)
+    """At least as many files as there are cores to compile them, of about equal effort."""
+    total = sum(map(_effort, steps))
     count = min(core_count(), total // _SMALLEST_UNIT + 1, len(steps))
     count = max(count, min(total // _LARGEST_UNIT + 1, len(steps)))
-    by_length = sorted(steps, key=lambda step: len(step.code))
-    return [by_length[start::count] for start in range(count)]
+    parts: list[list[Step]] = [[] for _ in range(count)]
+    efforts = [0] * count
+    for step in sorted(steps, key=_effort, reverse=True):
+        lightest = efforts.index(min(efforts))
+        parts[lightest].append(step)
+        efforts[lightest] += _effort(step)
+    return [part for part in parts if part]
 
 
 @functools.cache

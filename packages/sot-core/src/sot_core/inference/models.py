@@ -19,7 +19,7 @@ from paddle.base import core
 from sot_compiler import builds, toolchain
 from sot_compiler.compiler import digest_of_package
 from sot_compiler.toolchain.cores import core_count
-from sot_core import events, settings
+from sot_core import collector, events, settings
 from sot_core.backends.bridge import probe
 from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.native import NativeGraph
@@ -75,7 +75,7 @@ class Model:
         digest = hashlib.sha256(program_file.contents).hexdigest()
         releases = digest_of_package(settings.__file__), paddle.__version__, paddle.version.commit
         self._note = "program agrees with Paddle", digest, releases
-        with serving(1):
+        with serving(1), collector.paused(leaves_garbage=True):
             parsed = files.parse(program_file)
             self.program = reader.read(parsed.pir, program_file.name, place=core.CPUPlace())
             arrays = files.read_weights(parameters, parsed.stored, self.program.weights)

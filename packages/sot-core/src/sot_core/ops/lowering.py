@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler import ir
-from sot_compiler.ir import DTYPES, Kind, Node, require
+from sot_compiler.ir import DTYPES, Kind, Node, Unlowerable, require
 from sot_compiler.ir.symbols import Size, assume, evaluate, hint
 from sot_core.ops import quirks
 from sot_core.ops.binding import call_rule
 from sot_core.ops.bodies import lower_control, lower_helper
 from sot_core.ops.rules import Written
 from sot_core.ops.rules.arguments import measuring
+from sot_core.ops.signatures import once
 from sot_core.sir.control import bodies_of
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
 from sot_core.sir.selections import ASSURE, SIZED
@@ -63,6 +64,53 @@ class Applied(NamedTuple):
         return any(node.may_fail for node in self.nodes)
 
 
+class Template(NamedTuple):
+    """What a rule makes of placeholders. Rules see only their operands' shapes and dtypes."""
+
+    operands: list[Node]
+    applied: Applied
+
+
+def template_of(call: Statement) -> Template:
+    """It serves for shapes and for lowering, in all calls of one signature."""
+    return once(_template, call)
+
+
+def _template(call: Statement) -> Template:
+    nodes = {}
+    with ir.attributed_to(None):
+        for index, value in enumerate(dict.fromkeys(call.inputs)):
+            dtype = value.meta.dtype if value.meta.dtype in DTYPES else "float32"
+            nodes[value] = ir.placeholder(value.meta.shape, dtype, str(index))
+        return Template([*nodes.values()], apply_rule(call, nodes))
+
+
+def _from_template(call: Statement, nodes: Mapping[Value, Node]) -> Applied | None:
+    """``None`` where the rule has to be applied to these very nodes."""
+    given = [nodes[value] for value in dict.fromkeys(call.inputs)]
+    if call.measures or len({*given}) < len(given) or any(x.dtype not in DTYPES for x in given):
+        return None
+    try:
+        operands, (result, writes, made) = template_of(call)
+    except Unlowerable:
+        return None
+    new = dict(zip(operands, given))
+    if any(node.bodies for node in made) or not all(map(_are_alike, operands, given)):
+        return None
+    for node in sorted(made, key=lambda node: node.serial):
+        inputs = [new[each] for each in node.inputs]
+        new[node] = Node(node.op, inputs, node.shape, node.dtype, **node.attrs)
+    return Applied(
+        map_leaves(lambda leaf: new[leaf] if isinstance(leaf, Node) else leaf, result),
+        {new[old]: new[contents] for old, contents in writes.items()},
+        [new[node] for node in made],
+    )
+
+
+def _are_alike(one: Node, other: Node) -> bool:
+    return one.dtype == other.dtype and ir.same_shape(one.shape, other.shape)
+
+
 def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
     """The statement in terms of its inputs' nodes. Call it inside ``symbols.recording()``."""
     if bodies_of(statement):
@@ -79,7 +127,7 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
         return Lowered({new: ir.detach(nodes[old])}, {}, ())
 
     with ir.attributed_to(statement):
-        applied = apply_rule(statement, nodes)
+        applied = _from_template(statement, nodes) or apply_rule(statement, nodes)
     for node in (*applied.nodes, *(nodes[value] for value in statement.inputs)):
         if node.dtype not in DTYPES:
             _require_exact_in(node.dtype, statement)
@@ -91,8 +139,8 @@ def lower(statement: Statement, nodes: Mapping[Value, Node]) -> Lowered:
         if isinstance(node, Node) and node.op == "scratch":
             return ir.constant(0, value.meta.dtype, value.meta.shape)
         fits = isinstance(node, Node) and node.dtype == value.meta.dtype
-        fits = fits and node.ndim == len(value.meta.shape) and node.shape == value.meta.shape
-        require(fits, f"{statement.name} gives {value.meta} where its rule gives {node}")
+        if not (fits and node.ndim == len(value.meta.shape) and node.shape == value.meta.shape):
+            raise Unlowerable(f"{statement.name} gives {value.meta} where its rule gives {node}")
         node = ir.reshape(node, value.meta.shape)
         is_cut = is_live and value.meta.stop_gradient and not node.primitive.is_comparison
         return ir.detach(node) if is_cut else node

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler.ir import symbols
-from sot_core import events, settings, signals
+from sot_core import collector, events, settings, signals
 from sot_core.backends import Runnable, Runner, compile_graph
 from sot_core.backends.bridge import probe
 from sot_core.backends.native import NativeGraph, pacing
@@ -48,13 +48,13 @@ class _Trace(NamedTuple):
 @functools.cache
 def prepare() -> None:
     """What the first translation would have to do, so that it is no part of a first request."""
-    keys.releases()
-    identities.listed()
-    rule_for("")  # This finds the public names of all operators.
-    for polyfill in vars(protocol).values():
-        if type(polyfill) is types.FunctionType:
-            program_of(polyfill.__code__)
-    with private_names:
+    with collector.paused(), private_names:
+        keys.releases()
+        identities.listed()
+        rule_for("")  # This finds the public names of all operators.
+        for polyfill in vars(protocol).values():
+            if type(polyfill) is types.FunctionType:
+                program_of(polyfill.__code__)
         probe.connect()
 
 

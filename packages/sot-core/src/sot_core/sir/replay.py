@@ -60,7 +60,9 @@ def _interpret(graph: Graph, dead: list[list[str]], inputs: Sequence[Any]) -> tu
             if statement.grad_enabled != grad_enabled:
                 core._set_has_grad(grad_enabled := statement.grad_enabled)
             kwargs = {key: real(item) for key, item in statement.kwargs.items()}
-            _assign(held, statement.result, statement.function(*map(real, statement.args), **kwargs))
+            _assign(
+                held, statement.result, statement.function(*map(real, statement.args), **kwargs)
+            )
             for old, new in statement.updates:
                 held[new.name] = held[old.name]
             for symbol in statement.measures:

@@ -50,8 +50,8 @@ _TEXT_FUNCTIONS = (format, str, repr, ascii, str.join, str.format)
 _PLAIN_ERRORS = (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError, TypeError)
 _LARGEST_GUARDED_ARRAY = 1 << 20
 _NUMBERS = frozenset({int, float, bool})
-_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge"]
-_SAFE_ON_NUMBERS = frozenset(id(getattr(operator, name)) for name in _ARITHMETIC)
+_ARITHMETIC = "add sub mul truediv floordiv mod eq ne lt le gt ge"
+_SAFE_ON_NUMBERS = frozenset(id(getattr(operator, name)) for name in _ARITHMETIC.split())
 """Most of what a model folds, which needs none of the care that other calls do."""
 
 

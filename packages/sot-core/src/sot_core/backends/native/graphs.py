@@ -47,7 +47,8 @@ def wait_until_compiled() -> None:
     done: set[NativeGraph] = set()
     while graphs := [each for each in _unfinished if each not in done]:  # Bodies come later.
         for graph in graphs:
-            graph.advance(in_worker=False)
+            with collector.paused(leaves_garbage=True):
+                graph.advance(in_worker=False)
         for graph in graphs:
             graph.advance(in_worker=False, wait=True)
         done.update(graphs)

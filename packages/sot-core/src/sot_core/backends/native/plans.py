@@ -6,7 +6,7 @@ from collections.abc import Container, Generator, Mapping
 from typing import NamedTuple
 
 from sot_compiler.compiler import Request
-from sot_compiler.ir import Node, topological
+from sot_compiler.ir import Function, Node, topological
 from sot_compiler.ir.symbols import Expr
 from sot_core.backends.native.partition import Run, partition
 from sot_core.backends.native.requests import request_for, subgraph
@@ -48,6 +48,15 @@ def make_plan(
         yield
         own = subgraph(piece, graph)
         request = request_for(piece, own, assumed.values(), frozen, options)
+        _adopt_nodes(piece, request.function)
         yield
         plan.pieces.append(Part(piece, own, request, request.key()))
     return plan
+
+
+def _adopt_nodes(run: Run, function: Function) -> None:
+    """The request has a copy of the run's nodes. Only that one is held on to, and kept on disk."""
+    run.inputs = dict(zip(run.inputs, function.inputs))
+    run.outputs = dict(zip(run.outputs, function.outputs))
+    run.writes = dict(zip(run.writes, (new for _, new in function.updates)))
+    run.fallible = [*function.checks]

@@ -19,7 +19,9 @@ from sot_compiler import builds
 from sot_compiler.compiler import digest_of_package
 from sot_core import settings
 from sot_core.ops.shapes.probe import Observation, Returned
-from sot_core.sir.graph import Meta
+from sot_core.ops.signatures import signature_of
+from sot_core.signals import is_from_signal
+from sot_core.sir.graph import Meta, Statement
 
 _MOST_KEPT = 1 << 12
 
@@ -33,11 +35,18 @@ def switch_off() -> None:
     _new.clear()
 
 
-def recalled(signature: Any, observe: Callable[[], Observation]) -> Observation:
+def recalled(call: Statement, observe: Callable[[], Observation]) -> Observation:
     """The signature is written as a digest, since the call may have the user's data in it."""
-    if not _is_on:
+    if not (signature := _is_on and signature_of(call)):
         return observe()
-    key = hashlib.sha256(ascii(signature).encode()).hexdigest()[:32]
+    try:
+        hash(signature)
+    except TypeError as error:  # Such as an array, whose text leaves out some of it.
+        if is_from_signal(error):
+            raise
+        return observe()
+    facts = getattr(call.function, "__qualname__", ""), signature
+    key = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
     if text := _stored().get(key):
         result, mutated, *flags = json.loads(text)
         return Observation(_decoded(result), {at: _meta(*each) for at, each in mutated}, *flags)

@@ -27,11 +27,11 @@ from sot_core.ops.shapes.observing import (
     observe_for_real,
     observe_users_function,
     observe_without_rule,
-    once,
     rule_shapes,
     with_shapes,
 )
 from sot_core.ops.shapes.probe import Observation, Returned, distinct_inputs, with_numbers
+from sot_core.ops.signatures import once
 from sot_core.reasons import InferMetaBreak
 from sot_core.sir.graph import Statement, Value, leaves, map_leaves
 

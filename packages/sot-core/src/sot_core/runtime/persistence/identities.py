@@ -58,6 +58,8 @@ def follow(module: str, *names: str) -> Any:
 
 
 def path_of(target: Any) -> Path | None:
+    if type(target) is list and id(target) not in listed():
+        return None
     for path in _guesses(target):
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             # A wrapper may have taken its place, as ours do when everything is translated.

@@ -54,7 +54,12 @@ class Form(NamedTuple):
 def _fields(record: Any) -> Iterable[Any]:
     if isinstance(record, tuple):
         return type(record), *record
-    return type(record), *(getattr(record, each.name) for each in dataclasses.fields(record))
+    return type(record), *[getattr(record, name) for name in _field_names(type(record))]
+
+
+@functools.cache
+def _field_names(cls: Any) -> list[str]:
+    return [each.name for each in dataclasses.fields(cls)]
 
 
 def _referent(reference: weakref.ref[Any]) -> Iterable[Any]:
@@ -149,7 +154,9 @@ def form_of(item: Any) -> str | None:
         return "member"
     if issubclass(kind, Continuation):
         return "continuation"
-    return "record" if issubclass(kind, tuple) or dataclasses.is_dataclass(kind) else None
+    if issubclass(kind, tuple) or dataclasses.is_dataclass(kind):
+        return _NAMES.setdefault(kind, "record")  # Found more quickly next time.
+    return None
 
 
 def _keeps_its_order(members: Any) -> bool:

@@ -45,6 +45,7 @@ class TableWriter:
         """By address. Holding each object keeps its address from being used again."""
         self._count = len(given)
         self._equal: dict[Any, int] = {}
+        self._heads: dict[tuple[Any, ...], int] = {}
         self._nodes: set[Node] = set()
         self._parts: dict[int, tuple[Any, int]] = {}
         self._compared: set[int] = set()
@@ -68,8 +69,11 @@ class TableWriter:
         if kind is Source:
             if item.kind is Kind.OBJECT and type(item.operands[0]) in _MUTABLE:
                 self._find(item.operands[0])  # Guards would read a copy, which never changes.
-            head = self._shared("tuple", item.template, item.shown, item.kind, item.detail)
-            return self._shared_row(("source", head, *map(self.add, (item.label, *item.operands))))
+            head = item.template, item.shown, item.kind, item.detail
+            if (row := self._heads.get(head)) is None:
+                row = self._heads[head] = self._shared("tuple", *head)
+            operands = map(self.add, item.operands)
+            return self._shared_row(("source", row, self.add(item.label), *operands))
         if item is None or kind in (str, int, bool):
             return self._shared_row((kind, item), item)
         if kind is float and math.isfinite(item):
@@ -82,11 +86,12 @@ class TableWriter:
             return self._shared("guard", *item)
         if kind is Symbol and item.name in self._numbers:
             return self._shared("number", item.name, item.minimum, self._numbers[item.name])
-        if kind is Expr and any(each.name in self._numbers for each in symbols_in(item)):
+        if kind is Expr and any(each.name in self._numbers for each in item.symbols):
             return self._shared("formula", item.op, item.args)
         if kind is Node:
-            for node in topological([item], self._nodes)[:-1]:  # Recursion would go too deep.
-                self.add(node)
+            if not self._nodes.issuperset(item.inputs):  # Recursion would go too deep.
+                for node in topological([item], self._nodes)[:-1]:
+                    self.add(node)
             self._nodes.add(item)
         if (kind in _MUTABLE and path_of(item)) or not (form := form_of(item)):
             return self._find(item)
@@ -135,9 +140,9 @@ class TableWriter:
         return self._shared_row((maker, *map(self.add, operands)))
 
     def _shared_row(self, key: Any, *row: Any) -> int:
-        if key not in self._equal:
-            self._equal[key] = self._row(row[0] if row else key)
-        return self._equal[key]
+        if (number := self._equal.get(key)) is None:
+            number = self._equal[key] = self._row(row[0] if row else key)
+        return number
 
     def _row(self, row: Any) -> int:
         if len(self._rows) >= _ROWS_IN_A_SECTION:
