@@ -12,7 +12,7 @@ import contextlib
 import contextvars
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Union
 
 Number = Union[int, float, "Expr"]
@@ -209,6 +209,20 @@ def symbols_in(number: Any) -> Iterator[Symbol]:
         for part in number:
             if type(part) is not int:
                 yield from symbols_in(part)
+
+
+def has_symbols(number: Any) -> bool:
+    return next(symbols_in(number), None) is not None
+
+
+def least_sufficient(condition: Expr, sizes: Sequence[Symbol]) -> int | None:
+    """A value of all the sizes from which on the condition is sure to hold."""
+    for least in range(1, MIN_SIZE + 1):
+        larger = {each.name: Symbol(each.name, each.hint, least) for each in sizes}
+        with recording():
+            if surely(replace_symbols(condition, larger)):
+                return least
+    return None
 
 
 def replace_symbols(number: Any, values: Mapping[str, Number]) -> Any:

@@ -34,7 +34,7 @@ from sot_core.options import Options
 from sot_core.saved import files, reader
 from sot_core.saved.compiled import CompiledProgram
 from sot_core.saved.interpreter import Interpreter
-from sot_core.saved.operations import Kind
+from sot_core.saved.operations import REJECTIONS, Kind
 from sot_core.saved.sections import Section
 from sot_core.signals import is_from_signal
 from sot_core.sir.control import WHILE, inner_statements
@@ -48,7 +48,6 @@ while it runs, so without these pauses a busy server's build would hardly advanc
 
 _SECONDS_TO_START = 0.02
 """For the C compilers to be started, before Paddle takes the GIL to create its predictor."""
-_REJECTIONS = ValueError, IndexError, RuntimeError, OSError, TypeError
 
 _living: weakref.WeakSet[Model] = weakref.WeakSet()
 _parents_references: list[Reference] = []
@@ -159,7 +158,7 @@ class Model:
         if any(x.mutates or x.is_random or (x.is_fallible and x.facts.divides) for x in statements):
             return
         if (arguments := self._arguments_for(examples.small_inputs(program.inputs))) is not None:
-            with contextlib.suppress(TooFewSelected, *_REJECTIONS):
+            with contextlib.suppress(TooFewSelected, *REJECTIONS):
                 section.compiled.run(*arguments)
 
     def _arguments_for(self, inputs: Sequence[Any]) -> list[Any] | None:
@@ -217,7 +216,7 @@ class Model:
         part = examples.excerpt(self.program.inputs, arrays)
         if part and self._arguments_for([*map(from_array, part)]) is not None:
             self._excerpt = part
-            with contextlib.suppress(*_REJECTIONS):
+            with contextlib.suppress(*REJECTIONS):
                 reference(part)
 
     def _fault(self, reference: Reference, answer: Answer, is_excerpt: bool) -> str | None:
@@ -226,7 +225,7 @@ class Model:
         run = Interpreter(self.program) if is_narrow else self._compiled
         try:
             found = run([*map(from_array, answer.inputs)], self._weights)
-        except _REJECTIONS as error:
+        except REJECTIONS as error:
             if is_from_signal(error):
                 raise
             return f"it fails where Paddle's predictor does not: {summary(error)}"
