@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from sot_compiler.compiler import Request, compile_function, own_digest
 from sot_compiler.runtime.executable import Executable
 from sot_compiler.toolchain import BuildError
-from sot_compiler.toolchain.builder import Builder, builders, disk_cache
+from sot_compiler.toolchain.builder import Builder, builders, disk_cache, look_for_compiler
 from sot_compiler.toolchain.jobs import Job
 from sot_compiler.toolchain.units import Units, source_of
 from sot_compiler.worker import compile_elsewhere
@@ -71,6 +71,7 @@ def build(requests: Mapping[str, Request], *, in_worker: bool) -> Future[dict[st
         done.set_result(recalled)
         return done
     builder = builders()[0]
+    look_for_compiler()
     started: dict[str, tuple[Executable, Units]] = {}
 
     def start(key: str, executable: Executable) -> None:

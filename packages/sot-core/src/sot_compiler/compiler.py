@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import hashlib
 import itertools
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sot_compiler.codegen import render
+from sot_compiler.codegen.calls import Call
 from sot_compiler.ir import Function, rewrite, show, topological
-from sot_compiler.ir.symbols import Expr, Symbol, recording, symbols_in
+from sot_compiler.ir.symbols import Expr, Symbol, hint, recording, symbols_in
 from sot_compiler.options import Options
 from sot_compiler.passes.equalities import respell
 from sot_compiler.passes.freeze import freeze
@@ -23,6 +26,10 @@ from sot_compiler.runtime.formulas import Parameter
 from sot_compiler.runtime.programs import encode
 from sot_compiler.schedule.procedures import Procedure, schedule, schedule_both
 from sot_compiler.schedule.verifier import verify
+
+_REPEATED = "forward", "backward"
+"""The other procedures compute a frozen constant, once."""
+_FEW_CYCLES = 500_000
 
 
 class Request(NamedTuple):
@@ -77,22 +84,29 @@ def compile_with_procedure(request: Request) -> tuple[Executable, Procedure]:
                 verify(procedure)
         calls = {step: render(step) for each in procedures.values() for step in each.steps}
 
-    steps = {
-        call.code: Step(call.name, call.code, tuple(sorted(call.routines, key=repr)))
-        for call in calls.values()
-    }
+    cycles: dict[str, float] = collections.defaultdict(float)
+    for name, procedure in procedures.items():
+        for call in map(calls.__getitem__, procedure.steps):
+            cycles[call.code] += math.inf if name in _REPEATED else hint(call.cycles)
+    steps = {call.code: _step_of(call, cycles[call.code]) for call in calls.values()}
     functions = {code: number for number, code in enumerate(steps)}
     parameters = [Parameter(each.name, type(each.hint) is float) for each in request.symbols]
     conditions = [*filter(is_known_at_first, request.assumptions), *assumed.values()]
     programs = {
         name: encode(procedure, calls, functions, parameters, conditions)
-        if name in ("forward", "backward")
+        if name in _REPEATED
         else encode(procedure, calls, functions, [], ())
         for name, procedure in procedures.items()
     }
     texts = [each.text for each in conditions if is_known_at_first(each)]
     parts = programs, [*steps.values()], parameters, texts, gradient, constants, rounding
     return Executable(*parts), procedures["forward"]
+
+
+def _step_of(call: Call, cycles: float) -> Step:
+    """A kernel's call only fills in a struct."""
+    is_light = bool(call.routines) or cycles < _FEW_CYCLES
+    return Step(call.name, call.code, tuple(sorted(call.routines, key=repr)), is_light)
 
 
 def _without_known_measures(request: Request) -> Function:

@@ -15,8 +15,8 @@ _FROZEN_BY_PYTHON = 1000
 def paused(*, leaves_garbage: bool = False) -> Iterator[None]:
     """For work in the midst of which no finaliser should run.
 
-    Unless it ``leaves_garbage``, its objects go straight to the oldest generation. On the usual way
-    there they would be searched twice, and then set off a search of the whole heap.
+    Its objects go straight to the oldest generation, after one search if it ``leaves_garbage``. On
+    the usual way there they would be searched twice, and then set off a search of the whole heap.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -24,8 +24,11 @@ def paused(*, leaves_garbage: bool = False) -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            is_worthwhile = not leaves_garbage and gc.get_count()[0] > _MANY
-            if is_worthwhile and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
+            try:
+                if gc.get_count()[0] > _MANY and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+                    if leaves_garbage:
+                        gc.collect(0)
+                    gc.freeze()
+                    gc.unfreeze()
+            finally:
+                gc.enable()

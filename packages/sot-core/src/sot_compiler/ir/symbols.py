@@ -48,13 +48,14 @@ _MOST_REMEMBERED = 8192
 class Expr:
     """``op`` is "symbol", "polynomial" (pairs of factors and coefficient) or in ``FUNCTIONS``."""
 
-    __slots__ = ("_identity", "_symbols", "args", "hint", "op", "text")
+    __slots__ = ("_bounds", "_identity", "_symbols", "args", "hint", "op", "text")
 
     def __init__(self, op: str, args: tuple[Any, ...], hint: Any) -> None:
         self.op, self.args, self.hint = op, args, hint
         self.text = _render(op, args)
         """Python source, which needs ``math`` and the symbols. Equal texts mean equal values."""
         self._symbols: tuple[Symbol, ...] | None = None
+        self._bounds: tuple[float, float] | None = None
         self._identity = ""
 
     @property
@@ -94,7 +95,11 @@ class Expr:
         return float(specialize(self))
 
     def _binary(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:  # type: ignore[misc]
+        neutral = {"add": 0, "mul": 1}.get(op)
+
         def method(self: Expr, other: Any) -> Any:
+            if type(other) is type(self.hint) is int and other == neutral:
+                return self
             if not isinstance(other, (int, float, Expr)):
                 return NotImplemented
             return apply(op, other, self) if reflected else apply(op, self, other)
@@ -143,6 +148,8 @@ def hint(number: Any) -> Any:
 
 def same(left: Any, right: Any) -> bool:
     """Whether two sizes are equal whatever the symbols are. It assumes nothing."""
+    if type(left) is type(right) is int:
+        return left == right
     if not (isinstance(left, Expr) or isinstance(right, Expr)):
         return bool(left == right)
     # Sizes that differ in the traced call cannot be equal always.
@@ -287,6 +294,12 @@ def bounds(number: Any) -> tuple[float, float]:
     """A range that an integer is sure to lie in."""
     if not isinstance(number, Expr):
         return number, number
+    if number._bounds is None:
+        number._bounds = _bounds(number)
+    return number._bounds
+
+
+def _bounds(number: Expr) -> tuple[float, float]:
     if isinstance(number, Symbol):
         return number.minimum, math.inf
     if number.op == "polynomial":

@@ -59,6 +59,8 @@ def _function(function: Function, spellings: Mapping[str, Size]) -> Function:
         attrs = {name: _respelt(value, spellings) for name, value in node.attrs.items()}
         if node.op == "reshape" and same_shape(shape, inputs[0].shape):
             new[node] = inputs[0]
+        elif not attrs and repr(shape) == text:
+            new[node] = node if (*inputs,) == node.inputs else node.with_inputs(inputs)
         else:
             with attributed_to(node.origin):
                 new[node] = Node(node.op, inputs, shape, node.dtype, **attrs)

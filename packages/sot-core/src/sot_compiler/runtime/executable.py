@@ -23,12 +23,15 @@ class Step(NamedTuple):
     title: str
     code: str
     routines: tuple[Routine, ...]
+    is_light: bool = False
+    """It does so little that optimising it would take longer than it could ever save."""
 
     @property
     def name(self) -> str:
         """Its symbol, which profilers show."""
         words = "_".join(self.title.split()[:6])
-        return f"sot_{words}_{hashlib.sha256(self.code.encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(f"{self.is_light:d}{self.code}".encode()).hexdigest()
+        return f"sot_{words}_{digest[:16]}"
 
 
 class Constant(NamedTuple):
@@ -59,7 +62,7 @@ class Executable(NamedTuple):
 
     def to_bytes(self) -> bytes:
         programs = {name: base64.b64encode(words).decode() for name, words in self.programs.items()}
-        steps = [(*step[:2], [*map(routine_to_json, step.routines)]) for step in self.steps]
+        steps = [*map(_step_to_json, self.steps)]
         fields = {**self._asdict(), "programs": programs, "steps": steps}
         return json.dumps({"format": FORMAT, **fields}).encode()
 
@@ -70,13 +73,21 @@ class Executable(NamedTuple):
             raise ValueError(f"the executable has format {fields.get('format')}, not {FORMAT}")
         return cls(
             {name: base64.b64decode(text) for name, text in fields["programs"].items()},
-            [Step(*head, tuple(map(routine_from_json, calls))) for *head, calls in fields["steps"]],  # type: ignore[call-arg]
+            [_step_from_json(*each) for each in fields["steps"]],
             [Parameter(*each) for each in fields["parameters"]],
             fields["assumptions"],
             fields["gradient"] and Gradient(*fields["gradient"]),
             [Constant(*each) for each in fields["constants"]],
             fields["rounding"],
         )
+
+
+def _step_to_json(step: Step) -> list[Any]:
+    return [step.title, step.code, [*map(routine_to_json, step.routines)], step.is_light]
+
+
+def _step_from_json(title: str, code: str, routines: Sequence[Any], is_light: bool) -> Step:
+    return Step(title, code, tuple(map(routine_from_json, routines)), is_light)
 
 
 def routine_to_json(routine: Routine) -> list[Any]:

@@ -30,8 +30,8 @@ _UNOPTIMISED = """
 #pragma GCC optimize("O0")
 #endif
 """
-"""A kernel's call only fills in a struct, and optimising that takes four times as long."""
-_LOOP_EFFORT = 4
+_COST_OF_OPTIMISING = 4
+"""The compiler takes so many times as long with it."""
 
 
 class _Unit(NamedTuple):
@@ -101,12 +101,12 @@ _SERVICES = "sot_run_in_parallel", "sot_finish"
 
 
 def _unit_of(steps: Sequence[Step]) -> str:
-    loops, calls = [x for x in steps if not x.routines], [x for x in steps if x.routines]
-    return "\n".join([prelude(), source_of(loops), _UNOPTIMISED, source_of(calls)])
+    heavy, light = [x for x in steps if not x.is_light], [x for x in steps if x.is_light]
+    return "\n".join([prelude(), source_of(heavy), _UNOPTIMISED, source_of(light)])
 
 
 def _effort(step: Step) -> int:
-    return len(step.code) // (_LOOP_EFFORT if step.routines else 1)
+    return len(step.code) // (_COST_OF_OPTIMISING if step.is_light else 1)
 
 
 def _spread(steps: list[Step]) -> list[list[Step]]:

@@ -135,8 +135,7 @@ def _bind(
 def _check(call: Statement, parameter: inspect.Parameter, given: Any) -> None:
     if parameter.kind is parameter.VAR_KEYWORD:
         return
-    names = str(parameter.annotation).split(" | ")
-    if not all(name in _KINDS for name in names):
+    if not (names := _kinds_in(parameter.annotation)):
         return
     for item in given if parameter.kind is parameter.VAR_POSITIONAL else [given]:
         if isinstance(item, Node) and {"int", "float"} & {*names}:
@@ -146,6 +145,13 @@ def _check(call: Statement, parameter: inspect.Parameter, given: Any) -> None:
         if "Sequence[Node]" in names and isinstance(item, (list, tuple)):
             fits = all(isinstance(part, Node) for part in item)
         require(fits, f"{call.name} is not lowered with such a {parameter.name}")
+
+
+@functools.cache
+def _kinds_in(annotation: Any) -> list[str]:
+    """Empty if it admits everything."""
+    names = str(annotation).split(" | ")
+    return names if all(name in _KINDS for name in names) else []
 
 
 _signature = functools.cache(inspect.signature)

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import time
 import warnings
@@ -33,6 +34,7 @@ _MOST_ENTRIES = 16
 _FEWEST_STATEMENTS = 16
 """A smaller graph is translated again so quickly that no call should wait while it is kept."""
 _SECONDS_AT_EXIT = 0.5
+_ITEMS_BETWEEN_PAUSES = 32
 
 
 class Capture(NamedTuple):
@@ -83,9 +85,10 @@ class TranslationStore:
         parts = *(graph.statements if graph else ()), *(plan.nodes() if plan else ())
         with self._reporting_faults("kept"), contextlib.suppress(Unkeepable):
             writer = TableWriter(self._given, capture.numbers)
-            for item in (*capture.guards, *parts):
+            for count, item in enumerate((*capture.guards, *parts), 1):
                 writer.add(item)
-                yield
+                if count % _ITEMS_BETWEEN_PAUSES == 0:
+                    yield
             writer.add([capture, plan])
             digest = hashlib.sha256(table := writer.to_bytes()).hexdigest()
             builds.remember(table, "translation", digest)
@@ -155,6 +158,6 @@ def keep_the_rest() -> None:
     deadline = time.monotonic() + _SECONDS_AT_EXIT
     with collector.paused(), private_names:
         for keeper in sorted(_unkept if keys.is_on() else (), key=lambda each: -each.size):
-            for _ in keeper.keep():
+            for _ in itertools.chain([None], keeper.keep()):
                 if time.monotonic() > deadline:
                     return
