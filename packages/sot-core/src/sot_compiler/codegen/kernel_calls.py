@@ -29,7 +29,8 @@ def write_call(step: KernelCall) -> Call:
         return tuple(n if isinstance(n, int) else f"n[{call.number(n)}].integer" for n in numbers)
 
     def operand(view: View) -> Operand:
-        return Operand(address(view), sizes(view.shape), sizes(view.strides))
+        is_narrow = view.buffer.dtype == "bfloat16"
+        return Operand(address(view), sizes(view.shape), sizes(view.strides), is_narrow)
 
     inputs = [*map(operand, step.inputs)]
     parts: dict[str, Any] = {name: address(view) for name, view in step.epilogue.items()}

@@ -22,6 +22,13 @@ class Operand:
     pointer: str
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
+    is_narrow: bool = False
+    """Whether it is stored in bfloat16."""
+
+    @property
+    def word_strides(self) -> tuple[Size, ...]:
+        """As the kernels that take narrow tensors count them: see kernels.h."""
+        return tuple(map(_halved, self.strides)) if self.is_narrow else self.strides
 
     @property
     def data(self) -> str:
@@ -32,6 +39,16 @@ class Operand:
         """With the last two axes swapped."""
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
         return Operand(self.pointer, shape, strides)
+
+
+def _halved(stride: Size) -> Size:
+    """The innermost stride stays 1."""
+    return (stride + 1) // 2 if isinstance(stride, int) else f"({stride}) / 2"
+
+
+def storage(x: Operand, out: Operand) -> dict[str, object] | None:
+    """As a ``sot_storage``."""
+    return {"in": x.is_narrow, "out": out.is_narrow} if x.is_narrow or out.is_narrow else None
 
 
 @dataclass(frozen=True)

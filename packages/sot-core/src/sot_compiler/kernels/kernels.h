@@ -3,7 +3,9 @@
  * Each kernel is a library of its own with one entry, `int sot_entry(const arguments *)`, which
  * returns 1 if it ran out of memory. Callers reach it through a pointer that the toolchain declares
  * with SOT_IMPORT and fills after loading, so that nothing waits for anything else to be built.
- * Sizes and strides count elements.
+ * Sizes and strides count elements. But a tensor that is "narrow" is stored in bfloat16, and has an
+ * even number of channels or columns. Its strides and offsets count words of two elements, so that
+ * code which only cuts, copies or pads it need not know.
  */
 #ifndef SOT_KERNELS_H
 #define SOT_KERNELS_H
@@ -28,6 +30,7 @@ enum sot_slot {
     SOT_WORKSPACE,
     SOT_DOUBTS,
     SOT_CENTRES,
+    SOT_WIDENED,
     SOT_SLOTS
 };
 
@@ -99,6 +102,11 @@ typedef struct {
 /* What a product with packed weights does to its left operand: see gemm/rounding.h. */
 enum sot_rounding { SOT_KEEP_WIDE, SOT_MAY_ROUND, SOT_IS_ROUNDED };
 
+/* Which of a kernel's tensors are narrow: the left operand or image; the result with its addend. */
+typedef struct {
+    int in, out;
+} sot_storage;
+
 /* c[m, n] = epilogue(a[m, k] @ b[k, n]), for the routines of gemm/. */
 typedef struct {
     int64_t m, n, k;
@@ -115,6 +123,7 @@ typedef struct {
     const float *offsets;  /* And then these are added. */
     const void *wide;      /* For centred.c: b once more, in bfloat16 and without the factors. */
     const sot_grid *grids; /* For each row of an a that is rounded to 8 bits. */
+    sot_storage narrow;    /* For packed.c. */
 } sot_product;
 
 #define SOT_BATCH_RANK 3
@@ -181,6 +190,7 @@ typedef struct {
     const float *factors;
     const void *wide;
     int (*multiply)(const void *product); /* For packed_conv.c, if it is not the format's own. */
+    sot_storage narrow;                   /* For packed_conv.c and sliding.c. */
 } sot_conv;
 
 /* The pointwise product's a is the depthwise convolution's y, which is in no tensor. */
@@ -198,6 +208,7 @@ typedef struct {
     void *x, *y, *dx;
     int64_t batch, channels;
     sot_window h, w;
+    int is_narrow; /* x and y, if there is no gradient. */
 } sot_pooling;
 
 /* y[region] = the bins of x[images[region]] within spans[region]: left, top, width and height. */

@@ -110,6 +110,21 @@ SOT_INLINE void store_lanes(real *p, vec v, int64_t n) {
     IS_PARTIAL(n) ? VEC(store_n)(p, v, min(n, LANES)) : store_upto(p, v, n);
 }
 
+/* The same for the lanes from element i of a row, which may be narrow. */
+SOT_INLINE vec load_stored(const real *row, int64_t i, int64_t n, const int is_narrow) {
+#ifndef SOT_FLOAT64
+    if (is_narrow) return vf_load_bfloat16((const uint16_t *)row + i, min(n, VF));
+#endif
+    return load_lanes(row + i, n);
+}
+
+SOT_INLINE void store_stored(real *row, int64_t i, vec v, int64_t n, const int is_narrow) {
+#ifndef SOT_FLOAT64
+    if (is_narrow) return vf_store_bfloat16((uint16_t *)row + i, v, min(n, VF));
+#endif
+    store_lanes(row + i, v, n);
+}
+
 /* out[j * out_row + i] = in[i * in_row + j], for one square of LANES. */
 SOT_INLINE void transpose_square(real *out, int64_t out_row, const real *in, int64_t in_row) {
     vec rows[LANES];
@@ -142,6 +157,11 @@ SOT_INLINE void copy_run(real *out, const real *in, int64_t count) {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) store(out + i, load(in + i));
     if (i < count) VEC(store_n)(out + i, VEC(load_n)(in + i, count - i), count - i);
+}
+
+SOT_INLINE void widen_run(real *out, const real *narrow, int64_t count) {
+    for (int64_t i = 0, left = count; left > 0; i += LANES, left -= LANES)
+        store_upto(out + i, load_stored(narrow, i, left, 1), left);
 }
 
 SOT_INLINE void add_run(real *out, const real *in, int64_t count) {
@@ -178,13 +198,16 @@ NOINLINE void activate_slowly(vec *values, int64_t count, enum sot_activation ac
 
 /* Applies an epilogue to a tile in registers, whose vectors EACH_ROW EACH_VECTOR walks. The last
  * two arguments load from `from`: a vector's columns, and its place in a matrix laid out as out. */
-#define FINISH_TILE(e, sum, columns, elements)                                      \
+#define FINISH_TILE(e, sum, columns, elements) \
+    FINISH_TILE_WITH(e, sum, columns, EACH_ROW EACH_VECTOR sum += elements)
+/* The same, with a statement that adds the addend. */
+#define FINISH_TILE_WITH(e, sum, columns, add_elements)                             \
     do {                                                                            \
         const real *from;                                                           \
         ADD_COLUMNS((e)->bias, sum, columns);                                       \
         SCALE_COLUMNS((e)->scale, sum, columns);                                    \
         ADD_COLUMNS((e)->shift, sum, columns);                                      \
-        if ((from = (e)->addend)) EACH_ROW EACH_VECTOR sum += elements;             \
+        if ((from = (e)->addend)) { add_elements; }                                 \
         if ((e)->activation == SOT_IDENTITY) break;                                 \
         if ((e)->activation == SOT_RELU) {                                          \
             EACH_ROW EACH_VECTOR sum = VEC(max)(sum, splat(0));                     \

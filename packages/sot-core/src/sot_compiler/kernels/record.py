@@ -59,6 +59,20 @@ def picture(node: Node, layouts: Layouts) -> View:
     return strided(node, layouts) if is_few else channels_last(node, layouts)
 
 
+class Storage(NamedTuple):
+    """Which of a kernel's tensors may be stored in bfloat16."""
+
+    reads: bool = False
+    """Its first input."""
+    writes: bool = False
+    """Its result, and then its addend is too."""
+    is_tied: bool = False
+    """Whether it is both or neither."""
+
+
+WIDE, EITHER, ALIKE = Storage(), Storage(True, True), Storage(True, True, is_tied=True)
+
+
 class Site(NamedTuple):
     """A node, with its operands in memory."""
 
@@ -86,3 +100,4 @@ class Kernel:
     applies: Callable[[Node], bool] = lambda node: True
     pack: Callable[[Node], Sequence[Node]] | None = None
     """If given, it serves only frozen weights, and this makes what it reads in their place."""
+    storage: Callable[[Node], Storage] = lambda node: WIDE

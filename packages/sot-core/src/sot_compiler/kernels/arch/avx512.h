@@ -54,6 +54,30 @@ SOT_INLINE vi vi_from_bfloat16_of(vf first, vf second) {
     return pairs;
 }
 
+typedef uint16_t sot_halves __attribute__((vector_size(2 * VF), aligned(1), may_alias));
+
+SOT_INLINE vi vi_load_halves(const void *p, int n) {
+    vi v;
+    if (__builtin_constant_p(n) && n == VF)
+        __asm__("vpmovzxwd %1, %0" : "=v"(v) : "m"(*(const sot_halves *)p));
+    else
+        __asm__("vpmovzxwd %1, %0%{%2%}%{z%}"
+                : "=v"(v)
+                : "m"(*(const sot_halves *)p), "Yk"((uint16_t)((1u << n) - 1)));
+    return v;
+}
+
+SOT_INLINE void vi_store_halves(void *p, vi v, int n) {
+    sot_halves halves;
+    __asm__("vpmovdw %1, %0" : "=v"(halves) : "v"(v));
+    if (__builtin_constant_p(n) && n == VF)
+        *(sot_halves *)p = halves;
+    else
+        __asm__("vmovdqu16 %1, %0%{%2%}"
+                : "+m"(*(sot_halves *)p)
+                : "v"(halves), "Yk"((uint16_t)((1u << n) - 1)));
+}
+
 #define SOT_POSSIBLE_EXTENSIONS (SOT_INTEGER_DOTS | SOT_BFLOAT16_DOTS)
 
 /* Processors with AMX have BF16 too, but multiply slower with it than in float32. */

@@ -12,7 +12,7 @@ from sot_compiler.ir.symbols import surely
 from sot_compiler.kernels.calls import Code, Epilogue
 from sot_compiler.kernels.conv import calls
 from sot_compiler.kernels.gemm import weights
-from sot_compiler.kernels.record import Kernel, Site, channels_last, picture, row_major
+from sot_compiler.kernels.record import EITHER, Kernel, Site, channels_last, picture, row_major
 from sot_compiler.views import CHANNELS_LAST
 
 _POINTS = (0.625, -0.625, 1.5, -1.5)  # As in winograd.h.
@@ -142,9 +142,10 @@ KERNELS = (
         (picture, row_major, row_major, row_major),
         applies=_gains_by_packing,
         pack=_pack_filters,
+        storage=weights.storage_of,
     ),
     _writes_image(
-        "packed_sliding", "conv", _sliding, _IMAGE_AND_FILTERS, applies=_slides, pack=_pack_filters
+        "packed_sliding", "conv", _sliding, _IMAGE_AND_FILTERS, applies=_slides, pack=_pack_filters, storage=lambda node: EITHER
     ),
     # Only passes/images.py makes these, out of two that are packed.
     _writes_image(
@@ -153,6 +154,7 @@ KERNELS = (
         _separable,
         (channels_last, *[row_major] * 9),
         applies=lambda node: False,
+        storage=lambda node: weights.storage_of(node)._replace(reads=True),
     ),
     _writes_image("sliding", "conv", _sliding, _IMAGE_AND_FILTERS, applies=_slides),
     _writes_image("winograd", "conv", _by_winograd, _IMAGE_AND_FILTERS, applies=suits_winograd),

@@ -9,7 +9,7 @@ SOT_INLINE sot_conv band_of(const sot_conv *whole, int64_t image, int64_t images
                             int64_t rows) {
     sot_conv c = *whole;
     const int64_t first = top * c.h.stride - c.h.padding, skipped = min(max(first, 0), c.h.in);
-    const int64_t offset = (image * c.h.out + top) * c.w.out * c.out_channels;
+    const int64_t offset = (image * c.h.out + top) * c.w.out * (c.out_channels >> c.narrow.out);
     c.x = (real *)c.x + image * c.x_stride.image + skipped * c.x_stride.row;
     if (c.y) c.y = (real *)c.y + offset;
     c.epilogue = epilogue_from(c.epilogue, 0, offset);

@@ -15,6 +15,7 @@ from sot_compiler.kernels.calls import (
     Size,
     call,
     product,
+    storage,
     typed,
 )
 from sot_compiler.kernels.gemm.calls import matmul
@@ -167,12 +168,12 @@ def sliding_conv(
     """Depthwise, in float32. ``filters`` points to OIHW, or to the packed matrix [tap, channel]."""
     how = _Convolution("float32", x, Operand(filters, (x.shape[1], 1, *size), ()), out, window, 1)
     fields = how.fields(epilogue) | {"transformed": filters if is_packed else None}
-    return call(_sliding(size, window), "sot_conv", fields)
+    return call(_sliding(x, size, window), "sot_conv", fields)
 
 
-def _sliding(size: tuple[int, int], window: Stepping) -> Routine:
+def _sliding(x: Operand, size: tuple[int, int], window: Stepping) -> Routine:
     variants = f"size{size[0]}", f"stride{window.stride[0]}"
-    return typed("conv/sliding", "float32", variants=variants)
+    return typed("conv/sliding", "float32", variants=(*variants, "narrow") if x.is_narrow else variants)
 
 
 def separable_conv(
@@ -186,11 +187,13 @@ def separable_conv(
     epilogue: Epilogue,
 ) -> Code:
     """``sliding_conv`` with packed ``filters`` and the epilogue ``between``, and then a product."""
-    middle = Operand("0", (*x.shape[:2], *out.shape[2:]), ())
+    is_even = isinstance(x.shape[1], int) and x.shape[1] % 2 == 0
+    is_narrow = is_even and pointwise.rounds and pointwise.format == "bfloat16"
+    middle = Operand("0", (*x.shape[:2], *out.shape[2:]), (), is_narrow)
     first = _Convolution(
         "float32", x, Operand(filters, (x.shape[1], 1, *size), ()), middle, window, 1
     )
-    convolve, multiply = _sliding(size, window), pointwise.multiplier
+    convolve, multiply = _sliding(x, size, window), pointwise.multiplier
     fields = {
         "depthwise": first.fields(between) | {"transformed": filters},
         "pointwise": product_fields(_pixels(out), _pixels(middle), pointwise, epilogue),
@@ -229,7 +232,7 @@ class _Convolution:
         x, y = self.x, self.y
         return {
             "x": x.data,
-            "x_stride": x.strides,
+            "x_stride": x.word_strides,
             "weight": self.weight.data,
             "y": y.data,
             "batch": x.shape[0],
@@ -237,6 +240,7 @@ class _Convolution:
             "out_channels": y.shape[1],
             "groups": self.groups,
             "epilogue": epilogue.fields(),
+            "narrow": storage(x, y),
             **window_axes(x, y, self.weight.shape[2:], self.window),
         }
 
@@ -328,7 +332,8 @@ def _overlap(size: Sequence[Size], window: Stepping) -> float:
 
 def _pixels(image: Operand) -> Operand:
     batch, channels, height, width = image.shape
-    return Operand(image.pointer, (product(batch, height, width), channels), (channels, 1))
+    shape = product(batch, height, width), channels
+    return Operand(image.pointer, shape, (channels, 1), image.is_narrow)
 
 
 def _filters(weight: Operand) -> Operand:

@@ -27,18 +27,19 @@ typedef struct {
 /* Turns a row of pixels into words. For bytes, the factors repeat for a vector of pixels. */
 SOT_INLINE void round_row(int32_t *out, values row, int64_t period, const grids *g) {
 #ifdef SOT_BYTES
-    for (int64_t left = row.count; left > 0; left -= period, row.x += period, out += period / 4)
+    for (int64_t left = row.count; left > 0; left -= period, row.x += period >> row.is_narrow, out += period / 4)
         row.count = min(left, period), round_to_bytes(out, row, g->inverse[0], g->zero[0]);
 #else
     round_to_bfloat16(out, row.x, row.count);
 #endif
 }
 
-static grids grid_of_image(values row, int64_t period, int64_t rows, int64_t stride) {
+SOT_INLINE grids grid_of_image(values row, int64_t period, int64_t rows, int64_t stride) {
     extent all = {0};
     for (const float *first = row.x; rows > 0; rows--, first += stride)
         for (int64_t i = 0; i < row.count; i += period) {
-            const extent e = extent_of((values){first + i, row.factors, NULL, min(row.count - i, period)});
+            const extent e = extent_of((values){first + (i >> row.is_narrow), row.factors, NULL,
+                                                min(row.count - i, period), row.is_narrow});
             all = (extent){vi_max(all.above, e.above), vi_max(all.below, e.below)};
         }
     SOT_FOLD(all.above, VF, vi_max);
@@ -51,11 +52,13 @@ SOT_INLINE void fill(int32_t *out, int64_t count, int32_t word) {
 }
 
 /* Pads x, and turns it into words. With bytes, all the pixels of an image get one grid. */
-static int round_band(view *x, sot_product *p, const sot_conv *c, int64_t channels) {
+SOT_INLINE int round_band(view *x, sot_product *p, const sot_conv *c, int64_t channels,
+                          const int is_narrow) {
     const int64_t height = reach(c->h), width = reach(c->w);
     int64_t top = c->h.padding, left = c->w.padding;
-    if (x->channel != 1 || x->column != channels || x->channels != channels) {
-        if (pad_densely(x, top, left, height, width, channels)) return 1;
+    const int64_t stored = channels >> is_narrow;
+    if (x->channel != 1 || x->column != stored || x->channels != stored) {
+        if (pad_densely(x, top, left, height, width, stored)) return 1;
         top = left = 0;
     }
     const int64_t column = channels / PER_WORD, row = width * column, period = VF * channels;
@@ -70,7 +73,7 @@ static int round_band(view *x, sot_product *p, const sot_conv *c, int64_t channe
     top = min(top, height), left = min(left, width);
     const int64_t rows = min(x->height, height - top), columns = min(x->width, width - left);
     for (int64_t image = 0; image < x->batch; image++) {
-        values from = {x->data + image * x->image, factors, .count = columns * channels};
+        values from = {x->data + image * x->image, factors, NULL, columns * channels, is_narrow};
         const grids g = PER_WORD == 4 ? grid_of_image(from, period, rows, x->row) : (grids){0};
         const int32_t zero = (((vu)g.zero)[0] & 0xff) * 0x1010101u;
         int32_t *done = out + image * height * row, *end = done + height * row;
@@ -92,26 +95,43 @@ static int round_band(view *x, sot_product *p, const sot_conv *c, int64_t channe
 
 #else
 #define multiplies_words(rounding) 0
-#define round_band(x, p, c, channels) 0
+#define round_band(x, p, c, channels, is_narrow) 0
 #endif
+
+/* For a processor that cannot multiply a narrow image as it is. */
+static int widen_band(view *x, const sot_conv *c) {
+    const int64_t height = x->batch > 1 ? x->height : min(x->height, reach(c->h));
+    const int64_t channels = c->in_channels, row = x->width * channels;
+    float *wide = scratch(SOT_WIDENED, x->batch * height * row);
+    if (!wide) return 1;
+    widen_run(wide, x->data, x->batch * height * row);
+    *x = (view){wide, x->batch, channels, height, x->width, height * row, 1, row, channels};
+    return 0;
+}
 
 static int convolve_band(const sot_conv *c) {
     const int64_t pixels = c->batch * c->h.out * c->w.out, taps = c->h.size * c->w.size;
     const int64_t channels = round_up(c->in_channels, taps > 1 ? PER_WORD : 1);
     sot_product p = {.m = pixels, .n = c->out_channels, .k = taps * channels, .b = {c->weight},
-                     .c = {c->y, c->out_channels, 1}, .epilogue = c->epilogue,
-                     .rounding = c->rounding, .factors = c->factors, .wide = c->wide};
+                     .c = {c->y, c->out_channels >> c->narrow.out, 1}, .epilogue = c->epilogue,
+                     .rounding = c->rounding, .factors = c->factors, .wide = c->wide,
+                     .narrow = c->narrow};
     view x = input_of(c);
     sot_ahead next = input_after(c);
     if (x.channel == 1 && taps > 1) p.ahead = &next;
     int64_t *rows = offset_tables(pixels + taps);
     if (!rows) return 1;
+    if (p.narrow.in && !multiplies_words(c->rounding)) {
+        if (widen_band(&x, c)) return 1;
+        p.narrow.in = 0;
+    }
     /* With one tap, the product itself rounds just the pixels that it reads, each on its own grid. */
-    if (multiplies_words(c->rounding) && taps > 1) {
-        if (round_band(&x, &p, c, channels)) return 1;
-    } else if (channels > x.channels) {
+    const int is_rounded = PER_WORD == 2 && p.narrow.in;
+    if (multiplies_words(c->rounding) && taps > 1 && !is_rounded) {
+        if (p.narrow.in ? round_band(&x, &p, c, channels, 1) : round_band(&x, &p, c, channels, 0)) return 1;
+    } else if (channels > c->in_channels) {
         if (pad_densely(&x, c->h.padding, c->w.padding, reach(c->h), reach(c->w), channels)) return 1;
-    } else if (padded_input(c, &x, 1)) {
+    } else if (pad(&x, c->h.padding, c->w.padding, reach(c->h), reach(c->w), 1)) {
         return 1;
     }
     int64_t *runs = list_pixels(rows, c, &x);

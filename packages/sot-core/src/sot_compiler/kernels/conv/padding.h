@@ -126,8 +126,8 @@ SOT_INLINE int64_t reach(sot_window w) {
 }
 
 SOT_INLINE view input_of(const sot_conv *c) {
-    return (view){c->x, c->batch, c->in_channels, c->h.in, c->w.in, c->x_stride.image,
-                  c->x_stride.channel, c->x_stride.row, c->x_stride.column};
+    return (view){c->x, c->batch, c->in_channels >> c->narrow.in, c->h.in, c->w.in,
+                  c->x_stride.image, c->x_stride.channel, c->x_stride.row, c->x_stride.column};
 }
 
 SOT_INLINE int padded_input(const sot_conv *c, view *x, int interleaves) {

@@ -18,12 +18,12 @@ static void convolve_bands(void *context, int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; index++) {
         sot_conv band = band_number(whole, &j->bands, index);
         sot_product p = pair->pointwise;
-        const int64_t offset = pixels_before(whole, &j->bands, index) * p.n;
+        const int64_t offset = pixels_before(whole, &j->bands, index) * p.c.row;
         p.m = band.batch * band.h.out * band.w.out;
         p.c.data = (float *)p.c.data + offset, p.epilogue = epilogue_from(p.epilogue, 0, offset);
         sot_ahead next = input_after(&band);
         p.ahead = &next;
-        p.a.data = band.y = scratch(SOT_IMAGE, p.m * p.k);
+        p.a.data = band.y = scratch(SOT_IMAGE, p.m * p.a.row);
         if (!band.y || pair->convolve(&band) || pair->multiply(&p)) return set_failed(&j->failed);
     }
 }

@@ -18,6 +18,11 @@ enum { STRIDE = 1 };
 #else
 enum { STRIDE = 2 };
 #endif
+#ifdef SOT_NARROW
+enum { READS_NARROW = 1 };
+#else
+enum { READS_NARROW = 0 };
+#endif
 enum { TAPS = SIZE * SIZE, EDGE = SIZE / 2, MOST_PIXELS = 8 };
 
 #define INPUTS(pixels) (((pixels) - 1) * STRIDE + SIZE)
@@ -38,7 +43,8 @@ SOT_INLINE void convolve(const tile *t, int64_t channel, const int pixels, const
     const sot_conv *c = t->conv;
     const int64_t lanes = ragged ? c->in_channels - channel : LANES, step = c->x_stride.column;
     const int64_t begin = t->begin, end = t->end;
-    const real *x = t->x + channel, *filters = t->filters + column_start(channel, TAPS * GROUP);
+    const real *x = t->x + (channel >> READS_NARROW);
+    const real *filters = t->filters + column_start(channel, TAPS * GROUP);
     vec sums[MOST_PIXELS];
     EACH_ROW sums[i] = splat(0);
     for (int64_t row = t->rows; row > 0; row--, x += c->x_stride.row, filters += SIZE * GROUP) {
@@ -49,17 +55,20 @@ SOT_INLINE void convolve(const tile *t, int64_t channel, const int pixels, const
             __asm__("" : "+r"(next)); /* Or the compiler keeps an offset for each input. */
             if ((ragged || input < EDGE) && input < begin) continue;
             if ((ragged || input >= INPUTS(pixels) - EDGE) && input >= end) continue;
-            const vec value = in_register(load_upto(next, lanes));
+            const vec value = in_register(load_stored(next, 0, lanes, READS_NARROW));
             EACH_ROW if (input - i * STRIDE >= 0 && input - i * STRIDE < SIZE)
                 sums[i] = fmadd(value, weights[input - i * STRIDE], sums[i]);
         }
     }
-    const int64_t offset = t->offset + channel, channels = c->in_channels;
+    const int is_narrow = c->narrow.out;
+    const int64_t offset = t->offset + (channel >> is_narrow), pixel = c->in_channels >> is_narrow;
     const int64_t last = (ragged ? t->pixels : pixels) - 1;
     FINISH_TILE(&c->epilogue, sums[i], load_upto(from + channel, lanes),
-                load_upto(from + offset + min(i, last) * channels, lanes));
+                load_stored(from + offset + min(i, last) * pixel, 0, lanes, is_narrow));
     real *y = (real *)c->y + offset;
-    EACH_ROW if (i <= last) store_upto(y + i * channels, sums[i], lanes);
+#define STORE(narrow) EACH_ROW { if (i <= last) store_stored(y + i * pixel, 0, sums[i], lanes, narrow); }
+    if (is_narrow) STORE(1)
+    else STORE(0)
 }
 
 #define DEFINE_TILES(name, pixels, ragged)                                                       \
@@ -87,7 +96,7 @@ static void convolve_rows(void *context, int64_t begin, int64_t end) {
             const int64_t left = column * STRIDE - c->w.padding;
             t.x = x + (top + skipped) * c->x_stride.row + left * c->x_stride.column;
             t.begin = -left, t.end = c->w.in - left;
-            t.offset = (row * width + column) * c->in_channels;
+            t.offset = (row * width + column) * (c->in_channels >> c->narrow.out);
             int64_t channel = 0;
             if (pixels >= 7 && t.begin <= EDGE && t.end >= INPUTS(pixels) - EDGE)
                 channel = (pixels == 7 ? seven_pixels : eight_pixels)(&t, 0);

@@ -56,6 +56,7 @@ KERNELS = (
         (in_rows, row_major, row_major),
         applies=_gains_by_packing,
         pack=_pack_matrix,
+        storage=weights.storage_of,
     ),
     Kernel("matmul", "matmul", _matmul, (strided, _factor)),
     Kernel(

@@ -50,11 +50,12 @@ SOT_INLINE total add_products(total sum, vi a, vi b, const int extended) {
 #define EACH_VECTOR SOT_UNROLL for (int j = 0; j < vectors; j++)
 
 /* With a short sum, a tile would spend its time waiting for c and the addend. */
-SOT_INLINE void fetch_later_tile(const sot_product *p, int64_t offset, const int vectors) {
+SOT_INLINE void fetch_later_tile(const sot_product *p, int64_t offset, const int vectors,
+                                 const int is_narrow) {
     const float *c = p->c.data, *addend = p->epilogue.addend;
     offset += ROWS_AHEAD * p->c.row;
     for (int i = 0; i < TILE_ROWS; i++, offset += p->c.row)
-        SOT_UNROLL for (int j = 0; j < vectors * VF; j += LINE) {
+        SOT_UNROLL for (int j = 0; j < vectors * VF >> is_narrow; j += LINE) {
             __builtin_prefetch(c + offset + j, 1, 2);
             if (addend) __builtin_prefetch(addend + offset + j, 0, 2);
         }
@@ -78,7 +79,9 @@ SOT_INLINE void multiply_tile(pass *s, int64_t top, int64_t column, int64_t spre
     const int32_t *b = s->b + column_start(column, words), *a[TILE_ROWS];
     total totals[TILE_ROWS][WIDE];
     fetcher ahead = s->ahead;
-    if (rows > 4) fetch_later_tile(p, top * p->c.row + column, vectors);
+    const int is_narrow = PER_WORD > 1 && p->narrow.out;
+    const int64_t first = top * p->c.row + (column >> is_narrow), c_row = p->c.row;
+    if (rows > 4) is_narrow ? fetch_later_tile(p, first, vectors, 1) : fetch_later_tile(p, first, vectors, 0);
     if (p->a.rows)
         EACH_ROW a[i] = s->a + p->a.rows[top + i];
     else
@@ -112,7 +115,6 @@ SOT_INLINE void multiply_tile(pass *s, int64_t top, int64_t column, int64_t spre
     if (vectors == 1) EACH_ROW totals[i][0] += totals[i][1];
 
 #define LOAD(from) load_lanes(from + OFFSET(j), LANES_OF(j))
-    const int64_t first = top * p->c.row + column, c_row = p->c.row;
     float *c = (float *)p->c.data + first;
     vf sums[TILE_ROWS][WIDE];
 #ifdef SOT_BYTES
@@ -128,9 +130,14 @@ SOT_INLINE void multiply_tile(pass *s, int64_t top, int64_t column, int64_t spre
     EACH_ROW EACH_VECTOR sums[i][j] = totals[i][j];
 #endif
     if (s->accumulates) EACH_ROW EACH_VECTOR sums[i][j] += LOAD(c + i * c_row);
+#define ADD(narrow)           \
+    EACH_ROW EACH_VECTOR sums[i][j] += load_stored(from + first + i * c_row, OFFSET(j), LANES_OF(j), narrow)
+#define STORE(narrow) \
+    EACH_ROW EACH_VECTOR store_stored(c + i * c_row, OFFSET(j), sums[i][j], LANES_OF(j), narrow)
     if (s->is_last)
-        FINISH_TILE(&p->epilogue, sums[i][j], LOAD(from + column), LOAD(from + first + i * c_row));
-    EACH_ROW EACH_VECTOR store_lanes(c + i * c_row + OFFSET(j), sums[i][j], LANES_OF(j));
+        FINISH_TILE_WITH(&p->epilogue, sums[i][j], LOAD(from + column), if (is_narrow) ADD(1); else ADD(0));
+    if (is_narrow) STORE(1);
+    else STORE(0);
 }
 
 /* Covers the rows from `top` to `bottom`, and as many columns as it can. Returns the next one. */
@@ -199,7 +206,8 @@ static int64_t fetches_in(const sot_product *p, region block) {
     return tiles * (steps_in(p) / 4) * FETCHES;
 }
 
-/* Sums that are too long for the cache are added in parts: some runs, or some of the only run. */
+/* Sums that are too long for the cache are added in parts: some runs, or some of the only run.
+ * A narrow c could not hold the parts. */
 static void multiply_block(const sot_product *p, region block, fetcher ahead) {
     static const int64_t only_run = 0;
     const int64_t steps = steps_in(p), width = block.right - block.left;
@@ -208,7 +216,7 @@ static void multiply_block(const sot_product *p, region block, fetcher ahead) {
     s.extended = PER_WORD == 4 ? has_extension(EXTENSION) : p->rounding == SOT_IS_ROUNDED;
     s.group_words = p->b_panel ? p->b_panel : words_in(p->k) * GROUP;
     int64_t depth = max(steps, 1);
-    if (steps > 512 && block.rows > TILE_ROWS)
+    if (steps > 512 && block.rows > TILE_ROWS && !p->narrow.out)
         depth = even_piece(steps, max(sot_runtime->level2_bytes / 2 / (width * 4), 512),
                            p->a.columns ? p->run : BLOCK);
     for (int64_t first = 0; first < max(steps, 1); first += depth) {
@@ -232,18 +240,19 @@ SOT_INLINE int64_t rounded_row(const sot_product *p) {
 }
 
 static int64_t rounded_row_bytes(const sot_product *p) {
-    if (p->rounding == SOT_IS_ROUNDED || !multiplies_words(p->rounding)) return 0;
+    if (p->rounding == SOT_IS_ROUNDED) return 0;
+    if (!multiplies_words(p->rounding)) return p->narrow.in ? p->k * 4 : 0;
     return (rounded_row(p) + 1) * 4 + sizeof(sot_grid);
 }
 
-static void round_rows(sot_product *p, void *memory) {
+SOT_INLINE void round_stored_rows(sot_product *p, void *memory, const int is_narrow) {
 #define ROW(i) ((const float *)a.data + (a.rows ? a.rows[i] : (i) * a.row))
     const sot_matrix a = p->a;
     const int64_t m = p->m, k = p->k, row = rounded_row(p);
     int32_t *out = memory;
 #ifdef SOT_BYTES
     const float *factors = p->factors, *offsets = p->offsets;
-#define VALUES(i) ((values){ROW(i), factors, offsets, k})
+#define VALUES(i) ((values){ROW(i), factors, offsets, k, is_narrow})
     sot_grid *found = (sot_grid *)(out + m * row + SPARE_WORDS);
     for (int64_t top = 0; top < m; top += VF) {
         const int64_t rows = min(m - top, VF);
@@ -261,6 +270,11 @@ static void round_rows(sot_product *p, void *memory) {
     }
     p->grids = found, p->epilogue = showing_nan(p->epilogue);
 #else
+    if (is_narrow) { /* The processor cannot multiply it as it is. */
+        for (int64_t i = 0; i < m; i++) widen_run((float *)memory + i * k, ROW(i), k);
+        p->a = (sot_matrix){memory, k, 1};
+        return;
+    }
     const int is_dense = !a.rows && a.row == k && 2 * row == k;
     for (int64_t i = 0; i < (is_dense ? 1 : m); i++)
         round_to_bfloat16(out + i * row, ROW(i), is_dense ? m * k : k);
@@ -268,4 +282,13 @@ static void round_rows(sot_product *p, void *memory) {
     p->a = (sot_matrix){out, row, 1}, p->rounding = SOT_IS_ROUNDED;
 }
 
-SOT_EXPORT int sot_entry(const sot_product *p) { return multiply_in_tasks(p); }
+static void round_rows(sot_product *p, void *memory) {
+    PER_WORD > 1 && p->narrow.in ? round_stored_rows(p, memory, 1) : round_stored_rows(p, memory, 0);
+}
+
+SOT_EXPORT int sot_entry(const sot_product *p) {
+    if (PER_WORD != 2 || !p->narrow.in || !multiplies_words(p->rounding)) return multiply_in_tasks(p);
+    sot_product ready = *p;
+    ready.rounding = SOT_IS_ROUNDED;
+    return multiply_in_tasks(&ready);
+}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sot_compiler.kernels.calls import NO_EPILOGUE, Code, Epilogue, Operand, Size, call
+from sot_compiler.kernels.calls import NO_EPILOGUE, Code, Epilogue, Operand, Size, call, storage
 from sot_compiler.kernels.routines import Routine
 
 GROUP = 16
@@ -89,9 +89,10 @@ def product_fields(out: Operand, a: Operand, b: Packed, epilogue: Epilogue) -> d
         "m": out.shape[0],
         "n": out.shape[1],
         "k": a.shape[1],
-        "a": {"data": a.data, "row": a.strides[0], "column": 1},
+        "a": {"data": a.data, "row": a.word_strides[0], "column": 1},
         "b": {"data": f"(void *)({b.pointer})"},
-        "c": {"data": out.data, "row": out.strides[0], "column": 1},
+        "c": {"data": out.data, "row": out.word_strides[0], "column": 1},
         "epilogue": epilogue.fields(),
+        "narrow": storage(a, out),
         **b.fields(),
     }

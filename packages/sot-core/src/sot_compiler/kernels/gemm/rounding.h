@@ -39,10 +39,11 @@ typedef struct {
 typedef struct {
     const float *x, *factors, *offsets;
     int64_t count;
+    int is_narrow; /* Of x. */
 } values;
 
 SOT_INLINE vf values_at(values v, int64_t i, int64_t lanes) {
-    const vf x = load_upto(v.x + i, lanes);
+    const vf x = load_stored(v.x, i, lanes, v.is_narrow);
     if (!v.factors) return x;
     const vf factors = load_upto(v.factors + i, lanes);
     return v.offsets ? fmadd(x, factors, load_upto(v.offsets + i, lanes)) : x * factors;

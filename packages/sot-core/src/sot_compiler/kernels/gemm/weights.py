@@ -12,6 +12,7 @@ from sot_compiler import ir
 from sot_compiler.ir import Node
 from sot_compiler.kernels.calls import Operand
 from sot_compiler.kernels.gemm.packed import FORMATS, Packed, packed_shape
+from sot_compiler.kernels.record import WIDE, Storage
 
 _QUICKEST = {"bfloat16": "bfloat16", "int8": "bytes"}
 
@@ -22,6 +23,13 @@ def format_of(node: Node) -> str:
     if weights in ("float32", "bfloat16"):
         return _QUICKEST.get(node.attrs.get("arithmetic", ""), weights)
     return weights
+
+
+def storage_of(node: Node) -> Storage:
+    """Centring is for activations whose level dwarfs their variation, which rounding would lose."""
+    if "arithmetic" not in node.attrs or format_of(node) not in _QUICKEST.values():
+        return WIDE
+    return Storage(reads="centred" not in node.attrs, writes=True)
 
 
 def pack(matrix: Node, weights: str = "float32") -> Node:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from sot_compiler.ir.dtypes import arithmetic
 from sot_compiler.kernels.calls import Code, call, typed
 from sot_compiler.kernels.conv import size_of, stepping_of
 from sot_compiler.kernels.pool.calls import pool, pool_grad
-from sot_compiler.kernels.record import Kernel, Site, channels_last, row_major
+from sot_compiler.kernels.record import ALIKE, Kernel, Site, channels_last, row_major
 from sot_compiler.views import CHANNELS_LAST
 
 
 def _write(site: Site) -> Code:
     node, (first, *image) = site.node, site.inputs
-    head = node.dtype, node.attrs["kind"], site.results[0], first
+    head = arithmetic(node.dtype), node.attrs["kind"], site.results[0], first
     if node.op == "pool":
         return pool(*head, size_of(node.attrs["window"]), stepping_of(node.attrs["window"]))
     return pool_grad(
@@ -41,6 +42,6 @@ KERNELS = (
         (channels_last, row_major, row_major),
         CHANNELS_LAST,
     ),
-    Kernel("pool", "pool", _write, (channels_last,), CHANNELS_LAST),
+    Kernel("pool", "pool", _write, (channels_last,), CHANNELS_LAST, storage=lambda node: ALIKE),
     Kernel("pool_grad", "pool_grad", _write, (channels_last, channels_last), CHANNELS_LAST),
 )

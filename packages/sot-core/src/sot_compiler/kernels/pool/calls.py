@@ -10,7 +10,8 @@ def pool(
     dtype: str, kind: str, out: Operand, x: Operand, size: tuple[Size, Size], window: Stepping
 ) -> Code:
     """``kind`` is "max" or "sum"."""
-    return _pool(dtype, kind, {"x": x.data, "y": out.data, **window_axes(x, out, size, window)}, x)
+    fields = {"x": x.data, "y": out.data, "is_narrow": x.is_narrow or None}
+    return _pool(dtype, kind, fields | window_axes(x, out, size, window), x)
 
 
 def pool_grad(

@@ -22,8 +22,9 @@ typedef struct {
 } patch;
 
 SOT_INLINE patch patch_of(const sot_pooling *p, int64_t image, span h, span w) {
-    return (patch){((image * p->h.in + h.begin) * p->w.in + w.begin) * p->channels, h.end - h.begin,
-                   w.end - w.begin, p->w.in * p->channels, p->channels};
+    const int64_t pixel = p->channels >> p->is_narrow;
+    return (patch){((image * p->h.in + h.begin) * p->w.in + w.begin) * pixel, h.end - h.begin,
+                   w.end - w.begin, p->w.in * pixel, pixel};
 }
 
 #define EACH_PLACE(at)                                                          \
@@ -33,22 +34,22 @@ SOT_INLINE patch patch_of(const sot_pooling *p, int64_t image, span h, span w) {
 
 /* Several vectors at once hide the latency of each. A lone one may be short of lanes. */
 SOT_INLINE void pool_channels(const sot_pooling *p, patch at, real *y, int64_t channel,
-                              const int backward, const int vectors) {
+                              const int backward, const int is_narrow, const int vectors) {
     const int64_t lanes = vectors == 1 ? p->channels - channel : LANES;
     const real *x = p->x;
     real *dx = p->dx;
     vec result[4], gradient[4];
-    at.offset += channel, y += channel;
+    at.offset += channel >> is_narrow, y += channel >> is_narrow;
     if (p->kind == SOT_POOL_MAX) {
         EACH_VECTOR result[v] = splat(-__FLT_MAX__);
         EACH_PLACE(at) EACH_VECTOR
-            result[v] = VEC(max)(result[v], load_upto(x + place + v * LANES, lanes));
+            result[v] = VEC(max)(result[v], load_stored(x + place, v * LANES, lanes, is_narrow));
     } else if (!backward) {
         EACH_VECTOR result[v] = splat(0);
-        EACH_PLACE(at) EACH_VECTOR result[v] += load_upto(x + place + v * LANES, lanes);
+        EACH_PLACE(at) EACH_VECTOR result[v] += load_stored(x + place, v * LANES, lanes, is_narrow);
     }
     if (!backward) {
-        EACH_VECTOR store_upto(y + v * LANES, result[v], lanes);
+        EACH_VECTOR store_stored(y, v * LANES, result[v], lanes, is_narrow);
         return;
     }
     EACH_VECTOR gradient[v] = load_upto(y + v * LANES, lanes);
@@ -63,21 +64,22 @@ SOT_INLINE void pool_channels(const sot_pooling *p, patch at, real *y, int64_t c
     }
 }
 
-SOT_INLINE void pool_row(const sot_pooling *p, int64_t row, const int backward) {
+SOT_INLINE void pool_row(const sot_pooling *p, int64_t row, const int backward, const int is_narrow) {
     const span h = span_of(&p->h, row % p->h.out);
     for (int64_t column = 0, image = row / p->h.out; column < p->w.out; column++) {
         const patch at = patch_of(p, image, h, span_of(&p->w, column));
-        real *y = (real *)p->y + (row * p->w.out + column) * p->channels;
+        real *y = (real *)p->y + (row * p->w.out + column) * (p->channels >> is_narrow);
         int64_t channel = 0;
         for (; channel + 4 * LANES <= p->channels; channel += 4 * LANES)
-            pool_channels(p, at, y, channel, backward, 4);
+            pool_channels(p, at, y, channel, backward, is_narrow, 4);
         for (; channel < p->channels; channel += LANES)
-            pool_channels(p, at, y, channel, backward, 1);
+            pool_channels(p, at, y, channel, backward, is_narrow, 1);
     }
 }
 
 static void pool_rows(void *context, int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; row++) pool_row(context, row, 0);
+    const sot_pooling *p = context;
+    for (int64_t row = begin; row < end; row++) p->is_narrow ? pool_row(p, row, 0, 1) : pool_row(p, row, 0, 0);
 }
 
 /* Windows overlap, so one thread takes a whole image. Rows are cleared just before use. */
@@ -91,7 +93,7 @@ static void spread_images(void *context, int64_t begin, int64_t end) {
             int64_t needed = min(span_of(&p->h, row).end, p->h.in);
             clear_run(dx + cleared * row_size, (needed - cleared) * row_size);
             cleared = needed;
-            pool_row(p, image * p->h.out + row, 1);
+            pool_row(p, image * p->h.out + row, 1, 0);
         }
         clear_run(dx + cleared * row_size, (p->h.in - cleared) * row_size);
     }
