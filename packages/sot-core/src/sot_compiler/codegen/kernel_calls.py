@@ -35,6 +35,7 @@ def write_call(step: KernelCall) -> Call:
     inputs = [*map(operand, step.inputs)]
     parts: dict[str, Any] = {name: address(view) for name, view in step.epilogue.items()}
     parts |= {name: attrs[name] for name in ("activation", "low", "high") if name in attrs}
+    parts["is_rough"] = "arithmetic" in attrs
     results = [*map(operand, step.results)]
     written = step.kernel.write(Site(step.node, results, inputs, Epilogue(**parts), real))
     call.code, call.routines = f"{written.code}\nreturn 0;", written.routines

@@ -64,7 +64,7 @@ class Epilogue:
     """``activation((sum + bias[column]) * scale[column] + shift[column] + addend[row, column])``,
     and after an activation, ``* gain[column] + offset[column]``.
 
-    The first six are C pointers. ``addend`` is laid out as the result, in other memory.
+    The first six are C pointers. ``addend`` is laid out as the result.
     """
 
     bias: str | None = None
@@ -77,6 +77,8 @@ class Epilogue:
     """Is "relu", "hardswish", "silu", "gelu", or "clamp", which keeps to ``low`` and ``high``."""
     low: float = -math.inf
     high: float = math.inf
+    is_rough: bool = False
+    """Whether the activation needs only the accuracy of bfloat16."""
 
     @property
     def has_columns(self) -> bool:
@@ -84,6 +86,7 @@ class Epilogue:
 
     def fields(self) -> dict[str, object]:
         fields = asdict(self) | {"activation": self.activation and f"SOT_{self.activation.upper()}"}
+        fields["is_rough"] = self.is_rough or None
         return fields if self.activation == "clamp" else fields | {"low": None, "high": None}
 
 

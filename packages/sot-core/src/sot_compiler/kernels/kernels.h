@@ -72,8 +72,9 @@ enum sot_activation { SOT_IDENTITY, SOT_RELU, SOT_CLAMP, SOT_HARDSWISH, SOT_SILU
 typedef struct {
     const void *bias, *scale, *shift;
     const void *gain, *offset; /* Only after an activation. */
-    const void *addend; /* Laid out as out, in other memory. */
+    const void *addend; /* Laid out as out. Only for packed.c may it be out itself. */
     enum sot_activation activation;
+    int is_rough;     /* Whether SiLU and GELU need only the accuracy of bfloat16. */
     double low, high; /* Of the clamp. */
 } sot_epilogue;
 

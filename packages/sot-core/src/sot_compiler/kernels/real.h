@@ -188,11 +188,17 @@ SOT_INLINE vec rounded(vec v) {
 SOT_INLINE vec hardswish(vec value) { return clamp(value + 3, 0, 6) * value * ((real)1 / 6); }
 
 /* These take too much code to repeat for each vector of a tile. Only float32 is given them. */
-NOINLINE void activate_slowly(vec *values, int64_t count, enum sot_activation activation) {
+NOINLINE void activate_slowly(vec *values, int64_t count, const sot_epilogue *e) {
 #ifndef SOT_FLOAT64
-    for (vec *x = values; activation == SOT_SILU && x < values + count; x++) *x *= vf_sigmoid(*x);
-    for (vec *x = values; activation == SOT_GELU && x < values + count; x++)
-        *x *= vf_erf(*x * 0.70710678f) * 0.5f + 0.5f;
+#define EACH_SPILLED for (vec *x = values; x < values + count; x++)
+    if (e->is_rough && e->activation == SOT_SILU)
+        EACH_SPILLED *x = vf_rough_silu(*x);
+    else if (e->is_rough)
+        EACH_SPILLED *x = vf_rough_gelu(*x);
+    else if (e->activation == SOT_SILU)
+        EACH_SPILLED *x *= vf_sigmoid(*x);
+    else
+        EACH_SPILLED *x *= vf_erf(*x * 0.70710678f) * 0.5f + 0.5f;
 #endif
 }
 
@@ -218,7 +224,7 @@ NOINLINE void activate_slowly(vec *values, int64_t count, enum sot_activation ac
         } else {                                                                    \
             vec spilled[32], *next = spilled;                                       \
             EACH_ROW EACH_VECTOR *next++ = sum;                                     \
-            activate_slowly(spilled, next - spilled, (e)->activation);              \
+            activate_slowly(spilled, next - spilled, e);                            \
             next = spilled;                                                         \
             EACH_ROW EACH_VECTOR sum = *next++;                                     \
         }                                                                           \

@@ -101,3 +101,4 @@ class Kernel:
     pack: Callable[[Node], Sequence[Node]] | None = None
     """If given, it serves only frozen weights, and this makes what it reads in their place."""
     storage: Callable[[Node], Storage] = lambda node: WIDE
+    may_overwrite_addend: Callable[[Node], bool] = lambda node: False

@@ -111,6 +111,29 @@ SOT_INLINE vf vf_erf(vf x) { /* On [0, 3.92], beyond which it rounds to 1. */
     return vf_copysign(vf_select(size > 3.92f, one, vf_min(one, size * p / q)), x);
 }
 
+/* ---- For values that are rounded to bfloat16 or less, before or after ---- */
+
+/* 2^x to a relative 1e-4, for x within +-125. */
+SOT_INLINE vf vf_rough_exp2(vf x) {
+    const vf rounded = x + SOT_ROUNDER, f = x - (rounded - SOT_ROUNDER);
+    const vf p = vf_horner(vf_horner(vf_horner(vf_splat(0.05500876f), f, 0.24221138f), f, 0.69328299f), f, 1.0f);
+    return (vf)((vu)p + ((vu)rounded << 23));
+}
+
+SOT_INLINE vf vf_rough_silu(vf x) {
+    const vf power = vf_min(vf_max(x * -1.44269504f, vf_splat(-125.0f)), vf_splat(125.0f));
+    return x / (1.0f + vf_rough_exp2(power));
+}
+
+/* Off by less than 4e-4, or 1e-4 of the result. The polynomial reaches one half at 4. */
+SOT_INLINE vf vf_rough_gelu(vf x) {
+    const vf near = vf_min(vf_max(x, vf_splat(-4.0f)), vf_splat(4.0f)), z = near * near;
+    vf p = vf_horner(vf_horner(vf_splat(-1.55449398e-9f), z, 1.1914524e-7f), z, -4.01254073e-6f);
+    p = vf_horner(vf_horner(vf_horner(p, z, 7.9213456e-5f), z, -0.00103577847f), z, 0.00961073774f);
+    p = vf_horner(vf_horner(p, z, -0.0660691099f), z, 0.398782242f);
+    return x * vf_horner(p, near, 0.5f);
+}
+
 /* ---- Logarithms ---- */
 
 /* Returns m and e such that x = m 2^e and sqrt(1/2) <= m < sqrt(2), for finite x > 0. */

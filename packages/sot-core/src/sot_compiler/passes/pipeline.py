@@ -17,6 +17,7 @@ from sot_compiler.passes.epilogues import fold_epilogues
 from sot_compiler.passes.images import fuse_separable, upsample_by_products
 from sot_compiler.passes.packing import narrow_weights, pack_weights, rounded_inputs
 from sot_compiler.passes.precision import choose_arithmetic
+from sot_compiler.passes.residuals import overwrite_addends
 from sot_compiler.passes.simplify import simplify
 from sot_compiler.passes.storage import narrow_activations
 from sot_compiler.passes.sums import merge_sums, transpose_products
@@ -97,8 +98,9 @@ def _with_arithmetic(function: Function, options: Options) -> Function:
 def _for_kernels(function: Function, options: Options) -> Function:
     function = _apply(lambda roots: _with_bodies_optimized(roots, options), function)
     function = _apply(fuse_separable, _apply(pack_weights, _with_arithmetic(function, options)))
-    is_narrow = options.precision and options.has_bfloat16
-    return _apply(narrow_activations, function) if is_narrow else function
+    if options.precision and options.has_bfloat16:
+        function = _apply(narrow_activations, function)
+    return _apply(overwrite_addends, function)
 
 
 def _apply(change: Callable[[Sequence[Node]], Sequence[Node]], function: Function) -> Function:

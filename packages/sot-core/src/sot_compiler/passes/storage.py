@@ -5,7 +5,7 @@ That halves their traffic, and a product in bfloat16 no longer has to round its 
     a: float32 = conv(x, ...)                a: bfloat16 = conv(x, ...)
     b: float32 = conv(a, ...)         ->     b: float32 = conv(a, ...)
 
-It runs last, since no other pass expects a kernel whose operands differ in dtype.
+It runs after the passes that rewrite, since none of them expects a kernel whose operands differ in dtype.
 """
 
 from __future__ import annotations
@@ -23,7 +23,9 @@ from sot_compiler.passes.packing import frozen_nodes
 
 _CHANNEL_MULTIPLE = 8
 # Less than this stays in the cache anyway. The batch is not counted, or it would change results.
-_LARGE_IMAGE, _LONG_ROW = 96 << 10, 1024
+_LARGE_IMAGE, _LONG_ROW = 64 << 10, 1024
+_LARGE_RESIDUAL = 256 << 10
+"""A residual's rounding adds up from block to block, which shows beside that of bfloat16."""
 
 
 def narrow_activations(roots: Sequence[Node]) -> list[Node]:
@@ -58,7 +60,10 @@ def _may_be_narrow(node: Node, users: Users) -> bool:
         return False
     if all(_rounds_anyway(user, node) for user in readers):
         return True
-    return estimate(node.shape[1:]) >= (_LARGE_IMAGE if node.ndim == 4 else _LONG_ROW)
+    size = estimate(node.shape[1:])
+    if "addend" in epilogue_of(node) and node.attrs.get("arithmetic") != "int8":
+        return size >= _LARGE_RESIDUAL
+    return size >= (_LARGE_IMAGE if node.ndim == 4 else _LONG_ROW)
 
 
 def _reads_narrow(user: Node, node: Node) -> bool:

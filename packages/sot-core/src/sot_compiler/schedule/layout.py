@@ -24,7 +24,7 @@ from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
 from sot_compiler.schedule.kernel_calls import call_of, transposition
 from sot_compiler.schedule.loops import Instruction, Loop, copying
 from sot_compiler.schedule.materialize import materialized, merges_axes
-from sot_compiler.schedule.tree import Command, Copy, SetSize, with_requirements
+from sot_compiler.schedule.tree import Command, Copy, KernelCall, SetSize, with_requirements
 from sot_compiler.views import CHANNELS_LAST, Buffer, Home, Index, View, dense_strides
 
 _FEWEST_CHANNELS = 8
@@ -115,6 +115,8 @@ class Schedule:
             view = self.destination(node)
         elif kernel := choose(node):
             call = call_of(kernel, node, self)
+            if node.attrs.get("overwrites_addend"):
+                self._add_in_place(call)
             self.commands.append(call)
             self._results[node], view = call.results, call.results[0]
         elif node.kind is Kind.RESULT:
@@ -169,6 +171,13 @@ class Schedule:
         self.copy(source, View(view.buffer, source.shape, dense_strides(source.shape)))
         self.views[node] = view
         return view
+
+    def _add_in_place(self, call: KernelCall) -> None:
+        """The copy is dropped later, once it is sure that nothing else reads the addend."""
+        addend, result = call.epilogue["addend"], call.results[0]
+        if addend.order_if_whole() is not None and result.buffer.home is Home.SCRATCH:
+            self.commands.append(Copy(addend.buffer, result.buffer))
+            call.epilogue["addend"] = result
 
     def _pointwise(self, node: Node) -> View:
         if node.op == "reshape" and self.view_of(node.inputs[0]):

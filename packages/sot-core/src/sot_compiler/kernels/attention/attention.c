@@ -266,9 +266,14 @@ SOT_INLINE vf masked(const score_row *r, int64_t j) {
 }
 
 SOT_INLINE vf weight_of(vf score, vf largest) {
+    const vf below = vf_max(score - largest, splat(FLOOR));
+#ifdef SOT_BFLOAT16
+    return vf_rough_exp2(below * 1.44269504f);
+#else
     vu n;
-    vf r = vf_reduce_by_ln2(vf_max(score - largest, splat(FLOOR)), &n), scale = vf_power_of_two(n);
+    vf r = vf_reduce_by_ln2(below, &n), scale = vf_power_of_two(n);
     return vf_fma(vf_expm1_near_zero(r), scale, scale);
+#endif
 }
 
 typedef struct {
@@ -324,6 +329,20 @@ static void multiply_values(const block *b, float *out, sot_matrix values, int64
                    keys, a->value_depth, first_key > 0);
 }
 
+SOT_INLINE void fetch_row(const sot_heads *x, const block *b, int64_t head, int64_t row, int64_t depth) {
+    const float *data = row_of(x, b->batch, head, row);
+    for (int64_t j = 0; j < depth; j += LINE) __builtin_prefetch(data + j, 0, 2);
+}
+
+/* A head's rows are short and far apart, so the processor would not fetch them by itself. */
+SOT_INLINE void fetch_for_next_head(const block *b, int64_t row) {
+    const sot_attention *a = b->a;
+    fetch_row(&a->q, b, b->head + 1, row, a->depth);
+    fetch_row(&a->out, b, b->head + 1, row, a->value_depth);
+    fetch_row(&a->k, b, b->key_head + 1, row, a->depth);
+    fetch_row(&a->v, b, b->key_head + 1, row, a->value_depth);
+}
+
 static void attend(block *b, sot_matrix values) {
     const sot_attention *a = b->a;
     const sot_matrix q = rows_of(row_of(&a->q, b->batch, b->head, b->first_query), a->q.row);
@@ -342,6 +361,7 @@ again:
         const int64_t first_ungrouped = max(grouped - first, 0);
         for (int64_t i = 0; i < b->queries; i++) {
             if (!first) {
+                fetch_for_next_head(b, b->first_query + i);
                 const float first_score = b->scores[i * b->scores_row];
                 largest[i] = __builtin_isnan(first_score) ? first_score
                              : largest[i] > rises_to[i]   ? largest[i]

@@ -143,6 +143,7 @@ KERNELS = (
         applies=_gains_by_packing,
         pack=_pack_filters,
         storage=weights.storage_of,
+        may_overwrite_addend=weights.may_overwrite_addend,
     ),
     _writes_image(
         "packed_sliding", "conv", _sliding, _IMAGE_AND_FILTERS, applies=_slides, pack=_pack_filters, storage=lambda node: EITHER
@@ -155,6 +156,7 @@ KERNELS = (
         (channels_last, *[row_major] * 9),
         applies=lambda node: False,
         storage=lambda node: weights.storage_of(node)._replace(reads=True),
+        may_overwrite_addend=weights.may_overwrite_addend,
     ),
     _writes_image("sliding", "conv", _sliding, _IMAGE_AND_FILTERS, applies=_slides),
     _writes_image("winograd", "conv", _by_winograd, _IMAGE_AND_FILTERS, applies=suits_winograd),

@@ -57,6 +57,7 @@ KERNELS = (
         applies=_gains_by_packing,
         pack=_pack_matrix,
         storage=weights.storage_of,
+        may_overwrite_addend=weights.may_overwrite_addend,
     ),
     Kernel("matmul", "matmul", _matmul, (strided, _factor)),
     Kernel(

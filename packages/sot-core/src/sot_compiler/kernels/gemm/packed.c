@@ -207,7 +207,7 @@ static int64_t fetches_in(const sot_product *p, region block) {
 }
 
 /* Sums that are too long for the cache are added in parts: some runs, or some of the only run.
- * A narrow c could not hold the parts. */
+ * Those wait in c, unless that is narrow or holds the addend. */
 static void multiply_block(const sot_product *p, region block, fetcher ahead) {
     static const int64_t only_run = 0;
     const int64_t steps = steps_in(p), width = block.right - block.left;
@@ -216,7 +216,7 @@ static void multiply_block(const sot_product *p, region block, fetcher ahead) {
     s.extended = PER_WORD == 4 ? has_extension(EXTENSION) : p->rounding == SOT_IS_ROUNDED;
     s.group_words = p->b_panel ? p->b_panel : words_in(p->k) * GROUP;
     int64_t depth = max(steps, 1);
-    if (steps > 512 && block.rows > TILE_ROWS && !p->narrow.out)
+    if (steps > 512 && block.rows > TILE_ROWS && !p->narrow.out && p->epilogue.addend != p->c.data)
         depth = even_piece(steps, max(sot_runtime->level2_bytes / 2 / (width * 4), 512),
                            p->a.columns ? p->run : BLOCK);
     for (int64_t first = 0; first < max(steps, 1); first += depth) {

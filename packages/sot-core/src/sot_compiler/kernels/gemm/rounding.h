@@ -49,15 +49,21 @@ SOT_INLINE vf values_at(values v, int64_t i, int64_t lanes) {
     return v.offsets ? fmadd(x, factors, load_upto(v.offsets + i, lanes)) : x * factors;
 }
 
-/* Runs `statement` on each `value`, which is the vector that starts at i. */
-#define EACH_VALUE(v, statement)                                                 \
-    do {                                                                         \
-        int64_t i = 0;                                                           \
-        vf value;                                                                \
-        _Pragma("GCC unroll 2") for (; i + VF <= v.count; i += VF)               \
-            value = values_at(v, i, VF), statement;                              \
-        if (i < v.count) value = values_at(v, i, v.count - i), statement;        \
+/* Runs `statement` on each `value`, which is the vector that starts at i. The tests for what is
+ * missing stay outside the loop. */
+#define EACH_VALUE(v, statement)                                            \
+    do {                                                                    \
+        uint64_t i = 0;                                                     \
+        vf value;                                                           \
+        if (v.factors && v.offsets) {                                       \
+            EACH_WHOLE_VALUE(v, statement);                                 \
+        } else if (v.factors) {                                             \
+            _Pragma("GCC unroll 4") EACH_WHOLE_VALUE(v, statement);         \
+        }                                                                   \
+        for (; i < v.count; i += VF) value = values_at(v, i, v.count - i), statement; \
     } while (0)
+#define EACH_WHOLE_VALUE(v, statement) \
+    for (; i + VF <= v.count; i += VF) value = values_at(v, i, VF), statement
 
 SOT_INLINE extent extent_of(values v) {
     vi above = {0};

@@ -32,6 +32,10 @@ def storage_of(node: Node) -> Storage:
     return Storage(reads="centred" not in node.attrs, writes=True)
 
 
+def may_overwrite_addend(node: Node) -> bool:
+    return FORMATS[format_of(node)].multiplier == "gemm/packed"
+
+
 def pack(matrix: Node, weights: str = "float32") -> Node:
     *items, rows, columns = map(int, matrix.shape)
     return ir.pack(matrix, weights, (*items, *packed_shape(weights, rows, columns)))
