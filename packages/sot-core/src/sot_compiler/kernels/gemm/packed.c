@@ -63,14 +63,15 @@ SOT_INLINE void fetch_later_tile(const sot_product *p, int64_t offset, const int
 
 SOT_INLINE void multiply_tile(pass *s, int64_t top, int64_t column, int64_t spread, int64_t left,
                               const int rows, const int vectors, const int extended) {
-    /* A tile of one vector has too few sums to keep the multipliers busy, so it keeps two sets. */
+    /* A narrow tile has too few sums to keep the multipliers busy, so it keeps two sets. */
+    const int sets = vectors == 1 || (vectors == 2 && TILE_VECTORS == 4) ? 2 : 1;
 #define STEP(step)                                                                         \
     do {                                                                                   \
         vi weights[WIDE];                                                                  \
         EACH_VECTOR weights[j] = weights_at(b + WORD_OFFSET(j, words), step, extended);    \
         EACH_ROW {                                                                         \
             const vi word = vi_splat(a[i][at + (step)]);                                   \
-            total *row = totals[i] + (vectors == 1 ? (step) % 2 : 0);                      \
+            total *row = totals[i] + (step) % sets * vectors;                              \
             EACH_VECTOR row[j] = add_products(row[j], word, weights[j], extended);         \
         }                                                                                  \
     } while (0)
@@ -86,8 +87,7 @@ SOT_INLINE void multiply_tile(pass *s, int64_t top, int64_t column, int64_t spre
         EACH_ROW a[i] = s->a + p->a.rows[top + i];
     else
         EACH_ROW a[i] = s->a + (top + i) * p->a.row;
-    EACH_ROW totals[i][1] = (total){0};
-    EACH_ROW EACH_VECTOR totals[i][j] = (total){0};
+    EACH_ROW SOT_UNROLL for (int j = 0; j < sets * vectors; j++) totals[i][j] = (total){0};
     for (int64_t run = 0; run < s->run_count; run++) {
         int64_t at = s->runs[run];
         const int64_t end = at + s->run;
@@ -112,7 +112,7 @@ SOT_INLINE void multiply_tile(pass *s, int64_t top, int64_t column, int64_t spre
         }
     }
     s->ahead.next = ahead.next;
-    if (vectors == 1) EACH_ROW totals[i][0] += totals[i][1];
+    if (sets == 2) EACH_ROW EACH_VECTOR totals[i][j] += totals[i][vectors + j];
 
 #define LOAD(from) load_lanes(from + OFFSET(j), LANES_OF(j))
     float *c = (float *)p->c.data + first;
