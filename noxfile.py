@@ -304,8 +304,6 @@ def report(session: nox.Session) -> None:
     environment = zoo_environment(session, "programs")
     environment.install("--no-deps", "paddle2onnx", "onnx")
     environment.run("benchmarks/report.py", *rivals, *session.posargs)
-    if not session.posargs:
-        environment.run("benchmarks/zoo/run.py", "--table", "docs/models.md")
 
 
 @nox.session(python=MAIN_PYTHON)

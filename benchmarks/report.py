@@ -163,6 +163,27 @@ def startup(table: Any) -> Result:
     return Result(markdown_table(["Service", *heads], rows), ratios)
 
 
+def models(table: Any) -> Result:
+    def cells(row: Any) -> list[str]:
+        return (
+            [f"{row['graphs']}", f"{row['breaks']}", f"{row['speedup']:.2f}×"] if row else [""] * 3
+        )
+
+    heads = [
+        "Model",
+        "Eval: graphs",
+        "Breaks",
+        "Speed-up",
+        "Training: graphs",
+        "Breaks",
+        "Speed-up",
+    ]
+    rows = [
+        [name, *cells(row.get("eval")), *cells(row.get("train"))] for name, row in table.items()
+    ]
+    return Result(f"{markdown_table(heads, rows)}\n\nMeasured on {describe_machine()}.", {})
+
+
 def serving(*runners: str) -> str:
     return f"zoo/serving.py --runners={','.join(runners)} --engines-python={{engines}}"
 
@@ -179,6 +200,7 @@ PARTS = {
     + ",".join((*OCR_RACES["float32"], *OCR_RACES["int8"])),
     "decoding": "zoo/decoding.py --engines-python={engines}",
     "startup": "zoo/startup.py",
+    "models": "zoo/run.py",
 }
 """Each one's command."""
 
@@ -250,6 +272,7 @@ SECTIONS = {
         ("逐词解码", "llama.cpp"),
     ),
     "startup": Section("startup", startup),
+    "models": Section("models", models),
 }
 CHARTED = {"programs": "Whole programs", "training": "Training steps", "int8": "Inference in int8"}
 # Each README's column heads, and its words for the machine.
@@ -302,7 +325,7 @@ def write_pages(figures: Path, root: Path = ROOT) -> None:
         if (path := figures / f"{section.part}.json").exists()
     }
     tables = {name: result.table for name, result in results.items()}
-    for page in ("performance.md", "precision.md"):
+    for page in ("performance.md", "precision.md", "models.md"):
         fill(root / "docs" / page, {**tables, "machine": f"Measured on {describe_machine()}."})
     for readme in READMES:
         fill(root / readme, {"headline": headline(results, readme)})
@@ -323,7 +346,8 @@ def main() -> None:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"{unknown.pop()!r} is not one of {', '.join(PARTS)}")
     options.figures.mkdir(parents=True, exist_ok=True)
-    for name in () if options.reuse else options.parts:
+    measured = [] if options.reuse else options.parts
+    for name in measured:
         script, *arguments = (word.format(**vars(options)) for word in PARTS[name].split())
         output = f"--json={options.figures / name}.json"
         subprocess.run([options.zoo, HERE / script, *arguments, output], check=True)

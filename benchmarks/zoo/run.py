@@ -87,32 +87,12 @@ def measure(name, mode, translator):
     return row
 
 
-def rewrite_table(page, results, summaries):
-    """Replaces all that follows the page's last heading."""
-    lines = [f"- {summary}" for summary in summaries]
-    lines += [
-        "",
-        "| Model | Eval: graphs | Breaks | Speed-up | Training: graphs | Breaks | Speed-up |",
-    ]
-    lines.append("|---|" + "--:|" * 6)
-    for name, modes in results.items():
-        cells = [
-            f"{row['graphs']} | {row['breaks']} | {row['speedup']:.2f}\N{MULTIPLICATION SIGN}"
-            if row
-            else "| |"
-            for row in map(modes.get, ("eval", "train"))
-        ]
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    head, mark, tail = page.read_text().rpartition("\n## ")
-    page.write_text(head + mark + tail.partition("\n")[0] + "\n\n" + "\n".join(lines) + "\n")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=list(zoo.MODELS))
     parser.add_argument("--modes", default="eval,train")
     parser.add_argument("--translator", default="sot", choices=["sot", "paddle-jit"])
-    parser.add_argument("--table", type=Path, help="a Markdown page whose table is rewritten")
+    parser.add_argument("--json", type=Path, help="a file for the figures")
     options = parser.parse_args()
 
     summaries, holds, results = [], True, {}
@@ -142,8 +122,8 @@ def main():
         holds &= len(rows) == len(names) and clean >= SHARE_WITHOUT_FALLBACK * len(names)
         holds &= mean >= GEOMEAN_SPEEDUP[mode] and min(speedups) >= LOWEST_SPEEDUP
     print("; ".join(summaries))
-    if options.table:
-        rewrite_table(options.table, results, summaries)
+    if options.json:
+        options.json.write_text(json.dumps(results))
     return not holds
 
 

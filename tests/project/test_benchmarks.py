@@ -36,6 +36,7 @@ def test_the_pages_are_filled_from_a_run(script, tmp_path):
         "perplexity": {"eager": 10, "int8": 10.1},
         "ocr": {runner: [1 / place, 0.01, 900] for place, runner in enumerate(pages, 1)},
         "decoding": {"int8 prompt": [100, 400], "int8 decode": [50, 50]},
+        "models": {"bert": {"eval": {"graphs": 2, "breaks": 0, "speedup": 5.5}}},
         "startup": {"chat": dict.fromkeys(["cold", "warm", "no compiler"], start)},
     }
     assert figures.keys() == report.PARTS.keys()
@@ -43,7 +44,7 @@ def test_the_pages_are_filled_from_a_run(script, tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps(table))
     (tmp_path / "docs").mkdir()
     names = "README.md", "README.zh-CN.md", "docs/performance.md", "docs/precision.md"
-    for name in names:
+    for name in (*names, "docs/models.md"):
         shutil.copy(ROOT / name, tmp_path / name)
     report.write_pages(tmp_path, tmp_path)
     readme, chinese, page, precision = ((tmp_path / each).read_text("utf-8") for each in names)
@@ -51,6 +52,7 @@ def test_the_pages_are_filled_from_a_run(script, tmp_path):
     assert "| SOT in int8 | 80 | 2.00% |" in precision and "| int8 | 10.100 | +1.00% |" in precision
     assert "| Plain `python` | **5.00×** |" in readme and "| llama.cpp | **4.00×** |" in readme
     assert "| 推理 | bfloat16 | OpenVINO 默认设置 | **1.50×** |" in chinese
+    assert "| bert | 2 | 0 | 5.50× |  |  |  |" in (tmp_path / "docs/models.md").read_text("utf-8")
     words = list(ElementTree.parse(tmp_path / "docs" / "performance.svg").getroot().itertext())
     assert words.count("a<b") == words.count("5.00x") == 1
 
