@@ -127,7 +127,8 @@ SOT_INLINE vf vf_rough_silu(vf x) {
 
 /* Off by less than 4e-4, or 1e-4 of the result. The polynomial reaches one half at 4. */
 SOT_INLINE vf vf_rough_gelu(vf x) {
-    const vf near = vf_min(vf_max(x, vf_splat(-4.0f)), vf_splat(4.0f)), z = near * near;
+    x = vf_max(vf_splat(-4.0f), x);
+    const vf near = vf_min(x, vf_splat(4.0f)), z = near * near;
     vf p = vf_horner(vf_horner(vf_splat(-1.55449398e-9f), z, 1.1914524e-7f), z, -4.01254073e-6f);
     p = vf_horner(vf_horner(vf_horner(p, z, 7.9213456e-5f), z, -0.00103577847f), z, 0.00961073774f);
     p = vf_horner(vf_horner(p, z, -0.0660691099f), z, 0.398782242f);
