@@ -182,6 +182,16 @@ def test_a_profile_says_what_each_layer_got_and_lost():
     assert 5e-4 < first.error < 4e-3 < second.error < 2e-2 and third.error is None
 
 
+def test_a_profile_takes_sizes_that_change():
+    model, seen = nn.TransformerEncoderLayer(64, 2, 128), {}
+    model.eval()
+    fast = symbolic_translate(model, freeze=True, precision="int8", dynamic=True)
+    with paddle.no_grad(), events.listen(lambda event: seen.update({type(event): event})):
+        fast(paddle.randn([3, 21, 64]))
+        steps = seen[events.Compiled].profile(*seen[events.Translated].example_inputs)
+    assert any(step.arithmetic == "int8" and 0 < step.error < 0.05 for step in steps)
+
+
 @pytest.mark.parametrize("side", [14, 50])
 def test_the_levels_that_a_depthwise_convolution_leaves_cost_no_accuracy(side):
     model = nn.Sequential(nn.Conv2D(48, 48, 3, padding=1, groups=48), nn.Conv2D(48, 90, 1))

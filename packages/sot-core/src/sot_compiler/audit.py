@@ -11,6 +11,7 @@ from sot_compiler.arrays import ArrayRunner
 from sot_compiler.compiler import Request, compile_function
 from sot_compiler.ir import Node
 from sot_compiler.ir.primitives.products import result
+from sot_compiler.ir.symbols import recording
 from sot_compiler.options import Options
 from sot_compiler.passes.pipeline import narrowed
 
@@ -21,7 +22,8 @@ def rounding_errors(
     request: Request, inputs: Sequence[Any], symbols: Mapping[str, Any]
 ) -> dict[Any, float]:
     """For each origin of narrow nodes, the largest error relative to the result, in the L2 norm."""
-    function = narrowed(request.function, request.options)
+    with recording():  # What it assumes holds for this call, which is all that is measured.
+        function = narrowed(request.function, request.options)
     nodes = [
         node
         for node in ir.topological(function.roots)

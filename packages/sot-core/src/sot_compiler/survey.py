@@ -94,7 +94,9 @@ class _Samples:
         )
         pointwise = ir.Window((1, 1), (1, 1), (0, 0))
         yield ir.conv(spread, self._weight(64, 64, 1, 1), pointwise, 1, [32, 32])
-        expanded = ir.conv(self._input(1, 64, 32, 32), self._weight(64, 64, 1, 1), pointwise, 1, [32, 32])
+        expanded = ir.conv(
+            self._input(1, 64, 32, 32), self._weight(64, 64, 1, 1), pointwise, 1, [32, 32]
+        )
         for size, stride in itertools.product((3, 5, 7), (1, 2)):
             window = ir.Window((size, size), (stride, stride), (size // 2, size // 2))
             yield ir.conv(expanded, self._weight(64, 1, size, size), window, 64, [32 // stride] * 2)

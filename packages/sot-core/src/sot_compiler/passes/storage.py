@@ -5,7 +5,7 @@ That halves their traffic, and a product in bfloat16 no longer has to round its 
     a: float32 = conv(x, ...)                a: bfloat16 = conv(x, ...)
     b: float32 = conv(a, ...)         ->     b: float32 = conv(a, ...)
 
-It runs after the passes that rewrite, since none of them expects a kernel whose operands differ in dtype.
+It runs after the passes that rewrite, which expect all the operands of a kernel in one dtype.
 """
 
 from __future__ import annotations

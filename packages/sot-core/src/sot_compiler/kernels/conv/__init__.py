@@ -146,7 +146,13 @@ KERNELS = (
         may_overwrite_addend=weights.may_overwrite_addend,
     ),
     _writes_image(
-        "packed_sliding", "conv", _sliding, _IMAGE_AND_FILTERS, applies=_slides, pack=_pack_filters, storage=lambda node: EITHER
+        "packed_sliding",
+        "conv",
+        _sliding,
+        _IMAGE_AND_FILTERS,
+        applies=_slides,
+        pack=_pack_filters,
+        storage=lambda node: EITHER,
     ),
     # Only passes/images.py makes these, out of two that are packed.
     _writes_image(

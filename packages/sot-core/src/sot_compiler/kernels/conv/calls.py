@@ -173,7 +173,9 @@ def sliding_conv(
 
 def _sliding(x: Operand, size: tuple[int, int], window: Stepping) -> Routine:
     variants = f"size{size[0]}", f"stride{window.stride[0]}"
-    return typed("conv/sliding", "float32", variants=(*variants, "narrow") if x.is_narrow else variants)
+    return typed(
+        "conv/sliding", "float32", variants=(*variants, "narrow") if x.is_narrow else variants
+    )
 
 
 def separable_conv(
