@@ -39,6 +39,19 @@ def test_a_network_that_runs_eagerly_is_the_first_finding(tmp_path):
     assert psdb.load_report(tmp_path / "report.html").uncaptured == report.uncaptured
 
 
+def test_python_between_small_operators_is_not_taken_for_tensor_work():
+    @sot_core.disable
+    def tokenize(x):
+        for _ in range(150):
+            end = time.thread_time() + 0.002
+            while time.thread_time() < end:
+                pass
+            paddle.tanh(x)
+
+    first = psdb.explain(lambda x: tokenize(x + 1), "replay")(paddle.ones([1])).uncaptured[0]
+    assert first.kind == "python"
+
+
 def test_paddles_own_code_is_shown_as_the_line_that_called_it():
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
     optimizer = paddle.optimizer.Adam(parameters=model.parameters())

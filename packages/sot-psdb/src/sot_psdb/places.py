@@ -24,6 +24,7 @@ _OWN = (os.path.dirname(__file__) + os.sep, os.path.dirname(sot_core.__file__) +
 _OWN_MODULES = ("sot_core", "sot_compiler", "sot_guards", "sot_psdb")
 _STARTS_BLOCK = re.compile(r"\s*(class|def) ")
 _SAVED_MODELS = (".json", ".pdmodel")
+_AROUND_GRAPHS = ("sot_core.backends", "sot_core.sir", "sot_guards")
 _SETTING_UP_CALLS = ("_find_and_load", "create_predictor", "set_value", "wait_until_compiled")
 _SETTING_UP_MODULES = (
     "paddle.framework.io",
@@ -82,6 +83,13 @@ def _sets_up(frame: FrameType) -> bool:
         return True
     is_layers = code.co_name in ("__init__", "set_state_dict") and code.co_argcount > 0
     return is_layers and issubclass(type(frame.f_locals.get("self")), paddle.nn.Layer)
+
+
+def serves_a_graph(frames: Sequence[FrameType]) -> bool:
+    """Whether Paddle has been called for our own ends, as by a guard or to store a gradient."""
+    caller = next(programs_frames(frames), None)
+    inner = frames[: frames.index(caller)] if caller else frames
+    return any(str(each.f_globals.get("__name__")).startswith(_AROUND_GRAPHS) for each in inner)
 
 
 def programs_frames(frames: Sequence[FrameType]) -> Iterator[FrameType]:

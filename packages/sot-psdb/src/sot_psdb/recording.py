@@ -84,7 +84,7 @@ class Recording:
         self._fallbacks: dict[Any, Fallback] = {}
         self._recompiles: list[Recompile] = []
         self._stopwatch = Stopwatch()
-        self._sampler = Sampler(self._stopwatch.state)
+        self._sampler = Sampler(self._stopwatch)
         self._untranslated_callers: dict[Graph, str] = {}
         """For a Layer's graph, the Layer whose ``forward`` called it eagerly."""
         self._captured_lines: set[tuple[str, int]] = set()
@@ -164,12 +164,15 @@ class Recording:
         ending.runs += 1
         self._endings.append((stats().translations, ending))
 
-    def _note_lines(self, graph: CapturedGraph) -> None:
+    def _note_lines(self, event: events.Translated, graph: CapturedGraph) -> None:
         """The launcher watches a step run eagerly before it translates it. That is warming up."""
         lines = {(each.filename, each.lineno) for each in graph.statements}
         if _translates_all():
             self._sampler.forget(lines - self._captured_lines)
         self._captured_lines |= lines
+        caller = next(places.programs_frames(places.stack_of(sys._getframe())), None)
+        if caller and (line := places.location_of(caller)[:2]) == event.location[:2]:
+            self._sampler.step_lines.add(line)
 
     def _on_translated(self, event: events.Translated) -> None:
         current = stats().translations
@@ -188,7 +191,7 @@ class Recording:
             graph = self._graphs[event.graph] = _describe(event.graph, location)
             if caller := _eager_forward():
                 self._untranslated_callers[event.graph] = caller
-            self._note_lines(graph)
+            self._note_lines(event, graph)
             counted.append(graph)
             timed = self._stopwatch.watch(event.graph, graph)
 

@@ -1,7 +1,8 @@
 """Finds the work that runs outside the graphs, by looking at the program's stack now and then.
 
 No event tells of code that was never translated. Samples are weighed by the thread's processor
-time, so a busy machine does not distort their shares.
+time, so a busy machine does not distort their shares. The stopwatch knows the time in graphs
+exactly, and the samples only share out the rest.
 """
 
 from __future__ import annotations
@@ -21,11 +22,12 @@ import paddle
 
 from sot_core.reasons import Location
 from sot_psdb import places
+from sot_psdb.stopwatch import Stopwatch
 
 _INTERVAL = 0.004
 _NAMES = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
-_AROUND_GRAPHS = ("sot_core.backends", "sot_core.sir", "sot_guards")
-"""Where Paddle is called for our own ends, as by a guard."""
+_SWITCH_INTERVAL = 1e-4
+"""A sample waits for the GIL. With the usual 5 ms, it would fall on the next call that frees it."""
 _LOADING = ("/paddle/io/", "/paddle/vision/datasets/", "/paddle/vision/transforms/")
 
 
@@ -44,18 +46,22 @@ class Activity(NamedTuple):
 
 
 class Sampler:
-    """``state()`` gives the part that the stopwatch is timing, or "held up"."""
-
-    def __init__(self, state: Callable[[], str | None]) -> None:
-        self._state = state
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self.activities: dict[Activity, float] = collections.defaultdict(float)
         """The seconds of each."""
-        self.seconds = 0.0
-        """Of all the work that counts, in graphs too."""
+        self.step_lines: set[tuple[str, int]] = set()
+        """Where the launcher calls a translated step, which begins in C and so has no frame."""
+        self._outside = 0.0
         self._lock = threading.Lock()
         self._has_begun = False
         self._kinds: dict[tuple[CodeType, int], str] = {}
         self._since_work: dict[Activity, float] = collections.defaultdict(float)
+
+    @property
+    def seconds(self) -> float:
+        """Of all the work that counts, in graphs too."""
+        return self._outside + self._stopwatch.steady_in_graphs
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -63,45 +69,58 @@ class Sampler:
         done = threading.Event()
         arguments = threading.get_ident(), done
         thread = threading.Thread(target=self._run, args=arguments, name="sot-psdb", daemon=True)
+        usual_interval = sys.getswitchinterval()
+        sys.setswitchinterval(min(usual_interval, _SWITCH_INTERVAL))
         thread.start()
         try:
             yield
         finally:
             done.set()
             thread.join()
+            sys.setswitchinterval(usual_interval)
 
     def forget(self, lines: Container[tuple[str, int]]) -> None:
         """Drops what has been seen at these lines, each a file's name and a number."""
         with self._lock:
             for activity in [each for each in self.activities if each.line[:2] in lines]:
-                self.seconds -= self.activities.pop(activity)
+                self._outside -= self.activities.pop(activity)
 
     def _run(self, target: int, done: threading.Event) -> None:
-        clock = _clock_of(target)
-        last = clock()
+        clock, stopwatch = _clock_of(target), self._stopwatch
+        last_clock, last_in_graphs = clock(), stopwatch.in_graphs
         while not done.wait(_INTERVAL):
-            state, frames = self._state(), places.stack_of(sys._current_frames().get(target))
-            last, seconds = (now := clock()), now - last
+            now, in_graphs, state = clock(), stopwatch.in_graphs, stopwatch.state()
+            if state == "graph":
+                continue
+            frames = places.stack_of(sys._current_frames().get(target))
+            seconds = max(now - last_clock - (in_graphs - last_in_graphs), 0.0)
             with self._lock:
+                if in_graphs > last_in_graphs:
+                    self._note_work()
                 self._note(state, frames, seconds)
+            last_clock, last_in_graphs = now, in_graphs
             del frames  # They hold the program's tensors.
 
     def _note(self, state: str | None, frames: Sequence[FrameType], seconds: float) -> None:
         if state == "held up" or not frames or places.is_setting_up(frames):
             return
-        activity = None if state == "graph" else self._activity(state, frames)
+        activity = self._activity(state, frames)
         # What comes before the first tensor work, or after the last, is no part of the job.
         if activity and activity.kind in ("data", "python"):
             if self._has_begun:
                 self._since_work[activity] += seconds
             return
-        self._has_begun = True
-        self.seconds += seconds + sum(self._since_work.values())
-        for each, spent in self._since_work.items():
-            self.activities[each] += spent
-        self._since_work.clear()
+        self._note_work()
+        self._outside += seconds
         if activity:
             self.activities[activity] += seconds
+
+    def _note_work(self) -> None:
+        self._has_begun = True
+        for each, spent in self._since_work.items():
+            self.activities[each] += spent
+            self._outside += spent
+        self._since_work.clear()
 
     def _activity(self, state: str | None, frames: Sequence[FrameType]) -> Activity | None:
         """``None`` for our own work: guards, side effects and compiled backward passes."""
@@ -110,9 +129,13 @@ class Sampler:
         is_timing = innermost.f_globals.get("__name__") == "sot_psdb.stopwatch"
         if not program or (places.is_ours(innermost) and not (is_timing or _is_relay(innermost))):
             return None
-        if state is None and _serves_a_graph(frames):
-            return None
         caller, name = program[0], ""
+        is_in_paddle = places.library_of(innermost.f_code.co_filename) == "paddle"
+        starts_step = (
+            not (state or is_in_paddle) and places.location_of(caller)[:2] in self.step_lines
+        )
+        if starts_step or places.serves_a_graph(frames):
+            return None
         if state in ("backward", "optimizer"):
             kind, name = state, places.callee_of(frames) if state == "optimizer" else ""
         elif any(each in frame.f_code.co_filename for frame in frames for each in _LOADING):
@@ -120,7 +143,7 @@ class Sampler:
         elif layer := _outermost_layer(frames):
             kind, name = "layer", places.layer_of(layer)
             caller = next(places.programs_frames(frames[frames.index(layer) + 1 :]), caller)
-        elif places.library_of(innermost.f_code.co_filename) == "paddle":
+        elif is_in_paddle:
             # The stopwatch leaves out a step that takes a closure.
             callee = places.callee_of(frames)
             kind, name = ("optimizer", callee) if callee.endswith(".step") else ("operators", "")
@@ -150,12 +173,6 @@ def _clock_of(thread: int) -> Callable[[], float]:
         return time.perf_counter
     clock = time.pthread_getcpuclockid(thread)
     return lambda: time.clock_gettime(clock)
-
-
-def _serves_a_graph(frames: Sequence[FrameType]) -> bool:
-    outside_paddle = (f for f in frames if places.library_of(f.f_code.co_filename) != "paddle")
-    caller = next(outside_paddle, frames[0])
-    return str(caller.f_globals.get("__name__")).startswith(_AROUND_GRAPHS)
 
 
 def _is_relay(frame: FrameType) -> bool:

@@ -179,7 +179,8 @@ class Stopwatch:
         self._current: _Watch | None = None
         self._last: Hashable = None
         self._gap_start: _Instant | None = None
-        self._in_graphs = _Instant(0.0, 0.0)
+        self.in_graphs = self.steady_in_graphs = self._in_graphs_by_the_clock = 0.0
+        """Seconds so far. The steady ones leave out each graph's first run, which is checked."""
         self._is_held_up = self._is_one_call = False
         self._disturbances = 0
 
@@ -228,11 +229,12 @@ class Stopwatch:
             watch.replayed, started = replayed, _now()
             outputs = run(*inputs)
             clock, seconds = _since(started)
+            self.in_graphs += seconds
+            self._in_graphs_by_the_clock += clock
+            if watch.runs.count:
+                self.steady_in_graphs += seconds
         finally:
             self._part, self._current, self._is_held_up = outer, None, False
-        self._in_graphs = _Instant(
-            self._in_graphs.clock + clock, self._in_graphs.processor + seconds
-        )
         watch.note_run(seconds)
         watch.follow(outputs)
         if outer:
@@ -247,7 +249,7 @@ class Stopwatch:
     def time(self, part: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._part or threading.current_thread() is not self._thread:
             return function(*args, **kwargs)
-        if places.is_setting_up(places.stack_of(sys._getframe())):
+        if _is_called_for_our_ends():
             return function(*args, **kwargs)
         if part == "optimizer" and any(map(callable, [*args[1:], *kwargs.values()])):
             # Its closure holds the forward and the backward pass, which are parts of their own.
@@ -283,7 +285,8 @@ class Stopwatch:
         parts["python by the clock"] = 0.0
         for (part, _), samples in self._samples.items():
             parts[part] += samples.total()
-        by_the_clock, (clock, processor) = parts.pop("python by the clock"), self._in_graphs
+        by_the_clock = parts.pop("python by the clock")
+        clock, processor = self._in_graphs_by_the_clock, self.in_graphs
         load = max(clock / processor, 1.0) if processor > _SHORTEST_TELLING else 1.0
         if load <= BUSY:
             parts["python"] = by_the_clock
@@ -298,6 +301,11 @@ class Stopwatch:
         if not (total and self._watches):
             return None
         return Timing(eager=max(total + saved, parts["python"]), load=load, **parts)
+
+
+def _is_called_for_our_ends() -> bool:
+    frames = places.stack_of(sys._getframe(1))
+    return places.serves_a_graph(frames) or places.is_setting_up(frames)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from sot_psdb.places import library_of
 if TYPE_CHECKING:
     from sot_psdb.report import Report
 
-_GUARDS_SHOWN = 3
+_DETAILS_SHOWN = 3
 _NEGLIGIBLE = 0.005
 _RARE = 0.02
 """What happens this often, for each run of the busiest graph, belongs to warming up."""
@@ -244,7 +244,8 @@ def _breaks(report: Report) -> Iterator[Entry]:
             for call in reversed(reason.chain[:-1])
         ]
         messages = dict.fromkeys(each.reason.message for each in others)
-        calls += [f"also breaks here: {each}" for each in messages if each != reason.message]
+        more = [each for each in messages if each != reason.message]
+        calls += [f"also breaks here: {each}" for each in more[:_DETAILS_SHOWN]]
         runs = first.runs + sum(each.runs for each in others)
         cost, seconds = counted(runs, "run"), runs * _SECONDS_A_BREAK
         yield Entry(first, cost, headline, calls, reason.hint, seconds, runs)
@@ -258,7 +259,7 @@ def _recompiles(report: Report) -> Iterator[Entry]:
         failures = collections.Counter(guard for each in group for guard in each.guards)
         # Those that name a cause say most.
         ranked = sorted(failures, key=lambda guard: (", since " not in guard, -failures[guard]))
-        guards = [f"failed guard: {guard}" for guard in ranked[:_GUARDS_SHOWN]]
+        guards = [f"failed guard: {guard}" for guard in ranked[:_DETAILS_SHOWN]]
         seconds = sum(each.seconds for each in group)
         cost = f"{counted(len(group), 'time')}, {duration(seconds)}"
         headline = f"{group[0].name} was translated again"
