@@ -9,10 +9,10 @@ from typing import Any
 import paddle
 from paddle import _C_ops
 
-from sot_compiler.ir.symbols import Size, Symbol, bounds, hint, same, symbols_in
+from sot_compiler.ir.symbols import Size, Symbol, bounds, has_symbols, hint, same, symbols_in
 from sot_core.errors import BreakGraphError
 from sot_core.reasons import DataDependencyControlFlowBreak, InferMetaBreak
-from sot_core.saved.emitter import GraphWriter
+from sot_core.saved.emitter import SirEmitter
 from sot_core.saved.operations import Array, Block, Kind, Operation, Stacked
 from sot_core.sir.bodies import as_graph
 from sot_core.sir.control import cond_statement, while_statement
@@ -22,7 +22,7 @@ _USUAL_ROUNDS = 16
 _MOST_ATTEMPTS = 8
 
 
-class ControlEmitter(GraphWriter):
+class ControlEmitter(SirEmitter):
     """It leaves them out where a gradient flows, since the IR has none for them."""
 
     @property
@@ -31,7 +31,7 @@ class ControlEmitter(GraphWriter):
 
     def _is_constant(self, tensor: Value) -> bool:
         known = self.contents.of(tensor)
-        return known is not None and not any(True for _ in symbols_in((*known.flat,)))
+        return known is not None and not has_symbols((*known.flat,))
 
     @contextlib.contextmanager
     def _collecting(self, statements: list[Statement]) -> Iterator[None]:
@@ -70,15 +70,15 @@ class ControlEmitter(GraphWriter):
 
     # Branches
 
-    def branch(self, ways: Sequence[Block], condition: Any, operands: list[Any]) -> list[Any]:
+    def branch(self, sides: Sequence[Block], condition: Any, operands: list[Any]) -> list[Any]:
         if not self._may_nest or self._is_constant(condition):
-            return super().branch(ways, condition, operands)
+            return super().branch(sides, condition, operands)
         statements: list[list[Statement]] = [[], []]
         yields = []
-        for way, own in zip(ways, statements):
+        for side, own in zip(sides, statements):
             with self._collecting(own):
-                yields.append(self.run(way, operands))
-        for place, slot in enumerate(ways[1].yields):
+                yields.append(self.run(side, operands))
+        for place, slot in enumerate(sides[1].yields):
             if slot.is_placeholder and isinstance(real := yields[0][place], Value):
                 shape = _outside(real.meta.shape, statements[0])
                 with self._collecting(statements[1]):

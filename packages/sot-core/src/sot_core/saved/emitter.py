@@ -34,7 +34,7 @@ NewSymbol = Callable[[int, int], Symbol]
 """Gives a size that only running the graph tells, from a hint and a minimum."""
 
 
-class GraphWriter(Interpreter):
+class SirEmitter(Interpreter):
     """Its slots hold SIR's values. It raises ``BreakGraphError`` at what a graph cannot hold.
 
     Without ``new_symbol``, no size may depend on data. Call it inside ``symbols.recording()``.
@@ -92,7 +92,8 @@ class GraphWriter(Interpreter):
             return symbols.assume(condition)
         expected = [condition]
         if len(every) > 1:
-            expected = _least_sizes_for(condition, measured)
+            least = symbols.least_sufficient(condition, [*measured.values()])
+            expected = [each >= least for each in measured.values()] if least else []
         statements = [self._measured_by[name] for name in measured]
         if not expected or condition.op == "eq" or None in statements:
             message = f"{name} needs {condition}, of a size that depends on data"
@@ -210,14 +211,4 @@ def _reason_for(error: Exception) -> BreakGraphReasonBase:
 def _has_constant_sizes(arguments: Sequence[Any]) -> bool:
     """An operator without a rule needs that, and would fix a free size."""
     shapes = tuple(leaf.meta.shape for leaf in leaves(arguments) if isinstance(leaf, Value))
-    return not any(True for _ in symbols_in(shapes))
-
-
-def _least_sizes_for(condition: Expr, measured: Mapping[str, Symbol]) -> list[Expr]:
-    """A bound for each of the symbols, if that makes the condition sure to hold."""
-    for least in 1, 2:
-        larger = {name: Symbol(name, each.hint, least) for name, each in measured.items()}
-        with symbols.recording():
-            if symbols.surely(symbols.replace_symbols(condition, larger)):
-                return [each >= least for each in measured.values()]
-    return []
+    return not symbols.has_symbols(shapes)

@@ -87,8 +87,8 @@ class Interpreter:
     def select(self, choice: Any, options: Sequence[Any]) -> Any:
         return options[self.integer(choice)]
 
-    def branch(self, ways: Sequence[Block], condition: Any, operands: list[Any]) -> list[Any]:
-        return self.run(ways[0 if self.truth(condition) else 1], operands)
+    def branch(self, sides: Sequence[Block], condition: Any, operands: list[Any]) -> list[Any]:
+        return self.run(sides[0 if self.truth(condition) else 1], operands)
 
     def loop(self, body: Block, condition: Any, carried: list[Any], operands: list[Any]) -> Any:
         while self.truth(condition):

@@ -185,17 +185,17 @@ def prune(operations: Iterable[Operation], live: set[Slot]) -> list[Operation]:
 
 def _pruned_branch(branch: Operation, live: set[Slot]) -> Operation:
     wanted = [place for place, slot in enumerate(branch.results) if slot in live]
-    ways, read = [], set()
+    sides, read = [], set()
     for block in branch.blocks:
         yields = [block.yields[place] for place in wanted]
-        ways.append((prune(block.operations, inside := set(yields)), yields))
+        sides.append((prune(block.operations, inside := set(yields)), yields))
         read |= inside
     operands = [slot for slot in branch.arguments[1] if slot in read]
     return replace(
         branch,
         arguments=(branch.arguments[0], operands),
         results=[branch.results[place] for place in wanted],
-        blocks=tuple(Block(operands, *way) for way in ways),
+        blocks=tuple(Block(operands, *side) for side in sides),
     )
 
 

@@ -233,9 +233,9 @@ class _Reader:
         if op.attrs().get("fake_false_branch"):
             for slot in set(blocks[1].yields) - set(used):
                 slot.is_placeholder = True
-        ways = tuple(Block(used, each.operations, each.yields + changed) for each in blocks)
+        sides = tuple(Block(used, each.operations, each.yields + changed) for each in blocks)
         results = [*map(self._slot, op.results()), *changed]
-        self._add(Kind.BRANCH, [condition, used], results, blocks=ways, has_effects=has_effects)
+        self._add(Kind.BRANCH, [condition, used], results, blocks=sides, has_effects=has_effects)
 
     def _while(self, op: Any) -> None:
         condition, *firsts = map(self._tensor, op.operands_source())

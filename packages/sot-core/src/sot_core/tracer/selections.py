@@ -12,12 +12,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from sot_compiler.ir.symbols import (
-    MIN_SIZE,
     Expr,
     Symbol,
-    recording,
-    replace_symbols,
-    surely,
+    least_sufficient,
     symbols_in,
 )
 from sot_core.ops.shapes.selecting import counts_a_mask, infer_selection, likely_count, selector_of
@@ -95,7 +92,7 @@ class Selections:
             if counts and _is_plain_arithmetic(condition):
                 del t.assumed[text], t.assumers[place : place + 1]
                 continue
-            least = _least_sufficient(condition, counts) if counts else None
+            least = least_sufficient(condition, counts) if counts else None
             if least is None:
                 continue
             for count in counts:
@@ -133,16 +130,6 @@ def _is_bound(condition: Expr) -> bool:
     if condition.op == "not_":
         return getattr(condition.args[0], "op", "") in ("lt", "le", "gt", "ge", "eq")
     return condition.op in ("lt", "le", "gt", "ge", "ne")
-
-
-def _least_sufficient(condition: Expr, counts: Iterable[Symbol]) -> int | None:
-    """A count from which on the condition is sure to hold."""
-    for least in range(1, MIN_SIZE + 1):
-        larger = {each.name: Symbol(each.name, each.hint, least) for each in counts}
-        with recording():
-            if surely(replace_symbols(condition, larger)):
-                return least
-    return None
 
 
 _ARITHMETIC = ("add", "sub", "mul", "float")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sot_compiler import ir
 from sot_compiler.ir import Node
-from sot_compiler.ir.symbols import symbols_in
+from sot_compiler.ir.symbols import has_symbols
 from sot_core.backends.comparison import as_array
 from sot_core.backends.native.partition import Run, partition
 from sot_core.errors import BundleError
@@ -71,7 +71,7 @@ class Functional:
         numbers = leaves((statement.args, statement.kwargs))
         is_fixed = self._fixed.issuperset(statement.inputs) and not statement.is_opaque
         is_fixed &= not (statement.measures or bodies_of(statement))
-        if is_fixed and not any(True for each in numbers for _ in symbols_in(each)):
+        if is_fixed and not any(map(has_symbols, numbers)):
             self._fixed.update(statement.outputs)
         else:
             changed = {value.storage for value in statement.mutates}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from sot_compiler.ir.symbols import estimate, symbols_in
+from sot_compiler.ir.symbols import estimate, has_symbols
 from sot_core.backends.native.mutation import RunTensors
 from sot_core.backends.native.uses import Uses, is_trained
 from sot_core.ops import Draw
@@ -34,7 +34,7 @@ def are_enough_draws(draws: Sequence[Draw]) -> bool:
     shapes = [draw.node.shape for draw in draws]
     if len(shapes) < _MOST_DRAWS:
         return False
-    may_be_any_size = any(True for _ in symbols_in(tuple(shapes)))
+    may_be_any_size = has_symbols(tuple(shapes))
     return may_be_any_size or sum(map(estimate, shapes)) >= _MOST_DRAWN
 
 
