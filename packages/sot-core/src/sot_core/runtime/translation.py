@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import time
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import paddle
 
 from sot_compiler.ir import symbols
 from sot_core import collector, events, settings, signals
@@ -31,11 +34,19 @@ from sot_core.tracer import (
     handlers,  # noqa: F401
     saved_tensors,
 )
-from sot_core.tracer.frames import program_of
+from sot_core.tracer.frames import Author, program_of
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.recorder import Cut
 from sot_guards import Check, Guard, Source
+
+_STEPS_BETWEEN_LOOKS = 500
+_EARLY_RESTARTS = 3
+_TOKEN_DTYPES = paddle.int32, paddle.int64
+
+
+class _Pinned(Exception):
+    """The trace has been dropped, because it needs a symbol as a constant."""
 
 
 class _Trace(NamedTuple):
@@ -94,12 +105,7 @@ def _translate_anew(
         history.dynamic = False
     if store:
         free_symbols.recall(continuation)
-    trace = _trace(continuation, state)
-    if history.fixed:
-        # Sizes that the program needed as constants give better code as constants throughout.
-        trace.t.release()
-        trace = _trace(continuation, state)
-    t, stop, segment, guards = trace
+    t, stop, segment, guards = _trace_with_pins_fixed(continuation, state)
     counts = _report(continuation, stop) if stop and stop.reason else {}
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
@@ -183,12 +189,35 @@ class _Watched:
         return run
 
 
-def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None = None) -> _Trace:
+def _trace_with_pins_fixed(continuation: Continuation, state: Sequence[Any]) -> _Trace:
+    """Sizes that the program needs as constants give better code as constants throughout.
+
+    So the trace begins again, and as a rule soon after it has met one.
+    """
+    fixed = continuation.history.fixed
+    for restarts in itertools.count():
+        count = len(fixed)
+        with contextlib.suppress(_Pinned):
+            trace = _trace(continuation, state, heeds_pins=restarts < _EARLY_RESTARTS)
+            if len(fixed) == count or restarts >= _EARLY_RESTARTS:
+                break
+            trace.t.release()
+    return trace
+
+
+def _trace(
+    continuation: Continuation,
+    state: Sequence[Any],
+    stop: Stop | None = None,
+    *,
+    heeds_pins: bool = False,
+) -> _Trace:
     while True:
         t = Tracer(continuation.history, continuation.location, None if stop else logs.tracing())
+        t.recorder.lengths = _token_counts(continuation, state)
         with symbols.recording() as assumed:
             t.assumed, t.context = assumed, continuation.context
-            outcome = _attempt(t, continuation, state, stop)
+            outcome = _attempt(t, continuation, state, stop, heeds_pins and not stop)
         t.recorder.selections.defer_assumptions()
         if (born := t.recorder.selections.birth_in(assumed.values())) is not None:
             stop = stops.at_birth(t, born, None)
@@ -209,14 +238,40 @@ def _trace(continuation: Continuation, state: Sequence[Any], stop: Stop | None =
         return _Trace(t, stop, segment, [*(stop.guards if stop else ()), *_guards(t, assumed)])
 
 
+def _token_counts(continuation: Continuation, state: Sequence[Any]) -> set[int]:
+    """Under narrow formats a new size makes a request wait, and the sizes of tokens always vary."""
+    options = continuation.context.options
+    if not (options.freeze and (options.weights or options.precision)):
+        return set()
+    containers = [each for each in state if type(each) in (tuple, list, dict)]
+    items = [x for each in containers for x in (each.values() if type(each) is dict else each)]
+    tensors = (each for each in (*state, *items) if type(each) is paddle.Tensor)
+    tokens = (each for each in tensors if each.ndim == 2 and each.dtype in _TOKEN_DTYPES)
+    return {size for each in tokens for size in each.shape if size >= symbols.MIN_SIZE}
+
+
+def _run_until_pinned(t: Tracer) -> None:
+    while t.frames:
+        t.run(t.step + _STEPS_BETWEEN_LOOKS)
+        # Elsewhere, a break may yet move the segment's end to before the pin.
+        is_settled = t.frames and t.frames[-1].author is Author.USER and t.recorder.statements
+        is_settled = is_settled and not any(frame.is_indivisible for frame in t.frames)
+        if is_settled and _pinned(t) - t.history.fixed:
+            _note_pins(t, is_graph=True)
+            t.release()
+            raise _Pinned
+
+
 def _attempt(
-    t: Tracer, continuation: Continuation, state: Sequence[Any], stop: Stop | None
+    t: Tracer, continuation: Continuation, state: Sequence[Any], stop: Stop | None, heeds_pins: bool
 ) -> Stop | tuple[Stop | None, Segment]:
     """A segment that ends at the stop; or an earlier stop to try."""
     try:
         continuation.load(t, state)
+        if heeds_pins:
+            _run_until_pinned(t)
         t.run(stop.step if stop else None)
-    except InnerError:
+    except (InnerError, _Pinned):
         raise
     except Exception as failure:
         if not t.step:
@@ -249,12 +304,15 @@ def _guards(t: Tracer, assumed: dict[str, symbols.Expr]) -> list[Guard]:
     return [*modes, *t.guards, *map(t.guard_of, assumed.values()), *t.aliasing_guards()]
 
 
+def _pinned(t: Tracer) -> set[Source]:
+    """The sources of the symbols of which the trace has assumed the very value."""
+    integers = (pair for pair in t.symbols.values() if type(pair[0].hint) is int)
+    return {source for symbol, source in integers if repr(symbol == symbol.hint) in t.assumed}
+
+
 def _note_pins(t: Tracer, *, is_graph: bool) -> None:
-    """Finds the symbols of which the trace has assumed the very value."""
     if is_graph:
-        for symbol, source in t.symbols.values():
-            if type(symbol.hint) is int and repr(symbol == symbol.hint) in t.assumed:
-                t.history.fixed.add(source)
+        t.history.fixed |= _pinned(t)
     for condition, who in zip(t.assumed.values(), t.assumers):
         if condition.op == "eq" and not isinstance(condition.args[1], symbols.Expr):
             for source in map(t.source_of, symbols.symbols_in(condition)):

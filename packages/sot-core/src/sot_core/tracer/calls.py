@@ -138,6 +138,12 @@ def _call_constant(t: Tracer, function: Constant, args: Arguments, kwargs: Keywo
     raise _cannot_look_inside(real)
 
 
+def is_opaque(function: Variable) -> bool:
+    """Whether it is a compiled function whose call breaks the graph before anything is done."""
+    real = function.value if type(function) is Constant else None
+    return type(real) is types.BuiltinFunctionType and not _handler_of_object(real)
+
+
 def _cannot_look_inside(real: Any) -> BreakGraphError:
     name = getattr(real, "__qualname__", None) or getattr(real, "__name__", type(real).__name__)
     # Cython's own classes give a descriptor here.

@@ -68,7 +68,7 @@ def fold(
         left, right = map(t.look, args)
         if type(left) is type(right) is Constant:
             with contextlib.suppress(ArithmeticError, TypeError):
-                return Constant(function(left.value, right.value))  # type: ignore[attr-defined]
+                return Constant(function(left.value, right.value))
     for defer in (_deferred_text, _deferred_number):
         if result := defer(t, function, args, kwargs):
             return result

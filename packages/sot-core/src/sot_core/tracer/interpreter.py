@@ -301,14 +301,19 @@ class Tracer(Heap):
 
     def _call(self, frame: Frame, argument: Any) -> None:
         stack = frame.stack[:]
+        function, args, kwargs = pop_call(frame, Op.CALL, argument)
+        function = self.look(function)
         try:
-            self._deliver(calls.call(self, *pop_call(frame, Op.CALL, argument)))
+            self._deliver(calls.call(self, function, args, kwargs))
         except BreakGraphError as failure:
-            self._note_retreat(frame, stack, failure)
+            self._note_retreat(frame, stack, failure, calls.is_opaque(function))
             raise
 
-    def _note_retreat(self, frame: Frame, stack: list[Variable], failure: BreakGraphError) -> None:
+    def _note_retreat(
+        self, frame: Frame, stack: list[Variable], failure: BreakGraphError, is_opaque: bool = False
+    ) -> None:
         has_only_looked = type(failure) is BreakGraphError and type(failure.reason) in _LOOK_ONLY
+        has_only_looked |= is_opaque
         is_unmoved = self.frames[-1] is frame and self.recorder.last_step != self.step
         if has_only_looked and is_unmoved and not (self.sealed or self.breaks_for_now):
             self._stack_before = stack

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -102,6 +102,8 @@ class Recorder:
         self.known = contents_for(t, self.inputs)
         self._arrays: dict[Object, graph.Value] = {}
         self._sizes: dict[int, Symbol] = {}
+        self.lengths: Container[int] = ()
+        """Sizes that are taken to be changing wherever they occur, but in weights."""
         self.last_step = 0
         self.last_backward = 0
         """The step of the last statement that takes gradients."""
@@ -150,6 +152,8 @@ class Recorder:
     def _open_shape(self, shape: Sequence[int], owner: Source, is_fixed: bool) -> tuple[Size, ...]:
         t, source = self._t, owner.attribute("shape")
         sources = [source.item(axis) for axis in range(0 if is_fixed else len(shape))]
+        if self.lengths:
+            t.history.marked.update(x for x, size in zip(sources, shape) if size in self.lengths)
         changing = [
             t.history.is_changing(part, size, is_size=True) and size >= MIN_SIZE
             for part, size in zip(sources, shape)

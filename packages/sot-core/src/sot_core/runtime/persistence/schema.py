@@ -54,7 +54,8 @@ class Form(NamedTuple):
 def _fields(record: Any) -> Iterable[Any]:
     if isinstance(record, tuple):
         return type(record), *record
-    return type(record), *[getattr(record, name) for name in _field_names(type(record))]
+    cls: Any = type(record)
+    return cls, *[getattr(record, name) for name in _field_names(cls)]
 
 
 @functools.cache
