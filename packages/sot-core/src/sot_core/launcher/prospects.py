@@ -70,6 +70,7 @@ class Prospect:
 
     def __init__(self, name: str, shapes: Sequence[Sequence[int]]) -> None:
         self.spent, self._ahead, self._forecast = 0.0, 0.0, Forecast()
+        self.parameters = len(shapes)
         self._facts = "prospect", _program(), name, shapes
         self._first_cost = _LEAST_COST + _COST_OF_A_PARAMETER * len(shapes)
         record = builds.remembers(*self._facts)

@@ -30,6 +30,7 @@ from sot_core.launcher.promotion import PromotedFunction, PromotedLoops
 from sot_core.launcher.prospects import Prospect, parameters_of, past_warming_up, prospect_for
 from sot_core.runtime.continuations import Context
 from sot_core.runtime.investment import Trial
+from sot_core.tracer import budgets
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RECURRING = 3
@@ -191,6 +192,8 @@ class StepFinder:
         trial = Trial(is_final=True)
         if not self.context.options.wait:
             prospect = self._charge(site, line, [each.model for _, each in own], seconds * passes)
+            if prospect.parameters > budgets.PARAMETERS:
+                return None
             if not prospect.is_due(frames) or (is_loop and not has_recurred):
                 self.waiting = prospect
                 return None

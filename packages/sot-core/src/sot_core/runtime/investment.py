@@ -27,6 +27,7 @@ _SAVED_BY_HIT = 0.5
 """The share of a run's time that compiled code is taken to save."""
 _RISKED_AFTER_REFUSAL = 0.1
 """The share of eager time that goes to new attempts, in case the arguments have settled."""
+_TRAINING = {"backward", "minimize"}
 _NO_HOLDERS = (type, types.ModuleType, paddle.Tensor)
 _SHORTEST_ROUND, _EAGER_CALLS_A_ROUND = 0.25, 20
 """A round of a trial lasts that many seconds, and as long as that many eager calls would."""
@@ -48,7 +49,7 @@ _running = _Running()
 def may_translate(*, is_after_break: bool) -> bool:
     """Whether the trial to which this call belongs, if any, can afford another translation."""
     trial = _running.trial
-    return trial is None or not (trial.is_lost or (is_after_break and trial.funds < 0))
+    return trial is None or not (trial.is_lost or (is_after_break and trial.is_in_debt))
 
 
 class Trial:
@@ -65,7 +66,8 @@ class Trial:
         self.is_won, self.is_lost = is_final, False
         self.on_loss: list[Callable[[], None]] = []
         self.funds = _LOSS + _SHARE_FOR_SCRAPS * horizon
-        """The seconds that are left for translating scraps."""
+        """The seconds that are left for translating scraps, without what has accrued since."""
+        self._began = time.monotonic()
         self._has_translated = False
         self._round = max(_SHORTEST_ROUND, _EAGER_CALLS_A_ROUND * eager_seconds)
         self._seconds, self._calls = 0.0, 0
@@ -73,6 +75,10 @@ class Trial:
         self._translated: list[float] = []
         self._eager: list[float] = []
         self._repeats: list[float] = []
+
+    @property
+    def is_in_debt(self) -> bool:
+        return self.funds + _SHARE_FOR_SCRAPS * (time.monotonic() - self._began) < 0
 
     def run(self, translated: Callable[..., Any], eager: Callable[..., Any], args: Any) -> Any:
         if self.is_won:
@@ -90,7 +96,6 @@ class Trial:
         finally:
             _running.trial = None
         seconds = time.perf_counter() - started
-        self.funds += _SHARE_FOR_SCRAPS * seconds
         if is_over:
             self._judge(seconds)
         else:
@@ -192,6 +197,15 @@ class Refusals:
             return False
         self._has_given_up, self._repeats, self._needed = False, 0, 2 * self._needed
         return True
+
+
+def trains_too_many(function: Any, arguments: Sequence[Any]) -> bool:
+    """Whether the function is seen, without tracing it, to be a step past the limit."""
+    names = function.__code__.co_names
+    if _TRAINING.isdisjoint(names):
+        return False
+    models = _models_in([function, *arguments, *map(function.__globals__.get, names)])
+    return any(map(budgets.has_too_many_parameters, models.values()))
 
 
 def _models_in(values: Iterable[Any], depth: int = 3) -> dict[int, Any]:

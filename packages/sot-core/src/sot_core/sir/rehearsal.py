@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ from sot_core.sir.graph import Graph, Value
 
 
 @contextlib.contextmanager
-def rehearse(graph: Graph, inputs: Sequence[Any]) -> Iterator[list[Any]]:
+def rehearse(
+    graph: Graph, inputs: Sequence[Any], restored: Container[Value] = ()
+) -> Iterator[list[Any]]:
+    """The inputs that the caller will see ``restored`` are not copied, but really changed."""
     written = {value.storage for each in graph.statements for value in each.mutates}
     recorded = {
         value.storage
@@ -26,7 +29,8 @@ def rehearse(graph: Graph, inputs: Sequence[Any]) -> Iterator[list[Any]]:
         if not isinstance(real, paddle.Tensor):
             return real.copy() if isinstance(real, np.ndarray) else real
         assert isinstance(value, Value)
-        tensor = real.detach().clone() if value in written else real.detach()
+        is_copied = value in written and value not in restored
+        tensor = real.detach().clone() if is_copied else real.detach()
         tensor.stop_gradient = value.meta.stop_gradient
         # Autograd records no write to a leaf that needs a gradient.
         return tensor.clone() if value in recorded and not tensor.stop_gradient else tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sot_core.errors import BreakGraphError, FallbackError
 from sot_core.reasons import BreakGraphReasonBase
@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
 LOOP_ROUNDS = 20_000
-HELPER_ROUNDS = 1_000
-"""Of a loop without tensor work in a built-in or a library, which is quicker run for real."""
+HELPER_ROUNDS = 2_000
+"""Of a frame without tensor work in a built-in or a library, which is quicker run for real.
+
+An optimizer's helpers go through its parameters in two nested loops."""
 CALL_DEPTH = 400
 STATEMENTS = 100_000
 STEPS = 5_000_000
@@ -24,8 +26,8 @@ ITEMS = 8_000
 """The longest container that is unpacked item by item."""
 DERIVATIVES = 32
 """Calls of ``paddle.grad`` in one graph. Each one is tried, and lowered, with its whole tape."""
-PARAMETERS = 2_048
-"""Of one backward pass or optimizer step."""
+PARAMETERS = 900
+"""Of one backward pass or optimizer step. Each takes some 10 ms to trace and lower."""
 TRANSLATIONS = 64
 """Of one function, or one place after a break."""
 SMALL_SELECTIONS = 4
@@ -54,6 +56,11 @@ class BreakEarlier(BreakGraphError):
     def __init__(self, reason: BreakGraphReasonBase, step: int) -> None:
         super().__init__(reason)
         self.step = step
+
+
+def has_too_many_parameters(optimizer: Any) -> bool:
+    groups = getattr(optimizer, "__dict__", {}).get("_param_groups") or ()
+    return sum(len(each["params"]) if isinstance(each, dict) else 1 for each in groups) > PARAMETERS
 
 
 def check_loop(t: Tracer, frame: Frame) -> None:

@@ -7,7 +7,7 @@ import ctypes
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +17,11 @@ from sot_compiler.ir.symbols import estimate
 from sot_core.backends.bridge.tensors import from_array, view_of
 from sot_core.backends.comparison import as_array, error, size
 from sot_core.backends.native.partition import Run
+from sot_core.backends.native.spilling import NO_SPILL, Spill, spilled
 from sot_core.backends.rounding import FLOAT32, Rounding, is_float32
 from sot_core.backends.verification import Disagreement, Inconclusive, eager_side
-from sot_core.sir.graph import Graph, map_leaves
+from sot_core.sir.graph import Graph, Value, map_leaves
+from sot_core.sir.rehearsal import rehearse
 
 # Gradients get more room: one rounding can flip a ReLU, or a maximum, upstream of many elements.
 GRADIENT_TOLERANCE = 5e-2
@@ -55,10 +57,13 @@ class Comparison:
     ) -> Sequence[Any]:
         """The compiled outputs, unless it raises ``Disagreement``."""
         for_replay = for_replay or arguments
-        with eager_side():
-            eager = self._observe(self.graph.replay, for_replay)._replace(outputs=())
-        self._release_heap()
-        native = self._observe(compiled, arguments)
+        given = zip(self.run.inputs, arguments, for_replay)
+        written = {value: x for value, x, same in given if value in self.run.writes and x is same}
+        with spilled(written) as spill:
+            with eager_side():
+                eager = self._observe(self.graph.replay, for_replay, spill)._replace(outputs=())
+            self._release_heap()
+            native = self._observe(compiled, arguments, spill)
         self._release_heap()
         suspects = list(self._differences(native, eager))
         # A result can be all rounding, as a mean of centred values is. Eager's then moves as far.
@@ -87,9 +92,19 @@ class Comparison:
         if is_large and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
 
-    def _observe(self, function: Callable[..., Any], arguments: Sequence[Any]) -> _Observed:
+    def _observe(
+        self, function: Callable[..., Any], arguments: Sequence[Any], spill: Spill[Value] = NO_SPILL
+    ) -> _Observed:
+        try:
+            return self._rehearse(function, arguments, spill.tensors)
+        finally:
+            spill.restore()
+
+    def _rehearse(
+        self, function: Callable[..., Any], arguments: Sequence[Any], restored: Container[Value]
+    ) -> _Observed:
         run = self.run
-        with self.graph.rehearsal(arguments) as stand_ins:
+        with rehearse(self.graph, arguments, restored) as stand_ins:
             outputs = dict(zip(run.outputs, function(*stand_ins)))
         inputs = dict(zip(run.inputs, stand_ins))
         results = {f"the result {value}": _result(tensor) for value, tensor in outputs.items()}
@@ -153,7 +168,8 @@ def _result(tensor: Any) -> Any:
 
 def _sample(tensor: Any) -> Any:
     """Evenly spread elements of a large tensor, lest the check need more memory than a step."""
-    array = as_array(tensor)
+    is_plain = is_float32(tensor) and tensor.is_dense() and tensor.is_contiguous()
+    array = view_of(tensor) if is_plain and tensor.size > _LARGEST_SAMPLE else as_array(tensor)
     return array.ravel()[:: 6 * (array.size // _LARGEST_SAMPLE) + 1].copy()
 
 

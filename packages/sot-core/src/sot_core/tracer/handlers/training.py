@@ -249,20 +249,14 @@ def _set_rate(t: Tracer, tensor: Variable, rate: Variable, /) -> Outcome:
     return NONE
 
 
-def _is_too_large(t: Tracer, optimizer: Variable) -> bool:
-    """It only chooses between a graph and a break, so it needs no guard."""
-    groups = getattr(t.real_of(optimizer), "_param_groups", None) or ()
-    count = sum(len(each["params"]) if isinstance(each, dict) else 1 for each in groups)
-    return count > budgets.PARAMETERS
-
-
 def _through(polyfill: Callable[..., Any], functions: list[Any], count: int) -> None:
     """Registers a polyfill that is given the original, and that many arguments."""
 
     def handler(original: Any, t: Tracer, /, *args: Variable, **kwargs: Variable) -> Outcome:
         if len(args) != count or kwargs:
             raise refusal(original.__qualname__, "it has these arguments")
-        if _is_too_large(t, args[0]):
+        # It only chooses between a graph and a break, so it needs no guard.
+        if budgets.has_too_many_parameters(t.real_of(args[0])):
             raise refusal(original.__qualname__, f"it has over {budgets.PARAMETERS} parameters")
         return t.inline(polyfill, Constant(original), *args)
 
