@@ -229,3 +229,16 @@ def test_a_deprecated_operator_warns_and_is_compiled():
         return x.grad, sum("swiglu" in str(each.message) for each in caught)
 
     compare(job).assert_whole()
+
+
+@pytest.mark.once
+def test_a_cache_that_begins_empty_is_filled_by_compiled_code():
+    def fill(x):
+        cache = paddle.concat([paddle.empty([2, 0, 3]), x.tanh()], 1)
+        return cache, (cache * 2).sum()
+
+    outcome = compare(
+        lambda jit: gradients_of(jit, lambda x: fill(x)[1], [noise(2, 4, 3, trainable=True)])
+    )
+    assert outcome.stats.ops - outcome.stats.native_ops == 1
+    assert compare(lambda jit: jit(fill)(noise(2, 4, 3))).stats.native_ops == 4

@@ -17,7 +17,7 @@ def reports(*flags):
 def test_steps_in_loops_methods_and_closures_are_whole_and_behave_as_before():
     plain, ours = reports(), reports("--all")
     assert [each[0] for each in ours] == [each[0] for each in plain]
-    assert len(ours) == 10
+    assert len(ours) == 11
     assert [text for text, _, is_whole in ours if is_whole != "True"] == []
 
 

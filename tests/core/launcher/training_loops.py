@@ -105,6 +105,20 @@ def failing_around_the_step():
             sys.exit(3)
 
 
+def counting():
+    net, optimizer = fresh()
+    seen, translations = 0, 0
+    for number in range(9):
+        loss = net(paddle.ones([2, 3])).mean() * (number + seen)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        seen += 2
+        if number == 2:
+            translations = sot_core.stats().translations
+    return rounded(loss), sot_core.stats().translations - translations
+
+
 def failure(function, *args):
     try:
         function(*args)
@@ -156,6 +170,7 @@ report("return", early_exits("return"))
 events = []
 report("error", failure(failing, events, True), events)
 report("exit", failure(failing_around_the_step))
+report("counters", counting())
 trainer = Trainer()
 report("method", [trainer.step(paddle.ones([2, 3]), scale=0.5) for _ in range(4)])
 trainer = Trainer()

@@ -248,6 +248,12 @@ def names_bound_by(nodes: Collection[Any]) -> set[str]:
     return names
 
 
+def counters_of(loops: Sequence[ast.stmt]) -> set[str]:
+    """The variables that the loops run through, or add to."""
+    nodes = (node for loop in loops for node in ast.walk(loop))
+    return names_bound_by([n.target for n in nodes if isinstance(n, (ast.For, ast.AugAssign))])
+
+
 def _definitions(node: ast.AST) -> Iterator[ast.FunctionDef]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef):

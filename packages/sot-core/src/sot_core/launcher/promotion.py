@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -15,7 +15,7 @@ from paddle.base.framework import in_dygraph_mode
 from sot_core.bytecode.instructions import UNBOUND, Op
 from sot_core.bytecode.resume import resume
 from sot_core.bytecode.transfer import drop_own_frames, first_offset, transfer
-from sot_core.launcher.outlining import Lines, Source
+from sot_core.launcher.outlining import Lines, Source, counters_of
 from sot_core.runtime import _hook, driver
 from sot_core.runtime.continuations import Context
 from sot_core.runtime.investment import Trial
@@ -91,6 +91,7 @@ class LoopStep:
 
     def __init__(self, context: Context, loops: PromotedLoops, trial: Trial) -> None:
         self._context, self.loops, self.trial = context, loops, trial
+        self.counters: Container[str] = ()
 
     def run(self, scope: FunctionType) -> bool:
         """Runs the step with that function's globals and cells, or else leaves it to the caller."""
@@ -122,7 +123,9 @@ class LoopStep:
                 _hook.set_traceback(error, inner)
 
     def _translated(self, step: FunctionType) -> Any:
-        return driver.run(self._context.entry(step), (step,))
+        entry = self._context.entry(step)
+        entry.history.counters = self.counters
+        return driver.run(entry, (step,))
 
 
 def _call(function: Callable[[], Any]) -> Any:
@@ -148,6 +151,7 @@ class PromotedLoops:
         """Takes the place of the steps that it overlaps."""
         steps = {at: step for at, step in self.steps.items() if not set(at) & set(lines)}
         steps[lines] = LoopStep(context, self, trial)
+        steps[lines].counters = counters_of(self.source.loops_around(lines.start)[:1])
         self._code, codes = self.source.outlined(steps)
         self.steps = steps
         for at, step in steps.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from sot_guards import Guard, Kind, Source
 
@@ -26,6 +26,8 @@ class History:
         """The sizes that the program has declared to be changing."""
         self.recalled: set[str] = set()
         """The sizes and numbers, by ``digest_of``, that have changed in an earlier process."""
+        self.counters: Container[str] = ()
+        """The variables that are known to change from call to call, by name."""
         self._adopted: list[Sequence[Guard]] = []
         self.is_first = True
         """Whether the translation under way is the first."""
@@ -52,7 +54,7 @@ class History:
             self.recalled and digest_of(source) in self.recalled
         ):
             return True
-        if not is_size and str(source).startswith(_NAME_COUNTERS):
+        if not is_size and (str(source) in self.counters or str(source).startswith(_NAME_COUNTERS)):
             return True
         # A number inside an object is a setting, until it has been seen to change.
         return versions > 1 or bool(self.dynamic and (is_size or "." not in str(source)))

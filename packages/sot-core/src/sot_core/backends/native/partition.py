@@ -26,6 +26,8 @@ from sot_core.sir.custom import ATTACH
 from sot_core.sir.graph import Graph, Statement, Value, free_symbols, leaves
 from sot_core.sir.selections import SIZED
 
+_JOINS = ("paddle.concat", "paddle.cat", "paddle.concatenate")
+
 
 @dataclass(eq=False)
 class Run:
@@ -152,7 +154,10 @@ class _Cutter:
     def _require_plain(self, statement: Statement) -> None:
         inputs, outputs = statement.inputs, statement.outputs
         used = [value for value in outputs if self.uses.last[value] >= 0] or outputs
-        is_empty = any(same(size, 0) for value in (*inputs, *used) for size in value.meta.shape)
+        # A cache begins as an empty tensor, which its first concatenation leaves out.
+        is_join = statement.name in _JOINS
+        read = [value for value in inputs if not (is_join and value.meta.stop_gradient)]
+        is_empty = any(same(size, 0) for value in (*read, *used) for size in value.meta.shape)
         if is_empty and not (bodies_of(statement) or statement.name == SIZED):
             raise Unlowerable("it has an empty tensor")
         if _is_open_ended(statement) and self.uses.sinks[statement]:

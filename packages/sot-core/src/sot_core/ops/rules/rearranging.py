@@ -185,7 +185,10 @@ def repeat_interleave(x: Node, repeats: Any, axis: Any = None, *, output_size: A
 
 @lowers("concat cat concatenate")
 def concat(x: Sequence[Node], axis: Any = 0) -> Node:
-    return ir.concat(x, axis_of(axis, x[0].ndim))
+    axis = axis_of(axis, x[0].ndim)
+    whole = ir.concat(x, axis)
+    filled = [part for part in x if not same(part.shape[axis], 0)]
+    return ir.concat(filled, axis) if 0 < len(filled) < len(x) else whole
 
 
 @lowers("stack")
