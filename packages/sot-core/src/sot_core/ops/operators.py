@@ -9,7 +9,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -93,7 +93,7 @@ _unpublished: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictio
 def _published() -> dict[Any, str]:
     names: dict[Any, str] = {}
     for namespace, members in _namespaces():
-        functions = [item for item in members.items() if isinstance(item[1], _FUNCTION_TYPES)]
+        functions = [item for item in [*members.items()] if isinstance(item[1], _FUNCTION_TYPES)]
         # A function's own name comes before its aliases.
         for key, function in sorted(functions, key=lambda item: item[0] != item[1].__name__):
             if function not in names and _is_operator(namespace, key, function):
@@ -101,11 +101,11 @@ def _published() -> dict[Any, str]:
     return names
 
 
-def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
+def _namespaces() -> Iterator[tuple[str, Mapping[str, Any]]]:
     for name in _NAMESPACES.split():
         owner = paddle.Tensor if name == "paddle.Tensor" else sys.modules.get(name)
         if owner is not None:
-            yield name, dict(vars(owner))
+            yield name, vars(owner)
 
 
 def _is_operator(namespace: str, key: str, function: Any) -> bool:

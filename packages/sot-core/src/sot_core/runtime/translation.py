@@ -254,9 +254,9 @@ def _run_until_pinned(t: Tracer) -> None:
     while t.frames:
         t.run(t.step + _STEPS_BETWEEN_LOOKS)
         # Elsewhere, a break may yet move the segment's end to before the pin.
-        is_settled = t.frames and t.frames[-1].author is Author.USER and t.recorder.statements
-        is_settled = is_settled and not any(frame.is_indivisible for frame in t.frames)
-        if is_settled and _pinned(t) - t.history.fixed:
+        is_users = bool(t.frames) and t.frames[-1].author is Author.USER
+        is_settled = is_users and not any(frame.is_indivisible for frame in t.frames)
+        if is_settled and t.recorder.statements and _pinned(t) - t.history.fixed:
             _note_pins(t, is_graph=True)
             t.release()
             raise _Pinned

@@ -247,10 +247,10 @@ def _bind(
     if len(args) == positional == named and not (kwargs or takes_more or takes_others):
         return args
     names = code.co_varnames[:named]
-    bound = dict(zip(names[:positional], args))
+    bound, by_keyword = dict(zip(names[:positional], args)), names[code.co_posonlyargcount :]
     others = {}
     for name, value in kwargs.items():
-        if name not in names[code.co_posonlyargcount :]:
+        if name not in by_keyword:
             others[name] = value
         elif name in bound:
             raise _wrong_call(code)

@@ -253,7 +253,7 @@ class Table:
             self._holds_buffers = name.endswith("._buffers")
             keys = tuple(self._base.__iter__(owner.real))
             self._known = set()
-            if SCALARS.issuperset(map(type, keys)):
+            if not keys or SCALARS.issuperset(map(type, keys)):
                 self._entries = dict.fromkeys(keys)
             else:
                 self._settle_keys()

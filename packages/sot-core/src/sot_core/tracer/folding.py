@@ -29,6 +29,7 @@ from sot_core.tracer.containers import (
 from sot_core.tracer.heap import HIGHEST_SYMBOL
 from sot_core.tracer.purity import LIMITS, SIZE
 from sot_core.tracer.values import (
+    DTYPES,
     SCALARS,
     Address,
     Constant,
@@ -69,6 +70,8 @@ def fold(
         if type(left) is type(right) is Constant:
             with contextlib.suppress(ArithmeticError, TypeError):
                 return Constant(function(left.value, right.value))
+    if (function is operator.eq or function is operator.ne) and _are_names(t, args):
+        return Constant(function(*[t.real_of(arg) for arg in args]))
     for defer in (_deferred_text, _deferred_number):
         if result := defer(t, function, args, kwargs):
             return result
@@ -198,6 +201,13 @@ def _deferred_number(
 
 def _are_numbers(t: Tracer, args: Sequence[Variable]) -> bool:
     return _NUMBERS.issuperset(map(t.type_of, args))
+
+
+def _are_names(t: Tracer, args: Sequence[Variable]) -> bool:
+    """As of a data format or a dtype."""
+    kinds = {*map(t.type_of, args)}
+    is_plain = len(args) == 2 and len(kinds) == 1 and kinds <= {str, *DTYPES}
+    return is_plain and all(type(t.look(arg)) is Constant for arg in args)
 
 
 def _are_scalars(t: Tracer, args: Sequence[Variable]) -> bool:
