@@ -88,16 +88,20 @@ class Source:
         """``function(self, *more)``, for a function without side effects."""
         return result_of(function, self, *more, label=label)
 
-    def _key(self) -> tuple[Any, ...]:
-        return self.template, *map(_identity, self.operands)
-
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Source):
             return False
-        return self._hash == other._hash and self._key() == other._key()
+        if self._hash != other._hash or self.template != other.template:
+            return False
+        for mine, theirs in zip(self.operands, other.operands):
+            if mine is not theirs:
+                cls = type(mine)
+                if not (cls is type(theirs) and cls in _BY_VALUE and mine == theirs):
+                    return False
+        return len(self.operands) == len(other.operands)
 
     def __str__(self) -> str:
         """The expression in the user's names."""
@@ -105,6 +109,9 @@ class Source:
 
     def __repr__(self) -> str:
         return f"Source({str(self)!r})"
+
+
+_BY_VALUE = (Source, *_LITERALS)
 
 
 def argument(index: int, name: str) -> Source:
@@ -182,13 +189,6 @@ def _is_plain_enum_or_array(kind: type) -> bool:
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
-
-
-def _identity(operand: Any) -> Any:
-    kind = type(operand)
-    if kind is Source or kind is str:
-        return operand
-    return (kind, operand) if kind in _LITERALS else id(operand)
 
 
 def _is_permanent(value: Any) -> bool:

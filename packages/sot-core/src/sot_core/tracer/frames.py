@@ -184,8 +184,6 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
 def _uses_paddle(package: str) -> bool:
     if package in ("sot_core", "sot_guards", ""):
         return not package
-    modules = (
-        sys.modules.get(name) for name in [package, *sys.modules] if name.startswith(package)
-    )
+    modules = (sys.modules.get(name) for name in [*sys.modules] if name.startswith(package))
     namespaces = (object.__getattribute__(module, "__dict__") for module in modules if module)
     return any("paddle" in each or "nn" in each for each in namespaces)
