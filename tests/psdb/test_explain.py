@@ -11,7 +11,7 @@ import pytest
 
 import sot_psdb as psdb
 from sot_core import allow_in_graph, disable, reasons, symbolic_translate
-from sot_psdb import rehearsals, stopwatch
+from sot_psdb import rehearsals, stopwatch, timers
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -218,7 +218,7 @@ def test_the_native_backend_tells_its_code_and_what_it_left_out():
 def clock(monkeypatch):
     """Time passes only when a test adds to it."""
     now = types.SimpleNamespace(seconds=0.0)
-    for module in (stopwatch, rehearsals):
+    for module in (stopwatch, timers, rehearsals):
         clocks = dict.fromkeys(("perf_counter", "thread_time"), lambda: now.seconds)
         monkeypatch.setattr(module, "time", types.SimpleNamespace(**clocks))
     return now

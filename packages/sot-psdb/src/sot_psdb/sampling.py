@@ -126,7 +126,7 @@ class Sampler:
         """``None`` for our own work: guards, side effects and compiled backward passes."""
         program = list(places.programs_frames(frames))
         innermost = frames[0]
-        is_timing = innermost.f_globals.get("__name__") == "sot_psdb.stopwatch"
+        is_timing = innermost.f_globals.get("__name__") in ("sot_psdb.stopwatch", "sot_psdb.timers")
         if not program or (places.is_ours(innermost) and not (is_timing or _is_relay(innermost))):
             return None
         caller, name = program[0], ""

@@ -84,7 +84,7 @@ def totals(report: Report) -> list[tuple[str, str, str]]:
         "fallback": report.fallbacks,
         "recompile": report.recompiles,
     }
-    found = [(kind, str(len(of)), kind + "s" * (len(of) != 1)) for kind, of in counts.items()]
+    found = [(kind, str(len(of)), _plural(kind, len(of))) for kind, of in counts.items()]
     return [*found, ("compiled", f"{compiled} of {len(operators)}", "operators compiled")]
 
 
@@ -277,7 +277,11 @@ def _replayed(report: Report) -> Iterator[Entry]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {_plural(noun, count)}"
+
+
+def _plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
 def duration(seconds: float) -> str:
