@@ -32,7 +32,7 @@ def literal(item: Any, other: Callable[[Any], str]) -> str:
     if item is None or kind in (bool, int, str, bytes, range):
         return repr(item)
     if kind is float:
-        sign = "-" * (math.copysign(1, item) < 0)
+        sign = "-" if math.copysign(1, item) < 0 else ""
         return repr(item) if math.isfinite(item) else f'float("{sign}{abs(item)}")'
     if kind is complex:
         return f"complex({listed([item.real, item.imag])})"

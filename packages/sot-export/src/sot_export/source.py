@@ -141,9 +141,8 @@ class _ModuleWriter:
         if value.meta.stop_gradient:
             return f"paddle.to_tensor({array})"
         # A leaf that needs a gradient cannot be written.
-        return f"paddle.to_tensor({array}, stop_gradient=False)" + ".clone()" * (
-            value in self._written
-        )
+        leaf = f"paddle.to_tensor({array}, stop_gradient=False)"
+        return f"{leaf}.clone()" if value in self._written else leaf
 
     def _forward(self) -> Iterator[str]:
         graph, source = self._graph, self._writer.source

@@ -55,7 +55,8 @@ def results_of(call: Node) -> Scanned:
 def _fits(y: Node, *inputs: Node) -> bool:
     body, first = y.attrs["body"], y.attrs["states"]
     last = first + y.attrs["sequences"]
-    shapes = [sizes_of(node)[first <= place < last :] for place, node in enumerate(inputs)]
+    shapes = [sizes_of(node) for node in inputs]
+    shapes[first:last] = [shape[1:] for shape in shapes[first:last]]
     lengths = {sizes_of(node)[0] for node in inputs[first:last]}
     return len(lengths) == 1 and shapes == [*map(sizes_of, body.inputs)]
 
