@@ -25,7 +25,7 @@ from sot_core.runtime.investment import Trial
 
 _LEAST_COST, _COST_OF_A_PARAMETER = 0.45, 0.004
 """Seconds in the caller, for tracing, lowering and checking."""
-_SHARE_OF_PAST, _SHARE_OF_FUTURE = 0.1, 0.3
+_SHARE_OF_PAST, _SHARE_OF_FUTURE = 0.1, 0.2
 """Of the eager time, what may be invested."""
 _COST_AFTER_LOSS = 10
 """How many times as much work it takes to try again what has not paid in an earlier run."""
