@@ -5,7 +5,8 @@
 Work is split as for that many threads, but its pieces run one after another, each with a stopwatch.
 A loop then counts as long as its slowest thread would take under the pool's own rules, plus a
 measured cost for the fork and the join. All else, Python included, counts in full. The same is done
-for two threads, beside a real run on two.
+for two threads, beside a real run on two. Each piece, and each whole run, counts as its median over
+the rounds, so that a moment of noise does not become a slow thread.
 
 The figures are simulated. They know nothing of memory bandwidth, of data that moves between cores,
 or of a join that costs more with more threads.
@@ -16,11 +17,14 @@ import contextlib
 import ctypes
 import importlib.util
 import os
+import statistics
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import numpy as np
 import paddle
 from paddle import nn
 from steps import paddle_step
@@ -34,64 +38,40 @@ from sot_compiler.toolchain.builder import builders
 SIMULATOR = (
     THREADS.source
     + """
-enum { MOST_LOOPS = 1 << 16 };
+enum { MOST_LAPS = 1 << 20 };
 static sot_services real;
 static int simulated;
-static double join;
-SOT_EXPORT int loop_count;
-SOT_EXPORT struct { double pieces, serial, critical, gap; } loops[MOST_LOOPS];
 static int64_t last_end;
+/* For each loop, the seconds before it, which are negated, and then those of each piece. */
+SOT_EXPORT double laps[MOST_LAPS];
+SOT_EXPORT int lap_count;
 
 static int simulated_count(void) { return in_loop ? 1 : simulated; }
 
-/* Each thread runs the pieces that it was dealt, and then takes the next that nobody has begun. */
-static double critical_path(const double *seconds, int pieces) {
-    double busy[MAX_THREADS] = {0}, longest = 0;
-    int next[MAX_THREADS], end[MAX_THREADS];
-    for (int i = 0; i < simulated; i++) {
-        next[i] = i ? end[i - 1] : 0;
-        end[i] = (pieces * (i + 1) + simulated - 1) / simulated;
-    }
-    for (int left = pieces; left; left--) {
-        int self = 0;
-        for (int i = 1; i < simulated; i++) self = busy[i] < busy[self] ? i : self;
-        int from = self;
-        while (next[from] == end[from]) from = (from + 1) % simulated;
-        busy[self] += seconds[next[from]++];
-        if (busy[self] > longest) longest = busy[self];
-    }
-    return longest;
-}
-
-/* Of this thread's own time, so that another program's turn does not count as a slow piece. */
-static int64_t worked(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
+static double lap(void) {
+    const int64_t began = last_end;
+    return 1e-9 * ((last_end = nanoseconds()) - began + 1);
 }
 
 static void run_in_turn(int64_t count, sot_body *body, void *context) {
-    if (in_loop || loop_count == MOST_LOOPS) return body(context, 0, count);
     const int pieces = piece_count(count, simulated);
-    double seconds[MAX_THREADS * PIECES_PER_THREAD];
-    const int64_t began = worked();
+    if (in_loop || lap_count + pieces + 2 > MOST_LAPS) return body(context, 0, count);
+    laps[lap_count++] = -lap();
     in_loop = 1;
-    for (int64_t piece = 0, before = began, after; piece < pieces; piece++, before = after) {
+    for (int64_t piece = 0; piece < pieces; piece++) {
         body(context, count * piece / pieces, count * (piece + 1) / pieces);
-        seconds[piece] = 1e-9 * ((after = worked()) - before);
+        laps[lap_count++] = lap();
     }
     in_loop = 0;
-    loops[loop_count].pieces = pieces;
-    loops[loop_count].critical = critical_path(seconds, pieces) + join;
-    loops[loop_count].gap = loop_count ? 1e-9 * (began - last_end) : 0;
-    loops[loop_count++].serial = 1e-9 * ((last_end = worked()) - began);
 }
 
 /* With 0 threads, it gives the real pool back. */
-SOT_EXPORT void simulate(int threads, double seconds_of_a_join) {
+SOT_EXPORT void simulate(int threads) {
     sot_services *services = (sot_services *)sot_runtime;
     if (!real.parallel) real = *services;
-    simulated = threads, join = seconds_of_a_join;
+    if (threads) lap_count = 0, lap();
+    else laps[lap_count++] = -lap();
+    simulated = threads;
     services->threads = threads ? simulated_count : real.threads;
     services->parallel = threads ? run_in_turn : real.parallel;
 }
@@ -151,23 +131,49 @@ class Simulator:
         builder = builders()[0]
         self.library = library = loader.load(builder.compiler().compile(SIMULATOR, THREADS.flags))
         loader.link(library, "sot_runtime", builder.routine(THREADS).result(), "sot_entry")
-        library.simulate.argtypes = ctypes.c_int, ctypes.c_double
         library.seconds_of_a_join.restype = ctypes.c_double
-        self.count = ctypes.c_int.in_dll(library, "loop_count")
-        self.loops = (ctypes.c_double * 4 * (1 << 16)).in_dll(library, "loops")
+        self.count = ctypes.c_int.in_dll(library, "lap_count")
+        self.laps = np.ctypeslib.as_array((ctypes.c_double * (1 << 20)).in_dll(library, "laps"))
         with real_threads(2):
             self.join = library.seconds_of_a_join()
 
     def run(self, call, threads):
-        """The seconds; and each loop's pieces, their sum, its critical path and the gap before."""
-        self.count.value = 0
-        self.library.simulate(threads, self.join)
+        self.library.simulate(threads)
         try:
-            seconds = timed(call, time.thread_time)
+            call()
         finally:
-            self.library.simulate(0, 0)
-        loops = [tuple(each) for each in self.loops[: self.count.value]]
-        return seconds - sum(serial - critical for _, serial, critical, _ in loops), loops
+            self.library.simulate(0)
+        return self.laps[: self.count.value].copy()
+
+    def loops(self, rounds, threads):
+        """The last has no pieces: it stands for what comes after them all."""
+        laps = np.median(rounds, 0)
+        return [
+            Loop(-before, pieces, critical_path(pieces, threads) + self.join if pieces else 0)
+            for before, *pieces in np.split(laps, np.flatnonzero(laps < 0)[1:])
+        ]
+
+
+class Loop(NamedTuple):
+    before: float
+    """The seconds on one thread since the loop before."""
+    pieces: list
+    critical: float
+
+
+def critical_path(pieces, threads):
+    """Each thread runs the pieces that it was dealt, and then takes the next that none has begun."""
+    ends = [-(-len(pieces) * thread // threads) for thread in range(threads + 1)]
+    dealt = [pieces[begin:end] for begin, end in zip(ends, ends[1:])]
+    busy = [0.0] * threads
+    for _ in pieces:
+        thread = busy.index(min(busy))
+        busy[thread] += next(filter(None, dealt[thread:] + dealt[:thread])).pop(0)
+    return max(busy)
+
+
+def seconds_of(loops):
+    return sum(loop.before + loop.critical for loop in loops)
 
 
 @contextlib.contextmanager
@@ -177,23 +183,24 @@ def real_threads(count):
     paddle.base.core.set_num_threads(1)
 
 
-def timed(call, clock):
-    started = clock()
+def timed(call):
+    started = time.perf_counter()
     call()
-    return clock() - started
+    return time.perf_counter() - started
 
 
-def show_losses(seconds, loops, threads):
-    inside = sum(critical for _, _, critical, _ in loops)
-    rest = seconds - inside
-    print(f"    {len(loops)} loops take {1e3 * inside:.2f} ms, and the rest {1e3 * rest:.2f} ms")
-    for number in sorted(range(len(loops)), key=lambda n: loops[n][1] / threads - loops[n][2])[:5]:
-        pieces, serial, critical, _ = loops[number]
-        print(
-            f"    loop {number}: {pieces:.0f} pieces, {1e6 * serial:.0f} us in {1e6 * critical:.0f}"
-        )
-    for number in sorted(range(len(loops)), key=lambda n: -loops[n][3])[:5]:
-        print(f"    {1e6 * loops[number][3]:.0f} us on one thread before loop {number}")
+def show_losses(loops, threads):
+    work, inside = sum(sum(loop.pieces) for loop in loops), sum(loop.critical for loop in loops)
+    rest = seconds_of(loops) - inside
+    print(f"    {len(loops) - 1} loops do {1e3 * work:.2f} ms of work in {1e3 * inside:.2f} ms")
+    print(f"    The rest takes {1e3 * rest:.2f} ms")
+    losses = [loop.critical - sum(loop.pieces) / threads for loop in loops]
+    for number in np.argsort(losses)[:-9:-1]:
+        _, pieces, critical = loops[number]
+        times = f"{1e6 * sum(pieces):.0f} us in {1e6 * critical:.0f}"
+        print(f"    loop {number}: {len(pieces)} pieces, {times}")
+    for number in np.argsort([loop.before for loop in loops])[:-6:-1]:
+        print(f"    {1e6 * loops[number].before:.0f} us on one thread before loop {number}")
 
 
 def main():
@@ -217,24 +224,19 @@ def main():
         for _ in range(4):
             call()
             sot_core.wait_until_compiled()
-        rounds = []
+        on_one, on_two, laps = [], [], {2: [], many: []}
         for _ in range(options.rounds):
             with real_threads(2):
-                on_two = timed(call, time.perf_counter)
-            rounds.append(
-                (
-                    timed(call, time.thread_time),
-                    on_two,
-                    simulator.run(call, 2)[0],
-                    simulator.run(call, many),
-                )
-            )
-        one, real, two, (seconds, loops) = map(min, zip(*rounds))
-        print(
-            f"{name:14}{1e3 * one:13.1f}{one / real:8.2f}x{one / two:13.2f}x{one / seconds:14.2f}x"
-        )
+                on_two.append(timed(call))
+            on_one.append(timed(call))
+            for threads, rounds in laps.items():
+                rounds.append(simulator.run(call, threads))
+        loops = {threads: simulator.loops(rounds, threads) for threads, rounds in laps.items()}
+        one, real = statistics.median(on_one), statistics.median(on_two)
+        two, last = one / seconds_of(loops[2]), one / seconds_of(loops[many])
+        print(f"{name:14}{1e3 * one:13.1f}{one / real:8.2f}x{two:13.2f}x{last:14.2f}x")
         if options.verbose:
-            show_losses(seconds, loops, many)
+            show_losses(loops[many], many)
 
 
 if __name__ == "__main__":

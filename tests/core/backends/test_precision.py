@@ -6,6 +6,7 @@ import pytest
 from paddle import nn
 
 import sot_core
+from sot_compiler.compiler import own_digest
 from sot_compiler.kernels.gemm.packed import Packed
 from sot_core import events, symbolic_translate
 from sot_core.backends import rounding
@@ -109,8 +110,9 @@ def test_a_transformer_rounds_its_products_and_its_attention(sources):
 def test_the_check_tells_a_small_fault_from_rounding(precision, fault, monkeypatch):
     layer = nn.Linear(96, 80)
     fast = symbolic_translate(layer, freeze=True, precision=precision)
-    monkeypatch.setattr("sot_compiler.compiler.own_digest", lambda: "with a fault")
-    monkeypatch.setattr("sot_compiler.builds.own_digest", lambda: "with a fault")
+    digest = f"{own_digest()} with a fault"
+    monkeypatch.setattr("sot_compiler.compiler.own_digest", lambda: digest)
+    monkeypatch.setattr("sot_compiler.builds.own_digest", lambda: digest)
     real = Packed.fields
     faulty = {"epilogue.scale": f"(float[80]){{[0 ... 79] = {fault}f}}"}
     monkeypatch.setattr(Packed, "fields", lambda self: real(self) | faulty)

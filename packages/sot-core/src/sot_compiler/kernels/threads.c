@@ -18,7 +18,7 @@
 #include "cores.h"
 #include "kernels.h"
 
-enum { MAX_THREADS = 256, MAX_CALLERS = 32, PIECES_PER_THREAD = 4, ALIGNMENT = 64 };
+enum { MAX_THREADS = 256, MAX_CALLERS = 32, PIECES_PER_THREAD = 8, ALIGNMENT = 64 };
 /* Long enough to bridge the Python between two graphs, short enough to leave Paddle the cores. */
 enum { SPIN_NANOSECONDS = 500000 };
 /* A large scratch buffer is freed after so many runs in a row that needed less than half of it. */

@@ -522,8 +522,9 @@ SOT_EXPORT int sot_entry(const sot_attention *a) {
     job j = {a, 1, 0};
 #ifndef SOT_BACKWARD /* There, all the queries of a head add to the same gradients. */
     const int64_t threads = cost < SOT_PARALLEL_CYCLES ? 1 : sot_threads();
-    if (heads % threads && heads < 4 * threads)
-        j.parts = min(threads, ceil_div(a->queries, QUERY_BLOCK));
+    /* Each part packs the keys and values again, so it takes the fewest that go round. */
+    const int64_t blocks = a->heads / a->key_heads * ceil_div(a->queries, QUERY_BLOCK);
+    while (j.parts < blocks && 8 * heads * j.parts < 7 * round_up(heads * j.parts, threads)) j.parts++;
 #endif
     sot_parallel(heads * j.parts, cost, run_tasks, &j);
     return j.failed;

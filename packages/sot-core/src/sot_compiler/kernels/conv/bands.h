@@ -53,10 +53,25 @@ SOT_INLINE sot_ahead input_after(const sot_conv *band) {
     return (sot_ahead){(const char *)band->x + first * row, 1, band->batch * step * row};
 }
 
+/* Thinner bands, if those go round the threads and still have so many pixels. Failing that, one for
+ * each image, whose own loops are then shared. It is for results that do not depend on the cut. */
+SOT_INLINE banding cut_for_threads(const sot_conv *c, banding b, int64_t fewest_pixels) {
+    const int64_t threads = sot_threads();
+    if (threads == 1 || b.images > 1) return b;
+    banding best = {1, c->h.out, 1, c->batch};
+    int64_t least = INT64_MAX;
+    for (int64_t rows = b.rows; rows * c->w.out >= fewest_pixels; rows--) {
+        const int64_t down = ceil_div(c->h.out, rows), count = c->batch * down;
+        const int64_t slowest = ceil_div(count, threads) * (8 * rows + 1);
+        if (slowest >= least || 4 * slowest * threads > 5 * 9 * c->batch * c->h.out) continue;
+        least = slowest, best = (banding){1, rows, down, count};
+    }
+    return best;
+}
+
 /* Bands that are too few to share out run in turn, and the loops inside them are shared instead. */
 SOT_INLINE void run_bands(const banding *b, int64_t cost, sot_body *body, void *context) {
-    const int64_t threads = sot_threads();
-    sot_parallel(b->count, b->count % threads && b->count < 4 * threads ? 0 : cost, body, context);
+    sot_parallel(b->count, 3 * b->count >= 2 * round_up(b->count, sot_threads()) ? cost : 0, body, context);
 }
 
 #endif

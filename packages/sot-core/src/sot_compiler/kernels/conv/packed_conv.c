@@ -14,7 +14,7 @@ enum { PER_WORD = 1 }; /* quantized.c rounds each patch by itself. */
 
 /* What a band's input should take in the cache, unless that leaves too few pixels for each read of
  * the filters, or too few rows beside those that it shares with its neighbours. */
-enum { BAND_FLOATS = 32 << 10, FEWEST_PIXELS = 400, FEWEST_ROWS = 4 };
+enum { BAND_FLOATS = 32 << 10, FEWEST_PIXELS = 400, FEWEST_ROWS = 4, SHARED_PIXELS = 96 };
 
 typedef struct {
     const sot_conv *conv;
@@ -158,6 +158,10 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     job j = {c, cut_into_bands(c, max(BAND_FLOATS / floats, FEWEST_PIXELS), FEWEST_ROWS)};
     if (c->wide) j.bands = one_image_at_a_time(c, j.bands);
     const int64_t depth = c->h.size * c->w.size * c->in_channels;
+    /* With bytes, a band has a grid or a centre of its own. Each thread reads all the filters. */
+    const int has_many_filters = words_in(depth) * c->out_channels * 4 > sot_runtime->level2_bytes / 4;
+    if (PER_WORD < 4 || (depth == c->in_channels && !c->wide))
+        j.bands = cut_for_threads(c, j.bands, has_many_filters ? SHARED_PIXELS : 4 * TILE_ROWS);
     run_bands(&j.bands, fma_cycles(pixels * depth * c->out_channels), convolve_bands, &j);
     return j.failed;
 }

@@ -7,6 +7,7 @@
 
 /* A pass over all the filters should serve enough tiles that it does not wait for memory. */
 enum { FEW_TILES = 11, SOME_TILES = 18, MANY_TILES = 36 };
+enum { SHARED_FILTERS = 64 };
 
 static planes allocate_rows(enum sot_slot slot, int64_t tiles, int64_t channels) {
     /* Rows a multiple of 1024 bytes apart would all fall in the same few sets of the cache. */
@@ -15,15 +16,19 @@ static planes allocate_rows(enum sot_slot slot, int64_t tiles, int64_t channels)
     return (planes){scratch(slot, PLANES * plane), CHUNK, plane, row};
 }
 
+/* Over the planes, and in each over panels of filters. */
 static void multiply_planes(void *context, int64_t begin, int64_t end) {
     const block *b = context;
     const job *j = b->job;
-    sot_product p = {b->tiles, j->out.channels, j->in.channels, .a.row = b->in.tile,
-                     .c.row = b->out.tile};
-    for (int64_t plane = begin; plane < end; plane++) {
+    const int64_t filters = j->out.channels, panels = ceil_div(filters, SHARED_FILTERS);
+    sot_product p = {b->tiles, .k = j->in.channels, .a.row = b->in.tile, .c.row = b->out.tile};
+    for (int64_t next; begin < end; begin = next) {
+        const int64_t plane = begin / panels, left = begin % panels * SHARED_FILTERS;
+        next = min(end, (plane + 1) * panels);
+        p.n = min((next - begin) * SHARED_FILTERS, filters - left);
         p.a.data = b->in.data + plane * b->in.plane;
-        p.b.data = (real *)j->conv->transformed + plane * p.k * round_up(p.n, GROUP);
-        p.c.data = b->out.data + plane * b->out.plane;
+        p.b.data = (real *)j->conv->transformed + (plane * round_up(filters, GROUP) + left) * p.k;
+        p.c.data = b->out.data + plane * b->out.plane + left;
         KERNEL(packed)(&p);
     }
 }
@@ -45,8 +50,8 @@ static void compute_blocks(void *context, int64_t begin, int64_t end) {
         if (!b.in.data || !b.out.data) return set_failed(&j->failed);
         const int64_t size = PLANES * b.tiles;
         sot_parallel(b.tiles, size * j->in.channels / 2, spread_inputs, &b);
-        sot_parallel(PLANES, fma_cycles(size * j->in.channels * j->out.channels), multiply_planes,
-                     &b);
+        sot_parallel(PLANES * ceil_div(j->out.channels, SHARED_FILTERS),
+                     fma_cycles(size * j->in.channels * j->out.channels), multiply_planes, &b);
         sot_parallel(b.tiles, size * j->out.channels / 2, collect_tiles, &b);
     }
 }
@@ -55,8 +60,11 @@ static void compute(job *j) {
     const int64_t filters = round_up(j->in.channels, GROUP) * round_up(j->out.channels, GROUP);
     const int64_t largest = filters <= 64 * 64 ? SOME_TILES : MANY_TILES;
     int64_t blocks = max((j->tiles + largest / 2) / largest, 1);
-    if (blocks > 1) blocks = round_up(blocks, sot_threads());
-    j->block_size = round_up(ceil_div(j->tiles, blocks), TILE_ROWS);
+    const int64_t threads = sot_threads();
+    /* Blocks that are too few to go round the threads make one, whose own loops are shared. */
+    blocks = blocks >= threads ? round_up(blocks, threads) : 1;
+    j->block_size = ceil_div(j->tiles, blocks);
+    if (blocks > 4 * threads || threads <= 2) j->block_size = round_up(j->block_size, TILE_ROWS);
     sot_parallel(ceil_div(j->tiles, j->block_size), SOT_PARALLEL_CYCLES, compute_blocks, j);
 }
 

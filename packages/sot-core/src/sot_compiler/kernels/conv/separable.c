@@ -32,7 +32,8 @@ SOT_EXPORT int sot_entry(const sot_separable *pair) {
     const sot_product *p = &pair->pointwise;
     if (!p->m) return 0;
     job j = {pair, cut_into_bands(&pair->depthwise, max(BAND_FLOATS / p->k, FEWEST_PIXELS), 1)};
-    if (p->wide) j.bands = one_image_at_a_time(&pair->depthwise, j.bands);
+    j.bands = p->wide ? one_image_at_a_time(&pair->depthwise, j.bands)
+                      : cut_for_threads(&pair->depthwise, j.bands, 4 * TILE_ROWS);
     run_bands(&j.bands, fma_cycles(p->m * p->k * (p->n + 32)), convolve_bands, &j);
     return j.failed;
 }

@@ -137,7 +137,18 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
     }
 }
 
-/* Threads share the smaller operand, and divide the other. */
+/* Into so many at most. Threads share the smaller operand, and divide the other. */
+static tasks cut_into_tasks(const sot_product *p, int64_t count) {
+    tasks best = {p, p->m, p->n, 1};
+    for (int64_t down = 1, least = INT64_MAX; count > 1 && down <= count; down++) {
+        const int64_t rows = min(round_up(ceil_div(p->m, down), 2), p->m);
+        const int64_t columns = min(round_up(ceil_div(p->n, count / down), GROUP), p->n);
+        const int64_t work = (rows + LANES) * (columns + LANES / 2);
+        if (work < least) least = work, best = (tasks){p, rows, columns, ceil_div(p->n, columns)};
+    }
+    return best;
+}
+
 static int multiply_in_tasks(const sot_product *p) {
     if (!p->m || !p->n) return 0;
     const int64_t cost = fma_cycles(max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
@@ -150,14 +161,8 @@ static int multiply_in_tasks(const sot_product *p) {
     const int64_t threads =
         cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
     /* Many threads seldom finish together, so each gets several tasks if those are long. */
-    const int64_t count = threads > 4 && cost > 8 * threads * SOT_PARALLEL_CYCLES ? 3 * threads : threads;
-    tasks t = {p, p->m, p->n, 1};
-    for (int64_t down = 1, least = INT64_MAX; count > 1 && down <= count; down++) {
-        const int64_t rows = min(round_up(ceil_div(p->m, down), TILE_ROWS), p->m);
-        const int64_t columns = min(round_up(ceil_div(p->n, count / down), UNIT), p->n);
-        const int64_t work = (rows + LANES) * (columns + LANES / 2);
-        if (work < least) least = work, t = (tasks){p, rows, columns, ceil_div(p->n, columns)};
-    }
+    const int is_long = threads > 4 && cost > 12 * threads * SOT_PARALLEL_CYCLES;
+    tasks t = cut_into_tasks(p, is_long ? 3 * threads : threads);
     sot_parallel(ceil_div(p->m, t.rows) * t.across, cost, run_tasks, &t);
     return t.failed;
 }
