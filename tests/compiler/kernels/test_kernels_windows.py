@@ -163,9 +163,12 @@ def test_convolutions_and_their_gradients_match_numpy(cases, dtype):
 
 def test_convolutions_and_their_gradients_may_multiply_in_bfloat16():
     program = Program()
-    for case, parts in zip((*DIRECT[2:4], DIRECT[6], *PATCHES[:3]), itertools.cycle(EPILOGUES)):
+    in_chunks = Conv((5, 48, 30, 27), 24, stride=(2, 1))
+    cases = in_chunks, *DIRECT[2:4], DIRECT[6], *PATCHES[:3]
+    for case, parts in zip(cases, itertools.cycle(EPILOGUES[::-1])):
         add_conv(program, case, "float32", parts, arithmetic="bfloat16")
-    assert all("sot_narrow_bfloat16" in call.code for call in program.calls[:9])
+    assert all("sot_narrow_conv" in call.code for call in program.calls[:3])
+    assert all("sot_narrow_" in call.code for call in program.calls[:12])
     program.check()
 
 

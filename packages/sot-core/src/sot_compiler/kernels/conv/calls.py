@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sot_compiler.kernels.calls import (
@@ -18,7 +16,7 @@ from sot_compiler.kernels.calls import (
     storage,
     typed,
 )
-from sot_compiler.kernels.gemm.calls import matmul
+from sot_compiler.kernels.gemm.calls import matmul, narrow_product
 from sot_compiler.kernels.gemm.packed import Packed, multiplier, packed_matmul, product_fields
 from sot_compiler.kernels.routines import Routine
 
@@ -29,8 +27,8 @@ _NARROW_GROUPS = (2, 4, 8, 16)
 _FEW_PIXELS = 16
 # Winograd's method writes the weights' gradient slowly, so there it needs more pixels to win.
 _FEW_PIXELS_FOR_WEIGHT_GRAD = 64
-# Narrow arithmetic needs the patches, which may be so many times as large as the image.
-_MOST_OVERLAP = 4
+# Narrow arithmetic copies each pixel's channels for each tap, which pays from a vector of them.
+_FEWEST_NARROW_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ def packed_conv(
     """
     weight = Operand(filters.pointer, (out.shape[1], x.shape[1], *size), ())
     how = _Convolution("float32", x, weight, out, window, 1)
-    routine = Routine("conv/packed_conv", (filters.format,), (multiplier(filters.format),))
+    routine = _packed_conv(filters.format)
     if filters.wide:  # Its product takes one image at a time.
         fields = how.fields(epilogue) | filters.fields() | {"multiply": filters.multiplier.name}
         return call(routine, "sot_conv", fields, filters.multiplier)
@@ -148,6 +146,10 @@ def packed_conv(
         return general
     product = packed_matmul(_pixels(out), _pixels(x), filters, epilogue)
     return how.if_dense(product, general)
+
+
+def _packed_conv(weights: str) -> Routine:
+    return Routine("conv/packed_conv", (weights,), (multiplier(weights),))
 
 
 def slides(size: tuple[int, int], window: Stepping) -> bool:
@@ -250,6 +252,9 @@ class _Convolution:
         dtype, variants, (filters, channels, *_) = self.dtype, (direction,), self.weight.shape
         if 1 < self.groups == filters and channels == 1 and self.x.strides[1] == 1:
             return typed("conv/depthwise", dtype, variants=variants)
+        if (arithmetic := self.method.arithmetic) and self._suits_narrow_arithmetic():
+            inner = _packed_conv if direction == "forward" else narrow_product
+            return Routine("conv/narrow_conv", (direction, arithmetic), (inner(arithmetic),))
         indexed_tile = typed("gemm/tile", dtype, variants=("indexed",))
         direct = typed(
             "conv/conv", dtype, typed("gemm/gemm", dtype), indexed_tile, variants=variants
@@ -259,6 +264,12 @@ class _Convolution:
                 "conv/winograd", dtype, typed("gemm/tile", dtype), direct, variants=variants
             )
         return direct
+
+    def _suits_narrow_arithmetic(self) -> bool:
+        channels = self.x.shape[1]
+        if not isinstance(channels, int) or self.groups > 1 or self.x.strides[1] != 1:
+            return False
+        return channels >= _FEWEST_NARROW_CHANNELS and channels % 2 == 0
 
     def _has_narrow_groups(self) -> bool:
         filters, channels, *_ = self.weight.shape
@@ -297,9 +308,7 @@ class _Convolution:
             return False
         if direction == "input_grad" and channels <= _FEW_CHANNELS:
             return depth <= _FEW_CHANNELS * filters  # Or the patches would dwarf the image.
-        if self.method.arithmetic and _overlap(size, self.window) <= _MOST_OVERLAP:
-            return True
-        if direction == "forward":
+        if direction == "forward" and not self.method.arithmetic:
             most = _FEW_PIXELS
         elif self.method.winograd:
             most = _FEW_PIXELS if direction == "input_grad" else _FEW_PIXELS_FOR_WEIGHT_GRAD
@@ -324,12 +333,6 @@ class _Convolution:
         return Code(
             f"{{ {allocate} {first.code} {second.code} }}", first.routines | second.routines
         )
-
-
-def _overlap(size: Sequence[Size], window: Stepping) -> float:
-    """How many patches hold a pixel."""
-    taps, step = product(*size), product(*window.stride)
-    return taps / step if isinstance(taps, int) and isinstance(step, int) else math.inf
 
 
 def _pixels(image: Operand) -> Operand:

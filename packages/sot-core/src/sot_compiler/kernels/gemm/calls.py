@@ -77,8 +77,7 @@ def matmul(
     if arithmetic and 1 in (a_row, a.strides[-1]) and 1 in (b_row, b_column):
         batch = batch[-_BATCH_RANK:]
         fields = {"product": arguments, "batch_rank": len(batch), "batch": batch}
-        narrow = Routine("gemm/narrow", (arithmetic,), (multiplier(arithmetic),))
-        rounding = call(narrow, "sot_gemm", fields)
+        rounding = call(narrow_product(arithmetic), "sot_gemm", fields)
         return Code(loops + rounding.code, rounding.routines)
     by_dots = a.strides[-1] == 1 and b_row == 1 and _suits_dot_products(m, n, k, b_column)
     inner = typed("gemm/dot" if by_dots else "gemm/tile", dtype)
@@ -92,6 +91,10 @@ def matmul(
     fields |= {"batch_rank": len(batch), "batch": batch}
     blocked = call(typed("gemm/gemm", dtype), "sot_gemm", fields, inner)
     return Code(loops + blocked.code, blocked.routines)
+
+
+def narrow_product(arithmetic: str) -> Routine:
+    return Routine("gemm/narrow", (arithmetic,), (multiplier(arithmetic),))
 
 
 def broadcast_strides(operand: Operand) -> list[Size]:

@@ -3,7 +3,7 @@
  * A block of b is packed into panels and stays in the level 2 cache, while a few rows of a at a
  * time, read in place, pass along it. Packing is skipped where it would not repay itself.
  */
-#include "real.h"
+#include "gemm/grids.h"
 
 enum {
     MAX_DEPTH = 512,     /* TILE_ROWS rows of a of this length stay in the level 1 cache. */
@@ -191,35 +191,22 @@ static int multiply_blocks(const sot_gemm *g, const sot_product *p) {
 /* Each product of the batch is cut into a grid of tasks. */
 typedef struct {
     const sot_gemm *gemm;
-    int64_t task_rows, task_columns, down, across;
+    task_grid grid;
     int failed;
-} grid;
+} job;
 
 static void run_tasks(void *context, int64_t begin, int64_t end) {
-    grid *tasks = context;
-    const sot_gemm *g = tasks->gemm;
+    job *j = context;
+    const sot_gemm *g = j->gemm;
+    const task_grid t = j->grid;
     for (int64_t task = begin; task < end; task++) {
-        sot_product p = item_of(g, task / tasks->across / tasks->down);
-        int64_t left = task % tasks->across * tasks->task_columns;
-        int64_t top = task / tasks->across % tasks->down * tasks->task_rows;
-        narrow(&p, top, min(tasks->task_rows, p.m - top), left,
-               min(tasks->task_columns, p.n - left));
-        if (multiply_blocks(g, &p)) set_failed(&tasks->failed);
+        const int64_t item = task / t.across / t.down;
+        if (task + 1 < end) fetch_if_small(g, item + 1);
+        sot_product p = item_of(g, item);
+        const int64_t left = task % t.across * t.columns, top = task / t.across % t.down * t.rows;
+        narrow(&p, top, min(t.rows, p.m - top), left, min(t.columns, p.n - left));
+        if (multiply_blocks(g, &p)) set_failed(&j->failed);
     }
-}
-
-/* Takes the grid whose largest task is cheapest, counting what each has to fetch and pack. */
-static void cut_into(grid *tasks, int64_t count) {
-    const sot_product *p = &tasks->gemm->product;
-    int64_t best = INT64_MAX;
-    for (int64_t down = 1; down <= count; down++) {
-        int64_t rows = min(round_up(ceil_div(p->m, down), TILE_ROWS), p->m);
-        int64_t columns = min(round_up(ceil_div(p->n, count / down), PANEL), p->n);
-        int64_t cost = (rows + 2 * LANES) * (columns + LANES);
-        if (cost < best) best = cost, tasks->task_rows = rows, tasks->task_columns = columns;
-    }
-    tasks->down = ceil_div(p->m, tasks->task_rows);
-    tasks->across = ceil_div(p->n, tasks->task_columns);
 }
 
 /* A small c with a long sum, as a weight's gradient is, divides better along the sum. */
@@ -265,13 +252,11 @@ SOT_EXPORT int sot_entry(const sot_gemm *g) {
     if (!items || !p->m || !p->n) return 0;
     /* With few rows or columns, the time goes in fetching the other operand. */
     const int64_t cost = fma_cycles(items * max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
-    const int64_t threads =
-        cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
+    const int64_t threads = threads_for(cost);
     if (items == 1 && threads == 1) return multiply_blocks(g, p);
     if (items == 1 && !p->c.rows && p->k >= 4 * threads * max(p->m, p->n))
         return multiply_in_slices(g, threads, cost);
-    grid tasks = {.gemm = g};
-    cut_into(&tasks, items % threads && items < 4 * threads ? threads : 1);
-    sot_parallel(items * tasks.down * tasks.across, cost, run_tasks, &tasks);
-    return tasks.failed;
+    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads))};
+    sot_parallel(items * j.grid.down * j.grid.across, cost, run_tasks, &j);
+    return j.failed;
 }

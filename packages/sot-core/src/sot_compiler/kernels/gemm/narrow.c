@@ -1,76 +1,123 @@
-/* gemm.c's products in bfloat16. Blocks of b are rounded as they are packed, and packed.c does the
- * rest. Each operand has contiguous rows or contiguous columns.
+/* gemm.c's products in bfloat16. Each operand has contiguous rows or contiguous columns.
+ *
+ * A band of a is rounded, and stays in the cache. Panels of b are rounded as they are packed, and
+ * packed.c multiplies the two. Meanwhile the next panel is fetched from memory.
  */
+#include "gemm/grids.h"
 #include "gemm/pairs.h"
 
-enum { MOST_DEPTH = 2048, BLOCK_ELEMENTS = 256 << 10, BAND = 64 };
+enum { MOST_DEPTH = 512, BAND_WORDS = 96 << 10, FEWEST_ROWS = 192, WIDTH = 4 * GROUP, BURST = 32 };
 
-typedef struct {
-    sot_product product;
-    void *to;
-} packing;
-
-static void pack_groups(void *context, int64_t begin, int64_t end) {
-    const packing *job = context;
-    const sot_product *p = &job->product;
-    pack_pairs(job->to, p->b, p->k, p->n, begin, end);
+/* Rows a multiple of 1024 bytes apart would all fall in the same few sets of the cache. */
+SOT_INLINE int64_t row_of_words(int64_t k) {
+    const int64_t words = round_up(words_in(k), VF);
+    return words % (16 * LINE) ? words : words + LINE;
 }
 
-static void transpose_bands(void *context, int64_t begin, int64_t end) {
-    const packing *job = context;
-    const sot_product *p = &job->product;
-    const int64_t row = p->k + LINE;
-    for (int64_t top = begin * BAND; top < end * BAND; top += BAND)
-        transpose_matrix((float *)job->to + top * row, row, (float *)p->a.data + top, p->a.column,
-                         p->k, min(BAND, p->m - top));
+/* Fills whole squares of VF rows by VF words. */
+static void round_band(int32_t *out, sot_matrix a, int64_t m, int64_t k) {
+    const int extended = has_extension(SOT_BFLOAT16_DOTS);
+    const int64_t row = row_of_words(k), words = words_in(k);
+    const float *data = a.data;
+    if (a.column == 1) {
+        for (int64_t i = 0; i < m; i++)
+            for (int64_t word = 0; word < words; word += VF)
+                vi_store(out + i * row + word, neighbours(data + i * a.row + 2 * word, k - 2 * word, extended));
+        return;
+    }
+    for (int64_t word = 0; word < words; word += VF)
+        for (int64_t top = 0; top < m; top += VF) {
+            vf square[VF];
+            SOT_UNROLL for (int lane = 0; lane < VF; lane++) {
+                const int64_t term = 2 * min(word + lane, words - 1);
+                const float *x = data + term * a.column + top;
+                square[lane] = (vf)interleaved(x, term + 1 < k ? x + a.column : NULL, m - top, extended);
+            }
+            transpose(square);
+            SOT_UNROLL for (int i = 0; i < VF; i++) store(out + (top + i) * row + word, square[i]);
+        }
 }
 
-/* The part of the sums that has `depth` terms from `first`. */
-static int add_terms(const sot_product *whole, int64_t first, int64_t depth) {
-    sot_product p = *whole;
-    p.k = depth, p.accumulates = first > 0, p.rounding = SOT_MAY_ROUND;
-    p.a.data = (float *)p.a.data + first * p.a.column;
-    p.b.data = (float *)p.b.data + first * p.b.row;
-    if (first + depth < whole->k) p.epilogue = (sot_epilogue){0};
-    if (p.a.column != 1) {
-        packing rows = {p, scratch(SOT_PARTIAL_SUMS, p.m * (depth + LINE))};
-        if (!rows.to) return 1;
-        sot_parallel(ceil_div(p.m, BAND), p.m * depth / 2, transpose_bands, &rows);
-        p.a = (sot_matrix){rows.to, depth + LINE, 1};
+/* The columns of p from `left`, and its rows from `top`. */
+SOT_INLINE sot_product part_of(sot_product p, int64_t top, int64_t rows, int64_t left, int64_t columns) {
+    p.m = min(rows, p.m - top), p.n = min(columns, p.n - left);
+    p.a.data = (float *)p.a.data + top * p.a.row;
+    p.b.data = (float *)p.b.data + left * p.b.column;
+    p.c.data = (float *)p.c.data + top * p.c.row + left;
+    p.epilogue = epilogue_from(p.epilogue, left, top * p.c.row + left);
+    return p;
+}
+
+/* `after` is the b that comes next, which has `depth` rows. */
+static int multiply_band(const sot_product *p, sot_matrix after, int64_t depth) {
+    const int64_t k = p->k, row = row_of_words(k);
+    /* The processor drops a long burst of fetches, so a few rows are multiplied after each. */
+    const int64_t height = round_up(ceil_div(p->m, max(k * WIDTH / LINE / BURST, 1)), TILE_ROWS);
+    const int64_t strips = ceil_div(p->m, height);
+    int32_t *band = (int32_t *)scratch(SOT_PARTIAL_SUMS, round_up(p->m, VF) * row + 1);
+    int32_t *panel = (int32_t *)scratch(SOT_PACKED_B, WIDTH * words_in(k) + 1);
+    if (!band || !panel) return 1;
+    round_band(band, p->a, p->m, k);
+    for (int64_t left = 0; left < p->n; left += WIDTH) {
+        sot_product ready = part_of(*p, 0, p->m, left, WIDTH);
+        pack_pairs(panel, ready.b, k, ready.n, 0, ceil_div(ready.n, GROUP));
+        sot_matrix next = ready.b;
+        next.data = (float *)next.data + WIDTH * next.column;
+        const int64_t rest = p->n - left - WIDTH;
+        ready.a = (sot_matrix){band, row, 1}, ready.b = (sot_matrix){panel};
+        ready.k = round_up(k, 2), ready.rounding = SOT_MAY_ROUND, ready.narrow.in = 1;
+        for (int64_t strip = 0; strip < strips; strip++) {
+            if (rest > 0)
+                fetch_share(next, k, min(WIDTH, rest), strip, strips);
+            else
+                fetch_share(after, depth, min(WIDTH, p->n), strip, strips);
+            const sot_product part = part_of(ready, strip * height, height, 0, WIDTH);
+            if (PACKED_PRODUCT(&part)) return 1;
+        }
     }
-    const int64_t width = even_piece(p.n, BLOCK_ELEMENTS / max(depth, 1), 4 * GROUP);
-    packing block = {p, scratch(SOT_PACKED_B, width * words_in(depth) + 1)};
-    if (!block.to) return 1;
-    for (int64_t left = 0; left < p.n; left += width) {
-        sot_product *part = &block.product;
-        part->n = min(width, p.n - left), part->c.data = (float *)p.c.data + left;
-        part->b = p.b, part->b.data = (float *)p.b.data + left * p.b.column;
-        part->epilogue = epilogue_from(p.epilogue, left, left);
-        sot_parallel(ceil_div(part->n, GROUP), depth * part->n / 4, pack_groups, &block);
-        part->b = (sot_matrix){block.to};
-        if (PACKED_PRODUCT(part)) return 1;
-    }
+    return 0;
+}
+
+static int multiply_part(const sot_product *whole) {
+    const int64_t depth = even_piece(whole->k, MOST_DEPTH, BLOCK);
+    const int64_t height = even_piece(whole->m, max(BAND_WORDS / row_of_words(depth), FEWEST_ROWS), TILE_ROWS);
+    for (int64_t top = 0; top < whole->m; top += height)
+        for (int64_t first = 0; first < max(whole->k, 1); first += depth) {
+            sot_product p = part_of(*whole, top, height, 0, whole->n);
+            p.k = min(depth, p.k - first), p.accumulates |= first > 0;
+            p.a.data = (float *)p.a.data + first * p.a.column;
+            p.b.data = (float *)p.b.data + first * p.b.row;
+            if (first + depth < whole->k) p.epilogue = (sot_epilogue){0};
+            sot_matrix after = p.b;
+            after.data = (float *)after.data + depth * after.row;
+            if (multiply_band(&p, after, max(min(depth, whole->k - first - depth), 0))) return 1;
+        }
     return 0;
 }
 
 typedef struct {
     const sot_gemm *gemm;
+    task_grid grid; /* Of each product of the batch. */
     int failed;
 } job;
 
-static void multiply_items(void *context, int64_t begin, int64_t end) {
+static void run_tasks(void *context, int64_t begin, int64_t end) {
     job *j = context;
-    for (int64_t item = begin; item < end; item++) {
-        const sot_product p = item_of(j->gemm, item);
-        const int64_t depth = even_piece(p.k, MOST_DEPTH, BLOCK);
-        for (int64_t first = 0; first < max(p.k, 1); first += depth)
-            if (add_terms(&p, first, min(depth, p.k - first))) return set_failed(&j->failed);
+    const task_grid g = j->grid;
+    for (int64_t task = begin; task < end; task++) {
+        const int64_t item = task / g.across / g.down;
+        if (task + 1 < end) fetch_if_small(j->gemm, item + 1);
+        const sot_product p = part_of(item_of(j->gemm, item), task / g.across % g.down * g.rows, g.rows,
+                                      task % g.across * g.columns, g.columns);
+        if (multiply_part(&p)) return set_failed(&j->failed);
     }
 }
 
 SOT_EXPORT int sot_entry(const sot_gemm *g) {
     const sot_product *p = &g->product;
-    job j = {g};
-    sot_parallel(items_in(g), fma_cycles(items_in(g) * p->m * p->n * p->k), multiply_items, &j);
+    const int64_t items = items_in(g), cost = fma_cycles(items * p->m * p->n * max(p->k, 1));
+    if (!items || !p->m || !p->n) return 0;
+    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads_for(cost)))};
+    sot_parallel(items * j.grid.down * j.grid.across, cost, run_tasks, &j);
     return j.failed;
 }

@@ -10,6 +10,18 @@ SOT_INLINE vi pairs_of(vf first, vf second, int extended) {
 
 #define ALTERNATELY(i, half) ((half) * VF / 2 + (i) / 2 + (i) % 2 * VF)
 
+/* The pairs of neighbours from x on, of which `left` elements are there. */
+SOT_INLINE vi neighbours(const float *x, int64_t left, int extended) {
+    if (left >= 2 * VF) return pairs_of(load(x), load(x + VF), extended);
+    return pairs_of(load_upto(x, left), left > VF ? load_upto(x + VF, left - VF) : splat(0), extended);
+}
+
+/* The pairs (even[i], odd[i]) of so many lanes. Without `odd`, that is zero. */
+SOT_INLINE vi interleaved(const float *even, const float *odd, int64_t lanes, int extended) {
+    const vf low = load_upto(even, lanes), high = odd ? load_upto(odd, lanes) : splat(0);
+    return pairs_of(VF_SHUFFLE(low, high, ALTERNATELY, 0), VF_SHUFFLE(low, high, ALTERNATELY, 1), extended);
+}
+
 /* The groups from `begin` to `end` of b[k][n], whose rows or columns are contiguous. */
 NOINLINE void pack_pairs(int32_t *packed, sot_matrix b, int64_t k, int64_t n, int64_t begin,
                          int64_t end) {
@@ -19,11 +31,9 @@ NOINLINE void pack_pairs(int32_t *packed, sot_matrix b, int64_t k, int64_t n, in
     if (b.column == 1) {
         for (int64_t i = 0; i < k; i += 2)
             for (int64_t j = begin * GROUP; j < last; j += VF) {
-                const vf even = load_upto(data + i * b.row + j, n - j);
-                const vf odd = i + 1 < k ? load_upto(data + (i + 1) * b.row + j, n - j) : splat(0);
+                const float *x = data + i * b.row + j;
                 vi_store(packed + column_start(j, words * GROUP) + i / 2 * GROUP,
-                         pairs_of(VF_SHUFFLE(even, odd, ALTERNATELY, 0),
-                                  VF_SHUFFLE(even, odd, ALTERNATELY, 1), extended));
+                         interleaved(x, i + 1 < k ? x + b.row : NULL, n - j, extended));
             }
         return;
     }
@@ -33,8 +43,7 @@ NOINLINE void pack_pairs(int32_t *packed, sot_matrix b, int64_t k, int64_t n, in
             vf square[VF];
             SOT_UNROLL for (int lane = 0; lane < VF; lane++) {
                 const float *x = data + min(j + lane, n - 1) * b.column + 2 * word;
-                const vf second = left > VF ? load_upto(x + VF, left - VF) : splat(0);
-                square[lane] = (vf)pairs_of(load_upto(x, left), second, extended);
+                square[lane] = (vf)neighbours(x, left, extended);
             }
             transpose(square);
             int32_t *out = packed + column_start(j, words * GROUP) + word * GROUP;

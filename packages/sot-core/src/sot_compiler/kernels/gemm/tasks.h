@@ -6,6 +6,7 @@
 #ifndef SOT_TASKS_H
 #define SOT_TASKS_H
 
+#include "gemm/grids.h"
 #include "gemm/packed.h"
 
 enum { UNIT = PANEL > GROUP ? PANEL : GROUP }; /* Blocks start at multiples of it. */
@@ -70,7 +71,7 @@ static int64_t fetches_in(const sot_product *p, region block);
 
 typedef struct {
     const sot_product *product;
-    int64_t rows, columns, across; /* Of a task, and the tasks in a row. */
+    task_grid grid;
     int failed;
 } tasks;
 
@@ -105,8 +106,9 @@ static fetcher after_block(const sot_product *p, int64_t top, region block, int 
 }
 
 static void run_tasks(void *context, int64_t begin, int64_t end) {
-    tasks *t = context;
-    const sot_product *p = t->product;
+    tasks *job = context;
+    const sot_product *p = job->product;
+    const task_grid *t = &job->grid;
     const int64_t column_bytes = max(words_in(p->k), 1) * 4, cache = sot_runtime->level2_bytes;
     /* With few strips, waiting for the first block is much of the time, so blocks are narrow. */
     const int64_t block_bytes = t->rows > 256 ? cache / 2 : t->rows > 32 ? cache / 8 : cache / 16;
@@ -121,7 +123,7 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
                                      : max(4 * cache / max(p->k * 4, 1), 192);
     const int64_t height = even_piece(t->rows, most, waits_for_a ? FEW_ROWS : 12);
     void *memory = row_bytes ? sot_runtime->scratch(SOT_PACKED_A, (height + VF) * row_bytes) : NULL;
-    if (row_bytes && !memory) return set_failed(&t->failed);
+    if (row_bytes && !memory) return set_failed(&job->failed);
     for (int64_t task = begin; task < end; task++) {
         const int64_t top = task / t->across * t->rows, bottom = min(top + t->rows, p->m);
         const int64_t left = task % t->across * t->columns, right = min(left + t->columns, p->n);
@@ -137,18 +139,6 @@ static void run_tasks(void *context, int64_t begin, int64_t end) {
     }
 }
 
-/* Into so many at most. Threads share the smaller operand, and divide the other. */
-static tasks cut_into_tasks(const sot_product *p, int64_t count) {
-    tasks best = {p, p->m, p->n, 1};
-    for (int64_t down = 1, least = INT64_MAX; count > 1 && down <= count; down++) {
-        const int64_t rows = min(round_up(ceil_div(p->m, down), 2), p->m);
-        const int64_t columns = min(round_up(ceil_div(p->n, count / down), GROUP), p->n);
-        const int64_t work = (rows + LANES) * (columns + LANES / 2);
-        if (work < least) least = work, best = (tasks){p, rows, columns, ceil_div(p->n, columns)};
-    }
-    return best;
-}
-
 static int multiply_in_tasks(const sot_product *p) {
     if (!p->m || !p->n) return 0;
     const int64_t cost = fma_cycles(max(p->m, 8) * max(p->n, LANES) * max(p->k, 8));
@@ -158,12 +148,11 @@ static int multiply_in_tasks(const sot_product *p) {
         multiply_block(p, all, after_block(p, 0, all, 0, fetches_in(p, all)));
         return 0;
     }
-    const int64_t threads =
-        cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
+    const int64_t threads = threads_for(cost);
     /* Many threads seldom finish together, so each gets several tasks if those are long. */
     const int is_long = threads > 4 && cost > 12 * threads * SOT_PARALLEL_CYCLES;
-    tasks t = cut_into_tasks(p, is_long ? 3 * threads : threads);
-    sot_parallel(ceil_div(p->m, t.rows) * t.across, cost, run_tasks, &t);
+    tasks t = {p, cut_into_tasks(p, is_long ? 3 * threads : threads)};
+    sot_parallel(t.grid.down * t.grid.across, cost, run_tasks, &t);
     return t.failed;
 }
 
