@@ -162,7 +162,7 @@ class Loop(NamedTuple):
 
 
 def critical_path(pieces, threads):
-    """Each thread runs the pieces that it was dealt, and then takes the next that none has begun."""
+    """Each thread runs the pieces that it was dealt, and then takes those that are left."""
     ends = [-(-len(pieces) * thread // threads) for thread in range(threads + 1)]
     dealt = [pieces[begin:end] for begin, end in zip(ends, ends[1:])]
     busy = [0.0] * threads

@@ -9,7 +9,7 @@
 
 #include "kernels.h"
 
-enum { SHORT_RUN = 16, FEW = 64 };
+enum { SHORT_RUN = 16, FEW = 64, MOST_SCANNED = 64 };
 
 /* Keys are integers that ascend in the wanted order, so one comparison serves every dtype. */
 typedef struct {
@@ -57,13 +57,46 @@ static __attribute__((unused)) void sort_heap(item *heap, int64_t size) {
     while (--size > 0) trade(heap, size, heap + size);
 }
 
-static __attribute__((unused)) void insertion_sort(item *items, int64_t size) {
-    for (int64_t next = 1; next < size; next++) {
-        item new = items[next];
-        int64_t at = next;
-        for (; at > 0 && new.key < items[at - 1].key; at--) items[at] = items[at - 1];
-        items[at] = new;
+/* Stable, like the library's insertion sort. Each item goes to the count of those before it. */
+static __attribute__((unused)) void sort_short_run(item *items, int64_t size) {
+    typedef int64_t four __attribute__((vector_size(32)));
+    item run[SHORT_RUN] = {0};
+    for (int64_t at = 0; at < size; at++) run[at] = items[at];
+    for (int64_t first = 0; first < size; first += 4) {
+        const item *own = run + first;
+        const four keys = {own[0].key, own[1].key, own[2].key, own[3].key};
+        const four places = (four){0, 1, 2, 3} + first;
+        four ranks = {0};
+        /* A comparison that holds gives -1. */
+        for (int64_t other = 0; other < size; other++)
+            ranks -= (run[other].key < keys) | ((run[other].key == keys) & (other < places));
+        for (int64_t at = 0; at < 4 && first + at < size; at++) items[ranks[at]] = own[at];
     }
+}
+
+/* Makes the first of the partition's exchanges, and narrows [*low, *high] to the rest. Listing the
+ * misplaced items of each end takes no branch on a key, which would be mispredicted half the time. */
+SOT_INLINE void exchange_in_blocks(item *items, int64_t pivot, int64_t *low, int64_t *high) {
+    int64_t lefts[MOST_SCANNED], rights[MOST_SCANNED], left = *low, right = *high;
+    int first_left = 0, first_right = 0, end_left = 0, end_right = 0;
+    for (int64_t half; (half = (right - left + 1) / 2) > 0;) {
+        const int64_t count = half < MOST_SCANNED ? half : MOST_SCANNED;
+        if (first_left == end_left) {
+            first_left = end_left = 0;
+            for (const int64_t end = left + count; left < end; left++)
+                lefts[end_left] = left, end_left += items[left].key >= pivot;
+        }
+        if (first_right == end_right) {
+            first_right = end_right = 0;
+            for (const int64_t end = right - count; right > end; right--)
+                rights[end_right] = right, end_right += items[right].key <= pivot;
+        }
+        while (first_left < end_left && first_right < end_right)
+            exchange(items + lefts[first_left++], items + rights[first_right++]);
+        if (count < SHORT_RUN) break;
+    }
+    *low = first_left < end_left ? lefts[first_left] : left;
+    *high = first_right < end_right ? rights[first_right] : right;
 }
 
 /* Gives the size of the lower part. */
@@ -74,7 +107,9 @@ static int64_t partition(item *items, int64_t size) {
         a = b, b = other;
     }
     exchange(items, b->key < c->key ? b : a->key < c->key ? c : a);
-    for (int64_t pivot = items->key, low = 1, high = size - 1;; low++, high--) {
+    int64_t pivot = items->key, low = 1, high = size - 1;
+    exchange_in_blocks(items, pivot, &low, &high);
+    for (;; low++, high--) {
         while (items[low].key < pivot) low++;
         while (pivot < items[high].key) high--;
         if (low >= high) return low;
@@ -90,7 +125,7 @@ static __attribute__((unused)) void sort(item *items, int64_t size, int depth) {
         sort(items + lower, size - lower, depth - 1);
         size = lower;
     }
-    if (size <= SHORT_RUN) return insertion_sort(items, size);
+    if (size <= SHORT_RUN) return sort_short_run(items, size);
     make_heap(items, size);
     sort_heap(items, size);
 }
@@ -104,7 +139,7 @@ static __attribute__((unused)) void select_rank(item *items, int64_t size, int64
         else
             items += lower, size -= lower, rank -= lower;
     }
-    if (size <= 3) return insertion_sort(items, size);
+    if (size <= 3) return sort_short_run(items, size);
     make_heap(items, rank + 1);
     for (int64_t at = rank + 1; at < size; at++)
         if (items[at].key < items->key) trade(items, rank + 1, items + at);
