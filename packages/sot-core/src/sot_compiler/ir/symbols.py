@@ -58,21 +58,6 @@ class Expr:
         self._bounds: tuple[float, float] | None = None
         self._identity = ""
 
-    @property
-    def symbols(self) -> tuple[Symbol, ...]:
-        """Each once, in the order of the text."""
-        if self._symbols is None:
-            self._symbols = tuple({each.text: each for each in symbols_in(self.args)}.values())
-        return self._symbols
-
-    @property
-    def identity(self) -> str:
-        """Unlike the text, it also tells apart the symbols of different traces."""
-        if not self._identity:
-            facts = (f"{each.hint!r} {each.minimum}" for each in self.symbols)
-            self._identity = " ".join([self.text, *facts])
-        return self._identity
-
     def __repr__(self) -> str:
         return self.text
 
@@ -131,10 +116,6 @@ class Symbol(Expr):
     def __init__(self, name: str, hint: float, minimum: float = -math.inf) -> None:
         super().__init__("symbol", (name,), hint)
         self.minimum = minimum
-
-    @property
-    def symbols(self) -> tuple[Symbol, ...]:
-        return (self,)
 
     @property
     def name(self) -> str:
@@ -210,8 +191,12 @@ def recording() -> Iterator[dict[str, Expr]]:
 
 
 def symbols_in(number: Any) -> Iterator[Symbol]:
-    if isinstance(number, Expr):
-        yield from number.symbols
+    if isinstance(number, Symbol):
+        yield number
+    elif isinstance(number, Expr):
+        if number._symbols is None:
+            number._symbols = tuple({each.text: each for each in symbols_in(number.args)}.values())
+        yield from number._symbols
     elif isinstance(number, tuple):
         for part in number:
             if type(part) is not int:
@@ -230,6 +215,14 @@ def least_sufficient(condition: Expr, sizes: Sequence[Symbol]) -> int | None:
             if surely(replace_symbols(condition, larger)):
                 return least
     return None
+
+
+def identity(number: Expr) -> str:
+    """Unlike its text, this also tells apart the symbols of different traces."""
+    if not number._identity:
+        facts = (f"{each.hint!r} {each.minimum}" for each in symbols_in(number))
+        number._identity = " ".join([number.text, *facts])
+    return number._identity
 
 
 def replace_symbols(number: Any, values: Mapping[str, Number]) -> Any:
@@ -268,7 +261,7 @@ def apply(op: str, *args: Any) -> Any:
 
 
 def _key_of(number: Any) -> Any:
-    return number.identity if isinstance(number, Expr) else (type(number), repr(number))
+    return identity(number) if isinstance(number, Expr) else (type(number), repr(number))
 
 
 def _apply(op: str, args: tuple[Any, ...]) -> Any:
@@ -328,7 +321,7 @@ def _term_bounds(factors: _Monomial, coefficient: int) -> tuple[float, float]:
 
 
 def _quotient_once(*sizes: Size) -> Size | None:
-    key = tuple([size.identity if isinstance(size, Expr) else size for size in sizes])
+    key = tuple([identity(size) if isinstance(size, Expr) else size for size in sizes])
     if (found := _quotients.get(key)) is None:
         if len(_quotients) >= _MOST_REMEMBERED:
             _quotients.clear()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from paddle.base import core, framework
 
-from sot_compiler.ir.symbols import Expr, assume, recording
+from sot_compiler.ir.symbols import Expr, assume, identity, recording
 from sot_core.ops.dtypes import default_float
 from sot_core.ops.rules import rule_for
 from sot_core.signals import is_from_signal
@@ -77,12 +77,12 @@ def _signature(items: Iterable[Any], numbers: dict[Value, int]) -> tuple[Any, ..
             parts.append(item)
         elif kind is Value:
             shape, *rest = item.meta
-            sizes = [size.identity if isinstance(size, Expr) else size for size in shape]
+            sizes = [identity(size) if isinstance(size, Expr) else size for size in shape]
             parts.append((numbers.setdefault(item, len(numbers)), *rest, *sizes))
         elif isinstance(item, (list, tuple)):
             parts.append((kind, *_signature(item, numbers)))
         elif isinstance(item, Expr):
-            parts.append((Expr, item.identity))
+            parts.append((Expr, identity(item)))
         elif isinstance(item, dict):
             parts.append((dict, *_signature(item.items(), numbers)))
         elif kind is slice:

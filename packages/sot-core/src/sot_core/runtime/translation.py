@@ -196,10 +196,10 @@ def _trace_with_pins_fixed(continuation: Continuation, state: Sequence[Any]) -> 
     """
     fixed = continuation.history.fixed
     for restarts in itertools.count():
-        count = len(fixed)
+        known = {*fixed}
         with contextlib.suppress(_Pinned):
             trace = _trace(continuation, state, heeds_pins=restarts < _EARLY_RESTARTS)
-            if len(fixed) == count or restarts >= _EARLY_RESTARTS:
+            if not (_pinned(trace.t) - known) & fixed or restarts >= _EARLY_RESTARTS:
                 break
             trace.t.release()
     return trace

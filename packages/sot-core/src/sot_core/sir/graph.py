@@ -220,7 +220,7 @@ def free_symbols(statements: Iterable[Statement], known: Container[str] = ()) ->
     for statement in statements:
         used = leaves((statement.args, statement.kwargs, [v.meta.shape for v in statement.inputs]))
         for numbers in (used, leaves(statement.shapes)):
-            symbols = [each for leaf in numbers if isinstance(leaf, Expr) for each in leaf.symbols]
+            symbols = symbols_in(tuple(leaf for leaf in numbers if isinstance(leaf, Expr)))
             free |= {s.name: s for s in symbols if s.name not in measured and s.name not in known}
             measured.update(each.name for each in statement.measures if each.name not in free)
     return list(free.values())

@@ -86,7 +86,7 @@ class TableWriter:
             return self._shared("guard", *item)
         if kind is Symbol and item.name in self._numbers:
             return self._shared("number", item.name, item.minimum, self._numbers[item.name])
-        if kind is Expr and any(each.name in self._numbers for each in item.symbols):
+        if kind is Expr and any(each.name in self._numbers for each in symbols_in(item)):
             return self._shared("formula", item.op, item.args)
         if kind is Node:
             if not self._nodes.issuperset(item.inputs):  # Recursion would go too deep.

@@ -15,14 +15,23 @@ from sot_core.reasons import DataDependencyDynamicShapeBreak, UnsupportedPaddleA
 from sot_core.saved import layers
 from sot_core.saved.control import ControlEmitter
 from sot_core.saved.emitter import NewSymbol
-from sot_core.saved.operations import Unsupported
+from sot_core.saved.operations import Slot, Unsupported
 from sot_core.tracer import devices
 from sot_core.tracer.containers import table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.folding import to_real
 from sot_core.tracer.polyfills import saved as polyfills
 from sot_core.tracer.registry import Outcome, handles, stands_for
-from sot_core.tracer.values import NONE, Constant, Object, Tensor, Variable, new_list, new_tuple
+from sot_core.tracer.values import (
+    NONE,
+    Constant,
+    Object,
+    Tensor,
+    Unread,
+    Variable,
+    new_list,
+    new_tuple,
+)
 from sot_guards import Source, holds, is_same, pinned
 
 if TYPE_CHECKING:
@@ -46,9 +55,19 @@ def _call_method(t: Tracer, function: Variable, layer: Variable, /, *inputs: Var
     if len(inputs) != len(method.program.inputs) or not are_arrays:
         raise _left_to_paddle("it is not given one tensor for each of its inputs")
     t.recorder.reads_modes = True
+    for slot, given in zip(method.program.inputs, inputs):
+        _fix_declared_sizes(t, slot, given)
     if devices.is_autocast_on():
         raise _left_to_paddle("it is called under auto_cast")
     return t.inline(polyfills.call, Constant(name), t.pin(t.context), function, layer, *inputs)
+
+
+def _fix_declared_sizes(t: Tracer, slot: Slot, given: Variable) -> None:
+    """Beside a free axis, the others are fixed on purpose. As symbols they would only be pinned."""
+    if type(given) is Unread and given.seen is None and None in slot.shape:
+        shape = given.source.attribute("shape")
+        pairs = enumerate(zip(slot.shape, given.real.shape))
+        t.history.fixed.update(shape.item(axis) for axis, (mine, its) in pairs if mine == its)
 
 
 def _method_of(t: Tracer, name: str, layer: Variable) -> tuple[layers.SavedMethod, Source]:
