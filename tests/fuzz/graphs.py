@@ -97,6 +97,22 @@ def _spy(name):
     return mock.patch.object(F, name, wraps=getattr(F, name))
 
 
+def _without_empty_segments():
+    """Paddle crashes on them, and hostile values can empty a selection that had rows."""
+
+    def guarded(reduce):
+        def refusing(data, ids):
+            if 0 in data.shape:
+                raise ValueError("there are no segments")
+            return reduce(data, ids)
+
+        return refusing
+
+    names = "segment_sum", "segment_max"
+    guards = {name: guarded(getattr(paddle.geometric, name)) for name in names}
+    return mock.patch.multiple(paddle.geometric, **guards)
+
+
 def _eagerly(batch):
     """``None`` if eager Paddle raises, as it does when backward needs what was overwritten.
 
@@ -105,7 +121,11 @@ def _eagerly(batch):
     function, calls = function_of(batch.programs)[0], []
     try:
         for call in batch.calls:
-            with _spy("softmax") as softmax, _spy("scaled_dot_product_attention") as attention:
+            with (
+                _spy("softmax") as softmax,
+                _spy("scaled_dot_product_attention") as attention,
+                _without_empty_segments(),
+            ):
                 seen = observe(function, batch.programs, *call)
             # Masked rows can turn into NaN on the way, of which Paddle's softmax drops some.
             scores = [each.args[0] for each in softmax.call_args_list]
