@@ -93,6 +93,10 @@ class _Part:
             self._prospect = prospect_for(name, parameters_of(model))
         return not (trains and self._is_waiting_for_step) and self._prospect.is_due(frames)
 
+    @property
+    def horizon(self) -> float:
+        return self._prospect.horizon if self._prospect else 0.0
+
     def begin_trial(self) -> Trial:
         return self._prospect.begin_trial() if self._prospect else Trial(is_final=True)
 
@@ -169,7 +173,7 @@ def _call_layer(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             _forwards[id(code)] = PromotedFunction(_finder.context, code, trial, _note_direct)
         return part.run_eagerly(original, args, kwargs)
     if not trains:
-        _finder.note_inference(frames[0], part.begin_trial)
+        _finder.note_inference(frames[0], part.horizon)
     return part.run(_translate_layer, original, args, kwargs)
 
 

@@ -75,7 +75,10 @@ def _waiting_in(code: CodeType, offset: int) -> tuple[str, int]:
     """The opcode there, and how many entries of the stack it leaves alone while it calls."""
     if not has_for_loop(code):
         return "", 0
-    sites = {site.opcode.start: site for site in reversed(program_of(code).sites)}
+    try:
+        sites = {site.opcode.start: site for site in reversed(program_of(code).sites)}
+    except ValueError:  # No compiler has made this code.
+        return "", 0
     for start, site in sites.items():
         name, end = site.opcode.name, site.opcode.end
         if start <= offset < end and end in sites and name.startswith(("CALL", "FOR_ITER")):

@@ -8,10 +8,8 @@ hardly shows. The compile cache passes what has been learned on to the program's
 from __future__ import annotations
 
 import atexit
-import functools
 import json
 import math
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -27,11 +25,11 @@ _LEAST_COST, _COST_OF_A_PARAMETER = 0.45, 0.004
 """Seconds in the caller, for tracing, lowering and checking."""
 _SHARE_OF_PAST, _SHARE_OF_FUTURE = 0.1, 0.2
 """Of the eager time, what may be invested."""
-_COST_AFTER_LOSS = 10
+_COST_AFTER_LOSS = 4
 """How many times as much work it takes to try again what has not paid in an earlier run."""
 _WARMING_UP = 0.25
 """So many seconds of a first call say nothing of later ones."""
-_TOY_PARAMETERS, _TOY_ELEMENTS, _MOST_TOYS = 6, 10_000, 16
+_TOY_PARAMETERS, _TOY_ELEMENTS, _MOST_TOYS, _TOY_HORIZON = 6, 10_000, 16, 20.0
 """A toy is translated at once: whoever runs one wants to see what happens to it."""
 _WORTH_RECORDING = 0.1
 
@@ -76,11 +74,11 @@ class Prospect:
         record = builds.remembers(*self._facts)
         known: list[float] = json.loads(record) if record else [self._first_cost, 0.0]
         self._cost, self._earlier = known
-        self._has_begun = False
+        self.has_begun = False
         is_toy = 0 < len(shapes) <= _TOY_PARAMETERS and sum(map(math.prod, shapes)) <= _TOY_ELEMENTS
         if is_toy and Prospect._toys < _MOST_TOYS and self._cost <= self._first_cost:
             Prospect._toys += 1
-            self._cost = 0.0
+            self._cost, self._earlier = 0.0, _TOY_HORIZON
 
     def is_due(self, frames: Sequence[FrameType]) -> bool:
         """The frames are those around the code, from the innermost."""
@@ -88,17 +86,21 @@ class Prospect:
             self._ahead = self._forecast.seconds_ahead(frames, self.spent)
         return self._funds >= self._cost
 
+    @property
+    def horizon(self) -> float:
+        """The eager time that the job is expected to spend in the code."""
+        return max(self._earlier, self.spent + self._ahead)
+
     def begin_trial(self, eager_seconds: float = 0.0) -> Trial:
-        horizon = max(self._earlier, self.spent + self._ahead)
-        if not self._has_begun:
-            self._has_begun, self._cost = True, 0.0
-            self._record(0.0, horizon)
-        trial = Trial(eager_seconds, horizon=horizon)
+        if not self.has_begun:
+            self.has_begun, self._cost = True, 0.0
+            self._record(0.0, self.horizon)
+        trial = Trial(eager_seconds, horizon=self.horizon)
         trial.on_loss.append(lambda: self._record(_COST_AFTER_LOSS * self._first_cost, 0.0))
         return trial
 
     def record_wait(self) -> None:
-        if not self._has_begun and self.spent > _WORTH_RECORDING:
+        if not self.has_begun and self.spent > _WORTH_RECORDING:
             self._record(self._cost, self._earlier + self.spent)
 
     @property
@@ -109,9 +111,13 @@ class Prospect:
         builds.remember(json.dumps([cost, seconds]).encode(), *self._facts)
 
 
-@functools.cache
-def _program() -> str:
-    return os.path.abspath(sys.argv[0]) if sys.argv else ""
+def are_all_waiting() -> bool:
+    """Whether there is code that could have been translated, and none of it has been."""
+    return bool(_prospects) and not any(each.has_begun for each in _prospects.values())
+
+
+def _program() -> tuple[Any, ...]:
+    return getattr(sys.modules.get("__main__"), "__file__", None), *sys.argv[:1]
 
 
 @atexit.register

@@ -63,6 +63,8 @@ class Installer:
         cause = "it calls no to_static function. With --all, its Layers and optimizers would be"
         if self._options["everything"]:
             cause = "it calls no Layer, optimizer or predictor"
+            if sys.modules["sot_core.launcher.prospects"].are_all_waiting():
+                cause = "its Layers ran too briefly to earn a translation back"
         print(
             f"python -m sot_core: nothing was translated in this process: {cause}.", file=sys.stderr
         )

@@ -109,7 +109,7 @@ class StepFinder:
             self._patience *= 4
             self._doze()
 
-    def note_inference(self, frame: FrameType, begin_trial: Callable[[], Trial]) -> None:
+    def note_inference(self, frame: FrameType, horizon: float) -> None:
         """The frame is calling a translated model, and no backward pass will follow."""
         code = frame.f_code
         if code.co_flags & _SUSPENDS:
@@ -122,7 +122,7 @@ class StepFinder:
         if line in site.promoted:
             _move_over(site, frame)
         elif calls == _RECURRING and not site.is_hopeless and is_in_loop(code, frame.f_lasti):
-            trial = begin_trial()
+            trial = Trial(horizon=horizon, is_final=self.context.options.wait)
             site.promoted[line] = trial, None
             self._promote_loop(
                 site, frame, trial, lambda _, loop: statements_after_model(loop, line)
