@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-_SHARE = 0.7
+_SHARE = 0.6
 """Of the time that the program itself takes."""
 _LEAST_SECONDS = 0.04
 _NEGLIGIBLE_TRACE = 0.1
