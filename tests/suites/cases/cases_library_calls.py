@@ -185,6 +185,16 @@ def case_exceptions_that_take_their_arguments_apart(jit):
     return y, errors, list(map(str, errors)), errors[0].filename
 
 
+def case_the_text_of_a_unicode_error_follows_its_fields(jit):
+    @jit
+    def describe(x):
+        changed = UnicodeDecodeError("utf-8", b"\xff", 0, 1, "why")
+        changed.reason = "because"
+        return x + 1, str(changed), str(UnicodeEncodeError.__new__(UnicodeEncodeError))
+
+    return describe(wave(3))
+
+
 def doubler(jit):
     @jit
     def doublings(x, limit):

@@ -34,6 +34,7 @@ _EXCEPTIONS = tuple(
     for cls in vars(builtins).values()
     if isinstance(cls, type) and issubclass(cls, BaseException) and "Group" not in cls.__name__
 )
+_UNICODE_FIELDS = ("encoding", "object", "start", "end", "reason")
 
 
 @handles(vars(type)["__call__"])
@@ -186,6 +187,11 @@ def _register_exception_text(method: Any) -> None:
         has_fields = t.look(exception).source or "filename" in t.look(exception).fields  # type: ignore[attr-defined]
         if has_fields and method.__objclass__ not in (BaseException, KeyError):
             raise unsupported("the text of an exception with fields")
+        if issubclass(method.__objclass__, UnicodeError):
+            fields = t.look(exception).fields  # type: ignore[attr-defined]
+            pairs = (new_tuple(Constant(n), fields[n]) for n in _UNICODE_FIELDS if n in fields)
+            operands = [Constant(method), new_tuple(*pairs)]
+            return folding.fold(t, _text_from_fields, operands, may_defer=False)
         args = get_field(t, t.look(exception), "args") or NONE
         name = Constant(t.type_of(exception).__name__)
         return folding.fold(t, _text_of, [Constant(method), name, args], may_defer=False)
@@ -193,6 +199,14 @@ def _register_exception_text(method: Any) -> None:
 
 def _text_of(method: Any, name: str, args: tuple[Any, ...]) -> str:
     return str(method(type(name, (method.__objclass__,), {})(*args)))
+
+
+def _text_from_fields(method: Any, fields: tuple[tuple[str, Any], ...]) -> str:
+    """A Unicode error's text ignores its arguments."""
+    blank = method.__objclass__.__new__(method.__objclass__)
+    for name, value in fields:
+        setattr(blank, name, value)
+    return str(method(blank))
 
 
 for _method_of_exception in methods(_EXCEPTIONS, "__str__", "__repr__"):
