@@ -30,6 +30,23 @@ def test_a_transposed_convolution_that_tiles_is_a_product():
     assert "input_grad" not in compiled_source(model, [2, 12, 9, 7], [3, 12, 4, 11])
 
 
+def test_scores_are_transposed_before_they_are_enlarged():
+    head, steps = nn.Conv2D(16, 19, 3, padding=1), []
+
+    def segment(x):
+        return F.interpolate(head(x), scale_factor=8, mode="bilinear")
+
+    compiled_source(segment, [1, 16, 12, 20], [2, 16, 9, 7])
+    with paddle.no_grad(), events.listen(steps.append):
+        symbolic_translate(segment, wait=True)(paddle.randn([1, 16, 12, 20]))
+        last = {type(event): event for event in steps}
+        names = [
+            step.name
+            for step in last[events.Compiled].profile(*last[events.Translated].example_inputs)
+        ]
+    assert "transpose" in names and names[-1] != "transpose"
+
+
 def test_a_separable_convolution_is_one_step_with_all_that_follows_each_half():
     depthwise, pointwise = nn.Conv2D(24, 24, 5, 2, 2, groups=24), nn.Conv2D(24, 40, 1)
 

@@ -12,14 +12,14 @@ from sot_compiler.ir import (
     Kind,
     Node,
     beneath_views,
-    same_shape,
     symbols_of,
     topological,
 )
 from sot_compiler.ir.symbols import Symbol, estimate, hint, product, same
-from sot_compiler.kernels.choice import choose, has_kernel, images
+from sot_compiler.kernels.choice import choose
 from sot_compiler.schedule.control import SCHEDULERS
 from sot_compiler.schedule.fuse import fuse
+from sot_compiler.schedule.images import images_among, small_sources
 from sot_compiler.schedule.inlining import Draft, draft, indirect_offset
 from sot_compiler.schedule.kernel_calls import call_of, transposition
 from sot_compiler.schedule.loops import Instruction, Loop, copying
@@ -27,7 +27,6 @@ from sot_compiler.schedule.materialize import materialized, merges_axes
 from sot_compiler.schedule.tree import Command, Copy, KernelCall, SetSize, with_requirements
 from sot_compiler.views import CHANNELS_LAST, Buffer, Home, Index, View, dense_strides
 
-_FEWEST_CHANNELS = 8
 _LARGE_COPY, _TRANSPOSED_TILE = 1024, 16
 
 
@@ -61,10 +60,17 @@ class Schedule:
         nodes = _in_order_of_work([*(node for node, _ in outputs), *kept], given)
         self.factors = collections.Counter(node.inputs[1] for node in nodes if node.op == "matmul")
         self._stored = materialized(nodes, {*self._targets, *kept})
-        self._preferred.update(dict.fromkeys(_images(nodes), CHANNELS_LAST))
+        self._preferred.update(dict.fromkeys(images_among(nodes), CHANNELS_LAST))
+        innermost: dict[Node, int] = {}
+        for node in self._targets:
+            if sources := small_sources(node, self._stored):
+                innermost |= sources
+                self._preferred[node] = range(node.ndim)
         for node in nodes:
             if node in self._stored:
                 self.realize(node)
+            if node in innermost:
+                self._turn(node, innermost[node])
         for node, view in outputs:
             self.deliver(node, view)
 
@@ -171,6 +177,13 @@ class Schedule:
         self.copy(source, View(view.buffer, source.shape, dense_strides(source.shape)))
         self.views[node] = view
         return view
+
+    def _turn(self, node: Node, axis: int) -> None:
+        """From now on, it is read from memory in which that axis is the innermost."""
+        view = self.realize(node)
+        if view.innermost() not in (axis, None):
+            outer = sorted(set(range(node.ndim)) - {axis}, key=lambda a: -hint(view.strides[a]))
+            self.views[node] = self.in_order(node, (*outer, axis))
 
     def _add_in_place(self, call: KernelCall) -> None:
         """The copy is dropped later, once it is sure that nothing else reads the addend."""
@@ -336,31 +349,6 @@ class Schedule:
             index = Index(0, tuple(strides.get(v, 0) for v in range(len(loop.sizes))))
             loop.code[number] = each._replace(buffer=packed.buffer, index=index)
         self.commands.append(loop)
-
-
-def _images(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes that are best laid out as convolutions want them: all that touch one's images."""
-    neighbours: dict[Node, list[Node]] = collections.defaultdict(list)
-    pending: list[Node] = []
-    for node in nodes:
-        if has_kernel(node):
-            pending += images(node)
-        elif node.primitive.keeps_axes or _only_respells(node):
-            for each in node.inputs:
-                neighbours[node].append(each)
-                neighbours[each].append(node)
-    found: set[Node] = set()
-    while pending:
-        node = pending.pop()
-        if node not in found and hint(node.shape[1]) >= _FEWEST_CHANNELS:
-            found.add(node)
-            if node.op != "broadcast":  # Its users have nothing to do with each other.
-                pending += neighbours[node]
-    return found
-
-
-def _only_respells(node: Node) -> bool:
-    return node.op == "reshape" and same_shape(node.shape, node.inputs[0].shape)
 
 
 def _transposes_well(source: View) -> bool:
