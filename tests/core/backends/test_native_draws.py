@@ -16,8 +16,10 @@ def noisy(x):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("skipped", [0, 1, 311, 312])
-def test_large_masks_and_the_generators_state_equal_eagers(skipped, monkeypatch):
+@pytest.mark.parametrize(("skipped", "threads"), [(0, 1), (1, 3), (311, 1), (312, 7)])
+def test_large_masks_and_the_generators_state_equal_eagers(skipped, threads, monkeypatch, request):
+    paddle.base.core.set_num_threads(threads)
+    request.addfinalizer(lambda: paddle.base.core.set_num_threads(1))
     compiled, x = (
         sot_core.symbolic_translate(noisy, backend="native", wait=True),
         paddle.ones([211, 199]),

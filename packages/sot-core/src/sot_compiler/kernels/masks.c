@@ -10,21 +10,35 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WORDS = 312, MIDDLE = 156, WIDTH = SOT_VECTOR_BYTES / 8 };
+enum { WORDS = 312, MIDDLE = 156, WIDTH = SOT_VECTOR_BYTES / 8, MOST_SHARES = 16 };
 
 typedef uint64_t words __attribute__((vector_size(8 * WIDTH), aligned(8)));
 typedef int8_t flags __attribute__((vector_size(WIDTH), aligned(1)));
 
-/* Each word follows from three earlier ones, so a block is computed behind the one before it. */
-static void next_block(uint64_t *state) {
-    for (int i = 0; i < WORDS; i += WIDTH) {
-        const uint64_t *old = state + i;
-        words upper = *(const words *)old & ~0x7FFFFFFFull;
-        words mixed = upper | (*(const words *)(old + 1) & 0x7FFFFFFF);
-        words twist = -(mixed & 1) & 0xB5026F5AA96619E9ull;
-        *(words *)(state + WORDS + i) = *(const words *)(old + MIDDLE) ^ (mixed >> 1) ^ twist;
-    }
-    memcpy(state, state + WORDS, WORDS * sizeof *state);
+typedef struct {
+    _Alignas(64) uint64_t state[WORDS + WIDTH]; /* The first words again, after the last. */
+    int64_t used;
+} generator;
+
+SOT_INLINE void twist(uint64_t *state, int i, int partner) {
+    const words upper = *(const words *)(state + i) & ~0x7FFFFFFFull;
+    const words mixed = upper | (*(const words *)(state + i + 1) & 0x7FFFFFFF);
+    const words odd = -(mixed & 1) & 0xB5026F5AA96619E9ull;
+    *(words *)(state + i) = *(const words *)(state + partner) ^ (mixed >> 1) ^ odd;
+}
+
+static void next_block(generator *g) {
+    twist(g->state, 0, MIDDLE);
+    memcpy(g->state + WORDS, g->state, sizeof(words));
+    int i = WIDTH;
+    for (; i < MIDDLE; i += WIDTH) twist(g->state, i, i + MIDDLE);
+    for (; i < WORDS; i += WIDTH) twist(g->state, i, i - MIDDLE);
+    g->used = 0;
+}
+
+static void skip(generator *g, int64_t count) {
+    while (count > WORDS - g->used) count -= WORDS - g->used, next_block(g);
+    g->used += count;
 }
 
 SOT_INLINE flags are_kept(const uint64_t *state, uint64_t threshold) {
@@ -42,25 +56,58 @@ typedef struct {
     uint64_t threshold; /* An element is kept if its number is at least this. */
 } mask;
 
-/* Rewrites `text`, which must have room for 21 characters a number. */
-SOT_EXPORT void sot_draw_masks(char *text, const mask *masks, int64_t count) {
-    uint64_t state[2 * WORDS] = {0};
-    char *cursor = text;
-    for (int i = 0; i < WORDS; i++) state[i] = strtoull(cursor, &cursor, 10);
-    int64_t used = strtoll(cursor, &cursor, 10);
+static void draw(generator *g, uint8_t *out, int64_t count, uint64_t threshold) {
+    while (count > 0) {
+        if (g->used >= WORDS) next_block(g);
+        const int64_t length = count < WORDS - g->used ? count : WORDS - g->used;
+        const uint64_t *numbers = g->state + g->used;
+        int64_t i = 0;
+        for (; i + WIDTH <= length; i += WIDTH) *(flags *)(out + i) = are_kept(numbers + i, threshold);
+        if (i < length) {
+            const flags last = are_kept(numbers + i, threshold);
+            memcpy(out + i, &last, length - i);
+        }
+        out += length, count -= length, g->used += length;
+    }
+}
 
-    for (const mask *m = masks; m < masks + count; m++) {
-        for (int64_t done = 0; done < m->size;) {
-            if (used >= WORDS) next_block(state), used = 0;
-            int64_t length = m->size - done < WORDS - used ? m->size - done : WORDS - used;
-            uint8_t kept[WORDS + WIDTH];
-            for (int64_t i = 0; i < length; i += WIDTH)
-                *(flags *)(kept + i) = are_kept(state + used + i, m->threshold);
-            memcpy(m->out + done, kept, length);
-            done += length, used += length;
+/* All the masks are one run of elements. Each share of it has a generator that stands at its start. */
+typedef struct {
+    const mask *masks;
+    int64_t size, shares;
+    generator generators[MOST_SHARES];
+} job;
+
+static void draw_shares(void *context, int64_t begin, int64_t end) {
+    job *j = context;
+    for (int64_t share = begin; share < end; share++) {
+        int64_t first = j->size * share / j->shares, left = j->size * (share + 1) / j->shares - first;
+        for (const mask *m = j->masks; left > 0; m++) {
+            const int64_t rest = m->size - first, count = rest < left ? rest : left;
+            if (rest > 0) draw(&j->generators[share], m->out + first, count, m->threshold), left -= count;
+            first = rest > 0 ? 0 : -rest;
         }
     }
+}
 
-    for (int i = 0; i < WORDS; i++) text += sprintf(text, "%" PRIu64 " ", state[i]);
-    sprintf(text, "%" PRId64, used);
+/* Rewrites `text`, which must have room for 21 characters a number. */
+SOT_EXPORT void sot_draw_masks(char *text, const mask *masks, int64_t count) {
+    job j;
+    j.masks = masks, j.size = 0, j.shares = sot_threads() < MOST_SHARES ? sot_threads() : MOST_SHARES;
+    for (int64_t i = 0; i < count; i++) j.size += masks[i].size;
+    generator *g = j.generators;
+    *g = (generator){0};
+    char *cursor = text;
+    for (int i = 0; i < WORDS; i++) g->state[i] = strtoull(cursor, &cursor, 10);
+    g->used = strtoll(cursor, &cursor, 10);
+
+    /* Skipping numbers costs a third of what drawing them does. */
+    for (int64_t share = 1; share < j.shares; share++, g++) {
+        g[1] = g[0];
+        skip(g + 1, j.size * share / j.shares - j.size * (share - 1) / j.shares);
+    }
+    sot_parallel(j.shares, j.size, draw_shares, &j);
+
+    for (int i = 0; i < WORDS; i++) text += sprintf(text, "%" PRIu64 " ", g->state[i]);
+    sprintf(text, "%" PRId64, g->used);
 }

@@ -256,7 +256,7 @@ SOT_EXPORT int sot_entry(const sot_gemm *g) {
     if (items == 1 && threads == 1) return multiply_blocks(g, p);
     if (items == 1 && !p->c.rows && p->k >= 4 * threads * max(p->m, p->n))
         return multiply_in_slices(g, threads, cost);
-    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads))};
+    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads, cost))};
     sot_parallel(items * j.grid.down * j.grid.across, cost, run_tasks, &j);
     return j.failed;
 }

@@ -14,9 +14,11 @@ SOT_INLINE int64_t threads_for(int64_t cost) {
     return cost < SOT_PARALLEL_CYCLES ? 1 : min(sot_threads(), cost * 2 / SOT_PARALLEL_CYCLES);
 }
 
-/* The tasks to make of each product of a batch. */
-SOT_INLINE int64_t tasks_for_each(int64_t items, int64_t threads) {
-    return items % threads && items < 4 * threads ? threads : 1;
+/* The tasks to make of each product of a batch. Many threads seldom finish together, so each gets
+ * several tasks if those are long. */
+SOT_INLINE int64_t tasks_for_each(int64_t items, int64_t threads, int64_t cost) {
+    if (items % threads == 0 || items >= 4 * threads) return 1;
+    return threads > 4 ? threads * max(min(cost / (3 * threads * SOT_PARALLEL_CYCLES), 3), 1) : threads;
 }
 
 /* Into at most so many. It takes the grid whose largest task is cheapest, counting what each has to

@@ -117,7 +117,7 @@ SOT_EXPORT int sot_entry(const sot_gemm *g) {
     const sot_product *p = &g->product;
     const int64_t items = items_in(g), cost = fma_cycles(items * p->m * p->n * max(p->k, 1));
     if (!items || !p->m || !p->n) return 0;
-    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads_for(cost)))};
+    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads_for(cost), cost))};
     sot_parallel(items * j.grid.down * j.grid.across, cost, run_tasks, &j);
     return j.failed;
 }

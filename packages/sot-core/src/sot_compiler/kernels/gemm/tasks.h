@@ -149,9 +149,7 @@ static int multiply_in_tasks(const sot_product *p) {
         return 0;
     }
     const int64_t threads = threads_for(cost);
-    /* Many threads seldom finish together, so each gets several tasks if those are long. */
-    const int is_long = threads > 4 && cost > 12 * threads * SOT_PARALLEL_CYCLES;
-    tasks t = {p, cut_into_tasks(p, is_long ? 3 * threads : threads)};
+    tasks t = {p, cut_into_tasks(p, tasks_for_each(1, threads, cost))};
     sot_parallel(t.grid.down * t.grid.across, cost, run_tasks, &t);
     return t.failed;
 }

@@ -93,8 +93,12 @@ def matched_by(test: _call.Matcher) -> tuple[Any, ...]:
     return _descriptions[id(test)]
 
 
+def empty(shape: Sequence[int], dtype: Any) -> Any:
+    return _C_ops.empty(list(shape), dtype, _CPU)
+
+
 def _allocate(shape: list[int], dtype: int, needs_gradient: int) -> tuple[Any, int]:
-    tensor = _C_ops.empty(shape, _DTYPES[dtype], _CPU)
+    tensor = empty(shape, _DTYPES[dtype])
     if needs_gradient:
         tensor.stop_gradient = False
     return tensor, tensor.data_ptr() or 0

@@ -17,7 +17,7 @@ from paddle.base import core
 
 from sot_compiler import toolchain
 from sot_compiler.kernels.routines import Routine
-from sot_core.backends.bridge.tensors import from_array
+from sot_core.backends.bridge.tensors import empty
 from sot_core.ops import Draw, keep_mask
 
 _FEWEST_ELEMENTS = 1 << 15
@@ -60,12 +60,12 @@ class Draws:
 def _masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
     """None of them if another thread has drawn meanwhile, and so has had the same numbers."""
     old = _generator.get_state()
-    arrays, new = _drawn_from(old, library, masks)
+    tensors, new = _drawn_from(old, library, masks)
     with _committing:
         if _generator.get_state().__getstate__()[-1] != old.__getstate__()[-1]:
             return []
         _generator.set_state(new)
-    return [from_array(array) for array in arrays]
+    return tensors
 
 
 def _paddles_masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
@@ -76,24 +76,27 @@ def _paddles_masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
     old = _generator.get_state()
     tensors = [keep_mask(*each) for each in masks]
     with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
-        arrays, new = _drawn_from(old, library, masks)
+        ours, new = _drawn_from(old, library, masks)
         ends_alike = new.__getstate__()[-1] == _generator.get_state().__getstate__()[-1]
-        if ends_alike and all(map(np.array_equal, arrays, tensors)):
+        if ends_alike and all(map(np.array_equal, ours, tensors)):
             _faithful.add(library)
     return tensors
 
 
 def _drawn_from(state: Any, library: ctypes.CDLL, masks: Sequence[_Mask]) -> tuple[list[Any], Any]:
     """The masks, and the state after them."""
-    arrays = [np.empty(shape, bool) for shape, _ in masks]
-    rows = [(a.ctypes.data, a.size, _threshold(p)) for a, (_, p) in zip(arrays, masks)]
+    tensors = [empty(shape, core.DataType.BOOL) for shape, _ in masks]
+    rows = [
+        (tensor.data_ptr() or 0, math.prod(shape), _threshold(p))
+        for tensor, (shape, p) in zip(tensors, masks)
+    ]
     table = np.array(rows, np.uint64)
     *settings, engine = state.__getstate__()
     text = ctypes.create_string_buffer(bytes(engine), _STATE_BYTES)
     library.sot_draw_masks(text, ctypes.c_void_p(table.ctypes.data), ctypes.c_int64(len(rows)))
     new = state.__new__(state.__class__)
     new.__setstate__((*settings, list(text.value)))
-    return arrays, new
+    return tensors, new
 
 
 @functools.lru_cache
