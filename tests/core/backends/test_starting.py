@@ -13,7 +13,9 @@ import pytest
 import sot_core
 from sot_compiler import builds
 from sot_compiler.toolchain import BuildError, builder, targets, wait_all
+from sot_core import events
 from sot_core.backends.native import graphs, pacing
+from sot_core.runtime.persistence import keys, translations
 
 pytestmark = pytest.mark.once
 
@@ -146,3 +148,39 @@ def test_after_a_long_trace_only_training_is_lowered_at_once(trains, cold, monke
     assert bool(started) == trains
     sot_core.wait_until_compiled()
     assert sot_core.stats().native_ops == 2
+
+
+def long_chain(x):
+    for _ in range(40):
+        x = x.cosh() * 0.25
+    return x
+
+
+def test_calls_that_wait_for_the_compiler_lower_other_graphs_with_free_sizes(cold, monkeypatch):
+    monkeypatch.setattr(pacing, "_LEAST_SECONDS", 1e3)
+    monkeypatch.setattr(pacing, "is_resting", lambda: False)
+    with sot_core.listen(lambda e: isinstance(e, events.Compiled) and names.append(e.graph.name)):
+        names, x = [], paddle.rand([4])
+        free = sot_core.symbolic_translate(long_chain, dynamic=True)
+        free(x), sot_core.symbolic_translate(lambda x: x.atan() - 1)(x)
+        call_until_compiled(sot_core.symbolic_translate(lambda x: x.asinh() - 1), x)
+        assert paddle.allclose(free(x), long_chain(x))
+    assert names == ["<lambda>", "long_chain"]
+
+
+def test_code_is_used_before_its_translation_has_been_kept(cold, monkeypatch):
+    monkeypatch.setattr(keys, "_is_on", True)
+    monkeypatch.setattr(pacing, "is_resting", lambda: False)
+    steps = []
+
+    def keep(*arguments):
+        for _ in range(200):
+            yield steps.append(time.sleep(0.001))
+
+    monkeypatch.setattr(translations.TranslationStore, "keep", keep)
+    fast, x = sot_core.symbolic_translate(long_chain), paddle.rand([4])
+    call_until_compiled(fast, x)
+    assert sot_core.stats().native_ops == 80 and len(steps) < 200
+    for _ in range(200):
+        assert paddle.allclose(fast(x), long_chain(x))
+    assert len(steps) == 200

@@ -85,12 +85,13 @@ def _translate(
     capture, plan = found
     graph, options = capture.graph, continuation.context.options
     events.count(translations=1, **capture.counts)
-    compiled: Runnable | None = None
-    if graph and plan:
-        compiled = NativeGraph(graph, options, plan=plan)
-    elif graph:
-        compiled = compile_graph(graph, (), options, Keeper(store, capture).planned)
-    return capture.check(), capture.script.function(compiled)
+    if plan or not graph:
+        compiled = graph and NativeGraph(graph, options, plan=plan)
+        return capture.check(), capture.script.function(compiled)
+    keeper = Keeper(store, capture)
+    function = capture.script.function(compile_graph(graph, (), options, keeper.planned))
+    keeper.keep_at_exit(function)
+    return capture.check(), function
 
 
 def _translate_anew(

@@ -31,7 +31,7 @@ from sot_core.sir.control import bodies_of, inner_statements
 from sot_core.sir.graph import Graph, Statement, Value
 from sot_core.sir.names import naming, private_names
 
-Keeper = Callable[[Plan], Iterator[None]]
+Keeper = Callable[[Plan], Optional[Iterator[None]]]
 _Stages = Generator[Optional[Future[Any]], None, Callable[[], None]]
 """It yields wherever it can pause, with what it waits for, and returns what is to be reported."""
 
@@ -52,6 +52,8 @@ def wait_until_compiled() -> None:
         for graph in graphs:
             graph.advance(in_worker=False, wait=True)
         done.update(graphs)
+    for graph in list(_living):
+        graph._go_on_keeping(math.inf)
     wait_all()
 
 
@@ -69,11 +71,8 @@ def forget_pending() -> None:
 def _start_afresh() -> None:
     """After a fork, since the threads that were lowering have stayed behind."""
     for graph in _living:
-        graph._lock, graph._settings, graph._stages = (
-            threading.RLock(),
-            graph._settings.copy(),
-            None,
-        )
+        graph._lock, graph._settings = threading.RLock(), graph._settings.copy()
+        graph._stages = graph._keeping = None
 
 
 os.register_at_fork(after_in_child=_start_afresh)
@@ -98,9 +97,12 @@ class NativeGraph:
         self._graph, self._options, self._plan, self._keep = graph, options, plan, keep
         self._settings, self._lock = contextvars.copy_context(), threading.RLock()
         self._stages: _Stages | None = None
+        self._keeping: Iterator[None] | None = None
+        """Writes the translation to the cache. That comes last, since no call waits for it."""
         self._assumed: dict[str, symbols.Expr] = {}
         self._in_worker = not options.wait
         self._quickest_replay = math.inf
+        self._has_begun_to_build, self._has_free_sizes = False, bool(graph.size_symbols())
         self._retry_at, self._patience = math.inf, _SECONDS_TO_RETRY
         self._pieces: list[CompiledRun | Statement] = []
         weights = {
@@ -133,16 +135,22 @@ class NativeGraph:
             thaw(inputs[place] for place in places)
             return function(*inputs)
 
-        self.run = thawing if places else function
+        def keeping(*inputs: Any) -> Any:
+            self._go_on_keeping(time.perf_counter() + pacing.allowance(0))
+            if not self._keeping and self.run is keeping:
+                self.run = run
+            return run(*inputs)
+
+        run = thawing if places else function
+        self.run = keeping if self._keeping and self._pieces else run
 
     def _run_meanwhile(self, *inputs: Any) -> Any:
         if time.monotonic() > self._retry_at:
             self._retry_at = math.inf
             _unfinished.add(self)
         # Many graphs never run again, so the first call spends nothing on compiling.
-        if self._quickest_replay < math.inf and self in _unfinished and not self._has_to_rest():
-            with collector.paused():
-                self.advance(in_worker=True, seconds=pacing.allowance(self._quickest_replay))
+        if self._quickest_replay < math.inf and self in _unfinished:
+            self._spend(pacing.allowance(self._quickest_replay))
             if self not in _unfinished:
                 return self.run(*inputs)
         NativeGraph.provisional_runs += self in _unfinished
@@ -151,10 +159,38 @@ class NativeGraph:
         self._quickest_replay = min(self._quickest_replay, time.perf_counter() - started)
         return outputs
 
-    def _has_to_rest(self) -> bool:
-        """In training, only the time of the whole job counts."""
-        has_work = not self._plan or bool(self._keep)
-        return has_work and not self._is_training and pacing.is_resting()
+    def _spend(self, seconds: float) -> None:
+        """On its own code; while that is being built, on other graphs, and then on the cache."""
+        # In training, only the time of the whole job counts.
+        is_resting = pacing.is_resting() and not self._is_training
+        if is_resting and not self._plan:
+            return
+        deadline = time.perf_counter() + seconds
+        with collector.paused():
+            self.advance(in_worker=True, seconds=seconds)
+            if is_resting or self not in _unfinished:
+                return
+            for other in list(_unfinished):
+                if other is not self and other._is_wanted_again():
+                    other.advance(in_worker=True, seconds=deadline - time.perf_counter())
+        self._go_on_keeping(deadline)
+
+    def _is_wanted_again(self) -> bool:
+        """A graph has free sizes because calls with other sizes have come before."""
+        return not self._has_begun_to_build and self._has_free_sizes
+
+    def _go_on_keeping(self, deadline: float) -> None:
+        lock, writing = self._lock, self._keeping
+        if not (writing and lock.acquire(blocking=False)):
+            return
+        try:
+            # A signal's handler may have called the graph in the midst of this.
+            if not writing.gi_running and time.perf_counter() < deadline:  # type: ignore[attr-defined]
+                with collector.paused(), private_names, symbols.recording():
+                    if all(time.perf_counter() < deadline for _ in writing):
+                        self._keeping = None
+        finally:
+            lock.release()
 
     def advance(self, *, in_worker: bool, wait: bool = False, seconds: float = math.inf) -> None:
         """Works on the build for so long, and takes it into use if it is over."""
@@ -181,7 +217,7 @@ class NativeGraph:
         with self._lock:
             if self in _unfinished:
                 _unfinished.discard(self)
-                self._stages = None
+                self._stages = self._keeping = None
                 self._use(self._graph.replay)
 
     def _advance(self, wait: bool, deadline: float) -> Callable[[], None] | None:
@@ -219,11 +255,15 @@ class NativeGraph:
         if not build.done():
             # The next process goes on from here in its first call, even if this one exits now.
             builds.remember(b"", *self._identity())
+        self._has_begun_to_build = True
         if self._keep and requests:
-            yield from self._keep(plan)
-            self._keep = None
+            self._keeping, self._keep = self._keep(plan), None
         while not build.done():
+            if not self._in_worker:  # Whoever waits has nothing better to do.
+                self._go_on_keeping(math.inf)
             yield build
+        if not self._in_worker:
+            self._go_on_keeping(math.inf)
         loaded = build.result()
 
         def compiled(part: Part) -> CompiledRun:

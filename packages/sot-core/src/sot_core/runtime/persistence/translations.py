@@ -6,15 +6,17 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import inspect
 import itertools
 import json
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sot_compiler import builds
+from sot_compiler.ir import symbols
 from sot_core import collector, events, settings
 from sot_core.backends.native import Plan
 from sot_core.backends.verification import describe as describe_fault
@@ -130,15 +132,23 @@ class Keeper:
     def __init__(self, store: TranslationStore, capture: Capture) -> None:
         self._store, self._capture = store, capture
         self._plan: Plan | None = None
+        self._writing: Generator[None, None, None] | None = None
         self._is_kept = False
         self.size = len(capture.graph.statements) if capture.graph else 0
 
-    def planned(self, plan: Plan) -> Iterator[None]:
+    def planned(self, plan: Plan) -> Iterator[None] | None:
+        """The work of keeping it now, if that is worth while."""
         self._plan = plan
         if self.size >= _FEWEST_STATEMENTS or self._store.has_found:
-            yield from self.keep()
+            self._writing = self._keep()
+        return self._writing
 
-    def keep(self) -> Iterator[None]:
+    def rest_of_keeping(self) -> Iterator[None]:
+        if self._writing and inspect.getgeneratorstate(self._writing) == inspect.GEN_SUSPENDED:
+            return self._writing
+        return self._keep() if self._plan or not self._store.has_found else iter(())
+
+    def _keep(self) -> Generator[None, None, None]:
         yield from self._store.keep(self._capture, self._plan)
         _unkept.discard(self)
         self._is_kept = True
@@ -156,8 +166,8 @@ _unkept: weakref.WeakSet[Keeper] = weakref.WeakSet()
 @atexit.register
 def keep_the_rest() -> None:
     deadline = time.monotonic() + _SECONDS_AT_EXIT
-    with collector.paused(), private_names:
+    with collector.paused(), private_names, symbols.recording():
         for keeper in sorted(_unkept if keys.is_on() else (), key=lambda each: -each.size):
-            for _ in itertools.chain([None], keeper.keep()):
+            for _ in itertools.chain([None], keeper.rest_of_keeping()):
                 if time.monotonic() > deadline:
                     return
