@@ -181,6 +181,7 @@ def test_code_is_used_before_its_translation_has_been_kept(cold, monkeypatch):
     fast, x = sot_core.symbolic_translate(long_chain), paddle.rand([4])
     call_until_compiled(fast, x)
     assert sot_core.stats().native_ops == 80 and len(steps) < 200
+    monkeypatch.setattr(pacing, "_SPARE_SHARE", 1e6)
     for _ in range(200):
         assert paddle.allclose(fast(x), long_chain(x))
     assert len(steps) == 200

@@ -129,14 +129,17 @@ class NativeGraph:
         return list(dict.fromkeys(text for run in self._runs() for text in run.assumptions))
 
     def _use(self, function: Callable[..., Any]) -> None:
-        places = self._thawed
+        places, last_turn = self._thawed, time.perf_counter()
 
         def thawing(*inputs: Any) -> Any:
             thaw(inputs[place] for place in places)
             return function(*inputs)
 
         def keeping(*inputs: Any) -> Any:
-            self._go_on_keeping(time.perf_counter() + pacing.allowance(0))
+            nonlocal last_turn
+            if seconds := pacing.spare_time((now := time.perf_counter()) - last_turn):
+                self._go_on_keeping(now + seconds)
+                last_turn = time.perf_counter()
             if not self._keeping and self.run is keeping:
                 self.run = run
             return run(*inputs)
