@@ -254,15 +254,22 @@ def test_convolutions_with_packed_filters_match_numpy(symbolic):
 
 
 @pytest.mark.parametrize(
-    ("size", "stride"), [(3, 1), (5, 2), pytest.param(7, 1, marks=pytest.mark.slow)]
+    ("size", "stride"),
+    [
+        (3, (1, 1)),
+        (3, (2, 1)),
+        (5, (1, 2)),
+        (5, (2, 2)),
+        pytest.param(7, (1, 1), marks=pytest.mark.slow),
+    ],
 )
 def test_sliding_depthwise_convolutions_match_numpy(size, stride):
-    program, epilogues = Program(symbolic=stride == 2), itertools.cycle(EPILOGUES)
+    program, epilogues = Program(symbolic=stride == (2, 2)), itertools.cycle(EPILOGUES)
     shapes = [(2, 77, 9, 28), (1, 16, 3, 31), (1, 5, 8, 7), (1, 32, 7, 13), (0, 8, 7, 7)]
     for shape, padding, is_packed in itertools.product(shapes, (0, size // 2, size), (False, True)):
         if shape[2] + 2 * padding < size:
             continue
-        channels, window = shape[1], Stepping((stride, stride), (padding, padding))
+        channels, window = shape[1], Stepping(stride, (padding, padding))
         case = Conv(shape, channels, (size, size), window.stride, window.padding, groups=channels)
         x, weight = channels_last(program.normal(shape)), program.normal((channels, 1, size, size))
         want, filters = reference(case, x, weight, np.zeros)[0], program.pointer(weight)

@@ -25,7 +25,7 @@ _FEWEST_CHANNELS_FOR_INT8 = 8
 """A network's first layer takes differences of pixels, which magnifies their rounding."""
 _FEWEST_PIXELS_TO_CENTRE = 128
 # Winograd's method saves more than bfloat16 does, unless its fourfold filters serve few pixels.
-_MANY_PIXELS, _MANY_CHANNELS = 400, 32
+_MANY_PIXELS, _MANY_CHANNELS = 400, 48
 
 
 def choose_arithmetic(roots: Sequence[Node], options: Options) -> list[Node]:
@@ -98,6 +98,6 @@ def _suits_bfloat16(node: Node, has_frozen_weights: bool) -> bool:
     if node.op != "matmul" and hint(node.attrs["groups"]) > 1:
         return False
     if node.op != "matmul" and suits_winograd(node, has_frozen_weights):
-        is_large = rows >= _MANY_PIXELS and terms // 9 >= _MANY_CHANNELS
+        is_large = rows >= _MANY_PIXELS and min(terms // 9, columns) >= _MANY_CHANNELS
         return has_frozen_weights and not is_large
     return has_frozen_weights or min(rows, terms, columns) >= _FEWEST_ROWS

@@ -154,7 +154,7 @@ def _packed_conv(weights: str) -> Routine:
 
 def slides(size: tuple[int, int], window: Stepping) -> bool:
     """Whether ``sliding_conv`` has a variant for the window."""
-    is_usual = size in ((3, 3), (5, 5), (7, 7)) and window.stride in ((1, 1), (2, 2))
+    is_usual = size in ((3, 3), (5, 5), (7, 7)) and window.stride[1] in (1, 2)
     return is_usual and window.dilation == (1, 1)
 
 
@@ -174,7 +174,7 @@ def sliding_conv(
 
 
 def _sliding(x: Operand, size: tuple[int, int], window: Stepping) -> Routine:
-    variants = f"size{size[0]}", f"stride{window.stride[0]}"
+    variants = f"size{size[0]}", f"stride{window.stride[1]}"
     return typed(
         "conv/sliding", "float32", variants=(*variants, "narrow") if x.is_narrow else variants
     )

@@ -1,4 +1,5 @@
-/* depthwise.c's forward pass for the usual square filters, whose size and stride are variants.
+/* depthwise.c's forward pass for the usual square filters, whose size and stride along a row
+ * are variants.
  *
  * A tile is a run of pixels in one vector of channels. A row of the filter stays in registers, so
  * each input is loaded once for all the taps that reach it. Filters are read as gemm/packed.h lays
@@ -86,7 +87,7 @@ static void convolve_rows(void *context, int64_t begin, int64_t end) {
     const int64_t width = c->w.out;
     const int64_t pixels = min(round_up(width, 7) < round_up(width, 8) ? 7 : 8, width);
     for (int64_t row = begin; row < end; row++) {
-        const int64_t top = row % c->h.out * STRIDE - c->h.padding, skipped = max(-top, 0);
+        const int64_t top = row % c->h.out * c->h.stride - c->h.padding, skipped = max(-top, 0);
         const real *x = (real *)c->x + row / c->h.out * c->x_stride.image;
         tile t = {c, NULL, (const real *)c->transformed + skipped * SIZE * GROUP,
                   min(SIZE, c->h.in - top) - skipped, .pixels = pixels};
