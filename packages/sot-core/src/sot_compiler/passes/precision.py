@@ -1,7 +1,7 @@
 """Chooses the arithmetic of each product, convolution and attention under ``precision=``.
 
 It sets their attribute ``arithmetic``. The kernels round their operands themselves, a band at a
-time, so the tensors between them stay float32 and no pass needs to know.
+time, so no other pass needs to know.
 """
 
 from __future__ import annotations
