@@ -499,6 +499,17 @@ def test_a_gradient_to_differentiate_is_not_computed_from_a_changed_input():
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("width", [1, 2])
+def test_bilinear_resizing_gives_a_share_of_zero_to_the_pixels_that_eager_does(width):
+    def resize(x):
+        return F.interpolate(x * 2, [2, 7 * width], mode="bilinear") + 1
+
+    x = paddle.full([1, 1, 3, width], -np.inf)
+    np.testing.assert_array_equal(native(resize)(x).numpy(), resize(x).numpy())
+    assert sot_core.stats().native_ops and not sot_core.stats().demotions
+
+
+@pytest.mark.once
 def test_a_gradient_to_differentiate_passes_through_the_largest_message():
     senders, receivers = paddle.to_tensor([0, 1, 2, 0]), paddle.to_tensor([1, 1, 1, 2])
 

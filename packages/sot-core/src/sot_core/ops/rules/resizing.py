@@ -61,11 +61,14 @@ def interpolate(
             continue
         ratio, steps = _ratio(old, new, scale, align_corners), iota(new, "float32")
         is_centred = not align_corners and (align_mode == 0 or mode == "bicubic")
-        if is_centred and mode != "bicubic":
+        places = precise = ratio * (steps + 0.5) - 0.5 if is_centred else ratio * steps
+        if mode == "bicubic":
+            x = _cubic(x, axis, places)
+            continue
+        if is_centred:
             # As in Paddle, since the last bit decides which pixel gets a share of 0.
-            ratio, steps = cast(ratio, "float64"), cast(steps, "float64")
-        places = ratio * (steps + 0.5) - 0.5 if is_centred else ratio * steps
-        x = (_cubic if mode == "bicubic" else _linear)(x, axis, places)
+            precise = cast(ratio, "float64") * (cast(steps, "float64") + 0.5) - 0.5
+        x = _linear(x, axis, precise, places if mode == "bilinear" else precise)
     return as_format(x, data_format)
 
 
@@ -108,10 +111,9 @@ def _tap(x: Node, axis: int, places: Node) -> Node:
     return take(x, clamp(cast(places, "int64"), 0, x.shape[axis] - 1), axis, in_range=True)
 
 
-def _linear(x: Node, axis: int, places: Node) -> Node:
-    places = call("maximum", places, 0)
-    below = call("floor", places)
-    # Paddle rounds the place only after it has chosen the pixels, so a share can be exactly 1.
+def _linear(x: Node, axis: int, precise: Node, places: Node) -> Node:
+    """Paddle chooses the pixels by a precise place, so a rounded one may give a share of 1."""
+    below, places = call("floor", call("maximum", precise, 0)), call("maximum", places, 0)
     share = along(cast(places, x.dtype) - cast(below, x.dtype), axis, x.ndim)
     return _tap(x, axis, below) * (1 - share) + _tap(x, axis, below + 1) * share
 
