@@ -74,7 +74,7 @@ SOT_INLINE vi vi_round_to_pairs(vf first, vf second) {
                   to_bfloat16(VF_SHUFFLE(first, second, SOT_LANE_EVERY_OTHER, 1)));
 }
 
-#ifndef SOT_HAS_BFLOAT16 /* What a processor with SOT_BFLOAT16_DOTS needs, in portable C. */
+#ifndef SOT_HAS_BFLOAT16 /* The two instructions of SOT_BFLOAT16_DOTS, in portable C. */
 
 /* Adds the product of the low halves and that of the high ones to sum. */
 SOT_INLINE vf vf_dot_bfloat16(vf sum, vi a, vi b) {
@@ -83,17 +83,21 @@ SOT_INLINE vf vf_dot_bfloat16(vf sum, vi a, vi b) {
 
 SOT_INLINE vi vi_from_bfloat16_of(vf first, vf second) { return vi_round_to_pairs(first, second); }
 
-/* The low 16 bits of the first n <= VF lanes. */
+#endif
+
+#ifndef SOT_HAS_HALVES /* The low 16 bits of the first n <= VF lanes. n is even. */
+
+typedef uint16_t sot_halves __attribute__((vector_size(2 * VF)));
+
 SOT_INLINE vi vi_load_halves(const void *p, int n) {
-    uint16_t __attribute__((vector_size(2 * VF))) halves = {0};
-    __builtin_memcpy(&halves, p, (size_t)n * 2);
+    sot_halves halves = {0};
+    n == VF ? __builtin_memcpy(&halves, p, sizeof halves) : __builtin_memcpy(&halves, p, (size_t)n * 2);
     return __builtin_convertvector(halves, vi);
 }
 
 SOT_INLINE void vi_store_halves(void *p, vi v, int n) {
-    typedef uint16_t narrow __attribute__((vector_size(2 * VF)));
-    const narrow halves = __builtin_convertvector(v, narrow);
-    __builtin_memcpy(p, &halves, (size_t)n * 2);
+    const sot_halves halves = __builtin_convertvector(v, sot_halves);
+    n == VF ? __builtin_memcpy(p, &halves, sizeof halves) : __builtin_memcpy(p, &halves, (size_t)n * 2);
 }
 
 #endif

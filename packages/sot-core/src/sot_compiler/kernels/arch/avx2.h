@@ -20,6 +20,27 @@ SOT_INLINE void vi_store_bytes(void *p, vi v) {
     __builtin_memcpy(p, &bytes, sizeof bytes);
 }
 
+#define SOT_HAS_HALVES
+typedef uint16_t sot_halves __attribute__((vector_size(2 * VF), aligned(1), may_alias));
+
+SOT_INLINE vi vi_load_halves(const void *p, int n) {
+    vi v;
+    if (n == VF)
+        __asm__("vpmovzxwd %1, %0" : "=x"(v) : "m"(*(const sot_halves *)p));
+    else
+        __asm__("vpmovzxwd %x1, %0" : "=x"(v) : "x"(sot_load_words(p, n / 2)));
+    return v;
+}
+
+/* The high 16 bits of each lane are zero. */
+SOT_INLINE void vi_store_halves(void *p, vi v, int n) {
+    __asm__("vpackusdw %0, %0, %0; vpermq $8, %0, %0" : "+x"(v));
+    if (n == VF)
+        __asm__("vmovdqu %x1, %0" : "=m"(*(sot_halves *)p) : "x"(v));
+    else
+        sot_store_words(p, (vf)v, n / 2);
+}
+
 #define SOT_HAS_FREE_MASKS 0
 
 SOT_INLINE int vi_any(vi mask) { return __builtin_ia32_movmskps256((vf)mask) != 0; }

@@ -54,6 +54,7 @@ SOT_INLINE vi vi_from_bfloat16_of(vf first, vf second) {
     return pairs;
 }
 
+#define SOT_HAS_HALVES
 typedef uint16_t sot_halves __attribute__((vector_size(2 * VF), aligned(1), may_alias));
 
 SOT_INLINE vi vi_load_halves(const void *p, int n) {
