@@ -15,7 +15,7 @@ from sot_compiler.builds import Loaded
 from sot_compiler.compiler import Request
 from sot_compiler.rounding import rounded
 from sot_core.backends.bridge import autograd
-from sot_core.backends.bridge.tensors import from_array, view_of
+from sot_core.backends.bridge.tensors import from_array
 from sot_core.backends.derivatives import Derivatives, GradientFunction, InputTape, version_of
 from sot_core.backends.native.callables import CompiledGradient, program
 from sot_core.backends.native.checking import Comparison
@@ -130,10 +130,7 @@ class CompiledRun:
     def _check_forward(self, arguments: Sequence[Any]) -> Sequence[Any]:
         as_stored = list(arguments)
         for place, how in self._loaded.executable.rounding:
-            weight = arguments[place]
-            is_plain = weight.dtype == paddle.float32 and _is_contiguous(weight)
-            found = rounded(view_of(weight) if is_plain else weight.numpy(), *how)
-            as_stored[place] = from_array(found)
+            as_stored[place] = from_array(rounded(arguments[place].numpy(), *how))
         check = Comparison(self.run, self.graph, False, self._rounding)
         return check(functools.partial(self.call, weights=arguments), arguments, as_stored)
 
