@@ -21,7 +21,7 @@ def training(jit, model, optimizer, *batch):
 
 
 def test_a_step_with_too_many_parameters_is_never_traced_but_the_next_model_is(monkeypatch):
-    monkeypatch.setattr(budgets, "PARAMETERS", 3)
+    monkeypatch.setattr(budgets, "PARAMETERS_AT_ONCE", 3)
 
     def job(jit, *models):
         results = []

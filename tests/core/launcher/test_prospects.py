@@ -9,13 +9,13 @@ from sot_core import stats, symbolic_translate
 from sot_core.launcher import prospects
 from sot_core.runtime.investment import Trial
 
-MODEL, TOY = [(200, 200)] * 10, [(4, 8), (8,)]
+MODEL = [(200, 200)] * 10
 
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SOT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(prospects.Prospect, "_toys", 0)
+    monkeypatch.setattr(prospects, "_prospects", {})
 
 
 def first_due_round(prospect, rounds, seconds=0.01):
@@ -41,8 +41,11 @@ def test_a_loop_of_unknown_length_waits_until_the_cost_is_a_small_share():
     assert 200 < first_due_round(prospects.Prospect("step", MODEL), unknown(1000)) < 600
 
 
-def test_a_toy_does_not_wait():
-    assert prospects.Prospect("step", TOY).is_due([])
+def test_a_tryout_of_a_small_model_does_not_wait():
+    assert first_due_round(prospects.Prospect("loop", MODEL), range(30), 0.002) == 1
+    assert first_due_round(prospects.Prospect("while", MODEL), unknown(30), 0.002) == 1
+    assert prospects.Prospect("one call", MODEL).is_due([], may_run_once=True)
+    assert not prospects.Prospect("large", MODEL * 7).is_due([], may_run_once=True)
 
 
 def test_short_runs_add_up_and_a_run_that_has_translated_spares_the_next_its_wait():
@@ -79,7 +82,7 @@ TRAINING = """
     import sys, paddle, sot_core
     from sot_core.runtime import _hook
 
-    net = paddle.nn.Sequential(*[paddle.nn.Linear(8, 8) for _ in range(4)])
+    net = paddle.nn.Sequential(*[paddle.nn.Linear(8, 8) for _ in range(33)])
     optimizer = paddle.optimizer.SGD(0.01, parameters=net.parameters())
 
     def train(rounds):
@@ -91,7 +94,7 @@ TRAINING = """
                 break
         print(bool(sot_core.stats().ops), _hook.is_installed())
 
-    train(40)
+    train(10)
     train(10**8)
 """
 

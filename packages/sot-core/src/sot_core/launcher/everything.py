@@ -91,7 +91,9 @@ class _Part:
         if self._prospect is None:
             name = f"{type(model).__qualname__}.{role}, {trains=}"
             self._prospect = prospect_for(name, parameters_of(model))
-        return not (trains and self._is_waiting_for_step) and self._prospect.is_due(frames)
+        if trains and self._is_waiting_for_step:
+            return False
+        return self._prospect.is_due(frames, may_run_once=not trains)
 
     @property
     def horizon(self) -> float:

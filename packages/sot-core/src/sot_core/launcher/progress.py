@@ -35,6 +35,10 @@ class Forecast:
         self._loops: dict[int, _Loop] = {}
         """By the address of the iterator, the outermost first."""
 
+    @property
+    def has_rounds_left(self) -> bool:
+        return any(loop.rounds_left for loop in self._loops.values())
+
     def seconds_ahead(self, frames: Sequence[FrameType], spent: float) -> float:
         """``spent`` is what the work has taken so far. The innermost frame comes first."""
         earlier, self._loops, has_moved = self._loops, {}, False

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import json
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -29,8 +28,9 @@ _COST_AFTER_LOSS = 4
 """How many times as much work it takes to try again what has not paid in an earlier run."""
 _WARMING_UP = 0.25
 """So many seconds of a first call say nothing of later ones."""
-_TOY_PARAMETERS, _TOY_ELEMENTS, _MOST_TOYS, _TOY_HORIZON = 6, 10_000, 16, 20.0
-"""A toy is translated at once: whoever runs one wants to see what happens to it."""
+_TRYOUT_PARAMETERS, _TRYOUT_SECONDS, _TRYOUT_CALLS, _TRYOUT_HORIZON = 64, 0.5, 100, 20.0
+"""A try-out is translated at once: whoever runs one wants to see what happens to it, and loses
+little beside the import of Paddle. Outside any known loop, it is taken to have so many calls."""
 _WORTH_RECORDING = 0.1
 
 _prospects: dict[tuple[Any, ...], Prospect] = {}
@@ -64,8 +64,6 @@ def past_warming_up(seconds: float) -> float:
 class Prospect:
     """Whoever runs the code eagerly adds the thread's processor time to ``spent``."""
 
-    _toys = 0
-
     def __init__(self, name: str, shapes: Sequence[Sequence[int]]) -> None:
         self.spent, self._ahead, self._forecast = 0.0, 0.0, Forecast()
         self.parameters = len(shapes)
@@ -75,16 +73,24 @@ class Prospect:
         known: list[float] = json.loads(record) if record else [self._first_cost, 0.0]
         self._cost, self._earlier = known
         self.has_begun = False
-        is_toy = 0 < len(shapes) <= _TOY_PARAMETERS and sum(map(math.prod, shapes)) <= _TOY_ELEMENTS
-        if is_toy and Prospect._toys < _MOST_TOYS and self._cost <= self._first_cost:
-            Prospect._toys += 1
-            self._cost, self._earlier = 0.0, _TOY_HORIZON
 
-    def is_due(self, frames: Sequence[FrameType]) -> bool:
+    def is_due(self, frames: Sequence[FrameType], *, may_run_once: bool = False) -> bool:
         """The frames are those around the code, from the innermost."""
         if self._funds < self._cost:
             self._ahead = self._forecast.seconds_ahead(frames, self.spent)
+            if self._is_tryout(may_run_once):
+                self._cost, self._earlier = 0.0, _TRYOUT_HORIZON
         return self._funds >= self._cost
+
+    def _is_tryout(self, may_run_once: bool) -> bool:
+        """Whether a small model's whole job is over in a moment."""
+        if not 0 < self.parameters <= _TRYOUT_PARAMETERS or self._cost > self._first_cost:
+            return False
+        is_in_loop = self._forecast.has_rounds_left
+        if not (self._ahead if is_in_loop else self.spent or may_run_once):
+            return False
+        ahead = self._ahead if is_in_loop else _TRYOUT_CALLS * self.spent
+        return ahead + max(each.spent for each in (self, *_prospects.values())) < _TRYOUT_SECONDS
 
     @property
     def horizon(self) -> float:

@@ -27,6 +27,8 @@ _SAVED_BY_HIT = 0.5
 """The share of a run's time that compiled code is taken to save."""
 _RISKED_AFTER_REFUSAL = 0.1
 """The share of eager time that goes to new attempts, in case the arguments have settled."""
+_WAIT_FOR_A_PARAMETER = 0.05
+"""The seconds that a large step runs eagerly: about five times what translating it takes."""
 _TRAINING = {"backward", "minimize"}
 _NO_HOLDERS = (type, types.ModuleType, paddle.Tensor)
 _SHORTEST_ROUND, _EAGER_CALLS_A_ROUND = 0.25, 20
@@ -142,7 +144,7 @@ class Account:
         """Seconds, on all translations but the first."""
         self.culprit: Miss | None = None
         """A guard that wants another value in each translation, once there is one."""
-        self._run_seconds = 0.0
+        self._run_seconds = self._first_postponed = 0.0
 
     def charge(self, seconds: float, operators: int) -> None:
         self.spent += seconds if self.translations and seconds > _NEGLIGIBLE else 0
@@ -156,6 +158,17 @@ class Account:
         outcome = segment(loaded)
         self._run_seconds = time.thread_time() - started
         return outcome
+
+    def postpones(self, function: Any, arguments: Sequence[Any]) -> bool:
+        """Whether the function is a step too large to trace, for now or for good."""
+        count = _parameters_trained_by(function, arguments)
+        if count > budgets.PARAMETERS:
+            return True
+        # A trial has begun because the job is long enough.
+        if count <= budgets.PARAMETERS_AT_ONCE or _running.trial:
+            return False
+        self._first_postponed = self._first_postponed or time.monotonic()
+        return time.monotonic() - self._first_postponed < _WAIT_FOR_A_PARAMETER * count
 
     def refuses(self, misses: Callable[[], Sequence[Miss]]) -> bool:
         """Whether a call that has missed the cache is better run eagerly."""
@@ -199,13 +212,13 @@ class Refusals:
         return True
 
 
-def trains_too_many(function: Any, arguments: Sequence[Any]) -> bool:
-    """Whether the function is seen, without tracing it, to be a step past the limit."""
+def _parameters_trained_by(function: Any, arguments: Sequence[Any]) -> int:
+    """As far as that can be seen without tracing it."""
     names = function.__code__.co_names
     if _TRAINING.isdisjoint(names):
-        return False
+        return 0
     models = _models_in([function, *arguments, *map(function.__globals__.get, names)])
-    return any(map(budgets.has_too_many_parameters, models.values()))
+    return max(map(budgets.count_parameters, models.values()), default=0)
 
 
 def _models_in(values: Iterable[Any], depth: int = 3) -> dict[int, Any]:

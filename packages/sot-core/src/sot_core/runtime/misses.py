@@ -19,7 +19,7 @@ from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
 from sot_core.runtime._hook import call_hooked
 from sot_core.runtime.continuations import Arrival, Continuation, FunctionEntry
-from sot_core.runtime.investment import may_translate, trains_too_many
+from sot_core.runtime.investment import may_translate
 from sot_core.runtime.pauses import Pause, hand_over, raising, raising_at
 from sot_core.runtime.translation import translate, translate_prelude
 from sot_core.tracer import budgets
@@ -91,8 +91,8 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
     may_refuse = not (continuation.context.options.full_graph or settings.STRICT_MODE.get())
     is_entry = type(continuation) is FunctionEntry
     is_hurried = may_refuse and not continuation.context.options.wait
-    if is_hurried and is_entry and trains_too_many(state[0], state[1:]):
-        why = f"its optimizer has more than {budgets.PARAMETERS} parameters"
+    if is_hurried and is_entry and account.postpones(state[0], state[1:]):
+        why = f"its optimizer has more than {budgets.PARAMETERS_AT_ONCE} parameters"
         return give_up(continuation, state, why, spares=False)
     if may_refuse and account.refuses(lambda: cache.explain(state)):
         if _UNPAID not in continuation.reported:

@@ -26,8 +26,10 @@ ITEMS = 8_000
 """The longest container that is unpacked item by item."""
 DERIVATIVES = 32
 """Calls of ``paddle.grad`` in one graph. Each one is tried, and lowered, with its whole tape."""
-PARAMETERS = 900
+PARAMETERS = 2_048
 """Of one backward pass or optimizer step. Each takes some 10 ms to trace and lower."""
+PARAMETERS_AT_ONCE = 900
+"""A step with more is traced only once the job has proved to be long."""
 TRANSLATIONS = 64
 """Of one function, or one place after a break."""
 SMALL_SELECTIONS = 4
@@ -58,9 +60,9 @@ class BreakEarlier(BreakGraphError):
         self.step = step
 
 
-def has_too_many_parameters(optimizer: Any) -> bool:
+def count_parameters(optimizer: Any) -> int:
     groups = getattr(optimizer, "__dict__", {}).get("_param_groups") or ()
-    return sum(len(each["params"]) if isinstance(each, dict) else 1 for each in groups) > PARAMETERS
+    return sum(len(each["params"]) if isinstance(each, dict) else 1 for each in groups)
 
 
 def check_loop(t: Tracer, frame: Frame) -> None:

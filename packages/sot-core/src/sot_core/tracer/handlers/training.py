@@ -256,7 +256,7 @@ def _through(polyfill: Callable[..., Any], functions: list[Any], count: int) -> 
         if len(args) != count or kwargs:
             raise refusal(original.__qualname__, "it has these arguments")
         # It only chooses between a graph and a break, so it needs no guard.
-        if budgets.has_too_many_parameters(t.real_of(args[0])):
+        if budgets.count_parameters(t.real_of(args[0])) > budgets.PARAMETERS:
             raise refusal(original.__qualname__, f"it has over {budgets.PARAMETERS} parameters")
         return t.inline(polyfill, Constant(original), *args)
 
