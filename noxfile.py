@@ -56,7 +56,11 @@ OTHER_BUILDS = {
     "clang": {"CC": "clang"},
 }
 OTHER_PADDLES = ["3.1.1", "3.2.2"]
-SANITIZERS = "-g -fsanitize=address,undefined -fno-sanitize-recover=undefined"
+SANITIZERS = (
+    "-g1 -fsanitize=address,undefined -fno-sanitize-recover=undefined "
+    # Without these two, gcc takes minutes over a kernel's unrolled tiles.
+    "--param=asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope"
+)
 RUFF, MYPY = "ruff==0.17.8", "mypy==2.5.0"
 
 

@@ -53,9 +53,10 @@ SOT_INLINE total add_products(total sum, vi a, vi b, const int extended) {
 SOT_INLINE void fetch_later_tile(const sot_product *p, int64_t offset, const int vectors,
                                  const int is_narrow) {
     const float *c = p->c.data, *addend = p->epilogue.addend;
+    const int width = vectors * VF >> is_narrow;
     offset += ROWS_AHEAD * p->c.row;
     for (int i = 0; i < TILE_ROWS; i++, offset += p->c.row)
-        SOT_UNROLL for (int j = 0; j < vectors * VF >> is_narrow; j += LINE) {
+        SOT_UNROLL for (int j = 0; j < width; j += LINE) {
             __builtin_prefetch(c + offset + j, 1, 2);
             if (addend) __builtin_prefetch(addend + offset + j, 0, 2);
         }
