@@ -28,7 +28,7 @@ _COST_AFTER_LOSS = 4
 """How many times as much work it takes to try again what has not paid in an earlier run."""
 _WARMING_UP = 0.25
 """So many seconds of a first call say nothing of later ones."""
-_TRYOUT_PARAMETERS, _TRYOUT_SECONDS, _TRYOUT_CALLS, _TRYOUT_HORIZON = 64, 0.5, 100, 20.0
+_TRYOUT_PARAMETERS, _TRYOUT_SECONDS, _TRYOUT_CALLS, _TRYOUT_HORIZON = 64, 0.3, 100, 20.0
 """A try-out is translated at once: whoever runs one wants to see what happens to it, and loses
 little beside the import of Paddle. Outside any known loop, it is taken to have so many calls."""
 _WORTH_RECORDING = 0.1
@@ -111,7 +111,9 @@ class Prospect:
 
     @property
     def _funds(self) -> float:
-        return _SHARE_OF_PAST * (self._earlier + self.spent) + _SHARE_OF_FUTURE * self._ahead
+        # Earlier runs do not add to the forecast, or a job just too short would lose in its second.
+        others = max(_SHARE_OF_PAST * self._earlier, _SHARE_OF_FUTURE * self._ahead)
+        return _SHARE_OF_PAST * self.spent + others
 
     def _record(self, cost: float, seconds: float) -> None:
         builds.remember(json.dumps([cost, seconds]).encode(), *self._facts)
