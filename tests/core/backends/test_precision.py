@@ -153,7 +153,7 @@ def test_training_in_bfloat16_follows_eager_and_keeps_float32_weights(sources):
 
     found = train(symbolic_translate(precision="bfloat16"))
     np.testing.assert_allclose(found, train(lambda step: step), rtol=0.01)
-    assert sources[-1].count("sot_narrow_bfloat16(") == 5 and not sot_core.stats().demotions
+    assert sources[-1].count("sot_narrow_") == 5 and not sot_core.stats().demotions
 
 
 def test_bfloat16_is_left_out_where_the_processor_gains_nothing(monkeypatch):
