@@ -8,6 +8,7 @@ import types
 
 import numpy as np
 import pytest
+from guard_harness import answer
 
 from sot_core.runtime.checks import compile_check
 from sot_guards import (
@@ -54,14 +55,6 @@ GUARDS = [
     *(holds("not {1} in {0}", X, "a"), equals(Source("len({})", X), 1)),
     *(holds("{} == {}", X.apply(repr), "1"), holds("{}", X), holds("{} is {}", X, Y)),
 ]
-
-
-def answer(check, arguments):
-    try:
-        found = check.run(arguments)
-    except Exception:
-        return None
-    return found and [id(item) for item in found]
 
 
 @pytest.mark.parametrize("guard", GUARDS, ids=str)

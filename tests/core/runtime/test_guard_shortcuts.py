@@ -6,6 +6,7 @@ import sys
 import weakref
 
 import pytest
+from guard_harness import answer
 
 from sot_core.runtime._hook import type_lookup
 from sot_core.runtime.checks import compile_check
@@ -72,14 +73,6 @@ class World:
 
     def checks(self):
         return Check(self.guards, self.outputs), Check(self.guards, self.outputs, compile_check)
-
-
-def answer(check, arguments):
-    try:
-        found = check.run(arguments)
-    except Exception:
-        return None
-    return found and [id(item) for item in found]
 
 
 def assign(target, name, value):

@@ -14,7 +14,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from sot_compiler import ir
-from sot_compiler.ir import Kind, Node, Users
+from sot_compiler.ir import Kind, Node, Users, rewrite
 from sot_compiler.ir.symbols import estimate
 from sot_compiler.kernels.choice import choose
 from sot_compiler.kernels.record import WIDE, Storage
@@ -40,7 +40,7 @@ def narrow_activations(roots: Sequence[Node]) -> list[Node]:
         demoted = narrow.intersection(partners[pending.pop()])
         narrow -= demoted
         pending += demoted
-    return _with_narrow(roots, users.nodes, narrow)
+    return rewrite(roots, {node: _in_bfloat16(node) for node in narrow})
 
 
 def _storage(node: Node) -> Storage:
@@ -85,13 +85,6 @@ def _pairs_stored_alike(nodes: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
             yield node, node.inputs[0]
 
 
-def _with_narrow(roots: Sequence[Node], nodes: Sequence[Node], narrow: set[Node]) -> list[Node]:
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        inputs = tuple(new[each] for each in node.inputs)
-        if node in narrow:
-            with ir.attributed_to(node.origin):
-                new[node] = Node(node.op, inputs, node.shape, "bfloat16", **node.attrs)
-        else:
-            new[node] = node if inputs == node.inputs else node.with_inputs(inputs)
-    return [new[root] for root in roots]
+def _in_bfloat16(node: Node) -> Node:
+    with ir.attributed_to(node.origin):
+        return Node(node.op, node.inputs, node.shape, "bfloat16", **node.attrs)

@@ -43,7 +43,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     if (!pixels || !out) return 0;
     view x;
     int64_t *rows = offset_tables(pixels + depth);
-    if (!rows || padded_input(c, &x, 0)) return 1;
+    if (!rows || padded_input(c, &x)) return 1;
     int64_t *columns = list_pixels(rows, c, &x);
     list_grid(columns, in, x.channel, c->h.size, c->h.dilation * x.row, c->w.size,
               c->w.dilation * x.column);
@@ -143,7 +143,7 @@ SOT_EXPORT int sot_entry(const sot_conv *c) {
     view x;
     real *transposed = scratch(SOT_FILTERS, depth * c->out_channels);
     int64_t *columns = offset_tables(pixels + 2 * depth);
-    if (!transposed || !columns || padded_input(c, &x, 0)) return 1;
+    if (!transposed || !columns || padded_input(c, &x)) return 1;
     int64_t *rows = list_pixels(columns, c, &x), *places = NULL;
     const int64_t tap_row = c->h.dilation * x.row, tap_column = c->w.dilation * x.column;
     /* Rows that are multiplied together should be neighbours in x. */

@@ -130,9 +130,9 @@ SOT_INLINE view input_of(const sot_conv *c) {
                   c->x_stride.image, c->x_stride.channel, c->x_stride.row, c->x_stride.column};
 }
 
-SOT_INLINE int padded_input(const sot_conv *c, view *x, int interleaves) {
+SOT_INLINE int padded_input(const sot_conv *c, view *x) {
     *x = input_of(c);
-    return pad(x, c->h.padding, c->w.padding, reach(c->h), reach(c->w), interleaves);
+    return pad(x, c->h.padding, c->w.padding, reach(c->h), reach(c->w), 0);
 }
 
 SOT_INLINE int64_t *list_pixels(int64_t *list, const sot_conv *c, const view *x) {
