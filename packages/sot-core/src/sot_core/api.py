@@ -13,6 +13,7 @@ from sot_core.backends import native
 from sot_core.options import Options
 from sot_core.runtime import recompute  # noqa: F401
 from sot_core.runtime.continuations import clear_shared_contexts, shared_context
+from sot_core.runtime.misses import finish_traces, forget_traces
 from sot_core.runtime.persistence import keys
 from sot_core.runtime.wrappers import thaw_layer, wrap
 from sot_core.tracer.frames import forget_programs
@@ -108,6 +109,7 @@ def refresh(translated: Callable[..., Any]) -> None:
 
 def reset() -> None:
     """Empties the in-memory caches and the counters."""
+    forget_traces()
     clear_shared_contexts()
     keys.switch_off()
     forget_programs()
@@ -117,4 +119,5 @@ def reset() -> None:
 
 def wait_until_compiled() -> None:
     """Returns when no compilation is pending."""
+    finish_traces()
     native.wait_until_compiled()

@@ -146,6 +146,10 @@ class Account:
         """A guard that wants another value in each translation, once there is one."""
         self._run_seconds = self._first_postponed = 0.0
 
+    @property
+    def is_on_trial(self) -> bool:
+        return _running.trial is not None
+
     def charge(self, seconds: float, operators: int) -> None:
         self.spent += seconds if self.translations and seconds > _NEGLIGIBLE else 0
         self.translations += 1

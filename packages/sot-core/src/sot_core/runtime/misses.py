@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
+import inspect
+import math
 import os
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,22 +19,27 @@ from paddle.base import framework
 
 from sot_core import collector, events, settings, signals
 from sot_core.errors import BreakGraphError, SotError
+from sot_core.ops.shapes.probe import grad_mode
 from sot_core.reasons import FallbackInlineCallBreak
 from sot_core.runtime import logs
 from sot_core.runtime._hook import call_hooked
 from sot_core.runtime.continuations import Arrival, Continuation, FunctionEntry
 from sot_core.runtime.investment import may_translate
 from sot_core.runtime.pauses import Pause, hand_over, raising, raising_at
+from sot_core.runtime.persistence import keys
+from sot_core.runtime.spreading import Backlog, Call, Suspended, Turn
 from sot_core.runtime.translation import translate, translate_prelude
 from sot_core.tracer import budgets
 from sot_core.tracer.stubs import reraise
 from sot_guards import Check, Miss, argument
 
 _UNPAID = "translating it again takes more time than it saves"
+_SECONDS_AT_EXIT = 0.5
 
 # Calls that race wait for one translation, instead of each making their own.
 _translating = threading.RLock()
 os.register_at_fork(after_in_child=_translating._at_fork_reinit)  # type: ignore[attr-defined]
+_backlogs: weakref.WeakKeyDictionary[Continuation, Backlog] = weakref.WeakKeyDictionary()
 
 
 def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
@@ -78,6 +87,7 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
         events.count(cache_hits=1)
         return found
     if continuation.refused.is_about_another_model(state):
+        _backlog_of(continuation).clear()
         continuation.start_afresh()
     cache, account = continuation.cache, continuation.account
     events.count(cache_misses=1)
@@ -105,9 +115,35 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
     if cache.entries and events.has_listeners():
         failures = tuple(_explained(continuation, each) for each in cache.explain(state))
         events.emit(events.Missed(continuation.location, failures))
-    started, operators = time.thread_time(), events.counters.ops
+    backlog, turn = _backlog_of(continuation), None
+    if is_hurried and is_entry and _may_spread(continuation):
+        turn = backlog.next_turn(state)
+    else:
+        backlog.drop_trace()
     try:
-        cache.add(*translate(continuation, state))
+        why = _add_translation(continuation, turn.call.state if turn else state, turn)
+    except Suspended:
+        return _run_meanwhile(continuation, state)
+    backlog.forget_served(cache.lookup)
+    if not why and (found := cache.lookup(state)):
+        return functools.partial(account.timed, found[0]), found[1]
+    if not why and turn and turn.call.state is not state:
+        return _run_meanwhile(continuation, state)
+    why = why or f"a guard failed at once: {next(iter(cache.explain(state)), 'a load raised')}"
+    return give_up(continuation, state, why)
+
+
+def _add_translation(continuation: Continuation, state: Sequence[Any], turn: Turn | None) -> str:
+    """Gives the reason if the translator has failed."""
+    cache, backlog = continuation.cache, _backlog_of(continuation)
+    started, operators = time.thread_time(), events.counters.ops
+    # Whatever else ends the turn, a signal's error included, ends its trace too.
+    backlog.turn = None
+    try:
+        cache.add(*translate(continuation, state, turn))
+    except Suspended:
+        backlog.turn = turn
+        raise
     except SotError:
         raise
     except Exception as failure:
@@ -118,12 +154,83 @@ def _find_or_translate(continuation: Continuation, state: Sequence[Any]) -> Any:
         if not isinstance(failure, RecursionError):
             everything = [argument(index, "") for index in range(len(state))]
             cache.add(Check([], everything), lambda state: give_up(continuation, state, why))
-    else:
-        account.charge(time.thread_time() - started, events.counters.ops - operators)
-        if found := cache.lookup(state):
-            return functools.partial(account.timed, found[0]), found[1]
-        why = f"a guard failed at once: {next(iter(cache.explain(state)), 'a load raised')}"
-    return give_up(continuation, state, why)
+        return why
+    seconds = time.thread_time() - started + (turn.spent if turn else 0)
+    continuation.account.charge(seconds, events.counters.ops - operators)
+    return ""
+
+
+def _backlog_of(continuation: Continuation) -> Backlog:
+    return _backlogs.get(continuation) or _backlogs.setdefault(continuation, Backlog(_translating))
+
+
+def _may_spread(continuation: Continuation) -> bool:
+    """A listener, or another backend, expects the graph in the call that it belongs to."""
+    is_native = continuation.context.options.backend in ("auto", "native")
+    return is_native and not (events.has_listeners() or continuation.account.is_on_trial)
+
+
+def _run_meanwhile(continuation: Continuation, state: Sequence[Any]) -> Pause:
+    backlog = _backlog_of(continuation)
+    backlog.add(state)
+    if continuation.places[0].program.code.co_flags & inspect.CO_VARKEYWORDS:
+        state = *state[:-1], state[-1].copy()  # The function may take its keywords out.
+    pause = hand_over(continuation, state)
+    assert pause.call
+    function, args, kwargs = pause.call
+    return pause._replace(call=(backlog.timed, (function, *args), kwargs))
+
+
+def finish_traces(seconds: float = math.inf) -> None:
+    """Translates the calls that have run eagerly while a trace was spread over them."""
+    deadline = time.monotonic() + seconds
+    with _translating:
+        waiting = [(each, backlog) for each, backlog in _backlogs.items() if backlog.calls]
+    for continuation, backlog in waiting:
+        with _exclusively(continuation):
+            if continuation.is_being_translated:
+                continue
+            try:
+                continuation.is_being_translated = True
+                # The newest come first, since their sizes may be symbols that serve the others.
+                for call in [
+                    *([backlog.turn.call] if backlog.turn else ()),
+                    *[*backlog.calls][::-1],
+                ]:
+                    if time.monotonic() < deadline:
+                        with contextlib.suppress(Suspended):
+                            call.settings.run(_catch_up, continuation, call, deadline)
+            finally:
+                continuation.is_being_translated = False
+                backlog.clear()
+
+
+def _catch_up(continuation: Continuation, call: Call, deadline: float) -> None:
+    backlog, cache = _backlog_of(continuation), continuation.cache
+    with grad_mode(call.has_grad):
+        if not (backlog.turn and call.has_these_modes() and backlog.turn.fits(call.state)):
+            backlog.drop_trace()
+        if call.has_these_modes() and not (cache.is_full or cache.lookup(call.state)):
+            turn = backlog.turn or Turn(call)
+            turn.begin(deadline - time.monotonic())
+            call_hooked(None, _add_translation, continuation, call.state, turn)
+        backlog.drop_trace()
+
+
+def forget_traces() -> None:
+    with _translating:
+        for backlog in _backlogs.values():
+            backlog.clear()
+
+
+@atexit.register
+def _finish_for_the_next_process() -> None:
+    """It runs before translations are kept, since that was registered earlier."""
+    if keys.is_on() and _translating.acquire(blocking=False):
+        try:
+            finish_traces(_SECONDS_AT_EXIT)
+        finally:
+            _translating.release()
 
 
 def _explained(continuation: Continuation, miss: Miss) -> str:

@@ -27,6 +27,7 @@ from sot_core.runtime.persistence import free_symbols, identities, keys
 from sot_core.runtime.persistence.translations import Capture, Keeper, TranslationStore
 from sot_core.runtime.rebuilding import Unbuildable
 from sot_core.runtime.segments import Segment
+from sot_core.runtime.spreading import Suspended, Turn
 from sot_core.runtime.stops import Action, Stop
 from sot_core.sir.names import private_names
 from sot_core.tracer import (
@@ -40,7 +41,7 @@ from sot_core.tracer.polyfills import protocol
 from sot_core.tracer.recorder import Cut
 from sot_guards import Check, Guard, Source
 
-_STEPS_BETWEEN_LOOKS = 500
+_STEPS_BETWEEN_LOOKS = 250
 _EARLY_RESTARTS = 3
 _TOKEN_DTYPES = paddle.int32, paddle.int64
 
@@ -69,19 +70,22 @@ def prepare() -> None:
         probe.connect()
 
 
-def translate(continuation: Continuation, state: Sequence[Any]) -> tuple[Check, Callable[..., Any]]:
+def translate(
+    continuation: Continuation, state: Sequence[Any], turn: Turn | None = None
+) -> tuple[Check, Callable[..., Any]]:
+    """With a ``turn``, it may raise ``Suspended``."""
     if continuation.context.options.freeze:
         setters.watch()
     with private_names:
-        return _translate(continuation, state)
+        return _translate(continuation, state, turn)
 
 
 def _translate(
-    continuation: Continuation, state: Sequence[Any]
+    continuation: Continuation, state: Sequence[Any], turn: Turn | None
 ) -> tuple[Check, Callable[..., Any]]:
     store = TranslationStore(continuation, state) if keys.applies(continuation) else None
-    if not (store and (found := store.find(state))):
-        return _translate_anew(continuation, state, store)
+    if (turn and turn.t) or not (store and (found := store.find(state))):
+        return _translate_anew(continuation, state, store, turn)
     capture, plan = found
     graph, options = capture.graph, continuation.context.options
     events.count(translations=1, **capture.counts)
@@ -95,18 +99,22 @@ def _translate(
 
 
 def _translate_anew(
-    continuation: Continuation, state: Sequence[Any], store: TranslationStore | None
+    continuation: Continuation,
+    state: Sequence[Any],
+    store: TranslationStore | None,
+    turn: Turn | None,
 ) -> tuple[Check, Callable[..., Any]]:
     started = time.thread_time()
     options, history = continuation.context.options, continuation.history
-    events.count(translations=1)
-    history.is_first = not continuation.cache.entries
-    history.fixed, history.dynamic = set(), options.dynamic
-    if options.dynamic is None and not settings.ALLOW_DYNAMIC_SHAPE.get():
-        history.dynamic = False
-    if store:
-        free_symbols.recall(continuation)
-    t, stop, segment, guards = _trace_with_pins_fixed(continuation, state)
+    if not (turn and turn.t):
+        events.count(translations=1)
+        history.is_first = not continuation.cache.entries
+        history.fixed, history.dynamic = set(), options.dynamic
+        if options.dynamic is None and not settings.ALLOW_DYNAMIC_SHAPE.get():
+            history.dynamic = False
+        if store:
+            free_symbols.recall(continuation)
+    t, stop, segment, guards = _trace_with_pins_fixed(continuation, state, turn)
     counts = _report(continuation, stop) if stop and stop.reason else {}
     graph, compiled = segment.graph, None
     inputs = [t.real_of(value) for value in segment.inputs]
@@ -190,7 +198,9 @@ class _Watched:
         return run
 
 
-def _trace_with_pins_fixed(continuation: Continuation, state: Sequence[Any]) -> _Trace:
+def _trace_with_pins_fixed(
+    continuation: Continuation, state: Sequence[Any], turn: Turn | None
+) -> _Trace:
     """Sizes that the program needs as constants give better code as constants throughout.
 
     So the trace begins again, and as a rule soon after it has met one.
@@ -199,7 +209,7 @@ def _trace_with_pins_fixed(continuation: Continuation, state: Sequence[Any]) -> 
     for restarts in itertools.count():
         known = {*fixed}
         with contextlib.suppress(_Pinned):
-            trace = _trace(continuation, state, heeds_pins=restarts < _EARLY_RESTARTS)
+            trace = _trace(continuation, state, heeds_pins=restarts < _EARLY_RESTARTS, turn=turn)
             if not (_pinned(trace.t) - known) & fixed or restarts >= _EARLY_RESTARTS:
                 break
             trace.t.release()
@@ -212,13 +222,23 @@ def _trace(
     stop: Stop | None = None,
     *,
     heeds_pins: bool = False,
+    turn: Turn | None = None,
 ) -> _Trace:
     while True:
-        t = Tracer(continuation.history, continuation.location, None if stop else logs.tracing())
-        t.recorder.lengths = _token_counts(continuation, state)
+        if not (t := turn and turn.t):
+            log = None if stop else logs.tracing()
+            t = Tracer(continuation.history, continuation.location, log)
+            t.recorder.lengths = _token_counts(continuation, state)
         with symbols.recording() as assumed:
+            assumed.update(t.assumed)
             t.assumed, t.context = assumed, continuation.context
-            outcome = _attempt(t, continuation, state, stop, heeds_pins and not stop)
+            outcome = _attempt(t, continuation, state, stop, heeds_pins and not stop, turn)
+        if turn and turn.t is t:
+            is_stale, turn.t = not turn.fits(state), None
+            if is_stale:  # It has used something that it had read before the program changed it.
+                t.release()
+                turn = None
+                continue
         t.recorder.selections.defer_assumptions()
         if (born := t.recorder.selections.birth_in(assumed.values())) is not None:
             stop = stops.at_birth(t, born, None)
@@ -251,7 +271,7 @@ def _token_counts(continuation: Continuation, state: Sequence[Any]) -> set[int]:
     return {size for each in tokens for size in each.shape if size >= symbols.MIN_SIZE}
 
 
-def _run_until_pinned(t: Tracer) -> None:
+def _run_until_pinned(t: Tracer, turn: Turn | None) -> None:
     while t.frames:
         t.run(t.step + _STEPS_BETWEEN_LOOKS)
         # Elsewhere, a break may yet move the segment's end to before the pin.
@@ -259,20 +279,30 @@ def _run_until_pinned(t: Tracer) -> None:
         is_settled = is_users and not any(frame.is_indivisible for frame in t.frames)
         if is_settled and t.recorder.statements and _pinned(t) - t.history.fixed:
             _note_pins(t, is_graph=True)
+            if turn:
+                turn.t = None
             t.release()
             raise _Pinned
+        if turn:
+            turn.suspend_if_over(t)
 
 
 def _attempt(
-    t: Tracer, continuation: Continuation, state: Sequence[Any], stop: Stop | None, heeds_pins: bool
+    t: Tracer,
+    continuation: Continuation,
+    state: Sequence[Any],
+    stop: Stop | None,
+    heeds_pins: bool,
+    turn: Turn | None,
 ) -> Stop | tuple[Stop | None, Segment]:
     """A segment that ends at the stop; or an earlier stop to try."""
     try:
-        continuation.load(t, state)
+        if not t.step:
+            continuation.load(t, state)
         if heeds_pins:
-            _run_until_pinned(t)
+            _run_until_pinned(t, turn)
         t.run(stop.step if stop else None)
-    except (InnerError, _Pinned):
+    except (InnerError, _Pinned, Suspended):
         raise
     except Exception as failure:
         if not t.step:

@@ -115,7 +115,8 @@ class NativeGraph:
         self._use(self._run_meanwhile)
         _living.add(self)
         _unfinished.add(self)
-        if options.wait or plan or self._was_built_before():
+        is_exiting = not threading.main_thread().is_alive()
+        if options.wait or (not is_exiting and (plan or self._was_built_before())):
             self.advance(in_worker=not options.wait, wait=options.wait)
 
     @property

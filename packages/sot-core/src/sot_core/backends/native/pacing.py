@@ -1,4 +1,4 @@
-"""How much of a call's time may go to lowering, so that no request takes much longer than eager."""
+"""How much of a call's time may go to translating, so that none takes much longer than eager."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 _SHARE = 0.6
 """Of the time that the program itself takes."""
 _LEAST_SECONDS = 0.04
+_LEAST_TRACING = 0.05
 _NEGLIGIBLE_TRACE = 0.1
 _SPARE_SHARE, _SHORTEST_TURN = 0.1, 0.002
 
@@ -22,6 +23,10 @@ def note_trace(seconds: float) -> None:
 
 def is_resting() -> bool:
     return time.monotonic() < _rested_at
+
+
+def time_for_tracing(eager_seconds: float) -> float:
+    return _LEAST_TRACING + _SHARE * eager_seconds
 
 
 def allowance(replay_seconds: float) -> float:
