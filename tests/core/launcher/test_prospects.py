@@ -38,7 +38,11 @@ def test_a_short_loop_stays_eager_and_a_long_one_is_translated_at_once():
 
 
 def test_a_loop_of_unknown_length_waits_until_the_cost_is_a_small_share():
-    assert 200 < first_due_round(prospects.Prospect("step", MODEL), unknown(1000)) < 600
+    assert 200 < first_due_round(prospects.Prospect("step", MODEL), unknown(1000)) < 300
+
+
+def test_a_loop_that_is_just_too_short_is_not_translated_near_its_end():
+    assert first_due_round(prospects.Prospect("step", MODEL), range(240)) is None
 
 
 def test_a_tryout_of_a_small_model_does_not_wait():
@@ -48,15 +52,29 @@ def test_a_tryout_of_a_small_model_does_not_wait():
     assert not prospects.Prospect("large", MODEL * 7).is_due([], may_run_once=True)
 
 
+def test_a_librarys_tiny_job_is_no_tryout():
+    library = {"__name__": "solver", "sys": sys}
+    exec(compile("frame = sys._getframe()", "/env/site-packages/solver.py", "exec"), library)
+    assert not prospects.Prospect("call", MODEL).is_due([library["frame"]], may_run_once=True)
+    assert prospects.Prospect("call", MODEL).is_due([sys._getframe()], may_run_once=True)
+
+
 def test_short_runs_add_up_and_a_run_that_has_translated_spares_the_next_its_wait():
     runs = 0
     while first_due_round(prospect := prospects.Prospect("step", MODEL), unknown(100)) is None:
-        prospect.record_wait()
+        prospect.end_run()
         runs += 1
-    assert 2 <= runs <= 5
+    assert runs == 3
     prospect.begin_trial()
     assert prospects.Prospect("step", MODEL).is_due([])
     assert not prospects.Prospect("step", [(300, 300)] * 10).is_due([])
+
+
+def test_runs_too_short_to_gain_from_a_kept_translation_never_add_up():
+    for _ in range(50):
+        prospect = prospects.Prospect("step", MODEL)
+        assert first_due_round(prospect, unknown(10)) is None
+        prospect.end_run()
 
 
 def test_what_has_not_paid_is_tried_again_only_by_a_far_longer_run():
@@ -103,3 +121,28 @@ TRAINING = """
 def test_the_launcher_leaves_a_short_job_alone_and_translates_a_long_one(run_script):
     done = run_script(TRAINING, "-m", "sot_core", "--all")
     assert done.stdout.split() == ["False", "False", "True", "False"], done.stderr
+
+
+REPEATED = """
+    import paddle, sot_core
+    from sot_core.launcher import prospects
+
+    prospects._TRYOUT_PARAMETERS, prospects._LEAST_RUN = 0, 0
+    prospects._SHARE = 1e6 if {is_due} else 0
+    net = paddle.nn.Sequential(paddle.nn.Linear(8, 8), paddle.nn.Tanh())
+    with paddle.no_grad():
+        for _ in range(8):
+            net(paddle.ones([2, 8]))
+    print(sot_core.stats().translations, sot_core.stats().native_ops)
+"""
+
+
+@pytest.mark.once
+def test_a_repeated_job_that_ends_before_its_build_leaves_the_code_to_its_next_run(run_script):
+    def counts(is_due):
+        done = run_script(REPEATED.format(is_due=is_due), "-m", "sot_core", "--all")
+        return [*map(int, done.stdout.split())]
+
+    assert counts(is_due=False) == [0, 0]
+    assert counts(is_due=True)[0] == 1
+    assert counts(is_due=True) == [1, 2]

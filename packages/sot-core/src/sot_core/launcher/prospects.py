@@ -1,8 +1,8 @@
 """Decides when code that nobody has asked to translate has become worth it.
 
 Translating costs a job some tenths of a second at least, which a short one never earns back. So the
-code runs eagerly until its loops promise enough work, or until it has done so much that the cost
-hardly shows. The compile cache passes what has been learned on to the program's next run.
+code runs eagerly until it has several times as much work ahead or behind it. The compile cache
+passes what has been learned on to the program's next run.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import json
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
@@ -17,21 +18,25 @@ from typing import Any
 from paddle.nn import Layer
 
 from sot_compiler import builds
+from sot_compiler.toolchain import wait_all
 from sot_core.launcher.progress import Forecast
 from sot_core.runtime.investment import Trial
 
 _LEAST_COST, _COST_OF_A_PARAMETER = 0.45, 0.004
 """Seconds in the caller, for tracing, lowering and checking."""
-_SHARE_OF_PAST, _SHARE_OF_FUTURE = 0.1, 0.2
+_SHARE = 0.2
 """Of the eager time, what may be invested."""
 _COST_AFTER_LOSS = 4
 """How many times as much work it takes to try again what has not paid in an earlier run."""
+_LEAST_RUN = 0.3
+"""As a share of the cost. A shorter run would not even earn back reading its translation."""
+_BUILDING = 5.0
+"""A run that is over so soon after translating may never see its compiled code."""
 _WARMING_UP = 0.25
 """So many seconds of a first call say nothing of later ones."""
 _TRYOUT_PARAMETERS, _TRYOUT_SECONDS, _TRYOUT_CALLS, _TRYOUT_HORIZON = 64, 0.3, 100, 20.0
 """A try-out is translated at once: whoever runs one wants to see what happens to it, and loses
 little beside the import of Paddle. Outside any known loop, it is taken to have so many calls."""
-_WORTH_RECORDING = 0.1
 
 _prospects: dict[tuple[Any, ...], Prospect] = {}
 
@@ -72,17 +77,44 @@ class Prospect:
         record = builds.remembers(*self._facts)
         known: list[float] = json.loads(record) if record else [self._first_cost, 0.0]
         self._cost, self._earlier = known
-        self.has_begun = False
+        self._is_tryout = False
+        self.began: float | None = None
 
     def is_due(self, frames: Sequence[FrameType], *, may_run_once: bool = False) -> bool:
         """The frames are those around the code, from the innermost."""
-        if self._funds < self._cost:
+        if not self._is_funded:
             self._ahead = self._forecast.seconds_ahead(frames, self.spent)
-            if self._is_tryout(may_run_once):
-                self._cost, self._earlier = 0.0, _TRYOUT_HORIZON
-        return self._funds >= self._cost
+            self._is_tryout = not any(map(_is_library, frames[:1])) and self._is_tiny(may_run_once)
+        return self._is_funded
 
-    def _is_tryout(self, may_run_once: bool) -> bool:
+    @property
+    def horizon(self) -> float:
+        """The eager time that the job is expected to spend in the code."""
+        return _TRYOUT_HORIZON if self._is_tryout else max(self._earlier, self.spent + self._ahead)
+
+    def begin_trial(self, eager_seconds: float = 0.0) -> Trial:
+        if self.began is None:
+            self.began, self._cost = time.monotonic(), 0.0
+            if not self._is_tryout:
+                self._record(0.0, self.horizon)
+        trial = Trial(eager_seconds, horizon=self.horizon)
+        trial.on_loss.append(lambda: self._record(_COST_AFTER_LOSS * self._first_cost, 0.0))
+        return trial
+
+    def end_run(self) -> None:
+        """Leaves the next run this one's time, or else its compiled code."""
+        if self.began is None:
+            if self.spent > _LEAST_RUN * self._first_cost:
+                self._record(self._cost, self._earlier + self.spent)
+        elif self._earlier and time.monotonic() < self.began + _BUILDING:
+            wait_all()
+
+    @property
+    def _is_funded(self) -> bool:
+        # These do not add up, or a job just too short would be translated near its end.
+        return self._is_tryout or _SHARE * max(self._earlier, self.spent, self._ahead) >= self._cost
+
+    def _is_tiny(self, may_run_once: bool) -> bool:
         """Whether a small model's whole job is over in a moment."""
         if not 0 < self.parameters <= _TRYOUT_PARAMETERS or self._cost > self._first_cost:
             return False
@@ -92,36 +124,19 @@ class Prospect:
         ahead = self._ahead if is_in_loop else _TRYOUT_CALLS * self.spent
         return ahead + max(each.spent for each in (self, *_prospects.values())) < _TRYOUT_SECONDS
 
-    @property
-    def horizon(self) -> float:
-        """The eager time that the job is expected to spend in the code."""
-        return max(self._earlier, self.spent + self._ahead)
-
-    def begin_trial(self, eager_seconds: float = 0.0) -> Trial:
-        if not self.has_begun:
-            self.has_begun, self._cost = True, 0.0
-            self._record(0.0, self.horizon)
-        trial = Trial(eager_seconds, horizon=self.horizon)
-        trial.on_loss.append(lambda: self._record(_COST_AFTER_LOSS * self._first_cost, 0.0))
-        return trial
-
-    def record_wait(self) -> None:
-        if not self.has_begun and self.spent > _WORTH_RECORDING:
-            self._record(self._cost, self._earlier + self.spent)
-
-    @property
-    def _funds(self) -> float:
-        # Earlier runs do not add to the forecast, or a job just too short would lose in its second.
-        others = max(_SHARE_OF_PAST * self._earlier, _SHARE_OF_FUTURE * self._ahead)
-        return _SHARE_OF_PAST * self.spent + others
-
     def _record(self, cost: float, seconds: float) -> None:
         builds.remember(json.dumps([cost, seconds]).encode(), *self._facts)
 
 
 def are_all_waiting() -> bool:
     """Whether there is code that could have been translated, and none of it has been."""
-    return bool(_prospects) and not any(each.has_begun for each in _prospects.values())
+    return bool(_prospects) and all(each.began is None for each in _prospects.values())
+
+
+def _is_library(frame: FrameType) -> bool:
+    """An installed package other than Paddle, whose model or loop is nobody's first experiment."""
+    is_installed = any(f"{kind}-packages" in frame.f_code.co_filename for kind in ("site", "dist"))
+    return is_installed and not str(frame.f_globals.get("__name__")).startswith("paddle.")
 
 
 def _program() -> tuple[Any, ...]:
@@ -129,6 +144,7 @@ def _program() -> tuple[Any, ...]:
 
 
 @atexit.register
-def _record_waits() -> None:
-    for prospect in list(_prospects.values()):
-        prospect.record_wait()
+def _end_run() -> None:
+    if not hasattr(sys, "last_value"):  # After a crash or Ctrl-C, nobody is to be kept waiting.
+        for prospect in list(_prospects.values()):
+            prospect.end_run()

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,7 +58,9 @@ def update(kernel: str, place: int, rows: Any, values: Any, *others: Any) -> Non
 
 
 def rows_of(gradient: Any) -> Any:
-    return paddle.Tensor(np.array(gradient.rows(), "int64"), place=paddle.CPUPlace())
+    rows = gradient.rows()
+    packed = struct.pack(f"{len(rows)}q", *rows)  # NumPy takes twice as long over a list.
+    return paddle.Tensor(np.frombuffer(packed, "int64"), place=paddle.CPUPlace())
 
 
 def values_of(gradient: Any) -> Any:
