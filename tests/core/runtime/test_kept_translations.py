@@ -128,6 +128,22 @@ def serve(jit):
     return [jit(model)(paddle.ones([3, 4]))]
 """
 
+LIBRARY = """
+import paddle
+from paddle import nn
+
+def serve(jit):
+    lines, cells = nn.Conv1D(4, 4, 1), nn.RNN(nn.GRUCell(3, 5))
+    images = nn.Conv2D(4, 4, 3, groups=4)
+
+    @jit
+    def model(x):
+        return cells(lines(images(x).mean(2)))[0].topk(2).values
+
+    with paddle.no_grad():
+        return [model(paddle.rand([1, 4, 5, 5]))]
+"""
+
 
 @pytest.fixture
 def restarts(run_script, tmp_path):
@@ -164,7 +180,9 @@ def test_a_size_that_differs_from_the_kept_one_becomes_a_symbol_at_once(restarts
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("source", [TRAINING, SLOPES, SAVED], ids=["step", "slopes", "saved"])
+@pytest.mark.parametrize(
+    "source", [TRAINING, SLOPES, SAVED, LIBRARY], ids=["step", "slopes", "saved", "library"]
+)
 def test_whole_jobs_are_kept(restarts, source):
     cold, warm = restarts(source, source)
     assert cold["native_ops"] > 16 and warm == {**cold, "traced": 0, "probed": 0}

@@ -23,9 +23,10 @@ from sot_compiler.ir.symbols import Expr, Symbol
 from sot_core.backends.bridge import _call, probe, tensors
 from sot_core.bytecode.instructions import BytecodeProgram
 from sot_core.runtime.continuations import Context, Continuation
-from sot_core.runtime.persistence.identities import Misfit, Unkeepable
+from sot_core.runtime.persistence.identities import Misfit, Unkeepable, path_of
 from sot_core.tracer.devices import place_called, place_name
 from sot_core.tracer.frames import program_of
+from sot_core.tracer.handlers import class_statements
 from sot_core.tracer.purity import SIZE
 from sot_core.tracer.values import DTYPES, PLACES, is_numpy_scalar
 
@@ -111,6 +112,7 @@ FORMS = {
     ),
     # Ours.
     "record": Form(_fields, lambda cls, *fields: cls(*fields)),
+    "stand-in": Form(class_statements.origins.__getitem__, class_statements.make_class),
     "matcher": Form(tensors.matched_by, _matcher),
     "program": Form(lambda x: [x.code], program_of),
     "continuation": Form(lambda x: (x.context, x.places, x.arrival), Context.continuation),
@@ -149,6 +151,11 @@ def form_of(item: Any) -> str | None:
         return "dtype" if item == np.dtype(item.str) and not item.hasobject else None
     if is_numpy_scalar(kind):
         return "scalar"
+    if kind is type and item in class_statements.origins:
+        # A copy of its globals would keep the guards on them from ever failing.
+        return "stand-in" if path_of(class_statements.origins[item][1]) else None
+    if str(kind.__module__).startswith("paddle.") and kind.__bases__ == (tuple,):
+        return "record" if hasattr(kind, "_fields") else None  # As `topk` returns.
     if not str(kind.__module__).startswith(_DECLARED_IN):
         return None
     if issubclass(kind, enum.Enum):

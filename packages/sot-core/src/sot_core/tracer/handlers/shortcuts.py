@@ -112,7 +112,11 @@ def _get_flags(t: Tracer, frame: Frame) -> Variable | None:
 
 
 _FLAGS = core.globals()
-_read_flag = _FLAGS.__getitem__
+
+
+def _read_flag(name: str) -> Any:
+    """A function of ours, which another process can find by its name."""
+    return _FLAGS[name]
 
 
 @_shortens_paddles(
