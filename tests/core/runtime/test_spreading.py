@@ -94,6 +94,20 @@ def test_a_model_may_change_while_its_trace_is_suspended(change, calls):
     assert (stats().graphs, stats().fallbacks, stats().breaks) == (1, 0, 0)
 
 
+def test_a_function_may_change_the_containers_that_it_is_given():
+    def run(model, batch):
+        batch["seen"] = "seen" in batch
+        return model(batch.pop("x"))
+
+    translated, model, x = symbolic_translate(run), Deep(), paddle.randn([3, 4])
+    for _ in range(3):
+        assert paddle.allclose(translated(model, batch := {"x": x}), model(x), atol=1e-3)
+        assert batch == {"seen": False} and not stats().graphs
+    sot_core.wait_until_compiled()
+    translated(model, batch := {"x": x})
+    assert batch == {"seen": False} and stats().cache_hits == stats().graphs == 1
+
+
 def test_a_trace_may_end_in_a_break():
     def run(model, x):
         y = model(x)
@@ -154,3 +168,26 @@ def test_a_trace_is_finished_at_exit_for_the_next_process(run_script, tmp_path):
     """
     runs = [run_script(script, SOT_CACHE_DIR=str(tmp_path / "cache")) for _ in range(2)]
     assert [each.stdout.strip() for each in runs] == ["0", "1"], runs[0].stderr
+
+
+@pytest.mark.once
+def test_a_warm_up_leaves_the_code_after_a_break_in_the_cache(run_script, tmp_path):
+    script = """
+        import paddle, sot_core
+        from sot_core.backends.native import pacing
+        pacing.time_for_tracing = lambda eager_seconds: -1
+        model = paddle.nn.Sequential(*[paddle.nn.Linear(4, 4) for _ in range(40)])
+
+        @sot_core.symbolic_translate
+        def serve(x):
+            x = model(x)
+            return model(x.tanh()) if x.sum() > -1e30 else x
+
+        with paddle.no_grad():
+            serve(paddle.ones([2, 4]))
+            print(sot_core.stats().native_ops)
+            sot_core.wait_until_compiled()
+            serve(paddle.ones([2, 4]))
+    """
+    runs = [run_script(script, SOT_CACHE_DIR=str(tmp_path / "cache")) for _ in range(2)]
+    assert [int(each.stdout) // 40 for each in runs] == [0, 2], runs[0].stderr

@@ -68,6 +68,10 @@ class Context:
         """Whether it was only standing in until the program asked for a translation itself."""
         return self._requests_before not in (None, Context.requests)
 
+    @property
+    def has_breaks(self) -> bool:
+        return bool(self._continuations)
+
     def entry(self, function: types.FunctionType) -> FunctionEntry:
         key = id(function.__code__)
         return self.entries.get(key) or self.entries.setdefault(key, FunctionEntry(self, function))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import inspect
 import math
 import os
 import threading
@@ -18,6 +17,7 @@ from typing import Any
 from paddle.base import framework
 
 from sot_core import collector, events, settings, signals
+from sot_core.backends import native
 from sot_core.errors import BreakGraphError, SotError
 from sot_core.ops.shapes.probe import grad_mode
 from sot_core.reasons import FallbackInlineCallBreak
@@ -40,6 +40,8 @@ _SECONDS_AT_EXIT = 0.5
 _translating = threading.RLock()
 os.register_at_fork(after_in_child=_translating._at_fork_reinit)  # type: ignore[attr-defined]
 _backlogs: weakref.WeakKeyDictionary[Continuation, Backlog] = weakref.WeakKeyDictionary()
+_owes_code = False
+"""Whether the program has waited for calls whose segments after a break were not known yet."""
 
 
 def miss(continuation: Continuation, state: Sequence[Any]) -> Any:
@@ -173,8 +175,6 @@ def _may_spread(continuation: Continuation) -> bool:
 def _run_meanwhile(continuation: Continuation, state: Sequence[Any]) -> Pause:
     backlog = _backlog_of(continuation)
     backlog.add(state)
-    if continuation.places[0].program.code.co_flags & inspect.CO_VARKEYWORDS:
-        state = *state[:-1], state[-1].copy()  # The function may take its keywords out.
     pause = hand_over(continuation, state)
     assert pause.call
     function, args, kwargs = pause.call
@@ -183,7 +183,8 @@ def _run_meanwhile(continuation: Continuation, state: Sequence[Any]) -> Pause:
 
 def finish_traces(seconds: float = math.inf) -> None:
     """Translates the calls that have run eagerly while a trace was spread over them."""
-    deadline = time.monotonic() + seconds
+    global _owes_code
+    deadline, fallbacks, has_breaks = time.monotonic() + seconds, events.counters.fallbacks, False
     with _translating:
         waiting = [(each, backlog) for each, backlog in _backlogs.items() if backlog.calls]
     for continuation, backlog in waiting:
@@ -203,6 +204,9 @@ def finish_traces(seconds: float = math.inf) -> None:
             finally:
                 continuation.is_being_translated = False
                 backlog.clear()
+        has_breaks |= continuation.context.has_breaks or events.counters.fallbacks > fallbacks
+    if seconds == math.inf:
+        _owes_code = has_breaks
 
 
 def _catch_up(continuation: Continuation, call: Call, deadline: float) -> None:
@@ -218,7 +222,9 @@ def _catch_up(continuation: Continuation, call: Call, deadline: float) -> None:
 
 
 def forget_traces() -> None:
+    global _owes_code
     with _translating:
+        _owes_code = False
         for backlog in _backlogs.values():
             backlog.clear()
 
@@ -229,6 +235,8 @@ def _finish_for_the_next_process() -> None:
     if keys.is_on() and _translating.acquire(blocking=False):
         try:
             finish_traces(_SECONDS_AT_EXIT)
+            if _owes_code:  # The program may be filling the cache for a machine with no compiler.
+                native.wait_until_compiled()
         finally:
             _translating.release()
 

@@ -30,13 +30,15 @@ from sot_core.sir.tapes import is_recorded
 from sot_core.tracer import devices, lifetimes
 from sot_core.tracer.containers import items_of, table_of
 from sot_core.tracer.interpreter import Tracer
-from sot_core.tracer.values import SCALARS, Constant, Unread, Variable
+from sot_core.tracer.values import SCALARS, Variable
 from sot_guards import Guard
 
 _FEWEST_STEPS = 1000
 """A shorter trace is never suspended, so small functions do not depend on the clock."""
 _SHARE_FOR_FINISHING = 0.3
 """Of a trace's time, about this much more goes to its guards and its segment."""
+_MOST_TRACES_OF_COPIES = 3
+"""They may go stale too, or not fit the originals, which the program can know by identity."""
 _SECONDS_HELD = 10.0
 _MOST_CALLS, _MOST_ITEMS, _DEEPEST = 8, 256, 4
 _PLAIN = (paddle.Tensor, paddle.nn.Layer, np.ndarray, np.generic, types.FunctionType)
@@ -52,8 +54,8 @@ class Turn:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.t: Tracer | None = None
-        self.spent = 0.0
-        """Seconds, in earlier turns."""
+        self.calls, self.spent = 0, 0.0
+        """How many calls have worked on it before, and for how many seconds."""
         self._checks: list[Callable[..., Any]] = []
         self._checked = 0
         self.begin(math.inf)
@@ -66,10 +68,10 @@ class Turn:
         now = time.thread_time()
         spent = self.spent + now - self._began
         ahead = 0 if t.frames else _SHARE_FOR_FINISHING * spent
-        if now + ahead > self._deadline and t.step >= _FEWEST_STEPS and _only_infers(t):
+        if now + ahead > self._deadline and t.step >= _FEWEST_STEPS and not _is_training(t):
             if t is not self.t:
                 self.t, self._checks, self._checked = t, [], 0
-            self.spent = spent
+            self.calls, self.spent = self.calls + 1, spent
             raise Suspended
 
     def fits(self, state: Sequence[Any]) -> bool:
@@ -107,6 +109,7 @@ class Backlog:
         self.is_closed = False
         """Whether traces are made in one go, since spreading them does not suit the function."""
         self._lock, self._has_started_over = lock, False
+        self._has_gone_stale, self._traces_of_copies = False, 0
         self._eager_seconds, self._running, self._last_call = 0.0, 0, 0.0
         self._timer: threading.Timer | None = None
 
@@ -118,11 +121,8 @@ class Backlog:
             self.drop_trace()
             return None
         began, turn = time.thread_time(), self.turn
-        if turn and not turn.call.has_these_modes():
-            self.is_closed, self._has_started_over = self._has_started_over, True
-            self.drop_trace()
-        elif turn and not turn.fits(turn.call.state):
-            self.is_closed = True
+        if turn and not (turn.call.has_these_modes() and turn.fits(turn.call.state)):
+            self._has_gone_stale = True
             self.drop_trace()
         elif turn and not (self._has_started_over or turn.fits(state)):
             # As a rule a size has changed, and the next trace serves both calls.
@@ -130,8 +130,12 @@ class Backlog:
             _note_arguments(turn.t)
             self._has_started_over = True
             self.drop_trace()
-        if self.is_closed:
-            return None
+        if not self.turn and self._has_gone_stale:  # Perhaps the function changes a dict or a list.
+            self._traces_of_copies += 1
+            if self._traces_of_copies > _MOST_TRACES_OF_COPIES:
+                self.is_closed = True
+                return None
+            state = _copied(state)
         self.turn = self.turn or Turn(Call(state))
         self.turn.begin(pacing.time_for_tracing(self._eager_seconds) - time.thread_time() + began)
         return self.turn
@@ -142,7 +146,7 @@ class Backlog:
             turn.drop()
 
     def add(self, state: Sequence[Any]) -> None:
-        self.calls.append(Call(state))
+        self.calls.append(Call(_copied(state)))
         self._last_call = time.monotonic()
         if not (self._timer and self._timer.is_alive()):
             self._start_timer()
@@ -201,15 +205,16 @@ def _holds(check: Callable[..., Any], state: Sequence[Any]) -> bool:
         return False
 
 
-def _only_infers(t: Tracer) -> bool:
-    """In training only the whole job's time counts. A call that stores objects keeps a state."""
-    stored = (value for _, _, *values in t.effects for value in values)
-    is_training = any(map(is_recorded, t.recorder.statements))
-    return not is_training and all(map(_is_scalar, stored))
+def _is_training(t: Tracer) -> bool:
+    """Then only the time of the whole job counts."""
+    return any(map(is_recorded, t.recorder.statements))
 
 
-def _is_scalar(value: Variable) -> bool:
-    return type(value) is Constant or (type(value) is Unread and type(value.real) in SCALARS)
+def _copied(value: Any) -> Any:
+    """With other containers, which hold the same objects."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (tuple, list) else value
 
 
 def _may_be_held(values: Iterable[Any], depth: int = _DEEPEST) -> bool:

@@ -84,8 +84,12 @@ def _translate(
     continuation: Continuation, state: Sequence[Any], turn: Turn | None
 ) -> tuple[Check, Callable[..., Any]]:
     store = TranslationStore(continuation, state) if keys.applies(continuation) else None
-    if (turn and turn.t) or not (store and (found := store.find(state))):
+    # A first call often sets attributes up, and what has been kept may be for the calls after it.
+    is_under_way = turn and turn.t and turn.calls > 1
+    if is_under_way or not (store and (found := store.find(state))):
         return _translate_anew(continuation, state, store, turn)
+    if turn:
+        turn.drop()
     capture, plan = found
     graph, options = capture.graph, continuation.context.options
     events.count(translations=1, **capture.counts)

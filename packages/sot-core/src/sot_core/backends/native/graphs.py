@@ -164,7 +164,10 @@ class NativeGraph:
         return outputs
 
     def _spend(self, seconds: float) -> None:
-        """On its own code; while that is being built, on other graphs, and then on the cache."""
+        """On its own code; while that is being built, on other graphs.
+
+        A request that replays has no time to spare for the cache.
+        """
         # In training, only the time of the whole job counts.
         is_resting = pacing.is_resting() and not self._is_training
         if is_resting and not self._plan:
@@ -177,7 +180,8 @@ class NativeGraph:
             for other in list(_unfinished):
                 if other is not self and other._is_wanted_again():
                     other.advance(in_worker=True, seconds=deadline - time.perf_counter())
-        self._go_on_keeping(deadline)
+        if self._is_training:
+            self._go_on_keeping(deadline)
 
     def _is_wanted_again(self) -> bool:
         """A graph has free sizes because calls with other sizes have come before."""
