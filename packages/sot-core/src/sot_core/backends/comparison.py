@@ -68,6 +68,26 @@ def error(found: Any, wanted: Any, floor: float, on_average: bool) -> float:
     return gap / max(size(wanted, on_average), floor, 1e-30)
 
 
+def sketch(flat: Any, block: int) -> Any:
+    """An array that is ``block`` times as short, and still depends on every element and its place.
+
+    Each block becomes a sum with weights of both signs, which keeps the root mean square of the
+    elements and of their errors. A block that is not finite stays whole, and so does the rest.
+    """
+    if block == 1 or flat.dtype.kind != "f":
+        return flat.copy()
+    random = np.random.default_rng(0)
+    # A few more are positive, so that equal elements keep their size too.
+    signs = np.where(random.permutation(block) < (block + math.sqrt(block)) / 2, 1, -1)
+    weights = signs * random.uniform(0.5, 1.5, block)
+    weights = (weights / np.linalg.norm(weights)).astype(flat.dtype)
+    blocks = flat[: flat.size // block * block].reshape(-1, block)
+    with np.errstate(all="ignore"):
+        sums = np.einsum("ij,j->i", blocks, weights)
+    is_odd = ~np.isfinite(sums)
+    return np.concatenate([sums, blocks[is_odd].ravel(), flat[blocks.size :]])
+
+
 def size(array: Any, on_average: bool) -> float:
     """Of the finite elements."""
     return _size_of_all(_blocks(array), on_average)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import paddle
 
 from sot_compiler.ir.symbols import estimate
 from sot_core.backends.bridge.tensors import from_array, view_of
-from sot_core.backends.comparison import as_array, error, size
+from sot_core.backends.comparison import as_array, error, size, sketch
 from sot_core.backends.native.partition import Run
 from sot_core.backends.native.spilling import NO_SPILL, Spill, spilled
 from sot_core.backends.rounding import FLOAT32, Rounding, is_float32
@@ -30,7 +29,7 @@ _NOISE, _LEAST_GRADIENT = 1e-4, 1e-5
 _LEAST_RESULT = 1e-3
 """Errors count as relative to at least this, since sums of ordinary numbers can cancel."""
 _FAR_WORSE = 8
-_LARGEST_SAMPLE = 1 << 17
+_LARGE_GRADIENT, _BLOCK_OF_RESULT = 1 << 17, 7
 _HUGE_RESULT = _WORTH_RELEASING = 1 << 19
 
 
@@ -109,7 +108,7 @@ class Comparison:
         inputs = dict(zip(run.inputs, stand_ins))
         results = {f"the result {value}": _result(tensor) for value, tensor in outputs.items()}
         gradients = {
-            f"the new {value.origin or value}": _sample(inputs[value]) for value in run.writes
+            f"the new {value.origin or value}": _gradient(inputs[value]) for value in run.writes
         }
         if self.backward:
             roots, random = (
@@ -121,7 +120,7 @@ class Comparison:
                 roots, [from_array(s).astype(r.dtype) for s, r in zip(seeds, roots)]
             )
             gradients = {
-                f"the gradient of {value.origin or value}": _sample(grad)
+                f"the gradient of {value.origin or value}": _gradient(grad)
                 for value, tensor in inputs.items()
                 if tensor.is_leaf and (grad := tensor._grad_ivar()) is not None
             }
@@ -157,20 +156,19 @@ class Comparison:
 
 
 def _result(tensor: Any) -> Any:
-    """Of a huge one, a part that meets each row and column, which keeps the check small."""
-    is_huge = is_float32(tensor) and math.prod(tensor.shape) >= _HUGE_RESULT
-    if not (is_huge and tensor.is_dense() and tensor.place.is_cpu_place()):
-        return as_array(tensor)
-    array = view_of(tensor) if tensor.is_contiguous() else as_array(tensor)
-    stride = next(n for n in itertools.count(7) if math.gcd(n, array.size) == 1)
-    return array.ravel()[::stride].copy()
+    is_huge = math.prod(tensor.shape) >= _HUGE_RESULT
+    return _sketch_of(tensor, _BLOCK_OF_RESULT) if is_huge else as_array(tensor)
 
 
-def _sample(tensor: Any) -> Any:
-    """Evenly spread elements of a large tensor, lest the check need more memory than a step."""
+def _gradient(tensor: Any) -> Any:
+    return _sketch_of(tensor, 6 * (math.prod(tensor.shape) // _LARGE_GRADIENT) + 1)
+
+
+def _sketch_of(tensor: Any, block: int) -> Any:
+    """Copies of large tensors would make the check need more memory than the call."""
     is_plain = is_float32(tensor) and tensor.is_dense() and tensor.is_contiguous()
-    array = view_of(tensor) if is_plain and tensor.size > _LARGEST_SAMPLE else as_array(tensor)
-    return array.ravel()[:: 6 * (array.size // _LARGEST_SAMPLE) + 1].copy()
+    is_viewed = block > 1 and is_plain and tensor.place.is_cpu_place()
+    return sketch((view_of(tensor) if is_viewed else as_array(tensor)).ravel(), block)
 
 
 def _share_of(names: Sequence[str], observed: _Observed) -> float:
