@@ -9,13 +9,14 @@ import enum
 import functools
 import sys
 from array import array
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from sot_core.backends.bridge._call import prefetch
 from sot_core.runtime._checks import Evaluator
 from sot_core.runtime._hook import type_lookup
-from sot_guards import Kind, Source
+from sot_core.signals import is_from_signal
+from sot_guards import Guard, Kind, Source
 
 
 class StepKind(enum.IntEnum):
@@ -49,6 +50,19 @@ def compile_check(
     steps, operands = array("i", assembler.steps), array("i", assembler.operands + results)
     program = steps.tobytes(), operands.tobytes(), tuple(assembler.constants)
     return Evaluator(*program, assembler.loaded, len(results), prefetch)
+
+
+def check_of(guards: Iterable[Guard], implied: Container[Source] = ()) -> Callable[..., Any]:
+    return compile_check([guard.condition for guard in guards], (), implied)
+
+
+def holds(check: Callable[..., Any], state: Sequence[Any]) -> bool:
+    try:
+        return check(state) is not None
+    except Exception as error:
+        if is_from_signal(error):
+            raise
+        return False
 
 
 class _Assembler:

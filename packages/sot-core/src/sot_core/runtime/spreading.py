@@ -24,14 +24,12 @@ from paddle.base import core
 
 from sot_core.backends.native import pacing
 from sot_core.errors import BreakGraphError
-from sot_core.runtime.checks import compile_check
-from sot_core.signals import is_from_signal
+from sot_core.runtime.checks import check_of, holds
 from sot_core.sir.tapes import is_recorded
 from sot_core.tracer import devices, lifetimes
 from sot_core.tracer.containers import items_of, table_of
 from sot_core.tracer.interpreter import Tracer
 from sot_core.tracer.values import SCALARS, Variable
-from sot_guards import Guard
 
 _FEWEST_STEPS = 1000
 """A shorter trace is never suspended, so small functions do not depend on the clock."""
@@ -41,6 +39,7 @@ _MOST_TRACES_OF_COPIES = 3
 """They may go stale too, or not fit the originals, which the program can know by identity."""
 _SECONDS_HELD = 10.0
 _MOST_CALLS, _MOST_ITEMS, _DEEPEST = 8, 256, 4
+_CONTAINERS = frozenset({tuple, list, dict})
 _PLAIN = (paddle.Tensor, paddle.nn.Layer, np.ndarray, np.generic, types.FunctionType)
 
 
@@ -78,9 +77,9 @@ class Turn:
         """Whether the guards of the suspended trace hold so far."""
         assert self.t
         if new := self.t.guards[self._checked :]:
-            self._checks.append(_check_of(new, self.t.implied))
+            self._checks.append(check_of(new, self.t.implied))
             self._checked += len(new)
-        return all(_holds(check, state) for check in self._checks)
+        return all(holds(check, state) for check in self._checks)
 
     def drop(self) -> None:
         t, self.t = self.t, None
@@ -94,10 +93,10 @@ class Call:
     def __init__(self, state: Sequence[Any]) -> None:
         self.state, self.has_grad = state, bool(core._has_grad())
         self.settings = contextvars.copy_context()
-        self._modes = _check_of(devices.mode_guards(), set())
+        self._modes = check_of(devices.mode_guards())
 
     def has_these_modes(self) -> bool:
-        return _holds(self._modes, ())
+        return holds(self._modes, ())
 
 
 class Backlog:
@@ -192,19 +191,6 @@ class Backlog:
             self.clear()
 
 
-def _check_of(guards: Iterable[Guard], implied: Any) -> Callable[..., Any]:
-    return compile_check([guard.condition for guard in guards], (), implied)
-
-
-def _holds(check: Callable[..., Any], state: Sequence[Any]) -> bool:
-    try:
-        return check(state) is not None
-    except Exception as error:
-        if is_from_signal(error):
-            raise
-        return False
-
-
 def _is_training(t: Tracer) -> bool:
     """Then only the time of the whole job counts."""
     return any(map(is_recorded, t.recorder.statements))
@@ -221,10 +207,9 @@ def _may_be_held(values: Iterable[Any], depth: int = _DEEPEST) -> bool:
     """Other objects, such as a key-value cache, are there to be changed by the call."""
     for value in values:
         value = value.__self__ if type(value) is types.MethodType else value
-        kind: Any = type(value)
-        if kind in (tuple, list, dict):
-            items = value.values() if kind is dict else value
-            if not (depth and len(value) <= _MOST_ITEMS and _may_be_held(items, depth - 1)):
+        if (kind := type(value)) in _CONTAINERS:
+            items: Any = value.values() if isinstance(value, dict) else value
+            if not (depth and len(items) <= _MOST_ITEMS and _may_be_held(items, depth - 1)):
                 return False
         elif kind not in SCALARS and (not issubclass(kind, _PLAIN) or _is_watched(value)):
             return False

@@ -22,6 +22,7 @@ from sot_core.errors import BreakGraphError, InnerError
 from sot_core.ops.rules import rule_for
 from sot_core.reasons import InlineCallBreak
 from sot_core.runtime import logs, setters, stops
+from sot_core.runtime.checks import check_of, holds
 from sot_core.runtime.continuations import Continuation
 from sot_core.runtime.persistence import free_symbols, identities, keys
 from sot_core.runtime.persistence.translations import Capture, Keeper, TranslationStore
@@ -217,6 +218,10 @@ def _trace_with_pins_fixed(
             if not (_pinned(trace.t) - known) & fixed or restarts >= _EARLY_RESTARTS:
                 break
             trace.t.release()
+    if trace.t.recorder.has_doubled_batch and not _serves_single_batch(trace, state):
+        trace.t.release()
+        continuation.history.may_free_batch = False
+        return _trace_with_pins_fixed(continuation, state, turn)
     return trace
 
 
@@ -232,7 +237,10 @@ def _trace(
         if not (t := turn and turn.t):
             log = None if stop else logs.tracing()
             t = Tracer(continuation.history, continuation.location, log)
-            t.recorder.lengths = _token_counts(continuation, state)
+            shapes = _shapes_of_tokens(continuation, state)
+            t.recorder.lengths = {n for shape in shapes for n in shape if n >= symbols.MIN_SIZE}
+            is_single = any(batch == 1 for batch, _ in shapes) and continuation.context.runs_here
+            t.recorder.frees_batch = is_single and continuation.history.may_free_batch
         with symbols.recording() as assumed:
             assumed.update(t.assumed)
             t.assumed, t.context = assumed, continuation.context
@@ -263,16 +271,21 @@ def _trace(
         return _Trace(t, stop, segment, [*(stop.guards if stop else ()), *_guards(t, assumed)])
 
 
-def _token_counts(continuation: Continuation, state: Sequence[Any]) -> set[int]:
+def _shapes_of_tokens(continuation: Continuation, state: Sequence[Any]) -> list[Sequence[int]]:
     """Under narrow formats a new size makes a request wait, and the sizes of tokens always vary."""
     options = continuation.context.options
     if not (options.freeze and (options.weights or options.precision)):
-        return set()
+        return []
     containers = [each for each in state if type(each) in (tuple, list, dict)]
     items = [x for each in containers for x in (each.values() if type(each) is dict else each)]
     tensors = (each for each in (*state, *items) if type(each) is paddle.Tensor)
-    tokens = (each for each in tensors if each.ndim == 2 and each.dtype in _TOKEN_DTYPES)
-    return {size for each in tokens for size in each.shape if size >= symbols.MIN_SIZE}
+    return [each.shape for each in tensors if each.ndim == 2 and each.dtype in _TOKEN_DTYPES]
+
+
+def _serves_single_batch(trace: _Trace, state: Sequence[Any]) -> bool:
+    """A break may be for want of the real contents, and would give the batch a constant again."""
+    is_whole = not (trace.stop or trace.t.exception or trace.t.recorder.last_backward)
+    return is_whole and holds(check_of(trace.guards, trace.t.implied), state)
 
 
 def _run_until_pinned(t: Tracer, turn: Turn | None) -> None:

@@ -123,7 +123,7 @@ TABLE = {
         __sub__ __rsub__ __mul__ __rmul__ __neg__ add subtract multiply""",
     "takes_any_number": f"""{_ARITHMETIC} scale full full_like new_full fill to_tensor clip clamp
         arange linspace slice strided_slice narrow roll tril triu pad leaky_relu nan_to_num
-        reshape view expand broadcast_to zeros ones full_with_tensor""",
+        reshape view expand broadcast_to zeros ones empty new_empty full_with_tensor""",
 }
 """For each field of ``Facts``, the operators of which it holds."""
 

@@ -33,6 +33,8 @@ class History:
         """Whether the translation under way is the first."""
         self.dynamic: bool | None = None
         """The ``dynamic`` option for the translation under way."""
+        self.may_free_batch = True
+        """False once a trace for any batch has not served the batch of 1 that it was made for."""
         self.fixed: set[Source] = set()
         """Sizes that the translation under way needs as constants anyway."""
         self.pins: dict[Source, str] = {}

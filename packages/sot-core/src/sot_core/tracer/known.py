@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import paddle
 
+from sot_compiler.ir.symbols import hint
 from sot_core.ops.shapes import Contents
 from sot_core.sir.graph import Value
 from sot_core.tracer.values import Constant, Object, Symbolic
@@ -20,12 +22,22 @@ if TYPE_CHECKING:
 
 def contents_for(t: Tracer, inputs: Mapping[Value, Object]) -> Contents:
     def real_input(value: Value) -> Any:
-        return inputs[value].real if value in inputs else None
+        real = inputs[value].real if value in inputs else None
+        if real is None or not is_doubled(value):
+            return real
+        return (
+            np.concatenate([real, real]) if type(real) is np.ndarray else paddle.concat([real] * 2)
+        )
+
+    def is_doubled(value: Value) -> bool:
+        """Whether a batch of 1 is being traced as one of 2."""
+        first, real = value.meta.shape[:1], inputs[value].real
+        return t.recorder.has_doubled_batch and [*map(hint, first)] != [*real.shape[:1]]
 
     def read_input(value: Value) -> Any:
         """Each element is guarded like an int that was passed in, and is a symbol if it changes."""
         given = inputs.get(value)
-        if given is None or given.source is None or value.meta.place != "cpu":
+        if given is None or given.source is None or value.meta.place != "cpu" or is_doubled(value):
             return None
         array, numbers = given.real.numpy(), []
         for index in range(array.size):

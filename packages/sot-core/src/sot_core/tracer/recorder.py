@@ -104,6 +104,8 @@ class Recorder:
         self._sizes: dict[int, Symbol] = {}
         self.lengths: Container[int] = ()
         """Sizes that are taken to be changing wherever they occur, but in weights."""
+        self.frees_batch = False
+        """Whether a first axis of 1 is a symbol too. Rules would broadcast it, so its hint is 2."""
         self.last_step = 0
         self.last_backward = 0
         """The step of the last statement that takes gradients."""
@@ -154,15 +156,23 @@ class Recorder:
         sources = [source.item(axis) for axis in range(0 if is_fixed else len(shape))]
         if self.lengths:
             t.history.marked.update(x for x, size in zip(sources, shape) if size in self.lengths)
+        may_change = [size >= MIN_SIZE for size in shape]
+        if self.frees_batch and len(sources) > 1 and shape[0] == 1:
+            t.history.marked.add(sources[0])
+            may_change[0] = True
         changing = [
-            t.history.is_changing(part, size, is_size=True) and size >= MIN_SIZE
-            for part, size in zip(sources, shape)
+            t.history.is_changing(part, size, is_size=True) and may
+            for part, size, may in zip(sources, shape, may_change)
         ]
         if not any(changing):
             t.guards.append(is_equal(source, shape))
             return tuple(shape)
         t.guards.append(is_equal(source.length(), len(shape)))
         return tuple(map(self._open_size, shape, sources, changing))
+
+    @property
+    def has_doubled_batch(self) -> bool:
+        return 1 in self._sizes
 
     def size_from(self, size: int, source: Source) -> Size:
         """A size that a guard computes."""
@@ -178,9 +188,10 @@ class Recorder:
         if size in self._sizes:
             t.guards.append(holds("{} == {}", source, t.source_of(self._sizes[size])))
         else:
-            if t.history.has_been(source, 1):  # It has quicker code of its own, as a decoding step.
+            # A size that has been 1 has quicker code of its own, as a decoding step.
+            if size != 1 and t.history.has_been(source, 1):
                 t.guards.append(holds("{} != 1", source))
-            self._sizes[size] = t.new_symbol(size, source, 0)
+            self._sizes[size] = t.new_symbol(max(size, MIN_SIZE), source, 0)
         return self._sizes[size]
 
     def record(
