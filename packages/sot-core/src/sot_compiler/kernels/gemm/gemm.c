@@ -3,7 +3,7 @@
  * A block of b is packed into panels and stays in the level 2 cache, while a few rows of a at a
  * time, read in place, pass along it. Packing is skipped where it would not repay itself.
  */
-#include "gemm/grids.h"
+#include "gemm/batches.h"
 
 enum {
     MAX_DEPTH = 512,     /* TILE_ROWS rows of a of this length stay in the level 1 cache. */
@@ -16,35 +16,6 @@ enum {
     FETCHED_WIDTH = 768,
     SMALL_BYTES = 32 << 10,
 };
-
-SOT_INLINE int64_t offset_of(const sot_matrix *x, int64_t row, int64_t column) {
-    return (x->rows ? 0 : row * x->row) + (x->columns ? 0 : column * x->column);
-}
-
-SOT_INLINE sot_matrix matrix_from(sot_matrix x, int64_t row, int64_t column) {
-    x.data = (real *)x.data + offset_of(&x, row, column);
-    if (x.rows) x.rows += row;
-    if (x.columns) x.columns += column;
-    return x;
-}
-
-/* The part of the product that gives m rows from `row`, and n columns from `column`. */
-NOINLINE void narrow(sot_product *p, int64_t row, int64_t m, int64_t column, int64_t n) {
-    p->m = m, p->n = n;
-    p->epilogue = epilogue_from(p->epilogue, column, offset_of(&p->c, row, column));
-    p->a = matrix_from(p->a, row, 0);
-    p->b = matrix_from(p->b, 0, column);
-    p->c = matrix_from(p->c, row, column);
-}
-
-/* The part that sums `depth` terms from `first`. Later parts add to what earlier ones left in c. */
-NOINLINE void narrow_depth(sot_product *p, int64_t first, int64_t depth) {
-    if (first + depth < p->k) p->epilogue = (sot_epilogue){0};
-    if (first) p->accumulates = 1;
-    p->k = depth;
-    p->a = matrix_from(p->a, 0, first);
-    p->b = matrix_from(p->b, first, 0);
-}
 
 static void pack_b(sot_product *p, real *packed) {
     const sot_matrix b = p->b;
@@ -160,7 +131,6 @@ static int multiply_streams(const sot_gemm *g, const sot_product *p) {
     return 0;
 }
 
-/* On one thread. */
 static int multiply_blocks(const sot_gemm *g, const sot_product *p) {
     if (g->in_place) return g->multiply(p);
     if (p->m <= TILE_ROWS && p->b.column == 1 && !p->b.rows && !p->a.columns && p->n >= 4 * PANEL &&
@@ -186,27 +156,6 @@ static int multiply_blocks(const sot_gemm *g, const sot_product *p) {
             }
         }
     return 0;
-}
-
-/* Each product of the batch is cut into a grid of tasks. */
-typedef struct {
-    const sot_gemm *gemm;
-    task_grid grid;
-    int failed;
-} job;
-
-static void run_tasks(void *context, int64_t begin, int64_t end) {
-    job *j = context;
-    const sot_gemm *g = j->gemm;
-    const task_grid t = j->grid;
-    for (int64_t task = begin; task < end; task++) {
-        const int64_t item = task / t.across / t.down;
-        if (task + 1 < end) fetch_if_small(g, item + 1);
-        sot_product p = item_of(g, item);
-        const int64_t left = task % t.across * t.columns, top = task / t.across % t.down * t.rows;
-        narrow(&p, top, min(t.rows, p.m - top), left, min(t.columns, p.n - left));
-        if (multiply_blocks(g, &p)) set_failed(&j->failed);
-    }
 }
 
 /* A small c with a long sum, as a weight's gradient is, divides better along the sum. */
@@ -256,7 +205,5 @@ SOT_EXPORT int sot_entry(const sot_gemm *g) {
     if (items == 1 && threads == 1) return multiply_blocks(g, p);
     if (items == 1 && !p->c.rows && p->k >= 4 * threads * max(p->m, p->n))
         return multiply_in_slices(g, threads, cost);
-    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads, cost))};
-    sot_parallel(items * j.grid.down * j.grid.across, cost, run_tasks, &j);
-    return j.failed;
+    return multiply_batch(g, cost);
 }

@@ -3,7 +3,7 @@
  * A band of a is rounded, and stays in the cache. Panels of b are rounded as they are packed, and
  * packed.c multiplies the two. Meanwhile the next panel is fetched from memory.
  */
-#include "gemm/grids.h"
+#include "gemm/batches.h"
 #include "gemm/pairs.h"
 
 enum { MOST_DEPTH = 512, BAND_WORDS = 96 << 10, FEWEST_ROWS = 192, WIDTH = 4 * GROUP, BURST = 32 };
@@ -38,16 +38,6 @@ static void round_band(int32_t *out, sot_matrix a, int64_t m, int64_t k) {
         }
 }
 
-/* The columns of p from `left`, and its rows from `top`. */
-SOT_INLINE sot_product part_of(sot_product p, int64_t top, int64_t rows, int64_t left, int64_t columns) {
-    p.m = min(rows, p.m - top), p.n = min(columns, p.n - left);
-    p.a.data = (float *)p.a.data + top * p.a.row;
-    p.b.data = (float *)p.b.data + left * p.b.column;
-    p.c.data = (float *)p.c.data + top * p.c.row + left;
-    p.epilogue = epilogue_from(p.epilogue, left, top * p.c.row + left);
-    return p;
-}
-
 /* `after` is the b that comes next, which has `depth` rows. */
 static int multiply_band(const sot_product *p, sot_matrix after, int64_t depth) {
     const int64_t k = p->k, row = row_of_words(k);
@@ -59,7 +49,8 @@ static int multiply_band(const sot_product *p, sot_matrix after, int64_t depth) 
     if (!band || !panel) return 1;
     round_band(band, p->a, p->m, k);
     for (int64_t left = 0; left < p->n; left += WIDTH) {
-        sot_product ready = part_of(*p, 0, p->m, left, WIDTH);
+        sot_product ready = *p;
+        narrow(&ready, 0, p->m, left, min(WIDTH, p->n - left));
         pack_pairs(panel, ready.b, k, ready.n, 0, ceil_div(ready.n, GROUP));
         sot_matrix next = ready.b;
         next.data = (float *)next.data + WIDTH * next.column;
@@ -71,23 +62,22 @@ static int multiply_band(const sot_product *p, sot_matrix after, int64_t depth) 
                 fetch_share(next, k, min(WIDTH, rest), strip, strips);
             else
                 fetch_share(after, depth, min(WIDTH, p->n), strip, strips);
-            const sot_product part = part_of(ready, strip * height, height, 0, WIDTH);
+            sot_product part = ready;
+            narrow(&part, strip * height, min(height, p->m - strip * height), 0, ready.n);
             if (PACKED_PRODUCT(&part)) return 1;
         }
     }
     return 0;
 }
 
-static int multiply_part(const sot_product *whole) {
+static int multiply_blocks(const sot_gemm *g, const sot_product *whole) {
     const int64_t depth = even_piece(whole->k, MOST_DEPTH, BLOCK);
     const int64_t height = even_piece(whole->m, max(BAND_WORDS / row_of_words(depth), FEWEST_ROWS), TILE_ROWS);
     for (int64_t top = 0; top < whole->m; top += height)
         for (int64_t first = 0; first < max(whole->k, 1); first += depth) {
-            sot_product p = part_of(*whole, top, height, 0, whole->n);
-            p.k = min(depth, p.k - first), p.accumulates |= first > 0;
-            p.a.data = (float *)p.a.data + first * p.a.column;
-            p.b.data = (float *)p.b.data + first * p.b.row;
-            if (first + depth < whole->k) p.epilogue = (sot_epilogue){0};
+            sot_product p = *whole;
+            narrow(&p, top, min(height, p.m - top), 0, p.n);
+            narrow_depth(&p, first, min(depth, p.k - first));
             sot_matrix after = p.b;
             after.data = (float *)after.data + depth * after.row;
             if (multiply_band(&p, after, max(min(depth, whole->k - first - depth), 0))) return 1;
@@ -95,29 +85,8 @@ static int multiply_part(const sot_product *whole) {
     return 0;
 }
 
-typedef struct {
-    const sot_gemm *gemm;
-    task_grid grid; /* Of each product of the batch. */
-    int failed;
-} job;
-
-static void run_tasks(void *context, int64_t begin, int64_t end) {
-    job *j = context;
-    const task_grid g = j->grid;
-    for (int64_t task = begin; task < end; task++) {
-        const int64_t item = task / g.across / g.down;
-        if (task + 1 < end) fetch_if_small(j->gemm, item + 1);
-        const sot_product p = part_of(item_of(j->gemm, item), task / g.across % g.down * g.rows, g.rows,
-                                      task % g.across * g.columns, g.columns);
-        if (multiply_part(&p)) return set_failed(&j->failed);
-    }
-}
-
 SOT_EXPORT int sot_entry(const sot_gemm *g) {
     const sot_product *p = &g->product;
     const int64_t items = items_in(g), cost = fma_cycles(items * p->m * p->n * max(p->k, 1));
-    if (!items || !p->m || !p->n) return 0;
-    job j = {g, cut_into_tasks(p, tasks_for_each(items, threads_for(cost), cost))};
-    sot_parallel(items * j.grid.down * j.grid.across, cost, run_tasks, &j);
-    return j.failed;
+    return items && p->m && p->n ? multiply_batch(g, cost) : 0;
 }

@@ -148,8 +148,7 @@ static int multiply_in_tasks(const sot_product *p) {
         multiply_block(p, all, after_block(p, 0, all, 0, fetches_in(p, all)));
         return 0;
     }
-    const int64_t threads = threads_for(cost);
-    tasks t = {p, cut_into_tasks(p, tasks_for_each(1, threads, cost))};
+    tasks t = {p, cut_into_tasks(p, 1, cost)};
     sot_parallel(t.grid.down * t.grid.across, cost, run_tasks, &t);
     return t.failed;
 }
