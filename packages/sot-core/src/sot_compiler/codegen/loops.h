@@ -6,6 +6,7 @@
 #pragma GCC diagnostic ignored "-Wpsabi"
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define LANES(count) _Pragma("GCC unroll 1") for (int l = 0; l < (count); l++)
 #define CONVERT(v, T) __builtin_convertvector(v, v_##T)
 

@@ -14,7 +14,10 @@ from sot_compiler.ir.symbols import Expr, Size, divides, hint, product, same, su
 from sot_compiler.schedule.loops import Instruction, Loop, cost
 from sot_compiler.views import Home, Index
 
-_WIDEST_VECTOR, _ENOUGH_PIECES = 16, 8
+_WIDEST_VECTOR = 16
+_FEW_PIECES, _MANY_PIECES, _CYCLES_FOR_MANY = 8, 64, 30_000
+_ACCESS_CYCLES = 2
+"""What is large enough for several threads does not fit in the level 1 cache."""
 _CHUNK = 64
 """Threads share a vectorised variable in pieces of this many elements."""
 _COMBINE = {name: each.combines for name, each in PRIMITIVES.items() if each.combines}
@@ -50,13 +53,13 @@ class _Writer:
         self.count = 0
 
         outer = loop.variables(reduced=False)
-        self.shared = None if loop.is_ordered else self._shareable(outer)
-        self._nest(outer, self._sweep_all)
-        if self.shared is not None:
-            size = loop.sizes[self.shared]
-            call.count = (size + _CHUNK - 1) // _CHUNK if self._is_lanes(self.shared) else size
-        work = sum(cost(each.op) for each in loop.code if each.op != "constant")
+        work = sum(
+            _ACCESS_CYCLES if e.buffer else cost(e.op) for e in loop.code if e.op != "constant"
+        )
         call.cycles = product(loop.sizes) * work // (8 if self.vector_bit else 1)
+        self.shared = self._shared_variables(outer)
+        call.count = product([self._pieces(variable) for variable in self.shared])
+        self._nest(outer, self._sweep_all)
         lines = [*self.declarations.values(), "int failed = 0;", *self.scopes[0].lines]
         call.code = "\n".join([*lines, "return failed;"])
         # Loads are hoisted out of inner loops, so an empty nest must not even begin.
@@ -87,17 +90,42 @@ class _Writer:
         operand = self.code[each.args[-1]].dtype
         return bool(expressions.vector(_COMBINE.get(each.op, each.op), operand, each.dtype))
 
-    def _shareable(self, variables: Sequence[int]) -> int | None:
-        """The variable to divide among threads: the outermost that is long enough to go round."""
-        totals = [each.index for each in self.code if each.op == "accumulate" and each.index]
-        lengths = {
-            variable: hint(self.loop.sizes[variable]) // (_CHUNK if self._is_lanes(variable) else 1)
-            for variable in variables
-            if not any(same(index.strides[variable], 0) for index in totals)
-        }
-        return max(
-            lengths, key=lambda variable: min(lengths[variable], _ENOUGH_PIECES), default=None
-        )
+    def _pieces(self, variable: int) -> Size:
+        size = self.loop.sizes[variable]
+        return (size + _CHUNK - 1) // _CHUNK if self._is_lanes(variable) else size
+
+    def _shared_variables(self, variables: Sequence[int]) -> list[int]:
+        """The outermost that is long enough to go round; and another, if that leaves cores idle."""
+        lengths = {v: hint(self._pieces(v)) for v in variables if self._may_share(v)}
+        ranked = sorted(lengths, key=lambda variable: -min(lengths[variable], _FEW_PIECES))
+        is_long = hint(self.call.cycles) >= _CYCLES_FOR_MANY
+        if is_long and len(ranked) > 1 and lengths[ranked[0]] < _MANY_PIECES:
+            return sorted(each for each in ranked[:2] if lengths[each] > 1) or ranked[:1]
+        return ranked[:1]
+
+    def _may_share(self, variable: int) -> bool:
+        """Whether each element that is added to, or scattered to, belongs to one of its values."""
+        for each in self.code:
+            is_scatter = each.is_store and each.offsets and self.loop.is_ordered
+            if not (is_scatter or each.op == "accumulate"):
+                continue
+            assert each.index
+            stride = each.index.strides[variable]
+            if same(stride, 0) or any(self.dependence[at] >> variable & 1 for at in each.offsets):
+                return False
+            if is_scatter and not self._is_lanes(variable) and abs(hint(stride)) < _CHUNK:
+                return False  # The threads would fight over cache lines.
+        return True
+
+    def _share_of(self, variable: int) -> tuple[str, str]:
+        """The bounds of a thread's pieces. With two variables, a step counts pairs of pieces."""
+        if len(self.shared) == 1:
+            return "begin", "end"
+        outer, inner = self.shared
+        row = self._integer(self._pieces(inner))
+        if variable == outer:
+            return f"begin / {row}", f"(end - 1) / {row} + 1"
+        return f"MAX(begin - i{outer} * {row}, 0)", f"(end - i{outer} * {row})"
 
     def _may_collide(self, scatter: Instruction) -> bool:
         """Whether two lanes could write to one element."""
@@ -157,9 +185,13 @@ class _Writer:
         if self.loop.ragged and self.loop.ragged[1] == variable:
             block, _, total = self.loop.ragged
             end, has_tail = f"MIN({end}, {self._integer(total)} - i{block} * {end})", True
-        if variable == self.shared:
-            begin = "begin"
-            end = f"MIN({end}, end * {_CHUNK})" if self._is_lanes(variable) else "end"
+        if variable in self.shared:
+            begin, last = self._share_of(variable)
+            end = (
+                f"MIN({end}, {last} * {_CHUNK})"
+                if self._is_lanes(variable)
+                else f"MIN({end}, {last})"
+            )
         if not self._is_lanes(variable):
             lines = self._body(variable, lambda: self._nest(variables[1:], body))
             lines = _braced(f"for (int64_t {name} = {begin}; {name} < {end}; {name}++)", lines)

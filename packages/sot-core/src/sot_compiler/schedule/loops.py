@@ -80,7 +80,7 @@ class Loop:
     reduced: list[bool]
     code: list[Instruction] = field(default_factory=list)
     is_ordered: bool = False
-    """Its steps depend on their order, so it is neither fused nor split among threads."""
+    """Its steps depend on their order or on the command before it, so it is never fused."""
     ragged: tuple[int, int, Size] | None = None
     """Two variables that count blocks and elements within one, and the elements in all."""
     _numbers: dict[object, int] = field(default_factory=dict)
