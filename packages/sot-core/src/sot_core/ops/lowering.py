@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sot_compiler import ir
 from sot_compiler.ir import DTYPES, Kind, Node, Unlowerable, require
-from sot_compiler.ir.symbols import Size, assume, evaluate, hint
+from sot_compiler.ir.symbols import Size, Symbol, assume, evaluate, hint, symbols_in
 from sot_core.ops import quirks
 from sot_core.ops.binding import call_rule
 from sot_core.ops.bodies import lower_control, lower_helper
@@ -27,6 +27,10 @@ class Draw(NamedTuple):
     @property
     def function(self) -> Any:
         return self.node.attrs["recipe"][0]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return [each for leaf in leaves(self.node.attrs["recipe"][1]) for each in symbols_in(leaf)]
 
     def arguments(self, symbols: Mapping[str, Any]) -> Any:
         return map_leaves(lambda leaf: evaluate(leaf, symbols), self.node.attrs["recipe"][1])

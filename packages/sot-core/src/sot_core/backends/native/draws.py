@@ -24,77 +24,97 @@ _FEWEST_ELEMENTS = 1 << 15
 """Taking the generator's state and handing it back costs as much as Paddle needs for this many."""
 _STATE_BYTES = 313 * 21
 _generator = core.default_cpu_generator()
+_State, _BOOL = type(_generator.get_state()), core.DataType.BOOL
 _faithful: set[ctypes.CDLL] = set()
 _committing = threading.RLock()
 os.register_at_fork(after_in_child=_committing._at_fork_reinit)  # type: ignore[attr-defined]
 
-_Mask = Sequence[Any]
-"""The arguments of ``keep_mask``: a shape and a probability."""
+
+class _Group:
+    """Draws that follow one another, all masks or all something else, for certain sizes."""
+
+    def __init__(self, draws: Sequence[Draw], symbols: Mapping[str, Any]) -> None:
+        self.calls = [(draw.function, draw.arguments(symbols)) for draw in draws]
+        masks = [arguments for function, arguments in self.calls if function is keep_mask]
+        self.shapes = [shape for shape, _ in masks]
+        rows = [(0, math.prod(shape), _threshold(p)) for shape, p in masks]
+        self.table = np.array(rows, np.uint64)
+        """The ``mask`` records of masks.c, without their addresses."""
+        self.is_large = sum(size for _, size, _ in rows) >= _FEWEST_ELEMENTS
+
+    def by_paddle(self) -> list[Any]:
+        return [function(*arguments) for function, arguments in self.calls]
 
 
 class Draws:
     def __init__(self, draws: Sequence[Draw]) -> None:
-        groups = itertools.groupby(draws, lambda draw: draw.function is keep_mask)
-        self._groups = [(are_masks, list(group)) for are_masks, group in groups]
-        if any(are_masks for are_masks, _ in self._groups):
+        runs = itertools.groupby(draws, lambda draw: draw.function is keep_mask)
+        self._runs = [list(run) for _, run in runs]
+        self._names = sorted({symbol.name for draw in draws for symbol in draw.symbols})
+        self._latest: tuple[str, Sequence[_Group]] = "", ()
+        if any(draw.function is keep_mask for draw in draws):
             self._library = toolchain.submit(Routine("masks").source)
 
     def make(self, symbols: Mapping[str, Any]) -> tuple[Any, ...]:
         """The tensors, in order. The generator ends up as it would in eager mode."""
         tensors: list[Any] = []
-        for are_masks, draws in self._groups:
-            arguments = [draw.arguments(symbols) for draw in draws]
+        for group in self._groups_for(symbols):
             masks = None
-            if are_masks and self._pays_for(arguments):
+            if group.is_large and self._library.done() and not self._library.exception():
                 library = self._library.result()
-                masks = (_masks if library in _faithful else _paddles_masks)(library, arguments)
-            tensors += masks or [draw.function(*each) for draw, each in zip(draws, arguments)]
+                masks = (_masks if library in _faithful else _paddles_masks)(library, group)
+            tensors += masks or group.by_paddle()
         return tuple(tensors)
 
-    def _pays_for(self, masks: Sequence[_Mask]) -> bool:
-        is_large = sum(math.prod(shape) for shape, _ in masks) >= _FEWEST_ELEMENTS
-        is_built = self._library.done() and not self._library.exception()
-        return is_large and is_built
+    def _groups_for(self, symbols: Mapping[str, Any]) -> Sequence[_Group]:
+        # Compared as text: 0.0 must not match -0.0.
+        (known, groups), wanted = self._latest, repr([symbols[name] for name in self._names])
+        if known != wanted:
+            groups = [_Group(run, symbols) for run in self._runs]
+            self._latest = wanted, groups
+        return groups
 
 
-def _masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
+def _masks(library: ctypes.CDLL, group: _Group) -> list[Any]:
     """None of them if another thread has drawn meanwhile, and so has had the same numbers."""
-    old = _generator.get_state()
-    tensors, new = _drawn_from(old, library, masks)
+    old = _state()
+    tensors, new = _drawn_from(old, library, group)
     with _committing:
-        if _generator.get_state().__getstate__()[-1] != old.__getstate__()[-1]:
+        if _state() != old:
             return []
         _generator.set_state(new)
     return tensors
 
 
-def _paddles_masks(library: ctypes.CDLL, masks: Sequence[_Mask]) -> list[Any]:
+def _paddles_masks(library: ctypes.CDLL, group: _Group) -> list[Any]:
     """Also finds out whether the twin draws as Paddle does, which depends on its C++ library.
 
     A difference proves nothing, since other threads draw too. So the next call tries again.
     """
     old = _generator.get_state()
-    tensors = [keep_mask(*each) for each in masks]
+    tensors = group.by_paddle()
     with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
-        ours, new = _drawn_from(old, library, masks)
-        ends_alike = new.__getstate__()[-1] == _generator.get_state().__getstate__()[-1]
-        if ends_alike and all(map(np.array_equal, ours, tensors)):
+        ours, new = _drawn_from(old.__getstate__(), library, group)
+        if new.__getstate__()[-1] == _state()[-1] and all(map(np.array_equal, ours, tensors)):
             _faithful.add(library)
     return tensors
 
 
-def _drawn_from(state: Any, library: ctypes.CDLL, masks: Sequence[_Mask]) -> tuple[list[Any], Any]:
-    """The masks, and the state after them."""
-    tensors = [empty(shape, core.DataType.BOOL) for shape, _ in masks]
-    rows = [
-        (tensor.data_ptr() or 0, math.prod(shape), _threshold(p))
-        for tensor, (shape, p) in zip(tensors, masks)
-    ]
-    table = np.array(rows, np.uint64)
-    *settings, engine = state.__getstate__()
+def _state() -> Sequence[Any]:
+    """The generator's settings, and then its engine as a list of characters."""
+    state: Sequence[Any] = _generator.get_state().__getstate__()
+    return state
+
+
+def _drawn_from(state: Sequence[Any], library: ctypes.CDLL, group: _Group) -> tuple[list[Any], Any]:
+    """The masks, and the ``GeneratorState`` after them."""
+    tensors = [empty(shape, _BOOL) for shape in group.shapes]
+    table = group.table.copy()
+    table[:, 0] = [tensor.data_ptr() or 0 for tensor in tensors]
+    *settings, engine = state
     text = ctypes.create_string_buffer(bytes(engine), _STATE_BYTES)
-    library.sot_draw_masks(text, ctypes.c_void_p(table.ctypes.data), ctypes.c_int64(len(rows)))
-    new = state.__new__(state.__class__)
+    library.sot_draw_masks(text, ctypes.c_void_p(table.ctypes.data), ctypes.c_int64(len(table)))
+    new = _State.__new__(_State)
     new.__setstate__((*settings, list(text.value)))
     return tensors, new
 

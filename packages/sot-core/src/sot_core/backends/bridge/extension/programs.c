@@ -9,7 +9,7 @@
 
 /* What each output is to be. */
 enum { PLAIN = 'p', LEAF = 'l', LASTING_BLOCK = 'b' };
-enum { LOCAL_REGISTERS = 1024 };
+enum { LOCAL_REGISTERS = 1024, MANY_INPUTS = 128 };
 
 typedef struct {
     PyObject_HEAD
@@ -103,6 +103,7 @@ static Outcome execute(const Program *self, sot_number *registers, PyObject *con
     char *bases[sot_base_count(program)], **data = bases + 1;
     int64_t capacities[program->sets_sizes ? sot_base_count(program) : 1];
     if (program->sets_sizes) memset(bases, 0, sizeof bases), memset(capacities, 0, sizeof capacities);
+    if (program->inputs >= MANY_INPUTS) Py_DECREF(prefetch(NULL, args, program->inputs));
     const sot_operand *operand = sot_first_operand(program);
     for (int64_t i = 0; i < program->inputs; i++, operand = sot_next_operand(operand)) {
         Outcome outcome = borrow(args[i], operand, registers, &inputs[i]);
