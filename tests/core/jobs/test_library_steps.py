@@ -202,9 +202,55 @@ def test_a_cache_that_gains_an_id_in_each_call_needs_one_translation():
     assert (outcome.stats.translations, outcome.breaks) == (1, [])
 
 
+@pytest.mark.once
+def test_a_step_may_differentiate_once_for_each_of_many_functions():
+    def job(jit):
+        model, x = network(2, 8, 40), noise(5, 2, trainable=True)
+
+        def step():
+            y = model(x)
+            slopes = [paddle.grad(y[:, n], x, create_graph=True)[0] for n in range(40)]
+            paddle.stack(slopes).square().mean().backward()
+
+        jit(step)()
+        return [each.grad for each in model.parameters()]
+
+    outcome = compare(job)
+    assert (outcome.breaks, outcome.stats.fallbacks) == ([], 0)
+    assert outcome.stats.native_ops == outcome.stats.ops > 80
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "bool"])
+def test_an_array_as_an_operand_is_an_input_of_the_graph(dtype):
+    def job(jit):
+        x, seen = noise(9, 8, trainable=True), []
+
+        def loss_of(array):
+            loss = ((x - array) * array[:, :1]).square().mean()
+            loss.backward()
+            return loss, x > array
+
+        loss_of, array = jit(loss_of), np.zeros((9, 8), dtype)
+        for number in range(6):
+            array[:] = np.arange(72).reshape(9, 8) % (number + 2)
+            try:
+                seen.append([*loss_of(array), x.grad.clone()])
+            except TypeError as error:  # Paddle 3.0 mixes fewer dtypes.
+                seen.append(type(error).__name__)
+        return seen
+
+    outcome = compare(job)
+    if dtype == "float32":
+        assert (outcome.breaks, outcome.stats.fallbacks) == ([], 0)
+        assert outcome.stats.translations <= 2
+        assert outcome.stats.native_ops == outcome.stats.ops > 0
+
+
 def test_a_step_past_the_limits_is_left_to_paddle(monkeypatch):
     monkeypatch.setattr(sot_core.tracer.budgets, "PARAMETERS", 3)
     monkeypatch.setattr(sot_core.tracer.budgets, "DERIVATIVES", 2)
+    monkeypatch.setattr(sot_core.tracer.budgets, "DERIVED_STATEMENTS", 2)
 
     def job(jit):
         model, x = network(2, 2, 1), noise(3, 2, trainable=True)

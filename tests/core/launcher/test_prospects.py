@@ -37,6 +37,11 @@ def test_a_short_loop_stays_eager_and_a_long_one_is_translated_at_once():
     assert first_due_round(prospects.Prospect("long", MODEL), range(1000)) == 1
 
 
+def test_a_step_with_many_derivatives_needs_a_longer_job():
+    assert first_due_round(prospects.Prospect("step", MODEL, 100), range(1000)) is None
+    assert first_due_round(prospects.Prospect("step", MODEL, 100), range(3000)) == 1
+
+
 def test_a_loop_of_unknown_length_waits_until_the_cost_is_a_small_share():
     assert 200 < first_due_round(prospects.Prospect("step", MODEL), unknown(1000)) < 300
 

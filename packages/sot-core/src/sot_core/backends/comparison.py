@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import paddle
 
+from sot_core.ops.dtypes import dtype_name
+
 _HALF_TOLERANCE = 5e-2
 _BLOCK = 1 << 16
 _FLIPS = 0.005
@@ -46,7 +48,7 @@ def agrees(
 def as_array(result: Any) -> Any:
     if not isinstance(result, paddle.Tensor):
         return result
-    is_half = result.dtype in (paddle.bfloat16, paddle.float16)
+    is_half = dtype_name(result.dtype) in ("bfloat16", "float16")
     return (result.astype("float32") if is_half else result).numpy()
 
 

@@ -11,6 +11,7 @@ from sot_core import events
 from sot_core.backends.comparison import agrees
 from sot_core.backends.verification import Disagreement, Verification, describe, eager_side
 from sot_core.errors import SotError
+from sot_core.ops.dtypes import dtype_name
 from sot_core.signals import is_from_signal
 from sot_core.sir.graph import Graph
 
@@ -76,5 +77,5 @@ class CustomGraph:
 
 
 def is_close(output: Any, expected: Any) -> bool:
-    tolerance = _FLOAT64_TOLERANCE if expected.dtype == paddle.float64 else _TOLERANCE
+    tolerance = _FLOAT64_TOLERANCE if dtype_name(expected.dtype) == "float64" else _TOLERANCE
     return isinstance(output, paddle.Tensor) and agrees(output, expected, tolerance=tolerance)

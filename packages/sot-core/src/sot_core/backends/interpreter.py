@@ -26,6 +26,7 @@ from sot_compiler.ir import (
     symbols,
     topological,
 )
+from sot_core.ops.dtypes import dtype_name
 from sot_core.sir.graph import map_leaves
 
 
@@ -98,7 +99,7 @@ _SPELT_OTHERWISE: dict[str, Callable[..., Any]] = {
 
 
 def _reduce(op: str, x: Any, axes: Sequence[int]) -> Any:
-    if x.dtype == paddle.bool:
+    if dtype_name(x.dtype) == "bool":
         op = {"max": "any", "sum": "any"}.get(op, "all")
     if op.startswith("arg"):
         return getattr(paddle, op)(x, axes[0], keepdim=True)

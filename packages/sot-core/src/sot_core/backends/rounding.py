@@ -17,6 +17,7 @@ from sot_compiler.options import Options
 from sot_compiler.toolchain import targets
 from sot_core import options
 from sot_core.backends.bridge.tensors import from_array
+from sot_core.ops.dtypes import dtype_name
 
 _PERIOD = 65_537
 """Of the noise, which for a whole language model would take seconds to draw."""
@@ -76,4 +77,4 @@ def narrowing(chosen: options.Options) -> dict[str, Any]:
 
 
 def is_float32(leaf: Any) -> bool:
-    return isinstance(leaf, paddle.Tensor) and leaf.dtype == paddle.float32
+    return isinstance(leaf, paddle.Tensor) and dtype_name(leaf.dtype) == "float32"

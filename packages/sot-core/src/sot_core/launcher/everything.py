@@ -54,6 +54,7 @@ def translate_everything(context: Context) -> None:
     if is_first:
         _replace(Layer, "__call__", _call_layer)
         _replace(core.eager, "run_backward", _run_backward)
+        _replace(core.eager, "run_partial_grad", _run_partial_grad)
         _cover_optimizers(Optimizer)
         Optimizer.__init_subclass__ = classmethod(_on_subclass)
 
@@ -225,6 +226,12 @@ def _run_backward(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     elif frames := _programs_frames():
         _finder.note_backward(frames)
     return result
+
+
+def _run_partial_grad(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    assert _finder
+    _finder.derivatives += 1
+    return original(*args, **kwargs)
 
 
 def _note_optimizer(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -22,7 +22,7 @@ from sot_compiler.toolchain import wait_all
 from sot_core.launcher.progress import Forecast
 from sot_core.runtime.investment import Trial
 
-_LEAST_COST, _COST_OF_A_PARAMETER = 0.45, 0.004
+_LEAST_COST, _COST_OF_A_PARAMETER, _COST_OF_A_DERIVATIVE = 0.45, 0.004, 0.03
 """Seconds in the caller, for tracing, lowering and checking."""
 _SHARE = 0.2
 """Of the eager time, what may be invested."""
@@ -41,10 +41,10 @@ little beside the import of Paddle. Outside any known loop, it is taken to have 
 _prospects: dict[tuple[Any, ...], Prospect] = {}
 
 
-def prospect_for(name: str, parameters: Iterable[Any]) -> Prospect:
+def prospect_for(name: str, parameters: Iterable[Any], derivatives: int = 0) -> Prospect:
     """Models of one shape share it, since they share their compiled code too."""
     key = name, tuple(tuple(each.shape) for each in parameters)
-    return _prospects.get(key) or _prospects.setdefault(key, Prospect(*key))
+    return _prospects.get(key) or _prospects.setdefault(key, Prospect(*key, derivatives))
 
 
 def parameters_of(owner: Any) -> list[Any]:
@@ -69,11 +69,12 @@ def past_warming_up(seconds: float) -> float:
 class Prospect:
     """Whoever runs the code eagerly adds the thread's processor time to ``spent``."""
 
-    def __init__(self, name: str, shapes: Sequence[Sequence[int]]) -> None:
+    def __init__(self, name: str, shapes: Sequence[Sequence[int]], derivatives: int = 0) -> None:
         self.spent, self._ahead, self._forecast = 0.0, 0.0, Forecast()
         self.parameters = len(shapes)
         self._facts = "prospect", _program(), name, shapes
         self._first_cost = _LEAST_COST + _COST_OF_A_PARAMETER * len(shapes)
+        self._first_cost += _COST_OF_A_DERIVATIVE * derivatives
         record = builds.remembers(*self._facts)
         known: list[float] = json.loads(record) if record else [self._first_cost, 0.0]
         self._cost, self._earlier = known

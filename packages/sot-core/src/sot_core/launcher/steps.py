@@ -53,6 +53,8 @@ class _Forward(NamedTuple):
     """The outermost call comes first."""
     started: float
     model: weakref.ref[Any]
+    derivatives: int
+    """The finder's count at that time."""
 
 
 @dataclasses.dataclass
@@ -91,6 +93,8 @@ class StepFinder:
         """That of the last backward pass, if its step is still to be promoted."""
         self.claimed_passes = self.unclaimed_passes = 0
         """Those of steps that are still to be promoted, and those that no step will take."""
+        self.derivatives = 0
+        """The eager calls of ``paddle.grad`` so far."""
 
     @property
     def _forwards(self) -> collections.deque[_Forward]:
@@ -103,7 +107,8 @@ class StepFinder:
 
     def note_forward(self, layer: Any, frames: Sequence[FrameType]) -> None:
         stack = [_Call(_identity(each), each.f_lasti, each.f_lineno) for each in reversed(frames)]
-        self._forwards.append(_Forward(stack, time.thread_time(), weakref.ref(layer)))
+        forward = _Forward(stack, time.thread_time(), weakref.ref(layer), self.derivatives)
+        self._forwards.append(forward)
         self._forwards_in_a_row += 1
         if self._forwards_in_a_row > self._patience:
             self._patience *= 4
@@ -191,7 +196,7 @@ class StepFinder:
         seconds = time.thread_time() - (own[0][1].started if own else self._last_pass)
         trial = Trial(is_final=True)
         if not self.context.options.wait:
-            prospect = self._charge(site, line, [each.model for _, each in own], seconds * passes)
+            prospect = self._charge(site, line, [each for _, each in own], seconds * passes)
             if prospect.parameters > budgets.PARAMETERS:
                 return None
             if not prospect.is_due(frames) or (is_loop and not has_recurred):
@@ -206,9 +211,8 @@ class StepFinder:
             site.promoted.update((n, (trial, model)) for n in {line} | (site.passes.keys() & lines))
         return None
 
-    def _charge(
-        self, site: _Site, line: int, models: list[weakref.ref[Any]], seconds: float
-    ) -> Prospect:
+    def _charge(self, site: _Site, line: int, forwards: list[_Forward], seconds: float) -> Prospect:
+        models = [each.model for each in forwards]
         model = models[0] if models else None
         prospect, known = site.prospects.get(line, (None, None))
         # A Layer that has gone may have been made for that one step.
@@ -217,7 +221,8 @@ class StepFinder:
             parameters = [each for layer in layers.values() for each in parameters_of(layer)]
             if prospect is None:
                 self._passes_to_watch, seconds = _ALERT_PASSES, past_warming_up(seconds)
-            prospect = prospect_for(f"{site.code.co_filename}:{line}", parameters)
+            derivatives = self.derivatives - forwards[0].derivatives if forwards else 0
+            prospect = prospect_for(f"{site.code.co_filename}:{line}", parameters, derivatives)
             site.prospects[line] = prospect, model
         prospect.spent += seconds
         return prospect

@@ -17,6 +17,7 @@ from sot_core.tracer.values import (
     Object,
     Symbolic,
     Variable,
+    is_numpy_scalar,
     unsupported,
 )
 from sot_guards import result_of
@@ -85,7 +86,9 @@ def _real_and_operand(t: Tracer, part: Variable) -> tuple[Any, Any]:
     part = t.look(part)
     if isinstance(part, Address) and isinstance(part.target, Object) and part.target.source:
         return id(part.target.real), part.target.source.apply(id)
-    if isinstance(part, Constant) and type(part.value) in SCALARS:
+    if isinstance(part, Constant) and (
+        type(part.value) in SCALARS or is_numpy_scalar(type(part.value))
+    ):
         return part.value, part.value
     if isinstance(part, Symbolic):
         return part.expr.hint, t.source_of(part.expr)

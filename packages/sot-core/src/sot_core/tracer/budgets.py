@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sot_core.errors import BreakGraphError, FallbackError
@@ -24,8 +25,9 @@ IDLE_STEPS = 250_000
 """Instructions since the last statement. Plain Python is quicker run than simulated."""
 ITEMS = 8_000
 """The longest container that is unpacked item by item."""
-DERIVATIVES = 32
-"""Calls of ``paddle.grad`` in one graph. Each one is tried, and lowered, with its whole tape."""
+DERIVATIVES, DERIVED_STATEMENTS = 32, 10_000
+"""Calls of ``paddle.grad`` in one graph. There may be more while their tapes add up to no more than
+this, since each one is tried, and lowered, with its whole tape."""
 PARAMETERS = 2_048
 """Of one backward pass or optimizer step. Each takes some 10 ms to trace and lower."""
 PARAMETERS_AT_ONCE = 900
@@ -81,6 +83,13 @@ def check_call(t: Tracer) -> None:
     if len(t.frames) > CALL_DEPTH:
         raise EarlierFallback(f"calls nest more than {CALL_DEPTH} deep", 0, recursive=True)
     _check_size(t)
+
+
+def check_derivatives(tape_lengths: Sequence[int]) -> None:
+    if len(tape_lengths) > DERIVATIVES and sum(tape_lengths) > DERIVED_STATEMENTS:
+        calls = f"{len(tape_lengths)} calls of paddle.grad"
+        message = f"{calls} go back through more than {DERIVED_STATEMENTS} operators in all"
+        raise EarlierFallback(message, 0, recursive=True)
 
 
 def _check_size(t: Tracer) -> None:

@@ -17,7 +17,7 @@ from sot_core.reasons import (
     UnsupportedPaddleAPIBreak,
 )
 from sot_core.runtime._hook import type_lookup
-from sot_core.tracer import folding, purity
+from sot_core.tracer import array_operands, folding, purity
 from sot_core.tracer.containers import items_of, new_dict, table_of
 from sot_core.tracer.fields import get_field
 from sot_core.tracer.frames import Author, Frame, author_of, note_markers, program_of
@@ -120,7 +120,9 @@ def _handler_of_object(real: Any) -> Handler | None:
     if purity.is_pure(real):
         return lambda t, /, *args, **kwargs: folding.fold(t, real, args, kwargs)
     if type(real) in _FUNCTIONS and (name := operator_name(real)):
-        return lambda t, /, *args, **kwargs: t.recorder.record(name, real, args, kwargs)
+        return lambda t, /, *args, **kwargs: t.recorder.record(
+            name, real, array_operands.converted(t, name, args), kwargs
+        )
     return None
 
 

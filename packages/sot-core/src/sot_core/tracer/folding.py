@@ -49,7 +49,6 @@ if TYPE_CHECKING:
 
 _TEXT_FUNCTIONS = (format, str, repr, ascii, str.join, str.format)
 _PLAIN_ERRORS = (ZeroDivisionError, IndexError, KeyError, ValueError, OverflowError, TypeError)
-_LARGEST_GUARDED_ARRAY = 1 << 20
 _NUMBERS = frozenset({int, float, bool})
 _ARITHMETIC = "add sub mul truediv floordiv mod eq ne lt le gt ge"
 _SAFE_ON_NUMBERS = frozenset(id(getattr(operator, name)) for name in _ARITHMETIC.split())
@@ -84,8 +83,8 @@ def fold(
     if "out" in kwargs or np.ndarray in map(t.type_of, args[first_output:]):
         raise unsupported(f"{name} writing into an array")
     may_defer &= _is_numpys(function) or any(_is_numpys(t.type_of(arg)) for arg in args)
-    has_symbols = may_defer and any(numpy_calls.is_changing(t, arg) for arg in args)
-    if has_symbols and (result := numpy_calls.deferred(t, function, args, kwargs)):
+    changes = may_defer and any(numpy_calls.is_changing(t, each) for each in args)
+    if changes and (result := numpy_calls.deferred(t, function, args, kwargs)):
         return result
     copies = _Copies(t)
     try:
@@ -294,7 +293,7 @@ class _Copies:
     def _array(self, value: Object) -> Any:
         t, array = self._t, value.real
         if value.source and value.contents is None:
-            if not is_comparable(array) or array.nbytes > _LARGEST_GUARDED_ARRAY:
+            if not is_comparable(array) or array.nbytes > numpy_calls.LARGEST_GUARDED_ARRAY:
                 raise unsupported("Python code that depends on a large array")
             if not t.history.is_steady(value.source, array.tobytes()):
                 raise unsupported("Python code that depends on a changing array")

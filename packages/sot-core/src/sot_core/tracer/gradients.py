@@ -11,6 +11,7 @@ import paddle
 
 from sot_compiler.ir.symbols import hint
 from sot_core.errors import BreakGraphError
+from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.rules.optimizers import accumulate, fill
 from sot_core.ops.shapes.probe import silenced_warnings, summary
 from sot_core.reasons import InferMetaBreak, UnsupportedPaddleAPIBreak
@@ -203,10 +204,9 @@ def grad(
     create_graph: bool,
     allows_unused: bool,
 ) -> list[Tensor | None]:
-    if sum(each.name == tapes.GRAD for each in t.recorder.statements) >= budgets.DERIVATIVES:
-        message = f"paddle.grad is called more than {budgets.DERIVATIVES} times"
-        raise budgets.EarlierFallback(message, 0, recursive=True)
     tape, _ = _tape(t, "paddle.grad", roots, seeds)
+    t.recorder.tape_lengths.append(len(tape.statements))
+    budgets.check_derivatives(t.recorder.tape_lengths)
     t.identify(*targets)
 
     def call(targets: Sequence[Tensor]) -> Statement:
@@ -321,9 +321,11 @@ def _try(t: Tracer, statement: Statement) -> list[bool | None]:
     with _as_rejection(), part.rehearsal([t.real_of(value) for value in given]) as stand_ins:
         found = part.replay(*stand_ins)
     for target, gradient in zip(targets, found):
-        shape, dtype = [*map(hint, target.meta.shape)], getattr(paddle, target.meta.dtype)
+        shape, dtype = [*map(hint, target.meta.shape)], target.meta.dtype
         if gradient is not None and not (
-            gradient.is_dense() and list(gradient.shape) == shape and gradient.dtype == dtype
+            gradient.is_dense()
+            and list(gradient.shape) == shape
+            and dtype_name(gradient.dtype) == dtype
         ):
             raise refusal("the backward pass", "a gradient is sparse, or unlike its tensor")
     return [None if gradient is None else gradient.stop_gradient for gradient in found]

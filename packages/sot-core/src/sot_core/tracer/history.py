@@ -69,9 +69,8 @@ class History:
         found = (why for source, why in self.pins.items() if subject in (source, _owner(source)))
         return next(found, "")
 
-    def is_steady(self, source: Source, contents: bytes) -> bool:
-        versions = self._note(source, hash(contents))
-        return versions <= _NUMPY_VERSIONS and source not in self.fresh_results
+    def is_steady(self, source: Source, contents: bytes, versions: int = _NUMPY_VERSIONS) -> bool:
+        return self._note(source, hash(contents)) <= versions and source not in self.fresh_results
 
     def is_remade(self, source: Source, cls: type) -> bool:
         """Whether a class of this name has been another one in each of several translations."""

@@ -19,7 +19,8 @@ from sot_guards import exists, is_equal, result_of
 if TYPE_CHECKING:
     from sot_core.tracer.interpreter import Tracer
 
-_LONGEST_LIST = 16
+LARGEST_GUARDED_ARRAY = 1 << 20
+_LONGEST_LIST, _LONGEST_SETTING = 16, 64
 
 
 class _NoOperand(Exception):
@@ -30,12 +31,21 @@ def is_changing(t: Tracer, value: Variable) -> bool:
     """Whether it is, or is a short list with, a value that may differ in the next call."""
     cls = t.type_of(value)
     if cls is np.ndarray:
-        return t.look(value) in t.computed
+        return t.look(value) in t.computed or _is_new_data(t, t.look(value))
     if base_of(cls) in (list, tuple):
         value = t.look(value)
         items = value.contents if isinstance(value, Object) and not value.source else ()
         return len(items) <= _LONGEST_LIST and any(map(_is_symbolic, items))
     return (cls in (int, float) or is_numpy_scalar(cls)) and _is_symbolic(t.look(value))
+
+
+def _is_new_data(t: Tracer, array: Variable) -> bool:
+    """A large array that has changed once will go on changing, unlike a short one of settings."""
+    assert isinstance(array, Object)
+    if not array.source or array.real.size <= _LONGEST_SETTING:
+        return False
+    is_small = array.real.nbytes <= LARGEST_GUARDED_ARRAY
+    return is_small and not t.history.is_steady(array.source, array.real.tobytes(), versions=1)
 
 
 def _is_symbolic(value: Variable) -> bool:

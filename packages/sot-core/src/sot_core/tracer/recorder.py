@@ -126,6 +126,8 @@ class Recorder:
         self.slots: dict[Tensor, GradSlot] = {}
         self.freed: set[Statement] = set()
         """The statements whose autograd nodes a backward pass has used up."""
+        self.tape_lengths: list[int] = []
+        """One for each call of ``paddle.grad``."""
         self._made: dict[graph.Value, Tensor] = {}
         """The leaves that the graph has made, by their first names."""
 

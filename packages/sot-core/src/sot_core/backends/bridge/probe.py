@@ -23,6 +23,7 @@ from sot_compiler.runtime.programs import without_steps
 from sot_compiler.views import View
 from sot_core.backends.bridge import _call, autograd, tensors
 from sot_core.backends.bridge.tensors import from_array
+from sot_core.ops.dtypes import dtype_name
 
 _SECONDS = 30
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL
@@ -134,7 +135,7 @@ def _try_tensors() -> None:
         words = without_steps(*operands, is_written=is_written)
         program = _call.Program(words, bytes(2 * tensors.WORD), b"l", None)
         (made,) = program(dense)
-        _expect(made.shape == [4, 2], made.dtype == paddle.float32, not made.stop_gradient)
+        _expect(made.shape == [4, 2], dtype_name(made.dtype) == "float32", not made.stop_gradient)
         _expect(made.place.is_cpu_place(), (program(strided) is None) == is_written)
         _expect(made.detach().fill_(3).numpy().sum() == 24)
 

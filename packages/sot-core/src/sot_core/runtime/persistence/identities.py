@@ -6,6 +6,7 @@ instructions, a class's bases, which function of Paddle's this is.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import functools
@@ -34,7 +35,11 @@ _MOST_WRAPPERS = 8
 _MADE_ON_DEMAND = ("__annotations__", "__slotnames__")
 _NAMED_BY_THEMSELVES = (type, types.FunctionType, types.BuiltinFunctionType, type(np.sort))
 _NoneType, _EllipsisType, _NotImplementedType = type(None), type(...), type(NotImplemented)
-"""CPython 3.9 has no names for these, so ``listed`` finds them here."""
+_Keys, _Values, _Items = (type(getattr({}, view)()) for view in ("keys", "values", "items"))
+_OrderedKeys, _OrderedValues, _OrderedItems = (
+    type(getattr(collections.OrderedDict(), view)()) for view in ("keys", "values", "items")
+)
+"""No module has names for these, at least in CPython 3.9, so ``listed`` finds them here."""
 _class_dict = vars(type)["__dict__"].__get__
 
 
