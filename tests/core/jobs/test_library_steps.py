@@ -247,6 +247,27 @@ def test_an_array_as_an_operand_is_an_input_of_the_graph(dtype):
         assert outcome.stats.native_ops == outcome.stats.ops > 0
 
 
+def test_an_optimizers_idle_loops_may_grow_with_its_parameters(monkeypatch):
+    limits = {"HELPER_ROUNDS": 30, "IDLE_STEPS": 4000, "_INPUTS_THAT_DOUBLE": 15}
+    for name, limit in limits.items():
+        monkeypatch.setattr(sot_core.tracer.budgets, name, limit)
+
+    def job(jit):
+        model, x = network(*[2] * 21), noise(3, 2)
+        optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+
+        def step():
+            model(x).sum().backward()
+            optimizer.step()
+
+        step()
+        jit(step)()
+        return model.parameters()
+
+    outcome = compare(job, backend="replay")
+    assert (outcome.breaks, outcome.stats.fallbacks, outcome.stats.graphs) == ([], 0, 1)
+
+
 def test_a_step_past_the_limits_is_left_to_paddle(monkeypatch):
     monkeypatch.setattr(sot_core.tracer.budgets, "PARAMETERS", 3)
     monkeypatch.setattr(sot_core.tracer.budgets, "DERIVATIVES", 2)

@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 LOOP_ROUNDS = 20_000
 HELPER_ROUNDS = 2_000
-"""Of a frame without tensor work in a built-in or a library, which is quicker run for real.
-
-An optimizer's helpers go through its parameters in two nested loops."""
+"""Of a frame without tensor work in a built-in or a library, which is quicker run for real."""
 CALL_DEPTH = 400
 STATEMENTS = 100_000
 STEPS = 5_000_000
@@ -44,6 +42,7 @@ RECURSIVE_BREAKS = 32
 """Depths of a recursion at which one place is translated."""
 IDLE_SEGMENTS = 1000
 """Segments in a row without a graph, past which they cost more than they can bring."""
+_INPUTS_THAT_DOUBLE = 1000
 
 
 class EarlierFallback(FallbackError):
@@ -69,7 +68,7 @@ def count_parameters(optimizer: Any) -> int:
 
 def check_loop(t: Tracer, frame: Frame) -> None:
     is_idle_helper = frame.author is not Author.USER and t.work == frame.work_before
-    if is_idle_helper and frame.rounds > HELPER_ROUNDS and frame.called_at is not None:
+    if is_idle_helper and frame.rounds > _scaled(t, HELPER_ROUNDS) and frame.called_at is not None:
         raise unsupported(f"a loop of more than {HELPER_ROUNDS} rounds in a helper")
     if frame.rounds > LOOP_ROUNDS:
         # From the frame's start, which saves tracing all those rounds again.
@@ -92,8 +91,13 @@ def check_derivatives(tape_lengths: Sequence[int]) -> None:
         raise EarlierFallback(message, 0, recursive=True)
 
 
+def _scaled(t: Tracer, limit: int) -> int:
+    """An optimizer goes through all of its parameters several times before it updates one."""
+    return limit + limit * len(t.recorder.inputs) // _INPUTS_THAT_DOUBLE
+
+
 def _check_size(t: Tracer) -> None:
-    if t.step - t.recorder.last_step > IDLE_STEPS:
+    if t.step - t.recorder.last_step > _scaled(t, IDLE_STEPS):
         message = f"more than {IDLE_STEPS} instructions in a row do no tensor work"
         # The outermost callee in which most of them went, or else the last frame to do work.
         early = range(t.recorder.last_step, t.step - IDLE_STEPS // 2)

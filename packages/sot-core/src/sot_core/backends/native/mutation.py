@@ -32,6 +32,7 @@ class RunTensors:
         """New contents for inputs."""
         self.defined: dict[Value, Statement] = {}
         self._nodes: dict[Value, Node] = {}
+        self._input_nodes: set[Node] = set()
         self._probes: dict[Value, Node] = {}
         self._sharers: dict[Value, list[Value]] = collections.defaultdict(list)
         self._views: set[Value] = set()
@@ -131,8 +132,9 @@ class RunTensors:
     def _add_input(self, value: Value, node: Node) -> None:
         # Under a second name, one tensor is two inputs, of which just one is read.
         is_first = self._nodes.setdefault(self._tensor(value), node) is node
-        is_new = is_first and node not in self.inputs.values()
+        is_new = is_first and node not in self._input_nodes
         self.inputs[value] = node if is_new else ir.placeholder(node.shape, node.dtype)
+        self._input_nodes.add(self.inputs[value])
         self._sharers[value.storage].append(value)
 
     def survivors(
