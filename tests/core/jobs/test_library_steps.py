@@ -247,6 +247,25 @@ def test_an_array_as_an_operand_is_an_input_of_the_graph(dtype):
         assert outcome.stats.native_ops == outcome.stats.ops > 0
 
 
+def test_a_boundary_condition_may_split_and_stack_its_points():
+    def job(jit):
+        def error(y, points):
+            x, t = np.split(points, 2, axis=-1)
+            return (y - paddle.to_tensor(np.hstack([np.sin(x) * t, t]))).square().mean(), x
+
+        error, seen = jit(error), []
+        for number in range(5):
+            points = np.linspace(0, number, 80, dtype="float32").reshape(40, 2)
+            loss, x = error(noise(40, 2), points)
+            x += 1  # It is a view of the points.
+            seen.append([loss, points.tolist()])
+        return seen
+
+    outcome = compare(job, backend="replay")
+    assert (outcome.breaks, outcome.stats.fallbacks) == ([], 0)
+    assert outcome.stats.cache_hits >= 2
+
+
 def test_an_optimizers_idle_loops_may_grow_with_its_parameters(monkeypatch):
     limits = {"HELPER_ROUNDS": 30, "IDLE_STEPS": 4000, "_INPUTS_THAT_DOUBLE": 15}
     for name, limit in limits.items():

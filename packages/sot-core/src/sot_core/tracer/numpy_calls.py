@@ -35,8 +35,8 @@ def is_changing(t: Tracer, value: Variable) -> bool:
     if base_of(cls) in (list, tuple):
         value = t.look(value)
         items = value.contents if isinstance(value, Object) and not value.source else ()
-        return len(items) <= _LONGEST_LIST and any(map(_is_symbolic, items))
-    return (cls in (int, float) or is_numpy_scalar(cls)) and _is_symbolic(t.look(value))
+        return len(items) <= _LONGEST_LIST and any(_is_known_to_change(t, each) for each in items)
+    return (cls in (int, float) or is_numpy_scalar(cls)) and _is_known_to_change(t, t.look(value))
 
 
 def _is_new_data(t: Tracer, array: Variable) -> bool:
@@ -48,10 +48,13 @@ def _is_new_data(t: Tracer, array: Variable) -> bool:
     return is_small and not t.history.is_steady(array.source, array.real.tobytes(), versions=1)
 
 
-def _is_symbolic(value: Variable) -> bool:
+def _is_known_to_change(t: Tracer, value: Variable) -> bool:
+    """It reads nothing, and so adds no guard."""
     if type(value) is Unread:
-        return value.seen is not None and _is_symbolic(value.seen)
-    return type(value) is Symbolic or (type(value) is Object and is_numpy_scalar(value.cls))
+        return value.seen is not None and _is_known_to_change(t, value.seen)
+    if type(value) is Object:
+        return is_numpy_scalar(value.cls) or value in t.computed
+    return type(value) is Symbolic
 
 
 def as_size(t: Tracer, value: Variable) -> Variable:

@@ -36,7 +36,8 @@ _NUMPY_FUNCTIONS = """abs all allclose any arange argmax argmin argsort array ar
     concatenate cos cumprod cumsum exp eye finfo floor full iinfo isfinite isinf isnan isscalar
     issubdtype linspace log max mean median min ndim ones prod repeat round shape sin size sort
     sqrt stack sum tile tril triu where zeros asarray diag diff dot expand_dims flip full_like
-    identity isclose ones_like outer pad reshape roll squeeze transpose zeros_like"""
+    identity isclose ones_like outer pad reshape roll squeeze transpose zeros_like hstack
+    vstack column_stack"""
 _PURE = [
     *(ascii, bin, bytes, chr, complex, hex, oct, ord, range),
     *(each.fget for each in _FACTS if type(each) is property),

@@ -25,4 +25,4 @@ from sot_core.tracer.handlers import (  # noqa: F401
     tensors,
     training,
 )
-from sot_core.tracer.polyfills import builtins, containers, itertools, library, paddle  # noqa: F401
+from sot_core.tracer.polyfills import builtins, containers, itertools, library, numpy, paddle  # noqa: F401
