@@ -24,7 +24,8 @@ _FEWEST_ELEMENTS = 1 << 15
 """Taking the generator's state and handing it back costs as much as Paddle needs for this many."""
 _STATE_BYTES = 313 * 21
 _generator = core.default_cpu_generator()
-_State, _BOOL = type(_generator.get_state()), core.DataType.BOOL
+_State: Any = type(_generator.get_state())
+_BOOL = core.DataType.BOOL
 _faithful: set[ctypes.CDLL] = set()
 _committing = threading.RLock()
 os.register_at_fork(after_in_child=_committing._at_fork_reinit)  # type: ignore[attr-defined]
