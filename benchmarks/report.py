@@ -2,8 +2,8 @@
 
     python benchmarks/report.py [PART ...] --zoo-python A --torch-python B --engines-python C
 
-Each part runs one benchmark, keeps its figures in ``--figures``, and fills the text between the
-markers of its sections. ``--reuse`` writes the pages from the figures that are there. Run it on a
+Each part runs one benchmark, and writes its tables between their markers. The headlines and the
+chart are made from the tables as they then stand, so a part can be measured alone. Run it on a
 quiet machine.
 """
 
@@ -16,6 +16,7 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -52,22 +53,27 @@ RACES = {
 }
 OCR_RACES = {"float32": ("openvino", "sot"), "int8": ("openvino:default", "sot:precision='int8'")}
 
-
-class Result(NamedTuple):
-    table: str
-    ratios: dict[str, float]
-    """For each row, SOT's speed over its rival's."""
+Rows = dict[str, dict[str, str]]
+"""A table's cells, by the name of the row and then of the column."""
 
 
 class Section(NamedTuple):
-    """The text between two markers, and perhaps a row of the headline."""
+    """The text between two markers."""
 
     part: str
-    describe: Callable[[Any], Result]
-    english: tuple[str, str, str] | None = None
-    """The job, the precision and the rival."""
-    chinese: tuple[str, str] | None = None
+    table: Callable[[Any], str]
+
+
+class Headline(NamedTuple):
+    """A row of the READMEs' table."""
+
+    section: str
+    ratios: Callable[[Rows], dict[str, float]]
+    """For each row of the section, SOT's speed over its rival's."""
+    precision: str
+    english: tuple[str, str]
     """The job and the rival."""
+    chinese: tuple[str, str]
 
 
 def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
@@ -80,7 +86,7 @@ def milliseconds(figures: dict[str, float]) -> str:
     return f"{value:.3g}" if value < 100 else f"{value:.0f}"
 
 
-def race(table: Any, runners: Sequence[str], shown: Sequence[str] = ()) -> Result:
+def race(table: Any, runners: Sequence[str], shown: Sequence[str] = ()) -> str:
     """The last runner against the best of the others. ``shown`` are listed too."""
     *rivals, ours = runners
     ratios = {
@@ -93,18 +99,18 @@ def race(table: Any, runners: Sequence[str], shown: Sequence[str] = ()) -> Resul
         [name, *(milliseconds(row[each]) for each in columns), f"{ratios[name]:.2f}×"]
         for name, row in table.items()
     ]
-    return Result(markdown_table(heads, rows), ratios)
+    return markdown_table(heads, rows)
 
 
-def memory(table: Any) -> Result:
+def memory(table: Any) -> str:
     rows = [
         [name, *(f"{row[runner]['peak_mb']:.0f}" for runner in ("eager", "sot"))]
         for name, row in table.items()
     ]
-    return Result(markdown_table(["", "Eager's peak, MB", "SOT's peak, MB"], rows), {})
+    return markdown_table(["", "Eager's peak, MB", "SOT's peak, MB"], rows)
 
 
-def accuracy(table: Any) -> Result:
+def accuracy(table: Any) -> str:
     heads = ["", *(f"{name}, {what}" for name in table for what in ("ms", "error"))]
     rows = [
         [
@@ -117,53 +123,50 @@ def accuracy(table: Any) -> Result:
         ]
         for runner in (FROZEN, *RACES["bfloat16"], *RACES["int8"])
     ]
-    return Result(markdown_table(heads, rows), {})
+    return markdown_table(heads, rows)
 
 
-def perplexity(table: Any) -> Result:
+def perplexity(table: Any) -> str:
     rows = [[name, f"{x:.3f}", f"{x / table['eager'] - 1:+.2%}"] for name, x in table.items()]
-    return Result(markdown_table(["", "Perplexity", "Rise"], rows), {})
+    return markdown_table(["", "Perplexity", "Rise"], rows)
 
 
-def programs(table: Any, column: int = 2) -> Result:
+def programs(table: Any) -> str:
     heads = ["Program", "Plain, s", "Empty cache", "Warm cache", "Steady steps"]
     rows = [[name, f"{row[0]:.1f}", *(f"{x:.2f}×" for x in row[1:])] for name, row in table.items()]
-    return Result(markdown_table(heads, rows), {name: row[column] for name, row in table.items()})
+    return markdown_table(heads, rows)
 
 
-def ocr(table: Any, precision: str) -> Result:
+def ocr(table: Any) -> str:
     rows = [
         [TITLES[runner], f"{seconds:.3f}", f"{misread:.2%}", f"{peak}"]
         for runner, (seconds, misread, peak) in table.items()
     ]
-    rival, ours = (table[runner][0] for runner in OCR_RACES[precision])
     heads = ["", "Seconds a page", "Misread characters", "Peak, MB"]
-    return Result(markdown_table(heads, rows), {precision: rival / ours})
+    return markdown_table(heads, rows)
 
 
-def decoding(table: Any, phase: str) -> Result:
-    table = {name.split()[0]: row for name, row in table.items() if name.endswith(phase)}
-    ratios = {name: ours / theirs for name, (theirs, ours) in table.items()}
+def decoding(table: Any, phase: str) -> str:
     rows = [
-        [name, *(f"{speed:.0f}" for speed in speeds), f"{ratios[name]:.2f}×"]
-        for name, speeds in table.items()
+        [name.split()[0], f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.2f}×"]
+        for name, (theirs, ours) in table.items()
+        if name.endswith(phase)
     ]
     heads = ["Weights", "llama.cpp, tokens/s", "SOT, tokens/s", "Over llama.cpp"]
-    return Result(markdown_table(heads, rows), ratios)
+    return markdown_table(heads, rows)
 
 
-def startup(table: Any) -> Result:
+def startup(table: Any) -> str:
     starts = ("cold", "warm", "no compiler")
     heads = [f"{what}, {start}" for what in ("Slowest", "All") for start in starts]
     rows = [
         [name, *(f"{max(row[at][what], 0):.2f}" for what in ("worst", "all") for at in starts)]
         for name, row in table.items()
     ]
-    ratios = {name: 1 / row["warm"]["all"] for name, row in table.items()}
-    return Result(markdown_table(["Service", *heads], rows), ratios)
+    return markdown_table(["Service", *heads], rows)
 
 
-def models(table: Any) -> Result:
+def models(table: Any) -> str:
     def cells(row: Any) -> list[str]:
         return (
             [f"{row['graphs']}", f"{row['breaks']}", f"{row['speedup']:.2f}×"] if row else [""] * 3
@@ -181,7 +184,16 @@ def models(table: Any) -> Result:
     rows = [
         [name, *cells(row.get("eval")), *cells(row.get("train"))] for name, row in table.items()
     ]
-    return Result(f"{markdown_table(heads, rows)}\n\nMeasured on {describe_machine()}.", {})
+    return markdown_table(heads, rows)
+
+
+def column(head: str, rows: Rows) -> dict[str, float]:
+    return {name: float(row[head].rstrip("×")) for name, row in rows.items()}
+
+
+def ocr_ratio(precision: str, rows: Rows) -> dict[str, float]:
+    rival, ours = (column("Seconds a page", rows)[TITLES[each]] for each in OCR_RACES[precision])
+    return {precision: rival / ours}
 
 
 def serving(*runners: str) -> str:
@@ -204,84 +216,103 @@ PARTS = {
 }
 """Each one's command."""
 
-ENGINES, ENGINES_IN_CHINESE = "ONNX Runtime or OpenVINO", "ONNX Runtime 或 OpenVINO"
 SECTIONS = {
-    "programs": Section(
-        "programs",
-        programs,
-        ("Whole programs, warm cache", "float32", "Plain `python`"),
-        ("完整程序：已有缓存", "直接用 `python` 运行"),
-    ),
-    "cold programs": Section(
-        "programs",
-        partial(programs, column=1),
-        ("Whole programs, empty cache", "float32", "Plain `python`"),
-        ("完整程序：没有缓存", "直接用 `python` 运行"),
-    ),
+    "programs": Section("programs", programs),
     "training": Section(
-        "training",
-        partial(race, runners=("torch", "jax", "sot"), shown=("eager",)),
-        ("Training steps", "float32", "JAX or `torch.compile`"),
-        ("训练步", "JAX 或 `torch.compile`"),
+        "training", partial(race, runners=("torch", "jax", "sot"), shown=("eager",))
     ),
     "narrow training": Section("training", partial(race, runners=("sot", "sot-bfloat16"))),
     "memory": Section("training", memory),
-    "float32": Section(
-        "serving",
-        partial(race, runners=RACES["float32"]),
-        ("Inference", "float32", ENGINES),
-        ("推理", ENGINES_IN_CHINESE),
-    ),
-    "bfloat16": Section(
-        "serving",
-        partial(race, runners=RACES["bfloat16"]),
-        ("Inference", "bfloat16", "OpenVINO's default"),
-        ("推理", "OpenVINO 默认设置"),
-    ),
-    "int8": Section(
-        "serving",
-        partial(race, runners=RACES["int8"]),
-        ("Inference", "int8", f"{ENGINES}, quantised"),
-        ("推理", f"量化后的 {ENGINES_IN_CHINESE}"),
-    ),
+    **{name: Section("serving", partial(race, runners=each)) for name, each in RACES.items()},
     "threads": Section("threads", partial(race, runners=RACES["float32"])),
     "accuracy": Section("accuracy", accuracy),
     "perplexity": Section("perplexity", perplexity),
-    "ocr": Section(
-        "ocr",
-        partial(ocr, precision="float32"),
-        ("An OCR page", "float32", "OpenVINO in float32"),
-        ("一页 OCR", "float32 下的 OpenVINO"),
-    ),
-    "narrow ocr": Section(
-        "ocr",
-        partial(ocr, precision="int8"),
-        ("An OCR page", "int8", "OpenVINO's default"),
-        ("一页 OCR", "OpenVINO 默认设置"),
-    ),
-    "prompts": Section(
-        "decoding",
-        partial(decoding, phase="prompt"),
-        ("Reading a prompt", "float32 … int4", "llama.cpp"),
-        ("处理提示词", "llama.cpp"),
-    ),
-    "decoding": Section(
-        "decoding",
-        partial(decoding, phase="decode"),
-        ("Decoding tokens", "float32 … int4", "llama.cpp"),
-        ("逐词解码", "llama.cpp"),
-    ),
+    "ocr": Section("ocr", ocr),
+    "prompts": Section("decoding", partial(decoding, phase="prompt")),
+    "decoding": Section("decoding", partial(decoding, phase="decode")),
     "startup": Section("startup", startup),
     "models": Section("models", models),
 }
-CHARTED = {"programs": "Whole programs", "training": "Training steps", "int8": "Inference in int8"}
-# Each README's column heads, and its words for the machine.
-READMES = {
-    "README.md": (
-        ["Job", "Precision", "Against", "Geometric mean", "Lowest row"],
-        "Measured on one thread ({}).",
+PAGES = "performance.md", "precision.md", "models.md"
+
+ENGINES, ENGINES_IN_CHINESE = "ONNX Runtime or OpenVINO", "ONNX Runtime 或 OpenVINO"
+WARM, OVER_THE_BEST = partial(column, "Warm cache"), partial(column, "Over the best")
+HEADLINES = [
+    Headline(
+        "programs",
+        WARM,
+        "float32",
+        ("Whole programs, warm cache", "Plain `python`"),
+        ("完整程序：已有缓存", "直接用 `python` 运行"),
     ),
-    "README.zh-CN.md": (["任务", "精度", "对比对象", "几何平均", "最低一项"], "单线程测得：{}。"),
+    Headline(
+        "programs",
+        partial(column, "Empty cache"),
+        "float32",
+        ("Whole programs, empty cache", "Plain `python`"),
+        ("完整程序：没有缓存", "直接用 `python` 运行"),
+    ),
+    Headline(
+        "training",
+        OVER_THE_BEST,
+        "float32",
+        ("Training steps", "JAX or `torch.compile`"),
+        ("训练步", "JAX 或 `torch.compile`"),
+    ),
+    Headline(
+        "float32", OVER_THE_BEST, "float32", ("Inference", ENGINES), ("推理", ENGINES_IN_CHINESE)
+    ),
+    Headline(
+        "bfloat16",
+        OVER_THE_BEST,
+        "bfloat16",
+        ("Inference", "OpenVINO's default"),
+        ("推理", "OpenVINO 默认设置"),
+    ),
+    Headline(
+        "int8",
+        OVER_THE_BEST,
+        "int8",
+        ("Inference", f"{ENGINES}, quantised"),
+        ("推理", f"量化后的 {ENGINES_IN_CHINESE}"),
+    ),
+    Headline(
+        "ocr",
+        partial(ocr_ratio, "float32"),
+        "float32",
+        ("An OCR page", "OpenVINO in float32"),
+        ("一页 OCR", "float32 下的 OpenVINO"),
+    ),
+    Headline(
+        "ocr",
+        partial(ocr_ratio, "int8"),
+        "int8",
+        ("An OCR page", "OpenVINO's default"),
+        ("一页 OCR", "OpenVINO 默认设置"),
+    ),
+    Headline(
+        "prompts",
+        partial(column, "Over llama.cpp"),
+        "float32 … int4",
+        ("Reading a prompt", "llama.cpp"),
+        ("处理提示词", "llama.cpp"),
+    ),
+    Headline(
+        "decoding",
+        partial(column, "Over llama.cpp"),
+        "float32 … int4",
+        ("Decoding tokens", "llama.cpp"),
+        ("逐词解码", "llama.cpp"),
+    ),
+]
+CHARTED = {
+    "Whole programs": ("programs", WARM),
+    "Training steps": ("training", OVER_THE_BEST),
+    "Inference in int8": ("int8", OVER_THE_BEST),
+}
+README_HEADS = {
+    "README.md": ["Job", "Precision", "Against", "Geometric mean", "Lowest row", "Processor"],
+    "README.zh-CN.md": ["任务", "精度", "对比对象", "几何平均", "最低一项", "处理器"],
 }
 
 
@@ -292,18 +323,23 @@ def describe_machine() -> str:
     return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores, {vectors}"
 
 
-def headline(results: dict[str, Result], readme: str) -> str:
+def read_section(page: str, name: str) -> tuple[Rows, str]:
+    """Its table, and the vector instructions that it was measured with."""
+    table, machine = page.split(f"<!-- {name} -->")[1].split("<!--")[0].strip().split("\n\n")
+    heads, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())
+    return {row[0]: dict(zip(heads, row)) for row in rows}, machine.rstrip(".").split(", ")[-1]
+
+
+def headline(page: str, readme: str) -> str:
     rows = []
-    for name, result in results.items():
-        if not (labels := SECTIONS[name].english):
-            continue
-        if (chinese := SECTIONS[name].chinese) and readme != "README.md":
-            labels = chinese[0], labels[1], chinese[1]
-        ratios = result.ratios.values()
+    for each in HEADLINES:
+        job, rival = each.english if readme == "README.md" else each.chinese
+        table, vectors = read_section(page, each.section)
+        ratios = each.ratios(table).values()
+        mean = f"**{geometric_mean(ratios):.2f}×**"
         lowest = f"{min(ratios):.2f}×" if len(ratios) > 1 else ""
-        rows.append([*labels, f"**{geometric_mean(ratios):.2f}×**", lowest])
-    heads, machine = READMES[readme]
-    return f"{markdown_table(heads, rows, labels=3)}\n\n{machine.format(describe_machine())}"
+        rows.append([job, each.precision, rival, mean, lowest, vectors])
+    return markdown_table(README_HEADS[readme], rows, labels=3)
 
 
 def fill(page: Path, sections: dict[str, str]) -> None:
@@ -318,21 +354,23 @@ def fill(page: Path, sections: dict[str, str]) -> None:
     page.write_text(text, encoding="utf-8")
 
 
-def write_pages(figures: Path, root: Path = ROOT) -> None:
-    results = {
-        name: section.describe(json.loads(path.read_text()))
+def write_tables(part: str, figures: Any, root: Path = ROOT) -> None:
+    tables = {
+        name: f"{section.table(figures)}\n\nMeasured on {describe_machine()}."
         for name, section in SECTIONS.items()
-        if (path := figures / f"{section.part}.json").exists()
+        if section.part == part
     }
-    tables = {name: result.table for name, result in results.items()}
-    for page in ("performance.md", "precision.md", "models.md"):
-        fill(root / "docs" / page, {**tables, "machine": f"Measured on {describe_machine()}."})
-    for readme in READMES:
-        fill(root / readme, {"headline": headline(results, readme)})
-    panels = {title: results[name].ratios for name, title in CHARTED.items() if name in results}
-    if panels:
-        chart = bar_chart("SOT's speed over the best alternative's", panels)
-        (root / "docs" / "performance.svg").write_text(chart)
+    for page in PAGES:
+        fill(root / "docs" / page, tables)
+
+
+def write_summaries(root: Path = ROOT) -> None:
+    page = (root / "docs" / "performance.md").read_text(encoding="utf-8")
+    for readme in README_HEADS:
+        fill(root / readme, {"headline": headline(page, readme)})
+    panels = {title: ratios(read_section(page, at)[0]) for title, (at, ratios) in CHARTED.items()}
+    chart = bar_chart("SOT's speed over the best alternative's", panels)
+    (root / "docs" / "performance.svg").write_text(chart)
 
 
 def main() -> None:
@@ -340,18 +378,16 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     for name in ("zoo", "torch", "engines"):
         parser.add_argument(f"--{name}-python", dest=name, default=sys.executable)
-    parser.add_argument("--figures", type=Path, default=ROOT / ".nox" / "figures")
-    parser.add_argument("--reuse", action="store_true", help="measure nothing")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"{unknown.pop()!r} is not one of {', '.join(PARTS)}")
-    options.figures.mkdir(parents=True, exist_ok=True)
-    measured = [] if options.reuse else options.parts
-    for name in measured:
+    for name in options.parts:
         script, *arguments = (word.format(**vars(options)) for word in PARTS[name].split())
-        output = f"--json={options.figures / name}.json"
-        subprocess.run([options.zoo, HERE / script, *arguments, output], check=True)
-    write_pages(options.figures)
+        with tempfile.NamedTemporaryFile(suffix=".json") as output:
+            command = [options.zoo, HERE / script, *arguments, f"--json={output.name}"]
+            subprocess.run(command, check=True)
+            write_tables(name, json.load(output))
+        write_summaries()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The scripts that write the performance page, on made-up figures."""
 
 import importlib
-import json
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,7 +18,34 @@ def script(monkeypatch):
     return importlib.import_module
 
 
-def test_the_pages_are_filled_from_a_run(script, tmp_path):
+@pytest.fixture
+def copy(tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    for readme in ROOT.glob("README*.md"):
+        shutil.copy(readme, tmp_path)
+    return tmp_path
+
+
+def test_the_headlines_and_the_chart_agree_with_the_tables(script, copy):
+    script("report").write_summaries(copy)
+    for name in ("README.md", "README.zh-CN.md", "docs/performance.svg"):
+        assert (copy / name).read_bytes() == (ROOT / name).read_bytes()
+
+
+def test_measuring_one_part_keeps_the_other_rows(script, copy, monkeypatch):
+    report = script("report")
+    monkeypatch.setattr(report, "describe_machine", lambda: "a chip, 8 cores, NEON")
+    report.write_tables("programs", {"loop": [9, 2, 5, 8]}, copy)
+    report.write_summaries(copy)
+    before, after = ((root / "README.md").read_text("utf-8").splitlines() for root in (ROOT, copy))
+    assert len(before) == len(after)
+    assert [line.split(" | ", 3)[3] for line in after if line not in before] == [
+        "**5.00×** |  | NEON |",
+        "**2.00×** |  | NEON |",
+    ]
+
+
+def test_the_pages_are_filled_from_a_run(script, copy):
     def row(**seconds):
         rest = {"peak_mb": 5, "error": 0.02}
         return {runner: {"step_s": each, **rest} for runner, each in seconds.items()}
@@ -40,20 +66,17 @@ def test_the_pages_are_filled_from_a_run(script, tmp_path):
         "startup": {"chat": dict.fromkeys(["cold", "warm", "no compiler"], start)},
     }
     assert figures.keys() == report.PARTS.keys()
-    for name, table in figures.items():
-        (tmp_path / f"{name}.json").write_text(json.dumps(table))
-    (tmp_path / "docs").mkdir()
+    for part, table in figures.items():
+        report.write_tables(part, table, copy)
+    report.write_summaries(copy)
     names = "README.md", "README.zh-CN.md", "docs/performance.md", "docs/precision.md"
-    for name in (*names, "docs/models.md"):
-        shutil.copy(ROOT / name, tmp_path / name)
-    report.write_pages(tmp_path, tmp_path)
-    readme, chinese, page, precision = ((tmp_path / each).read_text("utf-8") for each in names)
+    readme, chinese, page, precision = ((copy / each).read_text("utf-8") for each in names)
     assert "| a<b | 8 | 4 | 2 | 1 | 2.00× |" in page and "| net | 300 | 600 | 200 | 1.50× |" in page
     assert "| SOT in int8 | 80 | 2.00% |" in precision and "| int8 | 10.100 | +1.00% |" in precision
     assert "| Plain `python` | **5.00×** |" in readme and "| llama.cpp | **4.00×** |" in readme
     assert "| 推理 | bfloat16 | OpenVINO 默认设置 | **1.50×** |" in chinese
-    assert "| bert | 2 | 0 | 5.50× |  |  |  |" in (tmp_path / "docs/models.md").read_text("utf-8")
-    words = list(ElementTree.parse(tmp_path / "docs" / "performance.svg").getroot().itertext())
+    assert "| bert | 2 | 0 | 5.50× |  |  |  |" in (copy / "docs/models.md").read_text("utf-8")
+    words = list(ElementTree.parse(copy / "docs" / "performance.svg").getroot().itertext())
     assert words.count("a<b") == words.count("5.00x") == 1
 
 
