@@ -12,7 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from sot_guards import Check, argument, distinct, equals, exists, has_type, holds, is_object
+from sot_guards import (
+    Check,
+    argument,
+    describe,
+    distinct,
+    equals,
+    exists,
+    has_type,
+    holds,
+    is_object,
+)
 
 X, Y = argument(0, "x"), argument(1, "y")
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -124,3 +134,9 @@ def test_each_source_is_loaded_once():
 def test_what_cannot_be_compared_is_refused():
     with pytest.raises(TypeError, match="dict"):
         equals(X, {})
+
+
+def test_a_description_is_the_same_in_every_process():
+    values = np.split, np.random.default_rng(), np.add, np.dtype("int8"), np.arange(2)
+    texts = ["split", "<Generator>", "<ufunc 'add'>", "dtype('int8')", "array([0, 1])"]
+    assert [describe(each) for each in values] == texts

@@ -10,7 +10,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 _LITERALS = (str, bytes, int, bool, type(None))
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+_NUMPY_VALUES = (np.ndarray, np.generic, np.dtype, np.ufunc)
 _HEAP_TYPE = 1 << 9
 _MOST_PINS = 4096
 _weakly_pinned: dict[int, Source] = {}
@@ -155,13 +159,16 @@ def is_literal(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    """A short text for a value, made without running any of the user's code."""
+    """A short text for a value, made without running any of the user's code.
+
+    It holds no address, so it is the same in the next process.
+    """
     kind = type(value)
     if kind is Source:
         return str(value)
     if issubclass(kind, type):
         return str(type.__dict__["__qualname__"].__get__(value))
-    if kind in (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType):
+    if kind in (*_FUNCTIONS, type(np.sort)):
         return str(value.__qualname__)
     if kind is types.ModuleType:
         return str(value.__name__)
@@ -182,9 +189,9 @@ def describe(value: Any) -> str:
 
 def _is_plain_enum_or_array(kind: type) -> bool:
     is_compiled = not isinstance(getattr(kind, "__repr__", None), types.FunctionType)
-    return kind.__module__.split(".")[0] == "numpy" or (
-        is_compiled and hasattr(kind, "__members__")
-    )
+    if kind.__module__.split(".")[0] == "numpy":
+        return issubclass(kind, _NUMPY_VALUES)
+    return is_compiled and hasattr(kind, "__members__")
 
 
 _short = reprlib.Repr()
