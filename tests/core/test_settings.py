@@ -133,6 +133,7 @@ def test_ten_million_rounds_do_not_hang_under_a_cap_on_time_and_memory(run_scrip
                 total += index & 1
             return x + total
         result = sot_core.symbolic_translate(counts)(paddle.zeros([1]))
+        sot_core.wait_until_compiled()  # Finishes the trace, which the call has only begun.
         print(result.item(), sot_core.stats().fallbacks)
     """)
     assert done.stdout.split() == ["5000000.0", "1"], done.stderr
