@@ -5,6 +5,7 @@ import sys
 import sysconfig
 import textwrap
 
+import paddle
 import pytest
 
 from sot_psdb.cli import main
@@ -96,3 +97,44 @@ def test_show_prints_and_converts_a_saved_report(tmp_path, capsys):
     assert main(["show", sample, "--html", str(tmp_path / "report.html")]) == 0
     assert "Graph breaks" in capsys.readouterr().out
     assert "Graph breaks" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def graphs_in(run_script, tmp_path, source):
+    (tmp_path / "job.py").write_text(textwrap.dedent(source))
+    done = run_script("""
+        from sot_psdb.cli import main
+        raise SystemExit(main(["explain", "job.py", "--json", "report.json"]))
+    """)
+    assert done.returncode == 0, done.stderr
+    graphs = json.loads((tmp_path / "report.json").read_text())["graphs"]
+    return [(each["name"], each["backend"]) for each in graphs]
+
+
+@pytest.mark.once
+def test_a_library_that_imports_paddle_late_is_translated(run_script, tmp_path):
+    library = tmp_path / "site-packages" / "late"
+    library.mkdir(parents=True)
+    (library / "__init__.py").write_text("")
+    (library / "maths.py").write_text("import paddle\ndef f(x): return paddle.tanh(x) * 2 + 1")
+    source = """
+        import sys, paddle
+        sys.path.append("site-packages")
+        import late.maths
+        late.maths.f(paddle.ones([2]))
+    """
+    assert graphs_in(run_script, tmp_path, source) == [("f", "native")]
+
+
+@pytest.mark.once
+def test_the_operators_of_a_predictor_are_no_graphs_of_their_own(run_script, tmp_path):
+    model = paddle.nn.Sequential(paddle.nn.Linear(8, 8), paddle.nn.Tanh())
+    paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([None, 8])])
+    source = """
+        import paddle
+        config = paddle.inference.Config("model.json", "model.pdiparams")
+        predictor = paddle.inference.create_predictor(config)
+        for _ in range(3):
+            predictor.run([paddle.ones([3, 8])])
+    """
+    [(name, backend)] = graphs_in(run_script, tmp_path, source)
+    assert name.endswith("model.json") and backend == "native"

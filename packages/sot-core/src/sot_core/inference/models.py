@@ -98,7 +98,7 @@ class Model:
         calls = [each for each in self.program.body.walk() if each.kind is Kind.CALL]
         return sorted({x.name for x in calls if not rule_for(operator_name(x.function) or "")})
 
-    def __call__(self, inputs: Sequence[Any], *, is_as_declared: bool) -> list[Any]:
+    def __call__(self, inputs: Sequence[Any], is_as_declared: bool) -> list[Any]:
         with serving(self._threads):
             if (reference := self._reference) and (is_as_declared or self._is_demoted):
                 return self._beside_paddle(reference, inputs)

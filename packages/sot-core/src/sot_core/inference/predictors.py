@@ -20,6 +20,7 @@ from sot_core.ops.dtypes import dtype_name
 from sot_core.ops.shapes.probe import summary
 from sot_core.options import Options
 from sot_core.reasons import Location, UnsupportedPaddleAPIBreak
+from sot_core.runtime._hook import call_hooked
 from sot_core.saved.operations import REJECTIONS, Slot, Unsupported
 from sot_core.settings import STRICT_MODE
 from sot_core.signals import is_from_signal
@@ -80,7 +81,8 @@ class Predictor:
         pairs = [*zip(self._model.program.inputs, tensors)]
         odd = [(slot, tensor) for slot, tensor in pairs if not _is_as_declared(slot, tensor.shape)]
         try:
-            return self._model(tensors, is_as_declared=not odd)
+            # The caller may have fallen back, and then its hook would translate our operators.
+            return call_hooked(None, self._model, tensors, not odd)
         except REJECTIONS as error:
             if (
                 is_from_signal(error)
@@ -147,7 +149,7 @@ def create_predictor(config: Any, **options: Any) -> Any:
     if not chosen.precision and configs.wants_bfloat16(config):
         chosen = chosen._replace(precision="bfloat16").validated()
     try:
-        model = Model(config, chosen)
+        model = call_hooked(None, Model, config, chosen)
     except Unsupported as cause:
         return _left_to_paddle(config, str(cause), chosen)
     if names := model.uncompiled_operators():

@@ -173,17 +173,26 @@ def author_of(code: CodeType, namespace: dict[str, Any]) -> Author:
         is_sealed = module.startswith(_SEALED_PADDLE) and not is_open
         return Author.SEALED if is_sealed else Author.LIBRARY
     if "site-packages" in path or "dist-packages" in path:
-        return Author.USER if _uses_paddle(package) else Author.LIBRARY
+        return Author.USER if _uses_paddle(package, namespace) else Author.LIBRARY
     is_standard = (
         path.startswith((_STANDARD_LIBRARY, "<frozen ", "<sot ", "<guards>")) and package != "test"
     )
     return Author.LIBRARY if is_standard or package in _OWN_PACKAGES else Author.USER
 
 
-@functools.cache
-def _uses_paddle(package: str) -> bool:
+def _uses_paddle(package: str, namespace: dict[str, Any]) -> bool:
     if package in ("sot_core", "sot_guards", ""):
         return not package
+    # The package may first have been met while it was being imported.
+    return _has_imported_paddle(namespace) or _has_module_with_paddle(package)
+
+
+@functools.cache
+def _has_module_with_paddle(package: str) -> bool:
     modules = (sys.modules.get(name) for name in [*sys.modules] if name.startswith(package))
     namespaces = (object.__getattribute__(module, "__dict__") for module in modules if module)
-    return any("paddle" in each or "nn" in each for each in namespaces)
+    return any(map(_has_imported_paddle, namespaces))
+
+
+def _has_imported_paddle(namespace: dict[str, Any]) -> bool:
+    return any(dict.__contains__(namespace, name) for name in ("paddle", "nn"))
