@@ -133,7 +133,7 @@ def test_advice_follows_from_the_times_and_leaves_out_what_is_in_use():
     graph.weight_bytes, graph.translated_seconds = 10**8, 5.0
     eager = Uncaptured("job.py", 2, "layer", "", "not asked", "", 5.0, 0.5, [], "")
     found = {each.option: each.speed_up for each in advice.advise([graph], [eager], 10.0)}
-    assert found["--all"] == pytest.approx(10 / 7.5) and found["--freeze"] == pytest.approx(1.25)
+    assert found["--all"] == pytest.approx(10 / 6.25) and found["--freeze"] == pytest.approx(1.25)
     assert found["--freeze --precision int8"] > found["--freeze"]
     graph.is_frozen, product.arithmetic, eager.cause = True, "int8", "outside"
     assert advice.advise([graph], [eager], 10.0) == []

@@ -9,8 +9,8 @@ from pathlib import Path
 from sot_psdb.findings import Advice, CapturedGraph, Uncaptured
 
 _LEAST_GAIN = 1.05
-_COMPILING = 2.0
-"""What compiling is taken to gain on eager tensor work."""
+_COMPILING = 4.0
+"""What compiling is taken to gain on eager tensor work: about what whole programs gain."""
 _PRODUCTS = {"bfloat16": 1.7, "int8": 2.5}
 """What each precision gains on products and convolutions."""
 _PACKED_BYTES_A_SECOND = 5e9
