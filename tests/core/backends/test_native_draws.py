@@ -1,5 +1,8 @@
 """Compiled dropout takes the same numbers from Paddle's generator as eager dropout."""
 
+import queue
+import threading
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -38,3 +41,23 @@ def test_large_masks_and_the_generators_state_equal_eagers(skipped, threads, mon
     for ours, eagers in zip(observe(compiled), observe(noisy)):
         np.testing.assert_allclose(ours, eagers, rtol=1e-6)
     assert len(calls) == 2
+
+
+def test_masks_are_left_to_paddle_while_another_thread_is_inside_it(monkeypatch):
+    compiled = sot_core.symbolic_translate(noisy, backend="native", wait=True)
+    x = paddle.ones([211, 199])
+    compiled(x)
+    toolchain.wait_all()
+    compiled(x)
+    made, masks = [], draws._masks
+    monkeypatch.setattr(draws, "_masks", lambda *args: made.append(masks(*args)) or made[-1])
+    entered, go = queue.SimpleQueue(), queue.SimpleQueue()
+    namespace = {"__name__": "paddle.tensor.random", "entered": entered, "go": go}
+    thread = threading.Thread(target=exec, args=("entered.put(1); go.get()", namespace))
+    thread.start()
+    entered.get()
+    compiled(x)
+    go.put(1)
+    thread.join()
+    compiled(x)
+    assert [bool(each) for each in made] == [False, False, True, True]

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,8 +28,8 @@ _generator = core.default_cpu_generator()
 _State: Any = type(_generator.get_state())
 _BOOL = core.DataType.BOOL
 _faithful: set[ctypes.CDLL] = set()
-_committing = threading.RLock()
-os.register_at_fork(after_in_child=_committing._at_fork_reinit)  # type: ignore[attr-defined]
+_drawing = threading.RLock()
+os.register_at_fork(after_in_child=_drawing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class _Group:
@@ -59,12 +60,13 @@ class Draws:
     def make(self, symbols: Mapping[str, Any]) -> tuple[Any, ...]:
         """The tensors, in order. The generator ends up as it would in eager mode."""
         tensors: list[Any] = []
-        for group in self._groups_for(symbols):
-            masks = None
-            if group.is_large and self._library.done() and not self._library.exception():
-                library = self._library.result()
-                masks = (_masks if library in _faithful else _paddles_masks)(library, group)
-            tensors += masks or group.by_paddle()
+        with _drawing:
+            for group in self._groups_for(symbols):
+                masks = None
+                if group.is_large and self._library.done() and not self._library.exception():
+                    library = self._library.result()
+                    masks = (_masks if library in _faithful else _paddles_masks)(library, group)
+                tensors += masks or group.by_paddle()
         return tuple(tensors)
 
     def _groups_for(self, symbols: Mapping[str, Any]) -> Sequence[_Group]:
@@ -80,11 +82,19 @@ def _masks(library: ctypes.CDLL, group: _Group) -> list[Any]:
     """None of them if another thread has drawn meanwhile, and so has had the same numbers."""
     old = _state()
     tensors, new = _drawn_from(old, library, group)
-    with _committing:
-        if _state() != old:
-            return []
-        _generator.set_state(new)
+    if _may_another_thread_be_drawing() or _state() != old:
+        return []
+    _generator.set_state(new)
     return tensors
+
+
+def _may_another_thread_be_drawing() -> bool:
+    """Paddle draws without the GIL, and a draw that has only begun does not show in the state."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames.values()]
+    # A data loader's thread spends its life waiting in there.
+    return any(name.startswith("paddle.") and not name.startswith("paddle.io.") for name in modules)
 
 
 def _paddles_masks(library: ctypes.CDLL, group: _Group) -> list[Any]:
