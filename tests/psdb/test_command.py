@@ -114,7 +114,7 @@ def graphs_in(run_script, tmp_path, source):
 def test_a_library_that_imports_paddle_late_is_translated(run_script, tmp_path):
     library = tmp_path / "site-packages" / "late"
     library.mkdir(parents=True)
-    (library / "__init__.py").write_text("")
+    (library / "__init__.py").write_text("def set_up(): pass\nset_up()")
     (library / "maths.py").write_text("import paddle\ndef f(x): return paddle.tanh(x) * 2 + 1")
     source = """
         import sys, paddle
@@ -127,14 +127,14 @@ def test_a_library_that_imports_paddle_late_is_translated(run_script, tmp_path):
 
 @pytest.mark.once
 def test_the_operators_of_a_predictor_are_no_graphs_of_their_own(run_script, tmp_path):
-    model = paddle.nn.Sequential(paddle.nn.Linear(8, 8), paddle.nn.Tanh())
-    paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([None, 8])])
+    model = paddle.nn.Sequential(paddle.nn.Conv2D(3, 8, 3), paddle.nn.Tanh())
+    paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([None, 3, 8, 8])])
     source = """
         import paddle
         config = paddle.inference.Config("model.json", "model.pdiparams")
         predictor = paddle.inference.create_predictor(config)
         for _ in range(3):
-            predictor.run([paddle.ones([3, 8])])
+            predictor.run([paddle.ones([2, 3, 8, 8])])
     """
     [(name, backend)] = graphs_in(run_script, tmp_path, source)
     assert name.endswith("model.json") and backend == "native"
