@@ -101,13 +101,16 @@ def test_show_prints_and_converts_a_saved_report(tmp_path, capsys):
 
 def graphs_in(run_script, tmp_path, source):
     (tmp_path / "job.py").write_text(textwrap.dedent(source))
-    done = run_script("""
+    done = run_script(
+        """
         from sot_psdb.cli import main
         raise SystemExit(main(["explain", "job.py", "--json", "report.json"]))
-    """)
+    """,
+        SOT_CACHE_DIR=str(tmp_path / "cache"),
+    )
     assert done.returncode == 0, done.stderr
     graphs = json.loads((tmp_path / "report.json").read_text())["graphs"]
-    return [(each["name"], each["backend"]) for each in graphs]
+    return [(each["name"], each["backend"], each["runs"]) for each in graphs]
 
 
 @pytest.mark.once
@@ -122,7 +125,7 @@ def test_a_library_that_imports_paddle_late_is_translated(run_script, tmp_path):
         import late.maths
         late.maths.f(paddle.ones([2]))
     """
-    assert graphs_in(run_script, tmp_path, source) == [("f", "native")]
+    assert graphs_in(run_script, tmp_path, source) == [("f", "native", 1)]
 
 
 @pytest.mark.once
@@ -136,5 +139,5 @@ def test_the_operators_of_a_predictor_are_no_graphs_of_their_own(run_script, tmp
         for _ in range(3):
             predictor.run([paddle.ones([2, 3, 8, 8])])
     """
-    [(name, backend)] = graphs_in(run_script, tmp_path, source)
-    assert name.endswith("model.json") and backend == "native"
+    [(name, backend, runs)] = graphs_in(run_script, tmp_path, source)
+    assert name.endswith("model.json") and backend == "native" and runs >= 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import runpy
 import sys
@@ -102,7 +103,7 @@ def _explain_script(
     # Without `wait`, the time that measuring takes would count against translating.
     sot_core.install(everything=scope == "all", wait=True, **chosen)
     if not scope:
-        paddle.inference.create_predictor = sot_core.create_predictor
+        paddle.inference.create_predictor = functools.partial(sot_core.create_predictor, wait=True)
     recording = Recording(script.name)
     run = _run if scope else sot_core.translate_afresh(_run_hooked, provisional=True)
     with recording.listening():
