@@ -201,3 +201,16 @@ def test_the_default_folder_follows_xdg(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     cache.DiskCache("").write(key(1), b"code")
     assert (tmp_path / "sot" / f"{key(1)}.sot").exists()
+
+
+@pytest.mark.parametrize("call", ["access", "open", "fstat", "utime", "replace"])
+def test_a_handlers_timeout_is_no_fault_of_the_disk(call, tmp_path, monkeypatch):
+    def deadline(*args, **kwargs):
+        raise TimeoutError("deadline")
+
+    disk, key = cache.DiskCache(str(tmp_path / "cache")), "0" * 64
+    disk.write(key, b"entry")
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="deadline"):
+        patch.setattr(os, call, deadline)
+        disk.write(key, disk.read(key))
+    assert disk.read(key) == b"entry" and len([*(tmp_path / "cache").iterdir()]) == 1

@@ -19,6 +19,7 @@ from sot_compiler.toolchain.compiler import Compiler, find_compiler, is_installe
 from sot_compiler.toolchain.jobs import Job
 from sot_compiler.toolchain.processes import BuildError
 from sot_compiler.toolchain.targets import Target
+from sot_compiler.toolchain.timeouts import reraise_timeout
 
 PREBUILT = Path(__file__).with_name("prebuilt")
 """The routines that came with the package. They serve unless ``CC`` is set."""
@@ -103,7 +104,8 @@ class Builder:
     def _load_routine(self, routine: Routine, imports: _Imports) -> ctypes.CDLL:
         try:
             library = loader.load((PREBUILT / self.prebuilt_name(routine)).read_bytes())
-        except (OSError, BuildError):
+        except (OSError, BuildError) as error:
+            reraise_timeout(error)
             source = with_imports(routine.source, routine.needs)
             library = self._load(self._key_of(routine), imports, source, routine.flags)
         else:

@@ -12,6 +12,8 @@ import time
 import warnings
 from pathlib import Path
 
+from sot_compiler.toolchain.timeouts import reraise_timeout
+
 SIZE_LIMIT_BYTES = 256 << 20
 
 # Other files in the folder are not ours to count or delete.
@@ -32,7 +34,7 @@ class DiskCache:
 
     def has(self, key: str) -> bool:
         """Quickly: the entry may still prove to be damaged."""
-        return os.path.exists(self._folder / f"{key}.sot")
+        return os.access(self._folder / f"{key}.sot", os.F_OK)
 
     def read(self, key: str) -> bytes | None:
         if not self._is_usable():
@@ -41,13 +43,16 @@ class DiskCache:
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
-        except OSError:
+        except OSError as error:
+            reraise_timeout(error)
             return None
         digest, contents = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
         if digest != _digest(key, contents):
             return None
-        with contextlib.suppress(OSError):
+        try:
             os.utime(path)  # The least recently used entries go first.
+        except OSError as error:
+            reraise_timeout(error)
         return contents
 
     def write(self, key: str, contents: bytes) -> None:
@@ -63,9 +68,10 @@ class DiskCache:
             if self._bytes_until_trim < 0:
                 self._trim()
         except OSError as error:
-            self._warn(f"cannot be written ({error.strerror})")
             with contextlib.suppress(OSError):
                 os.unlink(partial)
+            reraise_timeout(error)
+            self._warn(f"cannot be written ({error.strerror})")
 
     def _trim(self) -> None:
         self._bytes_until_trim = SIZE_LIMIT_BYTES // 16
@@ -86,11 +92,14 @@ class DiskCache:
 
     def _is_usable(self) -> bool:
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # `mkdir` and `exists` would swallow a handler's timeout.
+            if not os.access(f"{self._folder}/", os.F_OK):
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if _is_private(self._folder.stat()):
                 return True
             self._warn("is refused, because other users can write to it")
         except OSError as error:
+            reraise_timeout(error)
             self._warn(f"cannot be made ({error.strerror})")
         return False
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 
 from sot_compiler.toolchain.processes import BuildError
+from sot_compiler.toolchain.timeouts import reraise_timeout
 
 
 def load(contents: bytes) -> ctypes.CDLL:
@@ -16,6 +17,7 @@ def load(contents: bytes) -> ctypes.CDLL:
     try:
         return _load_from_temporary_file(contents)
     except OSError as error:  # The temporary folder is full, or mounted noexec.
+        reraise_timeout(error)
         with contextlib.suppress(OSError, AttributeError):
             return _load_from_memory(contents)
         raise BuildError(f"compiled code could not be loaded: {error}") from None
