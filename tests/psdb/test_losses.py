@@ -1,6 +1,7 @@
 """A report names the work that ran outside the graphs, in the user's terms, and what to try."""
 
 import dataclasses
+import sys
 import time
 
 import paddle
@@ -40,16 +41,24 @@ def test_a_network_that_runs_eagerly_is_the_first_finding(tmp_path):
 
 
 def test_python_between_small_operators_is_not_taken_for_tensor_work():
+    usual, intervals, backbone = sys.getswitchinterval(), [], Backbone()
+
     @sot_core.disable
     def tokenize(x):
-        for _ in range(150):
-            end = time.thread_time() + 0.002
+        """Stretches long enough for a sample, however late the sampler is given a core."""
+        intervals.append(sys.getswitchinterval())
+        backbone(x)  # Python counts only between tensor work that the sampler has seen.
+        for _ in range(8):
+            end = time.thread_time() + 0.1
             while time.thread_time() < end:
                 pass
             paddle.tanh(x)
+        backbone(x)
 
     first = psdb.explain(lambda x: tokenize(x + 1), "replay")(paddle.ones([1])).uncaptured[0]
     assert first.kind == "python"
+    # Short stretches rely on this, or each sample would wait for an operator to free the GIL.
+    assert max(intervals) < usual / 10 and sys.getswitchinterval() == usual
 
 
 def test_paddles_own_code_is_shown_as_the_line_that_called_it():
