@@ -204,13 +204,14 @@ def test_the_default_folder_follows_xdg(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["access", "open", "fstat", "utime", "replace"])
-def test_a_handlers_timeout_is_no_fault_of_the_disk(call, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", [TimeoutError, InterruptedError, OSError])
+def test_a_handlers_error_is_no_fault_of_the_disk(kind, call, tmp_path, monkeypatch):
     def deadline(*args, **kwargs):
-        raise TimeoutError("deadline")
+        raise kind("deadline")
 
-    disk, key = cache.DiskCache(str(tmp_path / "cache")), "0" * 64
-    disk.write(key, b"entry")
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="deadline"):
+    disk = cache.DiskCache(str(tmp_path / "cache"))
+    disk.write(key(1), b"entry")
+    with monkeypatch.context() as patch, pytest.raises(kind, match="deadline"):
         patch.setattr(os, call, deadline)
-        disk.write(key, disk.read(key))
-    assert disk.read(key) == b"entry" and len([*(tmp_path / "cache").iterdir()]) == 1
+        disk.write(key(1), disk.read(key(1)))
+    assert disk.read(key(1)) == b"entry" and len([*(tmp_path / "cache").iterdir()]) == 1

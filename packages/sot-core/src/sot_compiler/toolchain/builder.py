@@ -16,10 +16,10 @@ from sot_compiler.kernels.routines import THREADS, Routine, headers_digest
 from sot_compiler.toolchain import loader, targets
 from sot_compiler.toolchain.cache import DiskCache
 from sot_compiler.toolchain.compiler import Compiler, find_compiler, is_installed
+from sot_compiler.toolchain.interruptions import reraise_interruption
 from sot_compiler.toolchain.jobs import Job
 from sot_compiler.toolchain.processes import BuildError
 from sot_compiler.toolchain.targets import Target
-from sot_compiler.toolchain.timeouts import reraise_timeout
 
 PREBUILT = Path(__file__).with_name("prebuilt")
 """The routines that came with the package. They serve unless ``CC`` is set."""
@@ -105,7 +105,7 @@ class Builder:
         try:
             library = loader.load((PREBUILT / self.prebuilt_name(routine)).read_bytes())
         except (OSError, BuildError) as error:
-            reraise_timeout(error)
+            reraise_interruption(error)
             source = with_imports(routine.source, routine.needs)
             library = self._load(self._key_of(routine), imports, source, routine.flags)
         else:

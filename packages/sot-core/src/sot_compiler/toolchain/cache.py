@@ -12,7 +12,7 @@ import time
 import warnings
 from pathlib import Path
 
-from sot_compiler.toolchain.timeouts import reraise_timeout
+from sot_compiler.toolchain.interruptions import reraise_interruption
 
 SIZE_LIMIT_BYTES = 256 << 20
 
@@ -44,7 +44,7 @@ class DiskCache:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
         except OSError as error:
-            reraise_timeout(error)
+            reraise_interruption(error)
             return None
         digest, contents = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
         if digest != _digest(key, contents):
@@ -52,7 +52,7 @@ class DiskCache:
         try:
             os.utime(path)  # The least recently used entries go first.
         except OSError as error:
-            reraise_timeout(error)
+            reraise_interruption(error)
         return contents
 
     def write(self, key: str, contents: bytes) -> None:
@@ -70,7 +70,7 @@ class DiskCache:
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
-            reraise_timeout(error)
+            reraise_interruption(error)
             self._warn(f"cannot be written ({error.strerror})")
 
     def _trim(self) -> None:
@@ -99,7 +99,7 @@ class DiskCache:
                 return True
             self._warn("is refused, because other users can write to it")
         except OSError as error:
-            reraise_timeout(error)
+            reraise_interruption(error)
             self._warn(f"cannot be made ({error.strerror})")
         return False
 

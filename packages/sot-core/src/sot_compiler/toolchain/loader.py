@@ -8,8 +8,8 @@ import os
 import sys
 import tempfile
 
+from sot_compiler.toolchain.interruptions import reraise_interruption
 from sot_compiler.toolchain.processes import BuildError
-from sot_compiler.toolchain.timeouts import reraise_timeout
 
 
 def load(contents: bytes) -> ctypes.CDLL:
@@ -17,7 +17,8 @@ def load(contents: bytes) -> ctypes.CDLL:
     try:
         return _load_from_temporary_file(contents)
     except OSError as error:  # The temporary folder is full, or mounted noexec.
-        reraise_timeout(error)
+        if type(error) is not OSError:  # The dynamic loader's errors have no number either.
+            reraise_interruption(error)
         with contextlib.suppress(OSError, AttributeError):
             return _load_from_memory(contents)
         raise BuildError(f"compiled code could not be loaded: {error}") from None

@@ -14,6 +14,8 @@ from typing import IO, Any, Generic, TypeVar
 
 import paddle
 
+from sot_compiler.toolchain.interruptions import reraise_interruption
+
 K = TypeVar("K")
 
 _LEAST_TOTAL, _LEAST_TENSOR = 128 << 20, 1 << 20
@@ -59,8 +61,7 @@ def spilled(tensors: Mapping[K, Any]) -> Iterator[Spill[K]]:
                 file.flush()
                 spill = Spill(file, large)
             except OSError as error:
-                if error.errno is None:
-                    raise
+                reraise_interruption(error)
                 with contextlib.suppress(OSError):
                     stack.close()
         yield spill
