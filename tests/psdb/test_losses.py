@@ -40,6 +40,29 @@ def test_a_network_that_runs_eagerly_is_the_first_finding(tmp_path):
     assert psdb.load_report(tmp_path / "report.html").uncaptured == report.uncaptured
 
 
+@pytest.mark.once
+def test_a_gradient_of_a_graphs_gradient_counts_as_outside_the_graphs():
+    network = nn.Sequential(*(each for _ in range(4) for each in (nn.Linear(64, 64), nn.Tanh())))
+    fast = sot_core.translate_afresh(network, "native")
+
+    @sot_core.disable
+    def train(x):
+        end = time.thread_time() + 1
+        while time.thread_time() < end:
+            (slope,) = paddle.grad(fast(x), x, create_graph=True)
+            (curvature,) = paddle.grad(slope, x, create_graph=True)
+            curvature.sum().backward()
+
+    x = paddle.rand([1024, 64])
+    x.stop_gradient = False
+    explained = psdb.explain(lambda x: train(x), "native")
+    report = [explained(x) for _ in range(2)][-1]
+    assert report.graphs[0].backend == "native"
+    first = report.uncaptured[0]
+    assert first.kind == "backward" and first.share > 0.5
+    assert report.source_line(first.filename, first.lineno) == "curvature.sum().backward()"
+
+
 def test_python_between_small_operators_is_not_taken_for_tensor_work():
     usual, intervals, backbone = sys.getswitchinterval(), [], Backbone()
 

@@ -55,12 +55,12 @@ def _savings(
 
 def _products(graphs: Sequence[CapturedGraph]) -> float:
     """The seconds of the products and convolutions that do not round yet."""
-    seconds = 0.0
-    for graph in graphs:
-        products = sum(step.seconds for step in graph.steps if step.flops and not step.arithmetic)
-        if products:
-            seconds += graph.translated_seconds * products / sum(s.seconds for s in graph.steps)
-    return seconds
+    return sum(
+        graph.profiled_runs * step.seconds
+        for graph in graphs
+        for step in graph.steps
+        if step.flops and not step.arithmetic
+    )
 
 
 def _has_bfloat16() -> bool:

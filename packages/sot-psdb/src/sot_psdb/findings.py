@@ -71,6 +71,12 @@ class CapturedGraph(Finding):
         """What all its runs would take in eager mode."""
         return self.runs * sum(each.seconds for each in self.statements)
 
+    @property
+    def profiled_runs(self) -> float:
+        """How many runs like the profiled one its time comes to. Most may have smaller inputs."""
+        profiled = sum(step.seconds for step in self.steps)
+        return self.translated_seconds / profiled if profiled else 0.0
+
     def __str__(self) -> str:
         inputs = [f"    {each}" for each in self.inputs]
         body = [f"    {each.text}" for each in self.statements]

@@ -25,6 +25,7 @@ _OWN_MODULES = ("sot_core", "sot_compiler", "sot_guards", "sot_psdb")
 _STARTS_BLOCK = re.compile(r"\s*(class|def) ")
 _SAVED_MODELS = (".json", ".pdmodel")
 _AROUND_GRAPHS = ("sot_core.backends", "sot_core.sir", "sot_guards")
+_HIGHER_GRADIENTS = "sot_core.backends.derivatives"
 _SETTING_UP_CALLS = ("_find_and_load", "create_predictor", "set_value", "wait_until_compiled")
 _SETTING_UP_MODULES = (
     "paddle.framework.io",
@@ -92,6 +93,11 @@ def serves_a_graph(frames: Sequence[FrameType]) -> bool:
     return any(str(each.f_globals.get("__name__")).startswith(_AROUND_GRAPHS) for each in inner)
 
 
+def takes_higher_gradient(frames: Sequence[FrameType]) -> bool:
+    """Across graphs, each such gradient computes its forward pass again, and so gains little."""
+    return any(each.f_globals.get("__name__") == _HIGHER_GRADIENTS for each in frames)
+
+
 def programs_frames(frames: Sequence[FrameType]) -> Iterator[FrameType]:
     return (each for each in frames if not (is_ours(each) or is_plumbing(each.f_code.co_filename)))
 
@@ -99,12 +105,6 @@ def programs_frames(frames: Sequence[FrameType]) -> Iterator[FrameType]:
 def location_of(frame: FrameType) -> Location:
     code = frame.f_code
     return Location(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
-
-
-def users_line(frames: Sequence[FrameType]) -> Location | None:
-    """The innermost one that is in no library."""
-    own = (each for each in programs_frames(frames) if not library_of(each.f_code.co_filename))
-    return next(map(location_of, own), None)
 
 
 def callee_of(frames: Sequence[FrameType]) -> str:

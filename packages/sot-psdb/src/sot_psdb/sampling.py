@@ -29,6 +29,11 @@ _NAMES = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
 _SWITCH_INTERVAL = 1e-4
 """A sample waits for the GIL. With the usual 5 ms, it would fall on the next call that frees it."""
 _LOADING = ("/paddle/io/", "/paddle/vision/datasets/", "/paddle/vision/transforms/")
+_RELAYS = ("sot_core.launcher", "sot_psdb.stopwatch", "sot_psdb.timers")
+"""Our modules whose frames only pass a call on to Paddle's compiled code."""
+
+_Sample = dict[FrameType, Location]
+"""A stack, innermost first. The program runs on while it is studied, so its lines are noted."""
 
 
 class Activity(NamedTuple):
@@ -40,9 +45,13 @@ class Activity(NamedTuple):
     """Of the Layer or the optimizer."""
     line: Location
     """The program's or a library's line that does it."""
-    users_line: Location | None
     stack: tuple[Location, ...]
     """The program's frames, innermost first, among which a break or a fallback may be."""
+
+    @property
+    def users_line(self) -> Location | None:
+        """The innermost one that is in no library."""
+        return next((each for each in self.stack if not places.library_of(each.filename)), None)
 
 
 class Sampler:
@@ -92,19 +101,20 @@ class Sampler:
             now, in_graphs, state = clock(), stopwatch.in_graphs, stopwatch.state()
             if state == "graph":
                 continue
-            frames = places.stack_of(sys._current_frames().get(target))
+            innermost = sys._current_frames().get(target)
+            sample = {frame: places.location_of(frame) for frame in places.stack_of(innermost)}
             seconds = max(now - last_clock - (in_graphs - last_in_graphs), 0.0)
             with self._lock:
                 if in_graphs > last_in_graphs:
                     self._note_work()
-                self._note(state, frames, seconds)
+                self._note(state, sample, seconds)
             last_clock, last_in_graphs = now, in_graphs
-            del frames  # They hold the program's tensors.
+            del innermost, sample  # They hold the program's tensors.
 
-    def _note(self, state: str | None, frames: Sequence[FrameType], seconds: float) -> None:
-        if state == "held up" or not frames or places.is_setting_up(frames):
+    def _note(self, state: str | None, sample: _Sample, seconds: float) -> None:
+        if state == "held up" or not sample or places.is_setting_up(list(sample)):
             return
-        activity = self._activity(state, frames)
+        activity = self._activity(state, sample)
         # What comes before the first tensor work, or after the last, is no part of the job.
         if activity and activity.kind in ("data", "python"):
             if self._has_begun:
@@ -122,19 +132,15 @@ class Sampler:
             self._outside += spent
         self._since_work.clear()
 
-    def _activity(self, state: str | None, frames: Sequence[FrameType]) -> Activity | None:
+    def _activity(self, state: str | None, sample: _Sample) -> Activity | None:
         """``None`` for our own work: guards, side effects and compiled backward passes."""
+        frames = list(sample)
         program = list(places.programs_frames(frames))
-        innermost = frames[0]
-        is_timing = innermost.f_globals.get("__name__") in ("sot_psdb.stopwatch", "sot_psdb.timers")
-        if not program or (places.is_ours(innermost) and not (is_timing or _is_relay(innermost))):
+        if not program or _is_our_work(frames):
             return None
-        caller, name = program[0], ""
+        innermost, caller, name = frames[0], program[0], ""
         is_in_paddle = places.library_of(innermost.f_code.co_filename) == "paddle"
-        starts_step = (
-            not (state or is_in_paddle) and places.location_of(caller)[:2] in self.step_lines
-        )
-        if starts_step or places.serves_a_graph(frames):
+        if not (state or is_in_paddle) and sample[caller][:2] in self.step_lines:
             return None
         if state in ("backward", "optimizer"):
             kind, name = state, places.callee_of(frames) if state == "optimizer" else ""
@@ -148,13 +154,12 @@ class Sampler:
             callee = places.callee_of(frames)
             kind, name = ("optimizer", callee) if callee.endswith(".step") else ("operators", "")
         else:
-            kind = self._kind_of_line(caller) if caller is innermost else "python"
-        stack = tuple(map(places.location_of, program))
-        return Activity(kind, name, places.location_of(caller), places.users_line(frames), stack)
+            kind = self._kind_of_line(caller, sample[caller]) if caller is innermost else "python"
+        return Activity(kind, name, sample[caller], tuple(sample[each] for each in program))
 
-    def _kind_of_line(self, frame: FrameType) -> str:
+    def _kind_of_line(self, frame: FrameType, line: Location) -> str:
         """An operator such as ``+`` has no frame, so the names on its line have to tell."""
-        filename, lineno, _ = places.location_of(frame)
+        filename, lineno, _ = line
         if (frame.f_code, lineno) not in self._kinds:
             names = _NAMES.findall(linecache.getline(filename, lineno))
             scope = {**frame.f_globals, **frame.f_locals}
@@ -175,9 +180,11 @@ def _clock_of(thread: int) -> Callable[[], float]:
     return lambda: time.clock_gettime(clock)
 
 
-def _is_relay(frame: FrameType) -> bool:
-    """Whether one of our frames only passes a call on to Paddle's compiled code."""
-    return str(frame.f_globals.get("__name__")).startswith("sot_core.launcher")
+def _is_our_work(frames: Sequence[FrameType]) -> bool:
+    if places.takes_higher_gradient(frames):
+        return False
+    is_relay = str(frames[0].f_globals.get("__name__")).startswith(_RELAYS)
+    return (places.is_ours(frames[0]) and not is_relay) or places.serves_a_graph(frames)
 
 
 def _outermost_layer(frames: Sequence[FrameType]) -> FrameType | None:

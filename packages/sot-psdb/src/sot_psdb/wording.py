@@ -173,13 +173,11 @@ def step_entries(graphs: Sequence[CapturedGraph]) -> list[tuple[Entry, float, fl
     """Like steps of a line as one, slowest first, with their shares of the time and the peak."""
     groups = collections.defaultdict(list)
     for graph in graphs:
-        # One rehearsal gives the steps' shares, but may have had larger inputs than most runs.
-        rehearsed = sum(step.seconds for step in graph.steps)
-        runs = graph.translated_seconds / rehearsed if rehearsed else 0.0
+        runs = graph.profiled_runs or max(graph.runs, 1)
         for step in graph.steps:
             operators = [graph.statements[each] for each in step.statements]
             lines = tuple(dict.fromkeys((each.filename, each.lineno) for each in operators))
-            groups[step.name, lines].append((step, runs or max(graph.runs, 1)))
+            groups[step.name, lines].append((step, runs))
     total = sum(step.seconds * runs for group in groups.values() for step, runs in group) or 1.0
     found = []
     for (name, lines), group in groups.items():
