@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import threading
 import time
 
 import paddle
@@ -61,6 +62,34 @@ def test_a_gradient_of_a_graphs_gradient_counts_as_outside_the_graphs():
     first = report.uncaptured[0]
     assert first.kind == "backward" and first.share > 0.5
     assert report.source_line(first.filename, first.lineno) == "curvature.sum().backward()"
+
+
+def test_the_sampler_frees_nothing_while_a_backward_pass_runs():
+    """Paddle would crash if that were one of the pass's leaves."""
+    in_pass, freed = threading.Event(), []
+
+    class Local:
+        def __del__(self):
+            is_sampler = threading.current_thread() is not threading.main_thread()
+            freed.append(is_sampler and in_pass.is_set())
+
+    def work(local):
+        sum(range(2000))
+
+    def hook(gradient):
+        in_pass.set()
+        for _ in range(10_000):
+            work(Local())
+        in_pass.clear()
+
+    @sot_core.disable
+    def train(x):
+        leaf = paddle.create_parameter([1], "float32")
+        leaf.register_hook(hook)
+        (leaf * x).backward()
+
+    psdb.explain(lambda x: train(x + 1), "replay")(paddle.ones([1]))
+    assert len(freed) == 10_000 and not any(freed)
 
 
 def test_python_between_small_operators_is_not_taken_for_tensor_work():

@@ -109,7 +109,9 @@ class Sampler:
                     self._note_work()
                 self._note(state, sample, seconds)
             last_clock, last_in_graphs = now, in_graphs
+            stopwatch.custody.hold(sample)
             del innermost, sample  # They hold the program's tensors.
+            stopwatch.custody.release()
 
     def _note(self, state: str | None, sample: _Sample, seconds: float) -> None:
         if state == "held up" or not sample or places.is_setting_up(list(sample)):

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from sot_core import Graph
 from sot_psdb import places
+from sot_psdb.custody import Custody
 from sot_psdb.findings import BUSY, CapturedGraph, Timing
 from sot_psdb.rehearsals import Run
 from sot_psdb.timers import parts_timed
@@ -63,6 +64,7 @@ class Stopwatch:
         """Seconds so far. The steady ones leave out each graph's first run, which is checked."""
         self._is_held_up = self._is_one_call = False
         self._disturbances = 0
+        self.custody = Custody()
 
     @contextlib.contextmanager
     def running(self, *, is_one_call: bool) -> Iterator[None]:
@@ -127,9 +129,13 @@ class Stopwatch:
         return outputs
 
     def time(self, part: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._part or threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread:
             return function(*args, **kwargs)
-        if _is_called_for_our_ends():
+        with self.custody.backward_pass() if part == "backward" else contextlib.nullcontext():
+            return self._time(part, function, args, kwargs)
+
+    def _time(self, part: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._part or _is_called_for_our_ends():
             return function(*args, **kwargs)
         if part == "optimizer" and any(map(callable, [*args[1:], *kwargs.values()])):
             # Its closure holds the forward and the backward pass, which are parts of their own.
