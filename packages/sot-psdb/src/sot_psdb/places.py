@@ -58,16 +58,21 @@ def is_saved_model(filename: str) -> bool:
     return filename.endswith(_SAVED_MODELS)
 
 
+def module_of(frame: FrameType) -> str:
+    """Code that ``exec`` runs may have no ``__name__``, or one that is no string."""
+    name = frame.f_globals.get("__name__")
+    return name if type(name) is str else ""
+
+
 def is_ours(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__")
     is_generated = frame.f_code.co_filename.startswith(("<sot ", "<guards>"))
-    return is_generated or (type(module) is str and module.startswith(_OWN_MODULES))
+    return is_generated or module_of(frame).startswith(_OWN_MODULES)
 
 
 def stack_of(frame: FrameType | None) -> list[FrameType]:
     """The innermost frame comes first. What has started our own command is left out."""
     frames = []
-    while frame and frame.f_globals.get("__name__") != "sot_psdb.cli":
+    while frame and module_of(frame) != "sot_psdb.cli":
         frames.append(frame)
         frame = frame.f_back
     return frames
@@ -79,8 +84,8 @@ def is_setting_up(frames: Sequence[FrameType]) -> bool:
 
 
 def _sets_up(frame: FrameType) -> bool:
-    code, module = frame.f_code, frame.f_globals.get("__name__")
-    if code.co_name in _SETTING_UP_CALLS or str(module).startswith(_SETTING_UP_MODULES):
+    code = frame.f_code
+    if code.co_name in _SETTING_UP_CALLS or module_of(frame).startswith(_SETTING_UP_MODULES):
         return True
     is_layers = code.co_name in ("__init__", "set_state_dict") and code.co_argcount > 0
     return is_layers and issubclass(type(frame.f_locals.get("self")), paddle.nn.Layer)
@@ -90,12 +95,12 @@ def serves_a_graph(frames: Sequence[FrameType]) -> bool:
     """Whether Paddle has been called for our own ends, as by a guard or to store a gradient."""
     caller = next(programs_frames(frames), None)
     inner = frames[: frames.index(caller)] if caller else frames
-    return any(str(each.f_globals.get("__name__")).startswith(_AROUND_GRAPHS) for each in inner)
+    return any(module_of(each).startswith(_AROUND_GRAPHS) for each in inner)
 
 
 def takes_higher_gradient(frames: Sequence[FrameType]) -> bool:
     """Across graphs, each such gradient computes its forward pass again, and so gains little."""
-    return any(each.f_globals.get("__name__") == _HIGHER_GRADIENTS for each in frames)
+    return any(module_of(each) == _HIGHER_GRADIENTS for each in frames)
 
 
 def programs_frames(frames: Sequence[FrameType]) -> Iterator[FrameType]:

@@ -185,7 +185,7 @@ def _clock_of(thread: int) -> Callable[[], float]:
 def _is_our_work(frames: Sequence[FrameType]) -> bool:
     if places.takes_higher_gradient(frames):
         return False
-    is_relay = str(frames[0].f_globals.get("__name__")).startswith(_RELAYS)
+    is_relay = places.module_of(frames[0]).startswith(_RELAYS)
     return (places.is_ours(frames[0]) and not is_relay) or places.serves_a_graph(frames)
 
 
