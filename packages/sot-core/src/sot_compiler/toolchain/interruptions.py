@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 
-def reraise_interruption(error: Exception) -> None:
+def is_interruption(error: Exception) -> bool:
     """The system's own errors have a number."""
-    if isinstance(error, OSError) and error.errno is None:
+    return isinstance(error, OSError) and error.errno is None
+
+
+def reraise_interruption(error: Exception) -> None:
+    if is_interruption(error):
         raise error

@@ -14,7 +14,7 @@ from typing import IO, Any, Generic, TypeVar
 
 import paddle
 
-from sot_compiler.toolchain.interruptions import reraise_interruption
+from sot_compiler.toolchain.interruptions import is_interruption, reraise_interruption
 
 K = TypeVar("K")
 
@@ -36,7 +36,7 @@ class Spill(Generic[K]):
             for tensor in self.tensors.values():
                 self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
         except OSError as error:
-            if error.errno is None:  # A timeout, and no fault of the disk.
+            if is_interruption(error):
                 self.restore()
             raise
         except BaseException:
